@@ -1,0 +1,1 @@
+"""A GPU workload manager for Kubernetes."""

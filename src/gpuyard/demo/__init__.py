@@ -1,0 +1,1 @@
+"""A short narrated story of what gpuyard does."""

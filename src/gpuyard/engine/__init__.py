@@ -1,0 +1,1 @@
+"""Every decision. No I/O, no clock, no Kubernetes types, no randomness."""

@@ -1,0 +1,1 @@
+"""Kubernetes: API objects to the model, and actions to API calls."""

@@ -1,0 +1,67 @@
+"""Quantities and durations, as people and Kubernetes write them."""
+
+import math
+import re
+from fractions import Fraction
+from functools import lru_cache
+
+_BINARY = {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", start=1)}
+_DECIMAL = {prefix: Fraction(1000) ** power for power, prefix in enumerate("num kMGTPE", start=-3)}
+_QUANTITY = re.compile(
+    r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE]([+-]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?", re.ASCII
+)
+
+# A node's worth of these still adds up inside a 64-bit column.
+LARGEST_QUANTITY = 2**55
+
+_SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ms|[wdhms])\s*", re.ASCII)
+_DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+", re.ASCII)
+
+
+@lru_cache(maxsize=4096)
+def parse_quantity(text: str, scale: int = 1) -> int:
+    """A Kubernetes quantity times `scale`, rounded up as the kubelet rounds it."""
+    match = _QUANTITY.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a quantity such as 4, 500m or 16Gi")
+    number, exponent, suffix = match.groups()
+    unit = _BINARY.get(suffix) or _DECIMAL.get(suffix) or Fraction(10) ** int(exponent or 0)
+    amount = math.ceil(Fraction(number) * unit * scale)
+    if amount > LARGEST_QUANTITY:
+        raise ValueError(f"{text!r} is too large a quantity")
+    return amount
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in a duration such as `90s`, `1h30m` or `2d`."""
+    text = text.strip()
+    if text == "0":
+        return 0.0
+    if len(text) > 64 or not _DURATION.fullmatch(text):
+        raise ValueError(f"{text!r} is not a duration such as 90s, 30m or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+
+
+def format_milli(amount: int) -> str:
+    """Thousandths as a decimal: 1500 is `1.5`."""
+    return f"{amount / 1000:.3f}".rstrip("0").rstrip(".")
+
+
+def format_bytes(amount: int) -> str:
+    for suffix, unit in reversed(_BINARY.items()):
+        if amount >= unit:
+            return f"{amount / unit:.1f}".removesuffix(".0") + suffix
+    return str(amount)
+
+
+def format_duration(seconds: float) -> str:
+    """A duration in the one unit that a person would use for it."""
+    for name, unit in (("d", 86_400), ("h", 3600)):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:.1f}".removesuffix(".0") + f" {name}"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

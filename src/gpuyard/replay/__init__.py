@@ -1,0 +1,1 @@
+"""History in virtual time, through the engine and through baselines."""

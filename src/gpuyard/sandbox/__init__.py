@@ -1,0 +1,1 @@
+"""A real control plane on loopback, with simulated GPU nodes."""
