@@ -1,0 +1,280 @@
+"""Where the API server is and who we are to it, found as kubectl finds them.
+
+The `kubernetes` library does the logging in. It is imported late, as that takes most of a second.
+"""
+
+import asyncio
+import ipaddress
+import math
+import os
+import ssl
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import certifi
+import yaml
+
+from gpuyard.errors import InputError
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+# Token files are rotated in place. client-go reads them again once a minute.
+REREAD_AFTER = 60.0
+# A credential must still be good when the request that carries it arrives.
+EXPIRY_MARGIN = 10.0
+
+_PATH_FIELDS = "certificate-authority", "client-certificate", "client-key", "tokenFile"
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What one request presents to the server."""
+
+    headers: list[tuple[str, str]] = field(repr=False)
+    tls: ssl.SSLContext
+    expires: float
+
+
+class Credentials:
+    """One cluster and one user of a kubeconfig. Logs in at once, and again when that runs out."""
+
+    def __init__(self, source: str, cluster: Fields, user: Fields) -> None:
+        self.source = source
+        self.server = str(cluster.get("server", "")).rstrip("/")
+        self.tls_server_name: str | None = cluster.get("tls-server-name")
+        self._cluster, self._user = cluster, user
+        self._tls: dict[tuple[bytes, ...], ssl.SSLContext] = {}
+        try:
+            _check_url("server", self.server)
+            self.proxy: str | None = cluster.get("proxy-url") or _environment_proxy(self.server)
+            if self.proxy:
+                _check_url("proxy", self.proxy)
+        except ValueError as error:
+            raise InputError(f"{source}: {error}") from None
+        self._identity = self._log_in()
+        self._rejected: Identity | None = None
+        self._renewing = asyncio.Lock()
+
+    async def identity(self) -> Identity:
+        if self._is_stale():
+            async with self._renewing:
+                if self._is_stale():
+                    self._identity = await _in_daemon_thread(self._log_in)
+        return self._identity
+
+    def reject(self, identity: Identity) -> None:
+        """The server answered 401 to `identity`, so the next request logs in afresh."""
+        if identity is self._identity:
+            self._rejected = identity
+
+    def _is_stale(self) -> bool:
+        return self._identity is self._rejected or time.time() >= self._identity.expires
+
+    def _log_in(self) -> Identity:
+        try:
+            # The ssl module takes keys from files only. These do not outlive the call.
+            with tempfile.TemporaryDirectory() as scratch:
+                user, expires = self._current_user(Path(scratch))
+                settings = _library_settings(self._cluster, user, scratch)
+                headers = _impersonation(user)
+                if authorization := settings.api_key.get("BearerToken"):
+                    headers.append(("Authorization", authorization.strip()))
+                return Identity(headers, self._tls_context(settings), expires)
+        except Exception as error:  # The library, plugins and OpenSSL raise all kinds.
+            raise InputError(f"{self.source}: cannot log in to {self.server}: {error}") from error
+
+    def _current_user(self, scratch: Path) -> tuple[Fields, float]:
+        """The user's fields with a plugin's answer among them, and until when they hold."""
+        user = dict(self._user)
+        plugin = user.pop("exec", None)
+        if "tokenFile" in user:
+            user.pop("token", None)
+        if "tokenFile" in user or "auth-provider" in user:
+            return user, time.time() + REREAD_AFTER
+        if plugin is None or "token" in user:
+            return user, math.inf
+
+        answer = _run_plugin(plugin, self._cluster)
+        if answer.get("token"):
+            user["token"] = answer["token"]
+        if answer.get("clientCertificateData"):
+            pem = scratch / "client.pem"
+            pem.write_text(f"{answer['clientCertificateData']}\n{answer.get('clientKeyData', '')}")
+            user["client-certificate"] = user["client-key"] = str(pem)
+        if expiry := answer.get("expirationTimestamp"):
+            return user, datetime.fromisoformat(expiry).timestamp() - EXPIRY_MARGIN
+        return user, math.inf
+
+    def _tls_context(self, settings: Any) -> ssl.SSLContext:
+        """Connections are pooled by context, so a new one is made only for new certificates."""
+        files = settings.ssl_ca_cert, settings.cert_file, settings.key_file
+        contents = tuple(Path(file).read_bytes() for file in files if file)
+        if contents not in self._tls:
+            context = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+            # Python 3.13 turned this on. Go does without, and older clusters' CAs fail it.
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            if not settings.verify_ssl:
+                context.check_hostname = False
+                context.verify_mode = ssl.CERT_NONE
+            if settings.cert_file:
+                context.load_cert_chain(settings.cert_file, settings.key_file, password="")
+            self._tls = {contents: context}
+        return self._tls[contents]
+
+
+def load_credentials(kubeconfig: Path | None = None, context: str | None = None) -> Credentials:
+    """From `kubeconfig`, else $KUBECONFIG, else ~/.kube/config, else the pod's service account."""
+    if kubeconfig is not None:
+        return _from_files([kubeconfig], context)
+    listed = [Path(name) for name in os.environ.get("KUBECONFIG", "").split(os.pathsep) if name]
+    candidates = listed or [Path("~/.kube/config").expanduser()]
+    if found := [path for path in candidates if path.exists()]:
+        return _from_files(found, context)
+    if context is None and (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
+        return _in_cluster(host, os.environ.get("KUBERNETES_SERVICE_PORT", "443"))
+    raise InputError(
+        f"no kubeconfig at {', '.join(map(str, candidates))}. "
+        "Pass --kubeconfig, or try gpuyard without a cluster: gpuyard sandbox"
+    )
+
+
+def _in_cluster(host: str, port: str) -> Credentials:
+    cluster = {
+        "server": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt"),
+    }
+    return Credentials(str(SERVICE_ACCOUNT), cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")})
+
+
+def _from_files(paths: list[Path], context_name: str | None) -> Credentials:
+    """The first file to set a thing wins, as in kubectl. The library's own merge lets the last."""
+    source = os.pathsep.join(map(str, paths))
+    files = {path: _read(path) for path in paths}
+
+    def entry(kind: str, name: object) -> Fields:
+        for path, config in files.items():
+            try:
+                for item in config.get(f"{kind}s") or []:
+                    if item["name"] == name:
+                        return _anchored(item.get(kind) or {}, path.absolute().parent)
+            except (AttributeError, KeyError, TypeError):
+                raise InputError(f"{path}: `{kind}s` is not a list of named {kind}s") from None
+        raise InputError(f"{source}: there is no {kind} named {name!r}")
+
+    current = (config.get("current-context") for config in files.values())
+    chosen = context_name or next(filter(None, current), None)
+    if chosen is None:
+        raise InputError(f"{source}: no current-context is set. Choose one with --context")
+    context = entry("context", chosen)
+    user = entry("user", context["user"]) if context.get("user") else {}
+    return Credentials(source, entry("cluster", context.get("cluster")), user)
+
+
+def _read(path: Path) -> Fields:
+    try:
+        config = yaml.safe_load(path.read_bytes()) or {}
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        # Not the error's own text: that quotes the line, which may hold a token.
+        if isinstance(error, yaml.MarkedYAMLError) and (at := error.problem_mark):
+            raise InputError(f"{path}:{at.line + 1}:{at.column + 1}: {error.problem}") from None
+        raise InputError(f"{path}: this is not a YAML file") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path}: this is not a kubeconfig")
+    return config
+
+
+def _anchored(entry: Fields, directory: Path) -> Fields:
+    """The fields that are set, with paths taken from the directory of the file that set them."""
+    fields = {name: value for name, value in entry.items() if value}
+    fields |= {name: str(directory / fields[name]) for name in _PATH_FIELDS if name in fields}
+    if os.sep in fields.get("exec", {}).get("command", ""):
+        fields["exec"]["command"] = str(directory / fields["exec"]["command"])
+    return fields
+
+
+def _library_settings(cluster: Fields, user: Fields, scratch: str) -> Any:
+    from kubernetes.client import Configuration
+    from kubernetes.config.kube_config import KubeConfigLoader
+
+    if provider := user.get("auth-provider", {}).get("config"):
+        # Given no authority, the library sends an OIDC refresh token to an unverified server.
+        provider.setdefault("idp-certificate-authority", certifi.where())
+    config = {
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "clusters": [{"name": "it", "cluster": cluster}],
+        "users": [{"name": "it", "user": user}],
+    }
+    settings = Configuration()
+    KubeConfigLoader(config, "it", temp_file_path=scratch).load_and_set(settings)
+    return settings
+
+
+def _run_plugin(plugin: Fields, cluster: Fields) -> Fields:
+    """Run here because the library's loader logs a plugin's failure and goes on anonymously."""
+    from kubernetes.config.exec_provider import ExecProvider
+    from kubernetes.config.kube_config import ConfigNode
+
+    provider = ExecProvider(ConfigNode("exec", plugin), None, ConfigNode("cluster", cluster))
+    try:
+        answer: Fields = provider.run()
+    except FileNotFoundError:
+        hint = plugin.get("installHint") or ""
+        raise ValueError(f"{plugin['command']} is not installed. {hint}".strip()) from None
+    if not (answer.get("token") or answer.get("clientCertificateData")):
+        raise ValueError(f"{plugin['command']} gave neither a token nor a certificate")
+    return answer
+
+
+def _impersonation(user: Fields) -> list[tuple[str, str]]:
+    single = {"as": "Impersonate-User", "as-uid": "Impersonate-Uid"}
+    headers = [(header, str(user[name])) for name, header in single.items() if name in user]
+    headers += [("Impersonate-Group", group) for group in user.get("as-groups", [])]
+    for key, values in user.get("as-user-extra", {}).items():
+        headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
+    return headers
+
+
+def _check_url(what: str, url: str) -> None:
+    parts = urlsplit(str(url))
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"the cluster's {what} must be an http:// or https:// address")
+
+
+def _environment_proxy(server: str) -> str | None:
+    """HTTPS_PROXY and NO_PROXY as Go reads them: with CIDR ranges, and never for loopback."""
+    from requests.utils import get_environ_proxies
+
+    parts = urlsplit(server)
+    with suppress(ValueError):
+        if parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback:
+            return None
+    proxy = get_environ_proxies(server).get(parts.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+async def _in_daemon_thread(log_in: Callable[[], Identity]) -> Identity:
+    """Unlike with `asyncio.to_thread`, a plugin that hangs cannot keep the process from exiting."""
+    outcome: Future[Identity] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(log_in())
+        except InputError as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
