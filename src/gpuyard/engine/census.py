@@ -1,0 +1,149 @@
+"""Where the pods are that other pods' rules speak of, and whose rules speak of a new pod."""
+
+from collections.abc import Hashable, Iterable, Iterator
+
+import numpy as np
+
+from gpuyard.engine.arrays import ByRow, Ints, column_of, tally, tally_row
+from gpuyard.engine.fleet import Fleet
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.rules import Lock, Peers, PodTerm
+from gpuyard.model.selectors import Labels, Operator
+
+# Each placement is tested against every count that is kept, so only the latest few are.
+_COUNTS_KEPT = 32
+
+# kube-scheduler's pull toward a pod that requires to be near the one being placed.
+_REQUIRED_AFFINITY_WEIGHT = 1
+
+Query = tuple[tuple[Peers, ...], bool]
+
+
+class Census:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._namespaces: dict[str, Labels] = {}
+        self._pods: dict[str, tuple[Pod, int]] = {}
+        self._by_label: dict[str, dict[str, set[str]]] = {}
+        self._counts: dict[Query, ByRow] = {}
+        self.repelling: dict[PodTerm, ByRow] = {}
+        self.leaning: dict[tuple[int, PodTerm], ByRow] = {}
+        self.locks: dict[Lock, ByRow] = {}
+        self.telling_keys: tuple[str, ...] | None = None
+        """The label keys that any pod's hard rules have looked at. None until one has such rules."""
+
+    def set_namespace(self, name: str, labels: Labels | None) -> None:
+        if labels is None:
+            self._namespaces.pop(name, None)
+        else:
+            self._namespaces[name] = labels
+        self._counts.clear()
+
+    def learn_keys(self, pod: Pod) -> bool:
+        """Note what a pod's rules look at. True if that tells apart pods that were alike."""
+        if not (groups := pod.shape.rules.required_peers):
+            return False
+        known = self.telling_keys
+        keys = {each.key for peers in groups for each in peers.selector.requirements}
+        self.telling_keys = tuple(sorted(keys.union(known or ())))
+        return self.telling_keys != known
+
+    def likeness(self, pod: Pod) -> Hashable:
+        """Equal for pods that fit in just the same places, and rule out the same for others."""
+        if self.telling_keys is None:
+            return pod.shape, pod.claims
+        return pod.shape, pod.claims, pod.namespace, *map(pod.labels.get, self.telling_keys)
+
+    def record(self, pod: Pod, row: int, sign: int) -> None:
+        """Count a pod in (1) or out (-1)."""
+        if sign > 0:
+            self._pods[pod.uid] = pod, row
+        else:
+            del self._pods[pod.uid]
+        for key in self._by_label:
+            self._index(key, pod, sign)
+        for query, counts in self._counts.items():
+            if self._answers(query, pod):
+                tally(counts, row, sign)
+        rules = pod.shape.rules
+        for term in rules.anti_affinity:
+            tally_row(self.repelling, term, row, sign)
+        for term in rules.affinity:
+            tally_row(self.leaning, (_REQUIRED_AFFINITY_WEIGHT, term), row, sign)
+        for weighted in rules.preferred_pods:
+            tally_row(self.leaning, weighted, row, sign)
+        for lock in rules.locks:
+            tally_row(self.locks, lock, row, sign)
+
+    def includes(self, peers: Peers, pod: Pod) -> bool:
+        if pod.namespace not in peers.namespaces:
+            selector = peers.namespace_selector
+            if selector is None or not selector.matches(self._namespaces.get(pod.namespace, {})):
+                return False
+        return peers.selector.matches(pod.labels)
+
+    def count(self, *groups: Peers, terminating: bool = True) -> Ints:
+        """How many pods on each node belong to all of these groups."""
+        query = groups, terminating
+        counts = self._counts.pop(query, None)
+        if counts is None:
+            counts = {}
+            for pod, row in self._candidates(groups[0]):
+                if self._answers(query, pod):
+                    tally(counts, row, 1)
+            if len(self._counts) >= _COUNTS_KEPT:
+                del self._counts[next(iter(self._counts))]
+        self._counts[query] = counts
+        return self.column(counts)
+
+    def near(self, topology: str, counts: Ints) -> Ints:
+        """For each node, the sum of `counts` over its domain."""
+        return self._fleet.directory.label(topology).totals(counts)
+
+    def column(self, counts: ByRow) -> Ints:
+        return column_of(counts, len(self._fleet))
+
+    def terms_against(self, pod: Pod) -> Iterator[tuple[PodTerm, Ints]]:
+        """Placed pods' anti-affinities that this pod falls under, and where those pods are."""
+        for term, counts in self.repelling.items():
+            if self.includes(term.peers, pod):
+                yield term, self.column(counts)
+
+    def holders(self, wanted: Lock) -> Ints:
+        counts = np.zeros(len(self._fleet), np.int64)
+        for lock, by_row in self.locks.items():
+            if lock.conflicts(wanted):
+                counts += self.column(by_row)
+        return counts
+
+    def _answers(self, query: Query, pod: Pod) -> bool:
+        groups, terminating = query
+        if pod.phase is Phase.TERMINATING and not terminating:
+            return False
+        return all(self.includes(peers, pod) for peers in groups)
+
+    def _candidates(self, peers: Peers) -> Iterable[tuple[Pod, int]]:
+        for requirement in peers.selector.requirements:
+            if requirement.operator is Operator.IN:
+                index = self._index_of(requirement.key)
+                uids = {uid for value in requirement.values for uid in index.get(value, ())}
+                return [self._pods[uid] for uid in uids]
+        return self._pods.values()
+
+    def _index_of(self, key: str) -> dict[str, set[str]]:
+        if key not in self._by_label:
+            self._by_label[key] = {}
+            for pod, _ in self._pods.values():
+                self._index(key, pod, 1)
+        return self._by_label[key]
+
+    def _index(self, key: str, pod: Pod, sign: int) -> None:
+        if (value := pod.labels.get(key)) is None:
+            return
+        uids = self._by_label[key].setdefault(value, set())
+        if sign > 0:
+            uids.add(pod.uid)
+            return
+        uids.remove(pod.uid)
+        if not uids:
+            del self._by_label[key][value]

@@ -1,0 +1,154 @@
+"""Which nodes match what. It is built lazily, and thrown away when any node changes."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property, lru_cache
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from gpuyard.engine.arrays import Ints, Mask
+from gpuyard.model.nodes import CORDON, Effect, Node, Taint
+from gpuyard.model.rules import Rules
+from gpuyard.model.selectors import AnyOf, Operator, Requirement, Selector
+
+_CACHED = 2048
+
+Value = TypeVar("Value", bound=Hashable)
+
+Check = tuple[str, Mask]
+"""The nodes that pass a test, after the words for those that fail it."""
+
+
+class Column(Generic[Value]):
+    """One property of every node, coded so that a test runs once for each distinct value."""
+
+    def __init__(self, values: Iterable[Value | None]) -> None:
+        self._codes: dict[Value | None, int] = {None: 0}
+        self.codes: Ints = np.array(
+            [self._codes.setdefault(value, len(self._codes)) for value in values], np.int64
+        )
+        self.present: Mask = self.codes != 0
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for value in self._codes if value is not None]
+
+    def where(self, test: Callable[[Value | None], bool]) -> Mask:
+        return np.array([test(value) for value in self._codes], np.bool_)[self.codes]
+
+    def among(self, values: Iterable[Value]) -> Mask:
+        wanted = np.zeros(len(self), np.bool_)
+        wanted[[self._codes[value] for value in values if value in self._codes]] = True
+        return wanted[self.codes]
+
+    def totals(self, amounts: Ints) -> Ints:
+        """For each node, the sum over all that share its value; 0 where it has none."""
+        sums = np.bincount(self.codes, amounts, len(self)).astype(np.int64)
+        sums[0] = 0
+        return sums[self.codes]
+
+
+class Directory:
+    """The masks that it returns are shared: combine them, and never change one in place."""
+
+    def __init__(self, nodes: Sequence[Node | None]) -> None:
+        self._nodes = nodes
+        self.label = lru_cache(_CACHED)(self._label)
+        self.selected = lru_cache(_CACHED)(self._selected)
+        self.eligible = lru_cache(_CACHED)(self._eligible)
+        self.volume_limits = lru_cache(_CACHED)(self._volume_limits)
+
+    @cached_property
+    def present(self) -> Mask:
+        return np.array([node is not None for node in self._nodes], np.bool_)
+
+    @cached_property
+    def managed(self) -> Mask:
+        return np.array([node is not None and node.managed for node in self._nodes], np.bool_)
+
+    @cached_property
+    def name_order(self) -> Ints:
+        """Each node's place by name, which breaks ties whatever order the nodes came in."""
+        names = [node.name if node else "" for node in self._nodes]
+        return np.argsort(np.argsort(names)).astype(np.int64)
+
+    def matching(self, clauses: Iterable[AnyOf]) -> Mask:
+        mask = self.present
+        for clause in clauses:
+            either = np.zeros_like(mask)
+            for selector in clause.selectors:
+                either |= self.selected(selector)
+            mask = mask & either
+        return mask
+
+    def checks(self, rules: Rules) -> list[Check]:
+        """The tests that depend on the nodes alone, not on what runs there."""
+        checks = [("outside gpuyard's node selector", self.managed)]
+        if not rules.tolerates(CORDON):
+            checks.append(("cordoned", self._uncordoned))
+        checks += [(f"not matching {clause}", self.matching([clause])) for clause in rules.nodes]
+        checks += [
+            (f"with the taint {taint}", ~tainted) for taint, tainted in self._barring_taints(rules)
+        ]
+        return checks
+
+    def tolerated(self, rules: Rules) -> Mask:
+        mask = self.present
+        for _, tainted in self._barring_taints(rules):
+            mask = mask & ~tainted
+        return mask
+
+    @cached_property
+    def soft_taints(self) -> list[tuple[Taint, Mask]]:
+        return [each for each in self._taints if each[0].effect is Effect.PREFER_NO_SCHEDULE]
+
+    def _barring_taints(self, rules: Rules) -> list[tuple[Taint, Mask]]:
+        return [
+            (taint, tainted)
+            for taint, tainted in self._taints
+            if taint.effect is not Effect.PREFER_NO_SCHEDULE and not rules.tolerates(taint)
+        ]
+
+    @cached_property
+    def _taints(self) -> list[tuple[Taint, Mask]]:
+        masks: dict[Taint, Mask] = {}
+        for row, node in enumerate(self._nodes):
+            for taint in node.taints if node else ():
+                if taint not in masks:
+                    masks[taint] = np.zeros_like(self.present)
+                masks[taint][row] = True
+        return sorted(masks.items(), key=lambda each: str(each[0]))
+
+    @cached_property
+    def _uncordoned(self) -> Mask:
+        return np.array([not (node and node.cordoned) for node in self._nodes], np.bool_)
+
+    def _label(self, key: str) -> Column[str]:
+        return Column(node.label(key) if node else None for node in self._nodes)
+
+    def _selected(self, selector: Selector) -> Mask:
+        mask = self.present
+        for requirement in selector.requirements:
+            mask = mask & self._meeting(requirement)
+        return mask
+
+    def _meeting(self, requirement: Requirement) -> Mask:
+        column = self.label(requirement.key)
+        if requirement.operator is Operator.IN:
+            # A lookup, since a label such as the hostname has as many values as there are nodes.
+            return column.among(requirement.values)
+        return column.where(requirement.accepts)
+
+    def _eligible(self, rules: Rules) -> Mask:
+        mask = self.present
+        for _, passing in self.checks(rules):
+            mask = mask & passing
+        return mask
+
+    def _volume_limits(self, driver: str) -> Ints:
+        unlimited = np.iinfo(np.int64).max
+        limits = [node.volume_limits.get(driver, unlimited) if node else 0 for node in self._nodes]
+        return np.array(limits, np.int64)

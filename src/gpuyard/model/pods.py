@@ -1,0 +1,81 @@
+"""A pod, whether ours or another scheduler's."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from gpuyard.model.reasons import Reason
+from gpuyard.model.resources import Request
+from gpuyard.model.rules import Rules
+from gpuyard.model.selectors import Labels
+
+
+class Shape(Struct, frozen=True, cache_hash=True):
+    """What a pod needs of a node. Many pods share one, so feasibility is cached by it."""
+
+    request: Request
+    rules: Rules = Rules()
+
+
+class Gang(Struct, frozen=True):
+    """Pods that start together once `size` of them fit. Those above `size` are elastic."""
+
+    key: str
+    """Unique within a namespace."""
+    name: str
+    size: int
+
+
+class Seat(Struct, frozen=True):
+    """Where a pod runs."""
+
+    node: str
+    card: int | None = None
+    """For a fraction, which of the node's shared cards. It is a tag, not a device index."""
+    volumes: tuple[tuple[str, str | None], ...] = ()
+    """The volume chosen for each claim that was not bound. None has one made."""
+
+
+class Phase(Enum):
+    ACTIVE = auto()
+    TERMINATING = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
+
+
+class Pod(Struct, frozen=True, kw_only=True):
+    uid: str
+    name: str
+    namespace: str
+    shape: Shape
+    created: float
+    labels: Labels = {}
+    claims: tuple[str, ...] = ()
+    priority: int = 0
+    managed: bool = True
+    """False for another scheduler's pod, which is counted and never touched."""
+
+    gang: Gang | None = None
+    owner: str | None = None
+    """The identity of whatever would recreate it."""
+    index: str | None = None
+    """What tells it from its siblings, if its replacement will carry the same."""
+
+    phase: Phase = Phase.ACTIVE
+    seat: Seat | None = None
+    started: float | None = None
+    ended: float | None = None
+    obstacle: Reason | None = None
+    """Why it cannot be placed, whatever room there is."""
+
+    @property
+    def holds_room(self) -> bool:
+        return self.seat is not None and self.phase in (Phase.ACTIVE, Phase.TERMINATING)
+
+    @property
+    def is_running(self) -> bool:
+        return self.seat is not None and self.phase is Phase.ACTIVE
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.seat is None and self.phase is Phase.ACTIVE

@@ -1,0 +1,86 @@
+"""Where a pod may run, and where it would rather run."""
+
+from msgspec import Struct
+
+from gpuyard.model.nodes import Taint
+from gpuyard.model.selectors import AnyOf, Selector
+
+
+class Toleration(Struct, frozen=True):
+    """None stands for any key, value or effect."""
+
+    key: str | None = None
+    value: str | None = None
+    effect: str | None = None
+
+    def tolerates(self, taint: Taint) -> bool:
+        return (
+            self.key in (None, taint.key)
+            and self.value in (None, taint.value)
+            and self.effect in (None, taint.effect)
+        )
+
+
+class Peers(Struct, frozen=True, cache_hash=True):
+    """The pods that match a selector, in namespaces that are named or selected."""
+
+    selector: Selector
+    namespaces: frozenset[str]
+    namespace_selector: Selector | None = None
+
+
+class PodTerm(Struct, frozen=True, cache_hash=True):
+    """Being near some pods: on a node with the same value of the label `topology`."""
+
+    peers: Peers
+    topology: str
+
+    def __str__(self) -> str:
+        return f"{self.peers.selector or 'any pod'} by {self.topology}"
+
+
+class Spread(Struct, frozen=True):
+    """Keeping the number of peers about even over the values of the label `topology`."""
+
+    peers: Peers
+    topology: str
+    max_skew: int = 1
+    min_domains: int = 1
+    honours_affinity: bool = True
+    honours_taints: bool = False
+
+
+class Lock(Struct, frozen=True):
+    """Something on a node that pods cannot share: a host port, or a disk mounted inline."""
+
+    name: str
+    address: str | None = None
+    """The one address that a port is opened on; None for all."""
+    read_only: bool = False
+
+    def conflicts(self, other: "Lock") -> bool:
+        overlap = self.address == other.address or None in (self.address, other.address)
+        return self.name == other.name and overlap and not (self.read_only and other.read_only)
+
+
+class Rules(Struct, frozen=True, cache_hash=True, kw_only=True):
+    nodes: tuple[AnyOf, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    affinity: tuple[PodTerm, ...] = ()
+    anti_affinity: tuple[PodTerm, ...] = ()
+    spread: tuple[Spread, ...] = ()
+    locks: tuple[Lock, ...] = ()
+
+    preferred_nodes: tuple[tuple[int, Selector], ...] = ()
+    preferred_pods: tuple[tuple[int, PodTerm], ...] = ()
+    """Weighted terms. A negative weight repels."""
+    preferred_spread: tuple[Spread, ...] = ()
+
+    def tolerates(self, taint: Taint) -> bool:
+        return any(toleration.tolerates(taint) for toleration in self.tolerations)
+
+    @property
+    def required_peers(self) -> list[Peers]:
+        """Every set of pods whose whereabouts can rule a node in or out."""
+        terms: tuple[PodTerm | Spread, ...] = (*self.affinity, *self.anti_affinity, *self.spread)
+        return [term.peers for term in terms]
