@@ -30,7 +30,7 @@ class Census:
         self.leaning: dict[tuple[int, PodTerm], ByRow] = {}
         self.locks: dict[Lock, ByRow] = {}
         self.telling_keys: tuple[str, ...] | None = None
-        """The label keys that any pod's hard rules have looked at. None until one has such rules."""
+        """The label keys that pods' hard rules have looked at. None until one has such rules."""
 
     def set_namespace(self, name: str, labels: Labels | None) -> None:
         if labels is None:
@@ -41,10 +41,10 @@ class Census:
 
     def learn_keys(self, pod: Pod) -> bool:
         """Note what a pod's rules look at. True if that tells apart pods that were alike."""
-        if not (groups := pod.shape.rules.required_peers):
+        if not (terms := pod.shape.rules.peer_terms):
             return False
         known = self.telling_keys
-        keys = {each.key for peers in groups for each in peers.selector.requirements}
+        keys = {each.key for term in terms for each in term.peers.selector.requirements}
         self.telling_keys = tuple(sorted(keys.union(known or ())))
         return self.telling_keys != known
 

@@ -10,6 +10,7 @@ from gpuyard.engine.directory import Check
 from gpuyard.engine.fleet import Fleet
 from gpuyard.model.pods import Pod
 from gpuyard.model.reasons import ClaimUnusable
+from gpuyard.model.selectors import AnyOf
 from gpuyard.model.volumes import Claim, Volume
 
 Choices = tuple[tuple[str, str | None], ...]
@@ -106,11 +107,17 @@ class Storage:
             for claim in claims
         )
 
+    def bound_to(self, pod: Pod) -> list[AnyOf]:
+        """What the volumes that a pod already has demand of its node."""
+        claims = (self.claims.get(name) for name in pod.claims)
+        volumes = (each for claim in claims if claim and claim.bound for each in claim.volumes)
+        return [clause for volume in volumes for clause in volume.nodes]
+
     def _open_to(self, claim: Claim) -> list[Volume]:
         if claim.bound:
             return list(claim.volumes)
         promised = {volume: name for name, volume in self._promises}
-        own = [each for each in claim.volumes if each.name and promised.get(each.name) == claim.name]
+        own = [each for each in claim.volumes if promised.get(each.name or "") == claim.name]
         return own or [each for each in claim.volumes if each.name not in promised]
 
     def _attachments(self, claims: list[Claim]) -> dict[str, Ints]:

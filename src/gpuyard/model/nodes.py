@@ -8,7 +8,6 @@ from msgspec import Struct
 from gpuyard.model.selectors import NODE_NAME, Labels
 
 GPU_MODEL = "nvidia.com/gpu.product"
-HOSTNAME = "kubernetes.io/hostname"
 
 
 class Effect(StrEnum):

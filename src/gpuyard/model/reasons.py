@@ -105,7 +105,8 @@ class GangIncomplete(Reason, frozen=True):
     """A member that exists but cannot be placed, and why."""
 
     def __str__(self) -> str:
-        count = f"Gang {self.gang} starts with {counted(self.size, 'pod')}, and has {self.present:,}"
+        size = counted(self.size, "pod")
+        count = f"Gang {self.gang} starts with {size}, and has {self.present:,}"
         return f"{count} that can be placed. {self.held_up}" if self.held_up else f"{count} so far."
 
 

@@ -80,7 +80,11 @@ class Rules(Struct, frozen=True, cache_hash=True, kw_only=True):
         return any(toleration.tolerates(taint) for toleration in self.tolerations)
 
     @property
-    def required_peers(self) -> list[Peers]:
-        """Every set of pods whose whereabouts can rule a node in or out."""
-        terms: tuple[PodTerm | Spread, ...] = (*self.affinity, *self.anti_affinity, *self.spread)
-        return [term.peers for term in terms]
+    def peer_terms(self) -> tuple[PodTerm | Spread, ...]:
+        """Every rule by which other pods' whereabouts can rule a node in or out."""
+        return *self.affinity, *self.anti_affinity, *self.spread
+
+    @property
+    def needs_peers(self) -> bool:
+        """Whether placing another pod could make a node feasible."""
+        return bool(self.affinity or self.spread)

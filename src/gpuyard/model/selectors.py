@@ -8,6 +8,7 @@ from msgspec import Struct
 
 Labels = Mapping[str, str]
 
+HOSTNAME = "kubernetes.io/hostname"
 NODE_NAME = "node name"
 """The key under which a selector sees a node's name. No label key can hold a space."""
 
@@ -81,6 +82,17 @@ class AnyOf(Struct, frozen=True, cache_hash=True):
     @classmethod
     def labelled(cls, key: str, *values: str) -> "AnyOf":
         return cls((Selector((Requirement(key, Operator.IN, values),)),))
+
+    @property
+    def names_nodes(self) -> bool:
+        """Whether it lists the nodes that match, so that no new node could."""
+        return all(
+            any(
+                each.key in (NODE_NAME, HOSTNAME) and each.operator is Operator.IN
+                for each in selector.requirements
+            )
+            for selector in self.selectors
+        )
 
     def __str__(self) -> str:
         return " or ".join(map(str, self.selectors)) or "an empty node affinity"

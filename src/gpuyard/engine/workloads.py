@@ -1,0 +1,188 @@
+"""What outlives a pod: a gang, or one place among an owner's pods."""
+
+from collections import OrderedDict
+
+from gpuyard.model.pods import Gang, Phase, Pod
+
+# An owner can back off for minutes before it makes a new pod.
+REMEMBERED_FOR = 3600.0
+
+
+class Workload:
+    def __init__(self, key: str, first: Pod) -> None:
+        self.key = key
+        self.owner = first.owner
+        self.pods: dict[str, Pod] = {}
+        """Those that wait, run or are shutting down."""
+        self.submitted = first.created
+        self.gang: Gang | None = None
+        self.priority = 0
+        self.running: list[Pod] = []
+        self.waiting: list[Pod] = []
+        """Oldest first."""
+        self.missing = 0
+        """How many more pods must start together. Any beyond these are elastic."""
+        self.running_since: float | None = None
+        self.ran_before = 0.0
+        """Seconds in the runs that have ended."""
+        self.short_since: float | None = None
+        """Since when it has been running with pods missing."""
+        self.last_loss: float | None = None
+        self._succeeded: dict[str, Pod] = {}
+        self._ended_well = False
+
+    def ran(self, now: float) -> float:
+        return self.ran_before + (0 if self.running_since is None else now - self.running_since)
+
+    def put(self, pod: Pod, now: float) -> None:
+        old = self.pods.pop(pod.uid, None)
+        if pod.phase in (Phase.ACTIVE, Phase.TERMINATING):
+            if old is None and not self.pods and pod.phase is Phase.ACTIVE:
+                self._begin_again_if_new(pod)
+            self.pods[pod.uid] = pod
+            self.submitted = min(self.submitted, pod.created)
+        if pod.phase is Phase.SUCCEEDED:
+            self._remember_success(pod)
+        elif pod.seat and pod.phase is not Phase.ACTIVE and (old is None or old.is_running):
+            self._note_loss(pod.ended or now)
+        if old is not None:
+            self._ended_well = pod.phase is Phase.SUCCEEDED
+
+    def remove(self, uid: str, now: float) -> None:
+        if (old := self.pods.pop(uid, None)) and old.is_running:
+            self._note_loss(now)
+
+    def refresh(self, now: float) -> None:
+        """Bring the derived fields up to date: once, after any number of changes."""
+        active = [pod for pod in self.pods.values() if pod.phase is Phase.ACTIVE]
+        active.sort(key=lambda pod: (pod.created, len(pod.name), pod.name, pod.uid))
+        self.running = [pod for pod in active if pod.seat]
+        self.waiting = [pod for pod in active if not pod.seat]
+        self.priority = max((pod.priority for pod in active), default=0)
+        gangs = [pod.gang for pod in active if pod.gang]
+        self.gang = max(gangs, key=lambda gang: gang.size, default=None)
+        self.missing = self._count_missing(active)
+        self._keep_time(now)
+
+    def _count_missing(self, active: list[Pod]) -> int:
+        if self.gang is None:
+            return int(bool(self.waiting) and not self.running)
+        owners = {pod.owner for pod in active} - {None}
+        # A rank that finished is not lost. One from an earlier gang of the same name is no rank.
+        finished = sum(
+            pod.owner in owners or (pod.ended or 0) > active[0].created
+            for pod in self._succeeded.values()
+        )
+        if self.running:
+            return max(0, self.gang.size - finished - len(self.running))
+        return max(self.gang.size - finished, min(self.gang.size, len(active)))
+
+    def _keep_time(self, now: float) -> None:
+        if self.running:
+            starts = [now if pod.started is None else pod.started for pod in self.running]
+            if self.running_since is not None:
+                starts.append(self.running_since)
+            self.running_since = min(starts)
+        elif self.running_since is not None:
+            self.ran_before, self.running_since = self.ran(now), None
+        if not (self.running and self.missing):
+            self.short_since = self.last_loss = None
+        elif self.short_since is None:
+            self.short_since = now
+
+    def _note_loss(self, when: float) -> None:
+        self.last_loss = when if self.last_loss is None else max(self.last_loss, when)
+
+    def _remember_success(self, pod: Pod) -> None:
+        self._succeeded[pod.uid] = pod
+        if len(self._succeeded) > (pod.gang.size if pod.gang else 0):
+            earliest = min(self._succeeded.values(), key=lambda each: each.ended or 0)
+            del self._succeeded[earliest.uid]
+
+    def _begin_again_if_new(self, pod: Pod) -> None:
+        """A gang's name can be used again, by work that has no claim on this one's history."""
+        if self._ended_well or pod.owner != self.owner:
+            self.owner, self.submitted, self._ended_well = pod.owner, pod.created, False
+            self.ran_before, self.running_since = 0.0, None
+
+
+class Workloads:
+    """Finds each pod its workload."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[str, Workload] = {}
+        self.of_pod: dict[str, Workload] = {}
+        self._members: dict[str, int] = {}
+        self._changed: dict[str, Workload] = {}
+        self._vacancies: dict[str, dict[str, Workload]] = {}
+        """By owner, the workloads whose pod is gone and bore no index for its successor to bear."""
+        self._emptied_at: OrderedDict[str, float] = OrderedDict()
+
+    def put(self, pod: Pod, now: float) -> None:
+        workload = self.of_pod.get(pod.uid)
+        key = _stated_key(pod)
+        if workload and workload.key != key and (key or not workload.key.startswith("pod/")):
+            self.remove(pod.uid, now)
+            workload = None
+        if workload is None:
+            workload = self.of_pod[pod.uid] = self._find(pod, key)
+            self._members[workload.key] = self._members.get(workload.key, 0) + 1
+            self._emptied_at.pop(workload.key, None)
+        old = workload.pods.get(pod.uid)
+        workload.put(pod, now)
+        if old and old.phase is Phase.ACTIVE and pod.phase in (Phase.TERMINATING, Phase.FAILED):
+            self._offer(workload, pod)
+        self._changed[workload.key] = workload
+
+    def remove(self, uid: str, now: float) -> None:
+        if (workload := self.of_pod.pop(uid, None)) is None:
+            return
+        if (old := workload.pods.get(uid)) and old.phase is Phase.ACTIVE:
+            self._offer(workload, old)
+        workload.remove(uid, now)
+        self._changed[workload.key] = workload
+        self._members[workload.key] -= 1
+        if not self._members[workload.key]:
+            del self._members[workload.key]
+            self._emptied_at[workload.key] = now
+
+    def touch(self, workload: Workload) -> None:
+        self._changed[workload.key] = workload
+
+    def refreshed(self, now: float) -> list[Workload]:
+        """Those that changed since the last call."""
+        changed, self._changed = list(self._changed.values()), {}
+        for workload in changed:
+            workload.refresh(now)
+        while self._emptied_at and next(iter(self._emptied_at.values())) < now - REMEMBERED_FOR:
+            self._withdraw(self.by_key.pop(self._emptied_at.popitem(last=False)[0]))
+        return changed
+
+    def _find(self, pod: Pod, key: str | None) -> Workload:
+        if key is None and pod.phase is Phase.ACTIVE and pod.owner in self._vacancies:
+            workload = next(iter(self._vacancies[pod.owner].values()))
+            self._withdraw(workload)
+            return workload
+        key = key or f"pod/{pod.uid}"
+        if key not in self.by_key:
+            self.by_key[key] = Workload(key, pod)
+        return self.by_key[key]
+
+    def _offer(self, workload: Workload, pod: Pod) -> None:
+        if workload.owner and _stated_key(pod) is None:
+            self._vacancies.setdefault(workload.owner, {})[workload.key] = workload
+
+    def _withdraw(self, workload: Workload) -> None:
+        if workload.owner and (vacancies := self._vacancies.get(workload.owner)):
+            vacancies.pop(workload.key, None)
+            if not vacancies:
+                del self._vacancies[workload.owner]
+
+
+def _stated_key(pod: Pod) -> str | None:
+    """The key, where the pod's replacement will state the same."""
+    if pod.gang:
+        return f"gang/{pod.namespace}/{pod.gang.key}"
+    if pod.owner and pod.index is not None:
+        return f"index/{pod.owner}/{pod.index}"
+    return None
