@@ -102,11 +102,6 @@ class Fleet:
         loads = self.shared[rows]
         return np.where(loads > 0, CARD - loads, 0)
 
-    def unshared_card(self, row: int) -> int:
-        """The tag for one more shared card on a node."""
-        unused = np.flatnonzero(self.shared[row] == 0)
-        return int(unused[0]) if len(unused) else self.shared.shape[1]
-
     def _charge(self, row: int, request: Request, card: int | None, sign: int) -> None:
         for resource, amount in request.amounts:
             self.free[resource][row] -= sign * amount

@@ -10,7 +10,7 @@ from gpuyard.engine.census import Census
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.pods import Pod
 
-Turn = tuple[float, int, str, str]
+Turn = tuple[float, int, str]
 
 
 @dataclass(slots=True, eq=False)
@@ -89,6 +89,5 @@ class Lines:
 
 
 def _demand(workload: Workload, pods: list[Pod], count: int, is_extra: bool) -> Demand:
-    # Kubernetes dates objects to the second. Within one, `job-9` should come before `job-10`.
-    turn = workload.submitted, len(pods[0].name), pods[0].name, pods[0].uid
+    turn = workload.submitted, workload.serial, pods[0].uid
     return Demand(workload, pods, count, is_extra, turn)

@@ -1,28 +1,110 @@
 """Which of the nodes that fit leaves the cluster most useful to later pods."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from gpuyard.engine.arrays import Floats, Rows
+from gpuyard.engine.arrays import Floats, Ints, Rows
 from gpuyard.engine.fleet import Fleet
+from gpuyard.engine.mix import Mix
+from gpuyard.engine.waste import Forecast, Free, WasteModel
 from gpuyard.model.pods import Shape
-from gpuyard.model.resources import CARD, GPU
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, Request
+
+_REQUESTS_CACHED = 512
+
+# Where waste is about equal, the fullest node and the fullest card are taken.
+_SLACK_WEIGHT = 0.001
+
+
+@dataclass(slots=True)
+class _Quotes:
+    """What one request costs on each node, and on which card."""
+
+    costs: Floats
+    cards: Ints
+    as_of: Ints
 
 
 class Packer:
+    """A placement costs the waste that it adds. That is worked out anew only for changed nodes."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._seen = 0
+        self._mix = Mix()
+        self._forecast = Forecast([])
+        self._model: WasteModel | None = None
+        self._quotes: dict[Request, _Quotes] = {}
 
     def observe(self, shape: Shape) -> None:
         """Learn from a pod, once, when it is first seen."""
-        self._seen += 1
+        self._mix.observe(shape)
 
     def costs(self, shape: Shape, rows: Rows) -> Floats:
         """The cost of placing a pod on each of these nodes, all of which have room for it."""
-        return self._fleet.free[GPU][rows].astype(np.float64)
+        return self._quote(shape.request, rows).costs[rows]
 
     def card(self, shape: Shape, row: int) -> int:
         """The card that a fraction should take on a node that has room for it."""
-        remainders = self._fleet.remainders(row)
-        roomy = np.where(remainders >= shape.request.fraction, remainders, CARD)
-        return int(roomy.argmin()) if roomy.min() < CARD else self._fleet.unshared_card(row)
+        return int(self._quote(shape.request, np.array([row])).cards[row])
+
+    def _quote(self, request: Request, rows: Rows) -> _Quotes:
+        model, quotes = self._current_model(), self._quotes_for(request)
+        stale = rows[quotes.as_of[rows] < self._fleet.changed_at[rows]]
+        if not len(stale):
+            return quotes
+        before = self._free(stale)
+        after = before._replace(
+            cpu=before.cpu - request.cpu,
+            memory=before.memory - request.memory,
+            idle=before.idle - request.gpus,
+        )
+        if request.fraction:
+            waste, quotes.cards[stale] = self._on_best_cards(model, after, request.fraction)
+        else:
+            waste = model.of(after)
+        quotes.costs[stale] = waste - model.of(before) + _SLACK_WEIGHT * before.milli_gpu
+        quotes.as_of[stale] = self._fleet.clock
+        return quotes
+
+    def _free(self, rows: Rows) -> Free:
+        fleet = self._fleet
+        # One more column, so that every node has a tag for a card that is not shared yet.
+        remainders = np.zeros((len(rows), fleet.shared.shape[1] + 1), np.int64)
+        remainders[:, :-1] = np.maximum(fleet.remainders(rows), 0)
+        idle = np.maximum(fleet.free[GPU][rows], 0)
+        return Free(rows, fleet.free[CPU][rows], fleet.free[MEMORY][rows], idle, remainders)
+
+    def _on_best_cards(self, model: WasteModel, free: Free, fraction: int) -> tuple[Floats, Ints]:
+        """Try the fraction on each shared card that has room, and on one idle card."""
+        options = free.remainders >= fraction
+        unshared = np.ones_like(options)
+        unshared[:, :-1] = self._fleet.shared[free.rows] == 0
+        options[np.arange(len(options)), unshared.argmax(axis=1)] = free.idle > 0
+        nodes, cards = options.nonzero()
+        opens, chosen = unshared[nodes, cards], (np.arange(len(nodes)), cards)
+
+        after = Free(*(column[nodes] for column in free))
+        after.remainders[chosen] += opens * CARD - fraction
+        after = after._replace(idle=after.idle - opens)
+        waste = np.full(options.shape, np.inf)
+        waste[nodes, cards] = model.of(after) + _SLACK_WEIGHT * after.remainders[chosen]
+        return waste.min(axis=1), waste.argmin(axis=1)
+
+    def _quotes_for(self, request: Request) -> _Quotes:
+        quotes = self._quotes.pop(request, None)
+        if quotes is None:
+            size = len(self._fleet)
+            quotes = _Quotes(np.zeros(size), np.zeros(size, np.int64), np.full(size, -1))
+            if len(self._quotes) >= _REQUESTS_CACHED:
+                del self._quotes[next(iter(self._quotes))]
+        self._quotes[request] = quotes
+        return quotes
+
+    def _current_model(self) -> WasteModel:
+        if self._mix.has_news:
+            self._forecast, self._model = Forecast(self._mix.take()), None
+        if self._model is None or self._model.directory is not self._fleet.directory:
+            self._model = WasteModel(self._fleet, self._forecast)
+            self._quotes.clear()
+        return self._model

@@ -1,6 +1,7 @@
 """What outlives a pod: a gang, or one place among an owner's pods."""
 
 from collections import OrderedDict
+from itertools import count
 
 from gpuyard.model.pods import Gang, Phase, Pod
 
@@ -9,8 +10,10 @@ REMEMBERED_FOR = 3600.0
 
 
 class Workload:
-    def __init__(self, key: str, first: Pod) -> None:
+    def __init__(self, key: str, serial: int, first: Pod) -> None:
         self.key = key
+        self.serial = serial
+        """Its place in the order of arrival, for those that bear the same time."""
         self.owner = first.owner
         self.pods: dict[str, Pod] = {}
         """Those that wait, run or are shutting down."""
@@ -112,6 +115,7 @@ class Workloads:
     def __init__(self) -> None:
         self.by_key: dict[str, Workload] = {}
         self.of_pod: dict[str, Workload] = {}
+        self._serials = count()
         self._members: dict[str, int] = {}
         self._changed: dict[str, Workload] = {}
         self._vacancies: dict[str, dict[str, Workload]] = {}
@@ -165,7 +169,7 @@ class Workloads:
             return workload
         key = key or f"pod/{pod.uid}"
         if key not in self.by_key:
-            self.by_key[key] = Workload(key, pod)
+            self.by_key[key] = Workload(key, next(self._serials), pod)
         return self.by_key[key]
 
     def _offer(self, workload: Workload, pod: Pod) -> None:

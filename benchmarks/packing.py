@@ -1,0 +1,89 @@
+"""How full a cluster gets before pods stop fitting, on Alibaba's 2023 GPU trace.
+
+The protocol is that of Weng et al., "Beware of Fragmentation", USENIX ATC 2023.
+"""
+
+import argparse
+import random
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.packers import BestFit, Fgd
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Shape
+from gpuyard.model.resources import CARD, GPU
+from gpuyard.replay.readers import read_jobs, read_nodes
+from gpuyard.replay.trace import Job, Scenario
+from gpuyard.replay.world import replay
+
+OFFERED = 1.3
+
+
+def stream(pods: Sequence[Shape], capacity: int, dice: random.Random) -> list[Shape]:
+    """The pods in a random order, made up or cut down to 130% of the cluster."""
+    offered = dice.sample(pods, len(pods))
+    total, target = sum(pod.request.milli_gpu for pod in offered), OFFERED * capacity
+    if total > target:
+        while total > target:
+            total -= offered.pop(dice.randrange(len(offered))).request.milli_gpu
+        return offered
+    while total + min(CARD, (pod := dice.choice(pods)).request.milli_gpu) <= target:
+        offered.append(pod)
+        total += pod.request.milli_gpu
+    return offered
+
+
+def through_gpuyard(nodes: list[Node], offered: Sequence[Shape]) -> list[bool]:
+    """One pod a second, so that the engine knows nothing of those to come."""
+    jobs = [Job(name=str(n), submit=n, duration=None, shape=pod) for n, pod in enumerate(offered)]
+    history = replay(Scenario(nodes=nodes, jobs=jobs), "gpuyard", drop_unplaced=True)
+    return [not story.dropped for story in history.stories]
+
+
+def allocated(offered: Sequence[Shape], placed: list[bool], capacity: int) -> tuple[float, float]:
+    """Percent of the GPUs, at 100% arrived and at the end."""
+    percent = np.array([pod.request.milli_gpu for pod in offered]) * 100 / capacity
+    arrived, held = percent.cumsum().round(), (percent * placed).cumsum()
+    return held[arrived == 100].mean(), held[-1]
+
+
+def measure(nodes: list[Node], pods: list[Shape], seed: int) -> dict[str, tuple[float, ...]]:
+    capacity = CARD * sum(node.allocatable[GPU] for node in nodes)
+    dice = random.Random(seed)
+    offered = stream(pods, capacity, dice)
+    contenders: dict[str, Callable[[], list[bool]]] = {
+        "gpuyard": lambda: through_gpuyard(nodes, offered),
+        "FGD": lambda: list(map(Fgd(nodes, dice, pods).offer, offered)),
+        "best-fit": lambda: list(map(BestFit(nodes, dice).offer, offered)),
+    }
+    results = {}
+    for name, run in contenders.items():
+        began = time.perf_counter()
+        results[name] = (*allocated(offered, run(), capacity), time.perf_counter() - began)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="the folder that holds the openb_*.csv files")
+    parser.add_argument("variants", nargs="*", default=["default"])
+    parser.add_argument("--seeds", type=int, default=10)
+    arguments = parser.parse_args()
+    nodes = read_nodes(arguments.trace / "openb_node_list_gpu_node.csv")
+
+    print("| Pod list | gpuyard | FGD | Best-fit | Seconds a run | Time over FGD's |")
+    print("|---|---|---|---|---|---|")
+    for variant in arguments.variants:
+        pods = [job.shape for job in read_jobs(arguments.trace / f"openb_pod_list_{variant}.csv")]
+        runs = [measure(nodes, pods, seed) for seed in range(arguments.seeds)]
+        means = {name: np.mean([run[name] for run in runs], axis=0) for name in runs[0]}
+        shares = " | ".join(f"{full:.2f} / {end:.2f}" for full, end, _ in means.values())
+        ours, theirs = means["gpuyard"][2], means["FGD"][2]
+        print(f"| {variant} | {shares} | {ours:.1f} | {ours / theirs:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""What pods tend to ask for, learned from those seen so far."""
+
+from gpuyard.model.pods import Shape
+from gpuyard.model.rules import Rules
+
+HALF_LIFE = 5000
+"""In pods, so that a quiet weekend does not erase what the week has shown."""
+
+_SHAPES_KEPT = 1024
+
+
+class Mix:
+    def __init__(self) -> None:
+        self._weights: dict[Shape, float] = {}
+        self._seen = 0
+        self._fresh = 0
+
+    def observe(self, shape: Shape) -> None:
+        rules = shape.rules
+        if rules != _NO_RULES:
+            # Rules about other pods differ from job to job, and say nothing of the nodes wanted.
+            shape = Shape(shape.request, Rules(nodes=rules.nodes, tolerations=rules.tolerations))
+        self._weights[shape] = self._weights.get(shape, 0.0) + 1
+        self._seen += 1
+        self._fresh += 1
+
+    @property
+    def has_news(self) -> bool:
+        """Whether enough has been seen since the last `take` to be worth learning from."""
+        return self._fresh > min(self._seen // 4, HALF_LIFE // 5)
+
+    def take(self) -> list[tuple[Shape, float]]:
+        """The shapes and their weights, the most frequent first."""
+        ranked = sorted(self._weights.items(), key=lambda each: -each[1])[:_SHAPES_KEPT]
+        decay = 0.5 ** (self._fresh / HALF_LIFE)
+        self._weights = {shape: weight * decay for shape, weight in ranked}
+        self._fresh = 0
+        return ranked
+
+
+_NO_RULES = Rules()
