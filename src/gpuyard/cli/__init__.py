@@ -1,20 +1,31 @@
-"""The `gpuyard` command: one thin module for each subcommand."""
+"""The `gpuyard` command: one thin module for each subcommand.
 
+Each imports what it needs when it runs, so that `--help` does not wait for NumPy.
+"""
+
+import logging
+import os
 import sys
 
 import typer
 
+from gpuyard.cli.replay import replay
 from gpuyard.errors import GpuyardError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (replay,):
+    app.command()(command)
 
 
 @app.callback()
 def gpuyard() -> None:
     """A GPU workload manager for Kubernetes."""
+    logging.basicConfig(format="gpuyard: %(message)s")
 
 
 def main() -> None:
+    # The engine's matrices are small, and idle BLAS threads spin on cores that others need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         app(prog_name="gpuyard")
     except GpuyardError as error:

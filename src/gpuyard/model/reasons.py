@@ -120,6 +120,17 @@ class GangRestarting(Reason, frozen=True):
         return f"Gang {self.gang} starts again once {self.stopping:,} of its pods have stopped."
 
 
+class Behind(Reason, frozen=True):
+    """Only the baselines make one pod wait for another that does not fit."""
+
+    code = "Behind"
+
+    pod: str
+
+    def __str__(self) -> str:
+        return f"It is in line behind {self.pod}, which does not fit."
+
+
 class ClaimUnusable(Reason, frozen=True):
     code = "VolumeNotReady"
 

@@ -1,0 +1,77 @@
+"""`gpuyard replay`"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuyard.errors import InputError
+
+
+def replay(
+    scenario_file: Annotated[
+        Path | None, typer.Argument(metavar="[SCENARIO]", help="A scenario in YAML.")
+    ] = None,
+    *,
+    nodes: Annotated[Path | None, typer.Option(help="The nodes, as CSV.")] = None,
+    jobs: Annotated[Path | None, typer.Option(help="The jobs, as CSV.")] = None,
+    policy: Annotated[
+        str, typer.Option(metavar="A,B", help="The policies to compare: gpuyard, fifo.")
+    ] = "gpuyard",
+    drop_unplaced: Annotated[
+        bool, typer.Option("--drop-unplaced", help="Drop a job that does not fit on arrival.")
+    ] = False,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go.")],
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print summary.json in place of the table.")
+    ] = False,
+) -> None:
+    """Run a history of jobs through the engine and through baselines.
+
+    With no input it replays a made-up week, and leaves that in DIR/example.
+    """
+    from rich.progress import Progress
+
+    from gpuyard.cli.console import errors, output, show_table
+    from gpuyard.replay import comparison, world
+    from gpuyard.replay.example import write_example
+    from gpuyard.replay.outputs import write_outputs, writing_to
+    from gpuyard.replay.scenario import load_scenario
+    from gpuyard.replay.summary import summarise
+
+    policies = _policies(policy)
+    if not (scenario_file or nodes or jobs):
+        scenario_file = write_example(out / "example")
+        errors.print(f"No input was given, so this is the example in {scenario_file}.")
+    scenario = load_scenario(scenario_file, nodes, jobs)
+    with writing_to(out), tempfile.TemporaryFile(dir=out):
+        pass  # Better to learn now than after the replay that its results have nowhere to go.
+
+    histories = {}
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        for name in policies:
+            advance = partial(progress.advance, progress.add_task(name, total=len(scenario.jobs)))
+            histories[name] = world.replay(scenario, name, drop_unplaced, advance)
+    summary = summarise(scenario, histories)
+    write_outputs(out, summary, histories)
+
+    if as_json:
+        print((out / "summary.json").read_text("utf-8"), end="")
+        return
+    show_table(*comparison.overview(summary))
+    for name, figures in summary.policies.items():
+        if stuck := next(iter(figures.stuck.items()), None):
+            output.print(f"Under {name}, {stuck[0]} is left waiting. {stuck[1]}")
+    output.print(f"Report: {out / 'report.html'}")
+
+
+def _policies(listed: str) -> list[str]:
+    from gpuyard.replay.policies import POLICIES
+
+    names = list(dict.fromkeys(name.strip().lower() for name in listed.split(",") if name.strip()))
+    for name in names or [listed]:
+        if name not in POLICIES:
+            raise InputError(f"--policy: there is no {name!r}. Choose from {', '.join(POLICIES)}")
+    return names

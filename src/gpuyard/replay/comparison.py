@@ -1,0 +1,64 @@
+"""The tables that the terminal and the report both show, with the policies side by side."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuyard.model.units import format_duration
+from gpuyard.replay.summary import Figures, PolicySummary, Summary
+
+_NONE = "-"
+
+
+class Comparison(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def overview(summary: Summary) -> Comparison:
+    measures: dict[str, Callable[[PolicySummary], str]] = {
+        "Jobs finished": lambda policy: f"{policy.finished:,}",
+        "Still running": lambda policy: f"{policy.running:,}",
+        "Left waiting": lambda policy: f"{policy.waiting:,}",
+        "Dropped": lambda policy: f"{policy.dropped:,}",
+        "Mean delay": lambda policy: _delay(policy, "mean"),
+        "Median delay": lambda policy: _delay(policy, "median"),
+        "p99 delay": lambda policy: _delay(policy, "p99"),
+        "GPU use": lambda policy: f"{policy.gpu_use:.1%}",
+        "GPUs held at the end": lambda policy: f"{policy.gpus_held_at_end:,g}",
+        "First to last event": lambda policy: format_duration(policy.makespan),
+    }
+    rows = [[name, *map(measure, summary.policies.values())] for name, measure in measures.items()]
+    title = f"{summary.jobs:,} jobs on {summary.nodes:,} nodes with {summary.gpus:,} GPUs"
+    return Comparison(title, ["", *summary.policies], [r for r in rows if set(r[1:]) != {"0"}])
+
+
+def by_size(summary: Summary) -> Comparison:
+    groups = {name: policy.by_size for name, policy in summary.policies.items()}
+    return _breakdown("Delay by job size", "GPUs", groups)
+
+
+def by_queue(summary: Summary) -> Comparison:
+    groups = {name: policy.by_queue for name, policy in summary.policies.items()}
+    return _breakdown("Use and delay by queue", "Queue", groups)
+
+
+def _breakdown(title: str, kind: str, groups: dict[str, dict[str, Figures]]) -> Comparison:
+    rows = [
+        [
+            group,
+            policy,
+            f"{figures.jobs:,}",
+            f"{figures.finished:,}",
+            f"{figures.gpu_hours:,.0f}",
+            *(_delay(figures, measure) for measure in ("mean", "median", "p99")),
+        ]
+        for group in next(iter(groups.values()))
+        for policy, figures in ((name, each[group]) for name, each in groups.items())
+    ]
+    header = [kind, "Policy", "Jobs", "Finished", "GPU-hours", "Mean", "Median", "p99"]
+    return Comparison(title, header, rows)
+
+
+def _delay(figures: Figures, measure: str) -> str:
+    return format_duration(getattr(figures.delay, measure)) if figures.delay else _NONE

@@ -1,0 +1,54 @@
+"""What happened to every job under one policy."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from gpuyard.replay.trace import Job
+
+
+class Outcome(StrEnum):
+    FINISHED = "finished"
+    EVICTED = "evicted"
+    RUNNING = "running"
+
+
+@dataclass(slots=True)
+class Run:
+    """One stretch for which all of a job's pods held their GPUs."""
+
+    start: float
+    seats: list[tuple[str, tuple[int, ...]]]
+    """Each pod's node and devices."""
+    end: float | None = None
+    outcome: Outcome = Outcome.RUNNING
+
+
+@dataclass(slots=True)
+class Story:
+    job: Job
+    runs: list[Run] = field(default_factory=list)
+    dropped: bool = False
+    why_waiting: str | None = None
+    """For a job that was still waiting when nothing more could happen."""
+
+    @property
+    def state(self) -> str:
+        if self.runs and self.runs[-1].outcome is not Outcome.EVICTED:
+            return self.runs[-1].outcome.value
+        return "dropped" if self.dropped else "waiting"
+
+    @property
+    def delay(self) -> float | None:
+        """How much later it ended than it would have on a cluster of its own."""
+        if self.state != Outcome.FINISHED:
+            return None
+        end, duration = self.runs[-1].end, self.job.duration
+        assert end is not None and duration is not None
+        return max(0.0, end - self.job.submit - duration)
+
+
+@dataclass(slots=True)
+class History:
+    stories: list[Story]
+    start: float
+    end: float

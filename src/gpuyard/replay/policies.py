@@ -1,0 +1,30 @@
+"""gpuyard's engine, and the baselines that it is compared with."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from gpuyard.engine import explain, plan
+from gpuyard.engine.cluster import Cluster
+from gpuyard.model.actions import Plan
+from gpuyard.model.reasons import Reason
+from gpuyard.replay.fifo import Fifo
+from gpuyard.replay.trace import Scenario
+
+
+class Policy(Protocol):
+    def plan(self, now: float) -> Plan: ...
+    def waits(self, now: float) -> dict[str, Reason]: ...
+
+
+class Gpuyard:
+    def __init__(self, cluster: Cluster, _: Scenario) -> None:
+        self._cluster = cluster
+
+    def plan(self, now: float) -> Plan:
+        return plan.plan(self._cluster, now)
+
+    def waits(self, now: float) -> dict[str, Reason]:
+        return explain.waits(self._cluster, now)
+
+
+POLICIES: dict[str, Callable[[Cluster, Scenario], Policy]] = {"gpuyard": Gpuyard, "fifo": Fifo}

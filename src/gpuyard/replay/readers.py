@@ -1,0 +1,161 @@
+"""The node and job files that replay reads: our own, and published traces as they are."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from gpuyard.errors import InputError
+from gpuyard.model.nodes import Node
+from gpuyard.model.resources import CARD
+from gpuyard.replay.tables import Layout, Row, Table, read_table
+from gpuyard.replay.trace import (
+    DEFAULT_QUEUE,
+    MOST_GPUS_A_NODE,
+    MOST_PODS_A_JOB,
+    Job,
+    machine,
+    shape_of,
+)
+
+_MIB = 2**20
+
+
+def read_nodes(path: Path) -> list[Node]:
+    if nodes := read_table(path, "nodes", _NODE_LAYOUTS):
+        return nodes
+    raise InputError(f"{path}: there are no nodes in it")
+
+
+def read_jobs(path: Path) -> list[Job]:
+    if jobs := read_table(path, "jobs", _JOB_LAYOUTS):
+        return jobs
+    raise InputError(f"{path}: there are no jobs in it")
+
+
+def _own_nodes(table: Table) -> list[Node]:
+    label_keys = [column for column in table.columns if "/" in column]
+    return [
+        machine(
+            name,
+            _at_most(row, "gpus", MOST_GPUS_A_NODE),
+            row.optional("model", str, None),
+            row.optional("cpu", table.notation.cpu, None),
+            row.optional("memory", table.notation.memory, None),
+            {key: row.text(key) for key in label_keys if row.text(key)},
+        )
+        for name, row in _named(table, "name")
+    ]
+
+
+def _own_jobs(table: Table) -> list[Job]:
+    notation = table.notation
+    return [
+        Job(
+            name=name,
+            submit=submit,
+            duration=row.optional("duration", notation.seconds, None),
+            shape=shape_of(
+                row.required("gpus", notation.milli_gpu),
+                row.optional("cpu", notation.cpu, 0),
+                row.optional("memory", notation.memory, 0),
+                row.optional("models", _models, ()),
+            ),
+            pods=_pods(row),
+            queue=row.text("queue") or DEFAULT_QUEUE,
+            priority=row.optional("priority", notation.integer, 0),
+        )
+        for (name, row), submit in zip(_named(table, "name"), _clock(table, "submit"), strict=True)
+    ]
+
+
+def _alibaba_nodes(table: Table) -> list[Node]:
+    return [
+        machine(
+            name,
+            _at_most(row, "gpu", MOST_GPUS_A_NODE),
+            row.optional("model", str, None),
+            row.required("cpu_milli", table.notation.count),
+            row.required("memory_mib", table.notation.count) * _MIB,
+        )
+        for name, row in _named(table, "sn")
+    ]
+
+
+def _alibaba_jobs(table: Table) -> list[Job]:
+    """Some of the lists have no times. Their pods arrive in the order given, and stay."""
+    notation = table.notation
+    jobs = []
+    for name, row in _named(table, "name"):
+        created = row.optional("creation_time", notation.seconds, 0.0)
+        started = row.optional("scheduled_time", notation.seconds, created)
+        deleted = row.optional("deletion_time", notation.seconds, None)
+        if deleted is not None and deleted < started:
+            raise row.error("deletion_time", "it is before the pod started")
+        cards, each = row.required("num_gpu", notation.count), _at_most(row, "gpu_milli", CARD)
+        if cards > 1 and each != CARD:
+            raise row.error("gpu_milli", "a pod with several GPUs must take all of each")
+        shape = shape_of(
+            cards * each,
+            row.required("cpu_milli", notation.count),
+            row.optional("memory_mib", notation.count, 0) * _MIB,
+            row.optional("gpu_spec", _models, ()),
+        )
+        duration = None if deleted is None else deleted - started
+        jobs.append(Job(name=name, submit=created, duration=duration, shape=shape))
+    return jobs
+
+
+def _named(table: Table, column: str) -> Iterator[tuple[str, Row]]:
+    lines: dict[str, int] = {}
+    for row in table.rows:
+        name = row.required(column, str)
+        if lines.setdefault(name, row.line) != row.line:
+            raise row.error(column, f"{name!r} is on line {lines[name]} too")
+        yield name, row
+
+
+def _clock(table: Table, column: str) -> list[float]:
+    """Seconds as they are given, or since the earliest timestamp."""
+    moments = [row.required(column, table.notation.moment) for row in table.rows]
+    for row, moment in zip(table.rows, moments, strict=True):
+        if isinstance(moment, datetime) != isinstance(moments[0], datetime):
+            raise row.error(column, "the column mixes timestamps with lengths of time")
+    if stamps := [moment for moment in moments if isinstance(moment, datetime)]:
+        first = min(stamps)
+        return [(stamp - first).total_seconds() for stamp in stamps]
+    return [moment for moment in moments if isinstance(moment, float)]
+
+
+def _at_most(row: Row, column: str, most: int) -> int:
+    if (count := row.required(column, row.table.notation.count)) > most:
+        raise row.error(column, f"{count:,} is more than {most:,}")
+    return count
+
+
+def _pods(row: Row) -> int:
+    pods = row.optional("pods", row.table.notation.count, 1)
+    if not 1 <= pods <= MOST_PODS_A_JOB:
+        raise row.error("pods", f"a job has from 1 to {MOST_PODS_A_JOB:,} pods")
+    return pods
+
+
+def _models(text: str) -> list[str]:
+    return [model.strip() for model in text.split("|") if model.strip()]
+
+
+_NODE_LAYOUTS = [
+    Layout(("name", "gpus"), ("model", "cpu", "memory"), _own_nodes, takes_labels=True),
+    Layout(("sn", "cpu_milli", "memory_mib", "gpu"), ("model",), _alibaba_nodes),
+]
+_JOB_LAYOUTS = [
+    Layout(
+        ("name", "submit", "duration", "gpus"),
+        ("pods", "cpu", "memory", "queue", "models", "priority"),
+        _own_jobs,
+    ),
+    Layout(
+        ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"),
+        ("gpu_spec", "qos", "pod_phase", "creation_time", "deletion_time", "scheduled_time"),
+        _alibaba_jobs,
+    ),
+]

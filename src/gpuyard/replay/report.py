@@ -1,0 +1,83 @@
+"""`report.html`: one page that needs nothing from the network."""
+
+from collections.abc import Callable, Iterable
+from importlib.resources import files
+
+import jinja2
+import numpy as np
+import pygal
+from markupsafe import Markup
+
+from gpuyard.engine.arrays import Floats
+from gpuyard.replay import comparison, timelines
+from gpuyard.replay.history import History, Story
+from gpuyard.replay.summary import Summary
+
+_POINTS = 240
+_TIME_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
+
+Measure = Callable[[Iterable[Story], Floats], Floats]
+
+
+def render(summary: Summary, histories: dict[str, History]) -> str:
+    start = min(history.start for history in histories.values())
+    end = max(start + 1, *(history.end for history in histories.values()))
+    edges = np.linspace(start, end, _POINTS + 1)
+
+    def chart(name: str, measure: Measure, top: int | None = None) -> Markup:
+        series = {policy: measure(each.stories, edges) for policy, each in histories.items()}
+        return _chart(name, edges, series, top)
+
+    source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
+    return page.render(
+        colours=dict(zip(histories, _COLOURS, strict=False)),
+        overview=comparison.overview(summary),
+        charts={
+            "GPUs in use": chart("gpus", timelines.gpus_in_use, summary.gpus),
+            "Jobs waiting": chart("waiting", timelines.jobs_waiting),
+        },
+        breakdowns=[comparison.by_size(summary), comparison.by_queue(summary)],
+        policies=summary.policies,
+    )
+
+
+def _chart(name: str, edges: Floats, series: dict[str, Floats], top: int | None) -> Markup:
+    span = edges[-1] - edges[0]
+    unit = next((unit for unit, size in _TIME_UNITS.items() if span >= 3 * size), "seconds")
+    times = ((edges[:-1] + edges[1:]) / 2 - edges[0]) / _TIME_UNITS[unit]
+    highest = max(float(values.max()) for values in series.values())
+    style = pygal.style.Style(
+        background="transparent",
+        colors=_COLOURS,
+        guide_stroke_color="#dde2e8",
+        major_guide_stroke_color="#dde2e8",
+        font_family="system-ui, sans-serif",
+        label_font_size=12,
+        major_label_font_size=12,
+        title_font_size=13,
+    )
+    chart = pygal.XY(
+        width=960,
+        height=300,
+        style=style,
+        js=[],
+        range=(0, top or max(highest, 1)),
+        xrange=(0, span / _TIME_UNITS[unit]),
+        x_title=f"{unit} since the first job",
+        show_dots=False,
+        show_legend=False,
+        stroke_style={"width": 2},
+        max_scale=8,
+        disable_xml_declaration=True,
+    )
+    chart.uuid = name  # Random by default, and the same replay should give the same page.
+    for label, values in series.items():
+        chart.add(label, list(zip(times.round(4).tolist(), values.round(2).tolist(), strict=True)))
+    drawing = chart.render_tree()
+    for parent in drawing.iter():
+        # Its settings for a tooltip script that the page does not load, and a dated comment.
+        parent[:] = [each for each in parent if isinstance(each.tag, str) and each.tag != "script"]
+    return Markup(pygal.etree.etree.tostring(drawing, encoding="unicode"))

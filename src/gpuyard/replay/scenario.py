@@ -1,0 +1,88 @@
+"""The scenario file, and the flags that stand in for its parts."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, Struct
+
+from gpuyard.documents import Document, Step, read_documents
+from gpuyard.errors import InputError
+from gpuyard.model.nodes import Node
+from gpuyard.replay.cells import Notation
+from gpuyard.replay.readers import read_jobs, read_nodes
+from gpuyard.replay.trace import MOST_GPUS_A_NODE, Scenario, machine
+
+T = TypeVar("T")
+
+_NOTATION = Notation(",", [])
+
+
+class _NodeGroup(Struct, forbid_unknown_fields=True):
+    gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS_A_NODE)]
+    count: Annotated[int, Meta(ge=0, le=100_000)] = 1
+    model: str | int | None = None
+    cpu: str | int | float | None = None
+    memory: str | int | float | None = None
+    labels: dict[str, str | int] = {}
+
+
+class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
+    nodes: str | list[_NodeGroup] | None = None
+    jobs: str | None = None
+
+
+def load_scenario(path: Path | None, nodes: Path | None, jobs: Path | None) -> Scenario:
+    """A file given by a flag takes the place of the scenario's."""
+    document = _only_document(path) if path else None
+    stated = document.parse(_ScenarioFile) if document else _ScenarioFile()
+    if document and isinstance(stated.nodes, str):
+        nodes = nodes or _beside(document, stated.nodes, "nodes")
+    if document and stated.jobs:
+        jobs = jobs or _beside(document, stated.jobs, "jobs")
+
+    machines = read_nodes(nodes) if nodes else []
+    if document and not nodes and isinstance(stated.nodes, list):
+        machines = _machines(document, stated.nodes)
+    if not machines or jobs is None:
+        what = "jobs" if machines else "nodes"
+        raise InputError(f"there are no {what} to replay. Give --{what}, or `{what}` in a scenario")
+    return Scenario(nodes=machines, jobs=read_jobs(jobs))
+
+
+def _only_document(path: Path) -> Document:
+    documents = read_documents(path)
+    if len(documents) != 1 or not isinstance(documents[0].data, dict):
+        raise InputError(
+            f"{path}:1:1: a scenario is one YAML mapping with `nodes` and `jobs`. "
+            "A CSV file goes after --nodes or --jobs"
+        )
+    return documents[0]
+
+
+def _beside(document: Document, name: str, *field: Step) -> Path:
+    path = document.path.parent / Path(name).expanduser()
+    if not path.exists():
+        raise document.error(f"there is no file {path}", *field)
+    return path
+
+
+def _machines(document: Document, groups: list[_NodeGroup]) -> list[Node]:
+    width = len(str(sum(group.count for group in groups)))
+    machines: list[Node] = []
+    for index, group in enumerate(groups):
+        cpu = _value(document, _NOTATION.cpu, group.cpu, "nodes", index, "cpu")
+        memory = _value(document, _NOTATION.memory, group.memory, "nodes", index, "memory")
+        model = None if group.model is None else str(group.model)
+        labels = {key: str(value) for key, value in group.labels.items()}
+        for _ in range(group.count):
+            name = f"node-{len(machines) + 1:0{width}}"
+            machines.append(machine(name, group.gpus, model, cpu, memory, labels))
+    return machines
+
+
+def _value(document: Document, parse: Callable[[str], T], given: object, *field: Step) -> T | None:
+    try:
+        return None if given in (None, "") else parse(str(given).strip())
+    except ValueError as error:
+        raise document.error(str(error), *field) from None

@@ -1,0 +1,129 @@
+"""The figures of a replay. `summary.json` holds them as they are here."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from gpuyard.model.resources import CARD
+from gpuyard.replay.history import History, Story
+from gpuyard.replay.trace import Job, Scenario
+
+FORMAT_VERSION = 1
+
+_SIZES = {
+    "0": 0,
+    "<1": CARD - 1,
+    "1": CARD,
+    "2-3": 4 * CARD - 1,
+    "4-7": 8 * CARD - 1,
+    "8": 8 * CARD,
+    ">8": float("inf"),
+}
+_STUCK_LISTED = 20
+
+
+class Delay(Struct):
+    """Seconds, over the jobs that finished."""
+
+    mean: float
+    median: float
+    p99: float
+    max: float
+
+
+class Figures(Struct, rename="camel", kw_only=True):
+    jobs: int
+    finished: int
+    running: int
+    waiting: int
+    dropped: int
+    delay: Delay | None
+    gpu_hours: float
+
+
+class PolicySummary(Figures, rename="camel", kw_only=True):
+    makespan: float
+    gpu_use: float
+    """The share of all GPU time that jobs held, from the first event to the last."""
+    gpus_held_at_end: float
+    by_size: dict[str, Figures]
+    by_queue: dict[str, Figures]
+    stuck: dict[str, str]
+    """Some of the jobs that were left waiting, and why."""
+
+
+class Summary(Struct, rename="camel", kw_only=True):
+    version: int = FORMAT_VERSION
+    nodes: int
+    gpus: int
+    jobs: int
+    policies: dict[str, PolicySummary]
+
+
+def summarise(scenario: Scenario, histories: dict[str, History]) -> Summary:
+    return Summary(
+        nodes=len(scenario.nodes),
+        gpus=scenario.gpus,
+        jobs=len(scenario.jobs),
+        policies={name: _policy(each, scenario.gpus) for name, each in histories.items()},
+    )
+
+
+def _policy(history: History, gpus: int) -> PolicySummary:
+    stories = history.stories
+    total = _figures(stories, history.end)
+    makespan = history.end - history.start
+    by_size = _grouped(history, _size_of)
+    held = sum(story.job.milli_gpu for story in stories if story.state == "running") / CARD
+    stuck = [(story.job.name, story.why_waiting) for story in stories if story.why_waiting]
+    used = _gpu_seconds(stories, history.end) / makespan if makespan else held
+    return PolicySummary(
+        **{name: getattr(total, name) for name in Figures.__struct_fields__},
+        makespan=round(makespan, 3),
+        gpu_use=round(used / gpus, 6) if gpus else 0.0,
+        gpus_held_at_end=held,
+        by_size={size: by_size[size] for size in _SIZES if size in by_size},
+        by_queue=dict(sorted(_grouped(history, lambda job: job.queue).items())),
+        stuck=dict(stuck[:_STUCK_LISTED]),
+    )
+
+
+def _size_of(job: Job) -> str:
+    return next(size for size, most in _SIZES.items() if job.milli_gpu <= most)
+
+
+def _grouped(history: History, group_of: Callable[[Job], str]) -> dict[str, Figures]:
+    groups: dict[str, list[Story]] = {}
+    for story in history.stories:
+        groups.setdefault(group_of(story.job), []).append(story)
+    return {name: _figures(stories, history.end) for name, stories in groups.items()}
+
+
+def _figures(stories: Sequence[Story], end: float) -> Figures:
+    states = Counter(story.state for story in stories)
+    return Figures(
+        jobs=len(stories),
+        finished=states["finished"],
+        running=states["running"],
+        waiting=states["waiting"],
+        dropped=states["dropped"],
+        delay=_delay([delay for story in stories if (delay := story.delay) is not None]),
+        gpu_hours=round(_gpu_seconds(stories, end) / 3600, 3),
+    )
+
+
+def _delay(delays: list[float]) -> Delay | None:
+    if not delays:
+        return None
+    figures = np.mean(delays), *np.percentile(delays, [50, 99, 100])
+    return Delay(*(round(float(figure), 3) for figure in figures))
+
+
+def _gpu_seconds(stories: Sequence[Story], end: float) -> float:
+    return sum(
+        story.job.milli_gpu / CARD * ((end if run.end is None else run.end) - run.start)
+        for story in stories
+        for run in story.runs
+    )

@@ -1,0 +1,40 @@
+"""A history as series over time, each point the mean over its interval."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpuyard.engine.arrays import Floats
+from gpuyard.model.resources import CARD
+from gpuyard.replay.history import Story
+
+Span = tuple[float, float | None, float]
+"""From when, until when or for ever, and how much."""
+
+
+def gpus_in_use(stories: Iterable[Story], edges: Floats) -> Floats:
+    spans = [(run.start, run.end, s.job.milli_gpu / CARD) for s in stories for run in s.runs]
+    return _means(spans, edges)
+
+
+def jobs_waiting(stories: Iterable[Story], edges: Floats) -> Floats:
+    spans: list[Span] = []
+    for story in (story for story in stories if not story.dropped):
+        since: float | None = story.job.submit
+        for run in story.runs:
+            assert since is not None
+            spans.append((since, run.start, 1))
+            since = run.end
+        if story.state == "waiting" and since is not None:
+            spans.append((since, None, 1))
+    return _means(spans, edges)
+
+
+def _means(spans: list[Span], edges: Floats) -> Floats:
+    steps = [(edges[0], 0.0), (edges[-1], 0.0)]
+    steps += [(start, amount) for start, _, amount in spans]
+    steps += [(end, -amount) for _, end, amount in spans if end is not None]
+    times, changes = np.array(sorted(steps)).T
+    areas = np.concatenate([[0], np.cumsum(np.cumsum(changes)[:-1] * np.diff(times))])
+    means: Floats = np.diff(np.interp(edges, times, areas)) / np.diff(edges)
+    return np.maximum(means, 0)

@@ -1,0 +1,67 @@
+"""What a replay is given: machines, and jobs with the ends that the engine never sees."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from gpuyard.model.nodes import GPU_MODEL, Node
+from gpuyard.model.pods import Shape
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, PODS, Request
+from gpuyard.model.rules import Rules
+from gpuyard.model.selectors import HOSTNAME, AnyOf, Labels
+from gpuyard.model.units import LARGEST_QUANTITY
+
+DEFAULT_QUEUE = "default"
+
+# Beyond any real machine or job, so a value above these is a column in the wrong place.
+MOST_GPUS_A_NODE = 1024
+MOST_PODS_A_JOB = 100_000
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    name: str
+    submit: float
+    duration: float | None
+    """None never ends."""
+    shape: Shape
+    pods: int = 1
+    queue: str = DEFAULT_QUEUE
+    priority: int = 0
+
+    @property
+    def milli_gpu(self) -> int:
+        return self.pods * self.shape.request.milli_gpu
+
+
+class Scenario(Struct, frozen=True, kw_only=True):
+    nodes: list[Node]
+    jobs: list[Job]
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.allocatable[GPU] for node in self.nodes)
+
+
+def machine(
+    name: str,
+    gpus: int,
+    model: str | None = None,
+    cpu: int | None = None,
+    memory: int | None = None,
+    labels: Labels | None = None,
+) -> Node:
+    """What is not stated is not a limit."""
+    stated = {GPU: gpus, CPU: cpu, MEMORY: memory, PODS: None}
+    return Node(
+        name=name,
+        allocatable={key: LARGEST_QUANTITY if n is None else n for key, n in stated.items()},
+        labels={HOSTNAME: name, **({GPU_MODEL: model} if model else {}), **(labels or {})},
+    )
+
+
+def shape_of(milli_gpu: int, cpu: int = 0, memory: int = 0, models: Iterable[str] = ()) -> Shape:
+    gpus, fraction = divmod(milli_gpu, CARD)
+    request = Request(cpu=cpu, memory=memory, gpus=gpus, fraction=fraction)
+    if models := sorted(set(models)):
+        return Shape(request, Rules(nodes=(AnyOf.labelled(GPU_MODEL, *models),)))
+    return Shape(request)
