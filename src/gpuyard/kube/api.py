@@ -52,6 +52,12 @@ class ApiError(RequestFailed):
         self.message = message
         self.retry_after = retry_after
 
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same call could work later with nothing else changed."""
+        passing = HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS
+        return self.status in passing or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+
 
 class Status(msgspec.Struct):
     """How the server words a refusal."""

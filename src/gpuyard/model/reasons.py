@@ -141,6 +141,26 @@ class ClaimUnusable(Reason, frozen=True):
         return f"The volume claim {self.claim} {self.why}."
 
 
+class AwaitingVolumes(Reason, frozen=True):
+    code = "VolumeNotReady"
+
+    claims: tuple[str, ...]
+
+    def __str__(self) -> str:
+        more = f" and {len(self.claims) - 1:,} more" if len(self.claims) > 1 else ""
+        return f"Its node is chosen. It waits for a volume for the claim {self.claims[0]}{more}."
+
+
+class OwnerUnknown(Reason, frozen=True):
+    code = "OwnerUnknown"
+
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"Its {self.kind} {self.name} may make it part of a gang, and cannot be read yet."
+
+
 class Obstacle(Reason, frozen=True):
     """A reason that lies in the pod itself, found before it reached the engine."""
 

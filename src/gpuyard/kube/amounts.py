@@ -1,0 +1,50 @@
+"""A pod's requests, added up as the kubelet adds them."""
+
+from collections import Counter
+
+from gpuyard.kube.objects import Container, PodObject, Quantities
+from gpuyard.model.resources import CPU, MEMORY, parse_amount
+from gpuyard.model.units import LARGEST_QUANTITY
+
+
+def read_amounts(quantities: Quantities, faults: list[str]) -> Counter[str]:
+    """The API server lets through only well-formed quantities, so one that fails is too large."""
+    amounts: Counter[str] = Counter()
+    for resource, text in quantities.items():
+        try:
+            amounts[resource] = parse_amount(resource, text)
+        except ValueError as error:
+            amounts[resource] = LARGEST_QUANTITY
+            faults.append(f"{resource}: {error}")
+    return amounts
+
+
+def pod_amounts(pod: PodObject, faults: list[str]) -> Counter[str]:
+    spec = pod.spec
+    total: Counter[str] = Counter()
+    peak_at_start: Counter[str] = Counter()
+    for container in spec.init_containers:
+        if container.is_sidecar:
+            total += _container_amounts(pod, container, faults)
+        else:
+            peak_at_start |= total + read_amounts(container.resources.requests, faults)
+    for container in spec.containers:
+        total += _container_amounts(pod, container, faults)
+    total |= peak_at_start
+    if spec.resources:
+        for resource, amount in read_amounts(spec.resources.requests, faults).items():
+            if resource in (CPU, MEMORY) or resource.startswith("hugepages-"):
+                total[resource] = amount
+    return total + read_amounts(spec.overhead, faults)
+
+
+def _container_amounts(pod: PodObject, container: Container, faults: list[str]) -> Counter[str]:
+    """While it is being resized, a container holds the larger of the old and the new."""
+    wanted = read_amounts(container.resources.requests, faults)
+    for status in (*pod.status.container_statuses, *pod.status.init_container_statuses):
+        if status.name == container.name and status.resources:
+            held = read_amounts(status.resources.requests, faults)
+            held |= read_amounts(status.allocated_resources, faults)
+            resize = pod.condition("PodResizePending")
+            return held if resize and resize.reason == "Infeasible" else held | wanted
+    return wanted

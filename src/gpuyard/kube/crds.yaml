@@ -1,0 +1,1 @@
+# gpuyard needs no custom resources to schedule pods.

@@ -1,0 +1,94 @@
+"""Kubernetes Events, sent in the background and only while no bind is waiting."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from typing import NoReturn
+
+from gpuyard.kube.api import Api, RequestFailed
+from gpuyard.kube.objects import Metadata
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 20_000
+_LONGEST_MESSAGE = 1024
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class RightOfWay:
+    """Lets calls that start pods go ahead of those that only tell of them."""
+
+    def __init__(self) -> None:
+        self._urgent = 0
+        self._clear = asyncio.Event()
+        self._clear.set()
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        self._urgent += 1
+        self._clear.clear()
+        try:
+            yield
+        finally:
+            self._urgent -= 1
+            if not self._urgent:
+                self._clear.set()
+
+    async def give(self) -> None:
+        # One bind that hangs must not silence every other pod.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(5):
+                await self._clear.wait()
+
+
+class Events:
+    def __init__(self, api: Api, right_of_way: RightOfWay) -> None:
+        self._api, self._right_of_way = api, right_of_way
+        self._backlog: asyncio.Queue[tuple[str, object]] = asyncio.Queue(_BACKLOG)
+
+    def note(self, kind: str, about: Metadata, reason: str, message: str) -> None:
+        self._add("Normal", kind, about, reason, message)
+
+    def warn(self, kind: str, about: Metadata, reason: str, message: str) -> None:
+        self._add("Warning", kind, about, reason, message)
+
+    async def send_forever(self) -> NoReturn:
+        while True:
+            namespace, event = await self._backlog.get()
+            await self._right_of_way.give()
+            try:
+                await self._api.post(f"/api/v1/namespaces/{namespace}/events", event)
+            except RequestFailed as error:
+                log.debug("An Event was lost: %s", error)
+            self._backlog.task_done()
+
+    async def flush(self) -> None:
+        await self._backlog.join()
+
+    def _add(self, level: str, kind: str, about: Metadata, reason: str, message: str) -> None:
+        now = timestamp()
+        event = {
+            "metadata": {"generateName": f"{about.name[:200].rstrip('.-')}-"},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": kind,
+                "namespace": about.namespace,
+                "name": about.name,
+                "uid": about.uid,
+            },
+            "type": level,
+            "reason": reason,
+            "message": message[:_LONGEST_MESSAGE],
+            "source": {"component": "gpuyard"},
+            "reportingComponent": "gpuyard",
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with suppress(asyncio.QueueFull):
+            self._backlog.put_nowait((about.namespace or "default", event))

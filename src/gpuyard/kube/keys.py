@@ -1,0 +1,68 @@
+"""The `gpuyard.io/` keys that a pod or its owners state."""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple, TypeVar
+
+from gpuyard.kube.objects import Metadata
+
+PREFIX = "gpuyard.io/"
+
+T = TypeVar("T")
+
+
+class Source(NamedTuple):
+    kind: str
+    metadata: Metadata
+
+
+class Keys:
+    """The first source to state a key wins. A value that cannot be read is added to `faults`."""
+
+    def __init__(self, sources: Sequence[Source], faults: list[str]) -> None:
+        self._faults = faults
+        self._stated: dict[str, tuple[str, Source]] = {}
+        for source in sources:
+            for pairs in source.metadata.annotations, source.metadata.labels:
+                for key, value in pairs.items():
+                    if key.startswith(PREFIX):
+                        self._stated.setdefault(key.removeprefix(PREFIX), (value.strip(), source))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._stated
+
+    def source(self, key: str) -> Source:
+        return self._stated[key][1]
+
+    def get(self, key: str, parse: Callable[[str], T]) -> T | None:
+        if key not in self._stated:
+            return None
+        try:
+            return parse(self._stated[key][0])
+        except ValueError as error:
+            self.fault(key, str(error))
+            return None
+
+    def fault(self, key: str, problem: str) -> None:
+        kind, metadata = self.source(key)
+        where = "" if kind == "Pod" else f" on {kind} {metadata.name}"
+        self._faults.append(f"{PREFIX}{key}{where}: {problem}")
+
+
+def a_name(text: str) -> str:
+    if not 0 < len(text) <= 253:
+        raise ValueError("it must be a name of 1 to 253 characters")
+    return text
+
+
+def a_count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise ValueError(f"{text[:40]!r} is not a whole number above 0")
+    return int(text)
+
+
+def a_fraction(text: str) -> Fraction:
+    is_decimal = text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 20
+    if not (is_decimal and 0 < Fraction(text) < 1):
+        raise ValueError(f"{text[:40]!r} is not a number between 0 and 1")
+    return Fraction(text)

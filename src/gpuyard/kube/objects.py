@@ -1,0 +1,261 @@
+"""The fields that we read of pods, nodes and their owners. Decoding skips all the others."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct, field
+
+from gpuyard.model.selectors import Operator
+
+Quantities = dict[str, str]
+
+
+class Fields(Struct, rename="camel", kw_only=True, gc=False):
+    pass
+
+
+class OwnerReference(Fields):
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool = False
+
+
+class Metadata(Fields):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: list[OwnerReference] = []
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int = 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+    @property
+    def controller(self) -> OwnerReference | None:
+        owners = self.owner_references
+        return next((each for each in owners if each.controller), owners[0] if owners else None)
+
+
+class Object(Fields):
+    metadata: Metadata
+
+
+class Expression(Fields):
+    key: str
+    operator: Operator
+    values: list[str] = []
+
+
+class LabelSelector(Fields):
+    match_labels: dict[str, str] = {}
+    match_expressions: list[Expression] = []
+
+
+class NodeSelectorTerm(Fields):
+    match_expressions: list[Expression] = []
+    match_fields: list[Expression] = []
+
+
+class NodeSelector(Fields):
+    node_selector_terms: list[NodeSelectorTerm] | None = None
+
+
+class PreferredNodes(Fields):
+    weight: int
+    preference: NodeSelectorTerm
+
+
+class PodAffinityTerm(Fields):
+    topology_key: str
+    label_selector: LabelSelector | None = None
+    namespaces: list[str] = []
+    namespace_selector: LabelSelector | None = None
+
+
+class PreferredPods(Fields):
+    weight: int
+    pod_affinity_term: PodAffinityTerm
+
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+class NodeAffinity(Fields):
+    required: NodeSelector | None = field(default=None, name=_REQUIRED)
+    preferred: list[PreferredNodes] = field(default=[], name=_PREFERRED)
+
+
+class PodAffinity(Fields):
+    required: list[PodAffinityTerm] = field(default=[], name=_REQUIRED)
+    preferred: list[PreferredPods] = field(default=[], name=_PREFERRED)
+
+
+class Affinity(Fields):
+    node_affinity: NodeAffinity = field(default_factory=NodeAffinity)
+    pod_affinity: PodAffinity = field(default_factory=PodAffinity)
+    pod_anti_affinity: PodAffinity = field(default_factory=PodAffinity)
+
+
+class SpreadConstraint(Fields):
+    max_skew: int
+    topology_key: str
+    when_unsatisfiable: str
+    label_selector: LabelSelector | None = None
+    match_label_keys: list[str] = []
+    min_domains: int = 1
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+
+
+class Toleration(Fields):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class Port(Fields):
+    host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
+
+
+class Resources(Fields):
+    requests: Quantities = {}
+
+
+class Container(Fields):
+    name: str
+    image: str = ""
+    command: list[str] = []
+    args: list[str] = []
+    resources: Resources = field(default_factory=Resources)
+    ports: list[Port] = []
+    restart_policy: str = ""
+
+    @property
+    def is_sidecar(self) -> bool:
+        return self.restart_policy == "Always"
+
+
+class ClaimSource(Fields):
+    claim_name: str
+
+
+class Disk(Fields):
+    """Any of the disks that a pod can mount inline. Each kind has its own name for the identity."""
+
+    pd_name: str = ""
+    volume_id: str = field(default="", name="volumeID")
+    iqn: str = ""
+    pool: str = ""
+    image: str = ""
+    read_only: bool = False
+
+
+class PodVolume(Fields):
+    name: str
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: Fields | None = None
+    gce_persistent_disk: Disk | None = None
+    aws_elastic_block_store: Disk | None = None
+    iscsi: Disk | None = None
+    rbd: Disk | None = None
+
+
+class Named(Fields):
+    name: str
+
+
+class PodSpec(Fields):
+    containers: list[Container]
+    init_containers: list[Container] = []
+    overhead: Quantities = {}
+    resources: Resources | None = None
+    scheduler_name: str = ""
+    node_name: str = ""
+    priority: int = 0
+    restart_policy: str = "Always"
+    node_selector: dict[str, str] = {}
+    affinity: Affinity | None = None
+    tolerations: list[Toleration] = []
+    topology_spread_constraints: list[SpreadConstraint] = []
+    volumes: list[PodVolume] = []
+    scheduling_gates: list[Named] = []
+    resource_claims: list[Named] = []
+
+
+class Condition(Fields):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+
+class Terminated(Fields):
+    finished_at: datetime | None = None
+
+
+class ContainerState(Fields):
+    terminated: Terminated | None = None
+
+
+class ContainerStatus(Fields):
+    name: str
+    state: ContainerState | None = None
+    resources: Resources | None = None
+    allocated_resources: Quantities = {}
+
+
+class PodStatus(Fields):
+    phase: Literal["Pending", "Running", "Succeeded", "Failed", "Unknown"] = "Pending"
+    reason: str = ""
+    conditions: list[Condition] = []
+    container_statuses: list[ContainerStatus] = []
+    init_container_statuses: list[ContainerStatus] = []
+
+
+class PodObject(Object):
+    spec: PodSpec
+    status: PodStatus = field(default_factory=PodStatus)
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.metadata.namespace}/pods/{self.metadata.name}"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((each for each in self.status.conditions if each.type == kind), None)
+
+
+class NodeTaint(Fields):
+    key: str
+    effect: Literal["NoSchedule", "NoExecute", "PreferNoSchedule"]
+    value: str = ""
+
+
+class NodeSpec(Fields):
+    unschedulable: bool = False
+    taints: list[NodeTaint] = []
+
+
+class NodeStatus(Fields):
+    allocatable: Quantities = {}
+
+
+class NodeObject(Object):
+    spec: NodeSpec = field(default_factory=NodeSpec)
+    status: NodeStatus = field(default_factory=NodeStatus)

@@ -1,0 +1,211 @@
+"""The engine's picture of a live cluster: what the watches say, and what we have since done."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.kube import volumes
+from gpuyard.kube.api import Api
+from gpuyard.kube.events import Events
+from gpuyard.kube.objects import Fields, NodeObject, Object, PodObject
+from gpuyard.kube.owners import Owners
+from gpuyard.kube.translate import is_ours, to_node, to_pod
+from gpuyard.kube.volumes import ByKey, Volumes
+from gpuyard.kube.watch import follow
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.reasons import OwnerUnknown, Reason
+from gpuyard.model.selectors import Selector
+
+T = TypeVar("T", bound=Object)
+
+_STORAGE = "/apis/storage.k8s.io/v1"
+
+
+class _Allocatable(Fields):
+    count: int | None = None
+
+
+class _NodeDriver(Fields):
+    name: str
+    allocatable: _Allocatable | None = None
+
+
+class _CsiNodeSpec(Fields):
+    drivers: list[_NodeDriver] | None = None
+
+
+class _CsiNode(Object):
+    spec: _CsiNodeSpec
+
+
+class View:
+    def __init__(
+        self, api: Api, tasks: asyncio.TaskGroup, events: Events, node_selector: Selector
+    ) -> None:
+        self._api, self._tasks, self._events = api, tasks, events
+        self._node_selector = node_selector
+        self.cluster = Cluster()
+        self.pods: dict[str, PodObject] = {}
+        self.volumes = Volumes()
+        self.seating: dict[str, Pod] = {}
+        """Pods that the engine has placed, and that the watch does not show as bound yet."""
+        self.evicting: set[str] = set()
+        self._obstacles: dict[str, Reason] = {}
+        self._nodes = ByKey[NodeObject]()
+        self._csi_nodes = ByKey[_CsiNode]()
+        self._node_faults: dict[str, list[str]] = {}
+        self._owners = Owners(api, tasks, self._touch)
+        self._stale: dict[str, None] = {}
+        self._unsynced: set[str] = set()
+        self._has_synced = False
+        self._listeners: set[asyncio.Event] = set()
+
+    def start(self) -> None:
+        self._follow("/api/v1/pods", PodObject, self._pod_changed)
+        self._follow("/api/v1/namespaces", Object, self._namespace_changed)
+        self._keep("/api/v1/nodes", NodeObject, self._nodes, self._node_changed)
+        self._keep(f"{_STORAGE}/csinodes", _CsiNode, self._csi_nodes, self._node_changed)
+        kept, note = self.volumes, self.volumes.note
+        self._keep("/api/v1/persistentvolumeclaims", volumes.ClaimObject, kept.claims, note)
+        self._keep("/api/v1/persistentvolumes", volumes.VolumeObject, kept.volumes, note)
+        self._keep(f"{_STORAGE}/storageclasses", volumes.StorageClassObject, kept.classes, note)
+        self._keep(f"{_STORAGE}/csidrivers", volumes.DriverObject, kept.drivers, note)
+        self._keep(
+            f"{_STORAGE}/csistoragecapacities", volumes.CapacityObject, kept.capacities, note
+        )
+
+    @property
+    def is_complete(self) -> bool:
+        """At the start, a running pod whose owner is unread could belong to any gang."""
+        if not (self._unsynced or self._stale or self._owners.awaited):
+            self._has_synced = True
+        return self._has_synced and not self._unsynced
+
+    def catch_up(self) -> None:
+        """Pass the changes so far on to the engine."""
+        for key, claim in self.volumes.changes():
+            self.cluster.set_claim(key, claim)
+        stale, self._stale, now = self._stale, {}, time.time()
+        for uid in stale:
+            self._apply(uid, now)
+
+    def listen(self) -> asyncio.Event:
+        """An event that is set at every change, for its one listener to clear."""
+        self._listeners.add(listener := asyncio.Event())
+        return listener
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        changed = self.listen()
+        try:
+            self.catch_up()
+            while not condition():
+                await changed.wait()
+                changed.clear()
+                self.catch_up()
+        finally:
+            self._listeners.remove(changed)
+
+    def unseat(self, uid: str) -> None:
+        if self.seating.pop(uid, None):
+            self._touch(uid)
+
+    def obstruct(self, uid: str, obstacle: Reason, seconds: float) -> None:
+        def lift() -> None:
+            if self._obstacles.get(uid) is obstacle:
+                del self._obstacles[uid]
+                self._touch(uid)
+
+        self._obstacles[uid] = obstacle
+        asyncio.get_running_loop().call_later(seconds, lift)
+        self._touch(uid)
+
+    def _apply(self, uid: str, now: float) -> None:
+        if (given := self.pods.get(uid)) is None:
+            self._owners.forget(uid)
+            self.cluster.remove_pod(uid, now)
+            return
+        owners, unknown = self._owners.of(given.metadata) if is_ours(given) else ([], None)
+        pod = to_pod(given, owners)
+        if placed := self.seating.get(uid):
+            pod = replace(pod, seat=placed.seat, started=placed.started, obstacle=None)
+        elif pod.seat is None and pod.obstacle is None:
+            owner = OwnerUnknown(unknown.kind, unknown.name) if unknown else None
+            pod = replace(pod, obstacle=owner or self._obstacles.get(uid))
+        if uid in self.evicting and pod.phase is Phase.ACTIVE:
+            pod = replace(pod, phase=Phase.TERMINATING)
+        self.cluster.put_pod(pod, now)
+
+    def _pod_changed(self, old: PodObject | None, new: PodObject | None) -> None:
+        pod = new or old
+        assert pod is not None
+        uid = pod.metadata.uid
+        if new is None or new.spec.node_name:
+            self.seating.pop(uid, None)
+        if new is None or new.metadata.deletion_timestamp or new.has_ended:
+            self.evicting.discard(uid)
+        if new is None:
+            self._apply(uid, time.time())  # Whether it finished may not have been passed on yet.
+            del self.pods[uid]
+        else:
+            self.pods[uid] = new
+        self._touch(uid)
+
+    def _node_changed(self, changed: Object) -> None:
+        name = changed.metadata.name
+        known_faults = self._node_faults.pop(name, [])
+        if (node := self._nodes.get(name)) is None:
+            self.cluster.remove_node(name)
+            return
+        drivers = self._csi_nodes[name].spec.drivers if name in self._csi_nodes else None
+        limits = {
+            driver.name: driver.allocatable.count
+            for driver in drivers or ()
+            if driver.allocatable and driver.allocatable.count is not None
+        }
+        faults = self._node_faults[name] = []
+        self.cluster.put_node(to_node(node, self._node_selector, limits, faults))
+        if faults and faults != known_faults:
+            message = f"{'; '.join(faults)}. It is taken as unlimited."
+            self._events.warn("Node", node.metadata, "InvalidNode", message)
+
+    def _namespace_changed(self, old: Object | None, new: Object | None) -> None:
+        if new:
+            self.cluster.set_namespace(new.metadata.name, new.metadata.labels)
+        elif old:
+            self.cluster.set_namespace(old.metadata.name, None)
+
+    def _keep(
+        self, path: str, kind: type[T], store: ByKey[T], then: Callable[[Object], object]
+    ) -> None:
+        def on_change(old: T | None, new: T | None) -> None:
+            store.apply(old, new)
+            for version in filter(None, (old, new)):
+                then(version)
+
+        self._follow(path, kind, on_change)
+
+    def _follow(
+        self, path: str, kind: type[T], handle: Callable[[T | None, T | None], object]
+    ) -> None:
+        def on_change(old: T | None, new: T | None) -> None:
+            handle(old, new)
+            self._announce()
+
+        def on_synced(synced: bool) -> None:
+            (self._unsynced.discard if synced else self._unsynced.add)(path)
+            self._announce()
+
+        self._unsynced.add(path)
+        self._tasks.create_task(follow(self._api, path, kind, on_change, on_synced))
+
+    def _touch(self, uid: str) -> None:
+        self._stale[uid] = None
+        self._announce()
+
+    def _announce(self) -> None:
+        for listener in self._listeners:
+            listener.set()

@@ -1,0 +1,1 @@
+"""What `gpuyard run` serves over HTTP."""
