@@ -9,11 +9,15 @@ import sys
 
 import typer
 
+from gpuyard.cli.crds import crds
+from gpuyard.cli.demo import demo
 from gpuyard.cli.replay import replay
+from gpuyard.cli.run import run
+from gpuyard.cli.sandbox import sandbox
 from gpuyard.errors import GpuyardError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (replay,):
+for command in demo, sandbox, run, crds, replay:
     app.command()(command)
 
 

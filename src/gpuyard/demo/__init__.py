@@ -1,1 +1,1 @@
-"""A short narrated story of what gpuyard does."""
+"""A short story of gpuyard at work, told on the sandbox or through replay."""

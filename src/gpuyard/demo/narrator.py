@@ -1,0 +1,51 @@
+"""The demo's voice, and its picture of who holds which GPUs."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+
+NODES, GPUS = 4, 8
+
+_COLOURS = "cyan", "magenta", "green", "yellow", "blue", "red"
+
+
+class Holding(NamedTuple):
+    node: str
+    job: str
+    gpus: int
+
+
+class Narrator:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._colours: dict[str, str] = {}
+
+    def scene(self, title: str) -> None:
+        self._colours.clear()
+        self._console.print(f"\n{title}", style="bold underline")
+
+    def say(self, text: str) -> None:
+        self._console.print(f"\n{text}", soft_wrap=False)
+
+    def aside(self, text: str) -> None:
+        self._console.print(text, style="dim", soft_wrap=False)
+
+    def quote(self, speaker: str, text: str) -> None:
+        self._console.print(Text.assemble("\n", (f"  {speaker}: ", "bold"), text), soft_wrap=False)
+
+    def show(self, holdings: Iterable[Holding]) -> None:
+        held = sorted(holdings)
+        self._console.print()
+        for node in (f"gpu-{number + 1}" for number in range(NODES)):
+            cards = [each.job for each in held if each.node == node for _ in range(each.gpus)]
+            line = Text(f"  {node}  ")
+            for job in cards:
+                line.append(f"{job[0].upper()} ", self._colour(job))
+            line.append(". " * (GPUS - len(cards)) + " ", "dim")
+            line.append(Text(", ").join(Text(j, self._colour(j)) for j in dict.fromkeys(cards)))
+            self._console.print(line)
+
+    def _colour(self, job: str) -> str:
+        return self._colours.setdefault(job, _COLOURS[len(self._colours) % len(_COLOURS)])

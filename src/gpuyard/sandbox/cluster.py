@@ -1,0 +1,120 @@
+"""The sandbox as a whole."""
+
+import asyncio
+import json
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from ipaddress import IPv4Address
+from itertools import count
+from pathlib import Path
+from typing import NoReturn
+
+from gpuyard.errors import GpuyardError
+from gpuyard.kube.api import Api, ApiError
+from gpuyard.kube.credentials import load_credentials
+from gpuyard.kube.objects import Fields, Object, PodObject
+from gpuyard.sandbox.control_plane import ControlPlane, answers
+from gpuyard.sandbox.kubelet import Kubelet
+from gpuyard.sandbox.machines import Manifest, SimulatedNode
+from gpuyard.sandbox.processes import Process, Processes, free_ports
+from gpuyard.sandbox.programs import Programs
+
+_FIRST_NODE_ADDRESS = IPv4Address("127.64.0.1")
+
+
+class _Pods(Fields):
+    items: list[PodObject]
+
+
+class Sandbox:
+    def __init__(
+        self, programs: Programs, processes: Processes, control_plane: ControlPlane, api: Api
+    ) -> None:
+        self._programs, self._processes = programs, processes
+        self.control_plane, self.api = control_plane, api
+        self.directory, self.kubeconfig = processes.directory, control_plane.kubeconfig
+        self.kubelet = Kubelet(api)
+        self._addresses = (str(_FIRST_NODE_ADDRESS + number) for number in count())
+
+    async def add_nodes(self, *nodes: SimulatedNode) -> None:
+        manifests = [node.manifest(next(self._addresses)) for node in nodes]
+        await asyncio.gather(*(self.api.post("/api/v1/nodes", each) for each in manifests))
+
+    async def add_namespace(self, name: str) -> None:
+        await self.api.post("/api/v1/namespaces", {"metadata": {"name": name}})
+        await self.until_usable(name)
+
+    async def until_usable(self, namespace: str) -> None:
+        """Pods are refused until the controller manager has made their service account."""
+
+        async def has_account() -> bool:
+            path = f"/api/v1/namespaces/{namespace}/serviceaccounts/default"
+            try:
+                return bool(await self.api.get(path, Object))
+            except ApiError:
+                return False
+
+        await self.control_plane.running["kube-controller-manager"].until(has_account)
+
+    async def pods(self, namespace: str) -> list[PodObject]:
+        return (await self.api.get(f"/api/v1/namespaces/{namespace}/pods", _Pods)).items
+
+    async def all_pods(self) -> list[PodObject]:
+        return (await self.api.get("/api/v1/pods", _Pods)).items
+
+    async def kubectl(self, *arguments: str, given: str = "") -> str:
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            self._programs["kubectl"],
+            f"--kubeconfig={self.kubeconfig}",
+            *arguments,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            env=self._processes.environment,
+        )
+        output, errors = await process.communicate(given.encode())
+        if process.returncode:
+            raise GpuyardError(f"kubectl {' '.join(arguments)}: {errors.decode().strip()}")
+        return output.decode()
+
+    async def create(self, *manifests: Manifest, namespace: str = "default") -> None:
+        items = json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
+        await self.kubectl("create", "-n", namespace, "-f", "-", given=items)
+
+    def launch_controller(self, *flags: str, kubeconfig: Path | None = None) -> tuple[Process, str]:
+        """`gpuyard run`, and the address that it will serve on."""
+        listen = f"127.0.0.1:{free_ports(1)[0]}"
+        given = f"--listen={listen}", f"--kubeconfig={kubeconfig or self.kubeconfig}", *flags
+        process = self._processes.start("gpuyard", sys.executable, "-m", "gpuyard", "run", *given)
+        return process, f"http://{listen}"
+
+    async def start_controller(self, *flags: str, kubeconfig: Path | None = None) -> Process:
+        process, address = self.launch_controller(*flags, kubeconfig=kubeconfig)
+        await process.until(lambda: answers(f"{address}/readyz"))
+        return process
+
+    async def until_failure(self) -> NoReturn:
+        while True:
+            for process in self._processes.started:
+                if process.handle.poll() is not None:
+                    raise process.failure("has stopped")
+            await asyncio.sleep(1)
+
+
+@asynccontextmanager
+async def open_sandbox(programs: Programs) -> AsyncIterator[Sandbox]:
+    with Processes() as processes:
+        control_plane = ControlPlane(programs, processes)
+        await control_plane.start()
+        async with Api(load_credentials(control_plane.kubeconfig)) as api:
+            sandbox = Sandbox(programs, processes, control_plane, api)
+            kubelet = asyncio.create_task(sandbox.kubelet.run())
+            try:
+                await sandbox.until_usable("default")
+                yield sandbox
+            finally:
+                if not kubelet.cancel():
+                    kubelet.result()  # It has crashed.
+                await asyncio.wait([kubelet])

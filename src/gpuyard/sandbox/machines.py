@@ -1,0 +1,50 @@
+"""Simulated GPU nodes, as the kubelet and NVIDIA's GPU Operator would register them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpuyard.kube.events import timestamp
+from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.resources import GPU
+from gpuyard.model.selectors import HOSTNAME
+
+Manifest = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SimulatedNode:
+    name: str
+    gpus: int = 8
+    model: str = "NVIDIA-H100-80GB-HBM3"
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: Sequence[Mapping[str, str]] = ()
+    cordoned: bool = False
+    allocatable: Mapping[str, str] = field(default_factory=dict)
+    """Whatever differs from 96 CPUs, 1 TiB and 110 pods, or comes on top."""
+
+    def manifest(self, address: str) -> Manifest:
+        labels = {HOSTNAME: self.name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
+        resources = {"cpu": "96", "memory": "1Ti", "ephemeral-storage": "2Ti", "pods": "110"}
+        if self.gpus:
+            resources[GPU] = str(self.gpus)
+            labels[GPU_MODEL] = self.model
+            labels |= {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.count": str(self.gpus)}
+        resources |= self.allocatable
+        return {
+            "metadata": {"name": self.name, "labels": labels | dict(self.labels)},
+            "spec": {"taints": list(self.taints), "unschedulable": self.cordoned},
+            "status": {
+                "capacity": resources,
+                "allocatable": resources,
+                "addresses": [{"type": "InternalIP", "address": address}],
+                "conditions": [
+                    {"type": "Ready", "status": "True", "lastTransitionTime": timestamp()}
+                ],
+                "nodeInfo": {"kubeletVersion": "simulated"},
+            },
+        }
+
+
+def gpu_nodes(count: int, gpus: int = 8) -> list[SimulatedNode]:
+    return [SimulatedNode(f"gpu-{number + 1}", gpus) for number in range(count)]

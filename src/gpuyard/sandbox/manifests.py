@@ -1,0 +1,57 @@
+"""Pods and Jobs for the sandbox, in few words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpuyard.kube.keys import PREFIX
+from gpuyard.kube.translate import SCHEDULER_NAME
+from gpuyard.model.resources import GPU
+from gpuyard.sandbox.machines import Manifest
+
+Pairs = Mapping[str, str]
+
+
+def container(name: str = "main", gpus: int = 0, **requests: str) -> Manifest:
+    resources = {"requests": requests, "limits": {GPU: str(gpus)} if gpus else {}}
+    return {"name": name, "image": "simulated", "resources": resources}
+
+
+def pod(
+    name: str,
+    gpus: int = 1,
+    keys: Pairs | None = None,
+    labels: Pairs | None = None,
+    annotations: Pairs | None = None,
+    **spec: Any,
+) -> Manifest:
+    """`keys` are ours, without their prefix. Any other argument is a field of the pod's spec."""
+    stated = {PREFIX + key: value for key, value in (keys or {}).items()} | dict(annotations or {})
+    usual = {
+        "schedulerName": SCHEDULER_NAME,
+        "restartPolicy": "Never",
+        "containers": [container(gpus=gpus)],
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "annotations": stated, "labels": dict(labels or {})},
+        "spec": usual | spec,
+    }
+
+
+def job(template: Manifest, pods: int = 1, **spec: Any) -> Manifest:
+    """A Job of the pod's name, which an eviction does not count against."""
+    metadata = dict(template["metadata"])
+    evicted = {"type": "DisruptionTarget", "status": "True"}
+    usual = {
+        "completionMode": "Indexed",
+        "completions": pods,
+        "parallelism": pods,
+        "podFailurePolicy": {"rules": [{"action": "Ignore", "onPodConditions": [evicted]}]},
+    }
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": metadata.pop("name")},
+        "spec": usual | spec | {"template": {"metadata": metadata, "spec": template["spec"]}},
+    }
