@@ -1,6 +1,7 @@
 """Finding nodes for several pods at once, or showing that there are none."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -16,6 +17,9 @@ _RETRACTIONS = 200
 
 Group = list[Pod]
 """Interchangeable pods that have no seat yet. The last one goes next."""
+
+Choice = tuple[Group, Mask]
+"""A group with a pod that can be seated now, and where."""
 
 
 def place_some(trial: Trial, pods: Sequence[Pod], count: int) -> bool:
@@ -49,7 +53,7 @@ def place(trial: Trial, pods: Sequence[Pod]) -> bool:
 def place_greedily(trial: Trial, pods: Sequence[Pod]) -> Pod | None:
     """Seat pods, each on its best node, until none fits. Returns one that is left over."""
     groups = _grouped(trial.room, pods)
-    while choice := _next_choice(trial.room, groups):
+    while choice := next(_choices(trial.room, groups), None):
         group, options = choice
         row = best_row(trial.room, group[-1], options)
         assert row is not None
@@ -60,21 +64,27 @@ def place_greedily(trial: Trial, pods: Sequence[Pod]) -> Pod | None:
 def _search(trial: Trial, groups: list[Group]) -> bool:
     """Depth first, without recursion, since a gang can have thousands of pods."""
     room, start = trial.room, len(trial)
-    path: list[tuple[Group, Pod, Mask, int]] = []
-    choice = _next_choice(room, groups)
+    # Under affinity and spread, who goes first can decide whether the others may follow.
+    breadth = len(groups) if any(group[-1].shape.rules.needs_peers for group in groups) else 1
+    path: list[tuple[list[Choice], Pod, int]] = []
+    choices = list(islice(_choices(room, groups), breadth))
     retractions = 0
     while any(groups):
-        if choice and (row := best_row(room, choice[0][-1], choice[1])) is not None:
-            group, options = choice
-            path.append((group, group[-1], options, row))
+        if choices:
+            group, options = choices[0]
+            if (row := best_row(room, group[-1], options)) is None:
+                del choices[0]
+                continue
+            path.append((choices, group[-1], row))
             trial.seat(group.pop(), row)
-            choice = _next_choice(room, groups) if _may_fit(room, groups) else None
+            choices = list(islice(_choices(room, groups), breadth * _may_fit(room, groups)))
         elif path and retractions < _RETRACTIONS:
             retractions += 1
-            group, pod, options, row = path.pop()
+            choices, pod, row = path.pop()
             trial.undo(len(trial) - 1)
+            group, options = choices[0]
             group.append(pod)
-            choice = group, options & ~_twins(room, groups, row)
+            choices[0] = group, options & ~_twins(room, groups, row)
         else:
             trial.undo(start)
             return False
@@ -99,8 +109,7 @@ def _size(pod: Pod) -> tuple[int, ...]:
     return request.milli_gpu, request.cpu, request.memory
 
 
-def _next_choice(room: Room, groups: list[Group]) -> tuple[Group, Mask] | None:
-    """The first group with a pod that can be seated now, and where."""
+def _choices(room: Room, groups: list[Group]) -> Iterator[Choice]:
     for group in filter(None, groups):
         pod = group[-1]
         options = room.feasible(pod)
@@ -111,8 +120,7 @@ def _next_choice(room: Room, groups: list[Group]) -> tuple[Group, Mask] | None:
             copies = room.fleet.copies(pod.shape.request) * options
             nearby = room.census.near(topology, copies)
             options = options & (nearby >= min(len(group), nearby.max()))
-        return group, options
-    return None
+        yield group, options
 
 
 def _shared_domains(room: Room, pod: Pod) -> list[str]:

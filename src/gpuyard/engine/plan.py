@@ -18,9 +18,8 @@ def plan(cluster: Cluster, now: float) -> Plan:
     """Decide what to do now. The cluster is left as it will be once that is done."""
     cluster.catch_up(now)
     actions: list[Action] = []
-    while started := _serve_lines(cluster, now):
-        actions += started
-    actions += _release_short_gangs(cluster, now)
+    while more := _serve_lines(cluster, now) or _release_short_gangs(cluster, now):
+        actions += more
     deadlines = map(gangs.release_time, cluster.short.values())
     return Plan(actions, wake_at=min(filter(None, deadlines), default=None))
 

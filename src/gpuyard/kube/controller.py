@@ -57,12 +57,13 @@ class Controller:
                 deciders = self._plan_forever(), self._reporter.report_forever(self._waits)
                 deciding = [tasks.create_task(each) for each in deciders]
                 await stop.wait()
+                log.info("Stopping")
                 for task in deciding:
                     task.cancel()
                 await self._finish()
                 raise _Stopped
         except* _Stopped:
-            log.info("Stopped")
+            pass
 
     async def _plan_forever(self) -> NoReturn:
         changed = self._view.listen()

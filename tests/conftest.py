@@ -1,0 +1,64 @@
+import os
+from itertools import count
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gpuyard.sandbox.cluster import open_sandbox
+from gpuyard.sandbox.programs import ProgramsMissing, find_programs
+from tests.support.live import Live
+from tests.support.proxy import open_proxy
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_namespaces = (f"test-{number}" for number in count())
+
+
+@pytest.fixture(scope="session")
+def programs():
+    try:
+        return find_programs("kube-scheduler")
+    except ProgramsMissing as missing:
+        leave_out = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
+        leave_out(str(missing))
+
+
+@pytest.fixture(scope="session")
+async def sandbox(programs):
+    async with open_sandbox(programs) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def live(sandbox):
+    part = Live(sandbox, next(_namespaces))
+    await sandbox.add_namespace(part.namespace)
+    sandbox.kubelet.refusals.clear()
+    yield part
+    logs = [each.log.read_text() for each in part.controllers]
+    print(*logs[-1:])
+    await part.clean_up()
+    assert not any("Traceback" in log for log in logs)
+    assert sandbox.kubelet.refusals == []
+
+
+@pytest.fixture
+async def proxy(sandbox, tmp_path):
+    async with open_proxy(sandbox.control_plane, tmp_path / "kubeconfig") as opened:
+        yield opened
+
+
+def pytest_terminal_summary(terminalreporter):
+    if skipped := terminalreporter.stats.get("skipped"):
+        terminalreporter.section(f"{len(skipped)} tests were left out", yellow=True)
+        for report in skipped:
+            terminalreporter.line(report.nodeid)
+        for reason in {report.longrepr[2].removeprefix("Skipped: ") for report in skipped}:
+            terminalreporter.line(reason, bold=True)

@@ -1,0 +1,182 @@
+from itertools import permutations
+
+import pytest
+
+from gpuyard.engine.gangs import GRACE
+from gpuyard.model.pods import Phase, Seat
+from gpuyard.model.reasons import GangDoesNotFit, GangIncomplete, GangRestarting, Invalid
+from gpuyard.model.rules import Rules
+from gpuyard.model.selectors import HOSTNAME, AnyOf
+from tests.support.yard import Yard, as_gang, gang, near, node, nodes, pod, pods
+
+
+def test_gang_waits_whole_until_every_member_fits():
+    yard = Yard(nodes(7, gpus=1))
+    train = yard.submit(gang(pods=8, gpus=1))
+    assert yard.settle().bound(train) == 0
+
+    yard.add(node("eighth", gpus=1))
+    assert yard.settle().bound(train) == 8
+
+
+def test_waiting_gang_leaves_the_free_gpus_usable():
+    yard = Yard(nodes(7, gpus=1))
+    yard.submit(gang(pods=8, gpus=1))
+    small = yard.submit(pods(7))
+    assert yard.settle().bound(small) == 7
+
+
+def test_waiting_gang_says_how_many_fit_and_what_stops_the_next():
+    yard = Yard(nodes(4))
+    yard.submit(pod(gpus=1, on="n0"))
+    train = yard.submit(gang(pods=4, gpus=8, name="train"))
+    reason = yard.settle().why(train)
+    assert isinstance(reason, GangDoesNotFit) and reason.wants_node
+    assert str(reason) == (
+        "Gang train needs 4 pods placed together, and there is room for 3. "
+        "After those, a pod needs 8 GPUs. Of 4 nodes: 4 with at most 7 GPUs free."
+    )
+
+
+def test_of_two_interleaved_gangs_one_runs_whole_and_the_other_waits_whole():
+    yard = Yard(nodes(6, gpus=1))
+    first, second = gang(pods=4), gang(pods=4)
+    for pair in zip(first, second, strict=True):
+        yard.submit(pair)
+        yard.settle()
+    assert (yard.bound(first), yard.bound(second)) == (4, 0)
+
+    yard.finish(first)
+    assert yard.settle().bound(second) == 4
+
+
+def test_gang_with_pods_still_to_be_created_wants_no_node():
+    yard = Yard(nodes(1))
+    early = yard.submit(gang(pods=3, size=4, name="train"))
+    assert yard.settle().why(early) == GangIncomplete("train", size=4, present=3)
+    assert not yard.why(early).wants_node
+
+
+def test_gang_names_the_member_that_holds_it_up():
+    yard = Yard(nodes(1))
+    good, _ = yard.submit(as_gang([pod(), pod(name="odd", obstacle=Invalid("A bad key."))]))
+    assert str(yard.settle().why(good)).endswith("has 1 that can be placed. odd: A bad key.")
+
+
+def test_pods_above_the_minimum_start_as_room_allows():
+    yard = Yard(nodes(1, gpus=3))
+    elastic = yard.submit(gang(pods=5, size=2))
+    assert yard.settle().bound(elastic) == 3
+
+    yard.add(node("more", gpus=1))
+    assert yard.settle().bound(elastic) == 4
+
+
+def test_another_gangs_minimum_goes_before_elastic_extras():
+    yard = Yard(nodes(1, gpus=4))
+    elastic, rigid = yard.submit(gang(pods=4, size=2)), yard.submit(gang(pods=2))
+    yard.settle()
+    assert (yard.bound(elastic), yard.bound(rigid)) == (2, 2)
+
+
+def test_elastic_gang_starts_with_its_smaller_pods_when_the_earliest_do_not_fit():
+    yard = Yard(nodes(1, gpus=2))
+    members = yard.submit(as_gang([pod(gpus=8), pod(), pod()], size=2))
+    assert yard.settle().bound(members[1:]) == 2
+
+
+@pytest.mark.parametrize("sizes", sorted(set(permutations([1, 3, 4, 4]))))
+def test_gang_of_unequal_pods_is_placed_in_whatever_order_it_was_created(sizes):
+    yard = Yard(node("large", gpus=8), node("small", gpus=4))
+    members = yard.submit(as_gang([pod(gpus=size) for size in sizes]))
+    assert yard.settle().bound(members) == 4
+
+
+def test_search_finds_a_fit_that_largest_first_misses():
+    yard = Yard(nodes(2, gpus=7))
+    members = yard.submit(as_gang([pod(gpus=size) for size in (3, 3, 2, 2, 2, 2)]))
+    assert yard.settle().bound(members) == 6
+
+
+def test_search_reaches_the_one_different_node_among_a_thousand_alike():
+    yard = Yard(nodes(1000, gpus=4, labels={"zone": "a"}), node("z", labels={"zone": "b"}))
+    leader = pod(gpus=4, labels={"role": "leader"})
+    follower = pod(gpus=4, rules=Rules(affinity=(near(HOSTNAME, role="leader"),)))
+    members = yard.submit(as_gang([follower, leader]))
+    assert yard.settle().where(members) == ["z", "z"]
+
+
+def test_flexible_member_leaves_the_only_node_that_another_can_use():
+    yard = Yard(node("a", labels={"disk": "fast"}), node("b"))
+    fussy = pod(gpus=4, rules=Rules(nodes=(AnyOf.labelled("disk", "fast"),)))
+    yard.submit(as_gang([pod(gpus=8), fussy]))
+    assert yard.settle().where(fussy) == ["a"]
+
+
+def test_gang_that_keeps_together_goes_to_the_zone_that_holds_all_of_it():
+    yard = Yard(nodes(2, "a", labels={"zone": "a"}), nodes(3, "b", labels={"zone": "b"}))
+    together = Rules(affinity=(near("zone", app="x"),))
+    train = yard.submit(gang(pods=3, gpus=8, labels={"app": "x"}, rules=together))
+    assert yard.settle().where(train) == ["b0", "b1", "b2"]
+
+
+def half_started(yard):
+    train = yard.submit(gang(pods=4, gpus=8))
+    for member, name in zip(train, ["n0", "n1"], strict=False):
+        yard.change(member, seat=Seat(name), started=0.0)
+    return train
+
+
+def test_interrupted_start_is_completed_ahead_of_other_work():
+    yard = Yard(nodes(4))
+    urgent = yard.submit(pod(gpus=8, priority=100))
+    train = half_started(yard)
+    assert yard.settle().bound(train) == 4
+    assert yard.bound(urgent) == 0
+
+
+def test_interrupted_start_that_no_longer_fits_is_rolled_back_at_once():
+    yard = Yard(nodes(3))
+    train = half_started(yard)
+    assert yard.settle().evicted() == [train[0].name, train[1].name]
+    assert yard.why(train[2]) == GangRestarting(train[0].gang.name, stopping=2)
+
+
+def test_gang_that_loses_a_pod_has_time_to_replace_it():
+    yard = Yard(nodes(2))
+    train = yard.submit(gang(pods=2, gpus=8, name="train"))
+    yard.wait(100).fail(train[0])
+    yard.wait(GRACE - 1)
+    replacement = yard.submit(gang(pods=1, size=2, gpus=8, name="train"))
+    assert yard.wait(3600).bound(replacement) == 1
+    assert yard.evicted() == []
+
+
+def test_gang_that_loses_a_pod_for_good_is_released_after_the_grace():
+    yard = Yard(nodes(2))
+    train = yard.submit(gang(pods=2, gpus=8))
+    yard.wait(100).change(train[0], phase=Phase.TERMINATING)
+    assert yard.wait(GRACE - 1).evicted() == []
+    assert yard.wait(1).evicted() == [train[1].name]
+
+
+def test_rank_that_finished_is_not_lost_even_once_it_is_deleted():
+    yard = Yard(nodes(2))
+    train = yard.submit(gang(pods=2, gpus=8))
+    yard.wait(100).finish(train[0])
+    yard.delete(train[0])
+    assert yard.wait(3600).evicted() == []
+
+
+def test_last_wave_of_a_job_starts_though_it_is_smaller_than_the_gang():
+    yard = Yard(nodes(1))
+    first = yard.submit(gang(pods=4, name="job"))
+    yard.wait(100).finish(first)
+    last = yard.submit(gang(pods=1, size=4, name="job"))
+    assert yard.settle().bound(last) == 1
+
+
+def test_gang_found_running_short_with_no_sign_of_a_loss_is_left_alone():
+    yard = Yard(nodes(1))
+    yard.submit(gang(pods=2, size=4, on="n0"))
+    assert yard.wait(3600).evicted() == []

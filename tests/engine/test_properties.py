@@ -1,0 +1,164 @@
+"""Random clusters and event orders. `Yard.settle` checks every plan, and that it settles."""
+
+import random
+from itertools import permutations, product
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from gpuyard.engine.room import Room
+from gpuyard.model.nodes import Effect, Taint
+from gpuyard.model.pods import Phase, Seat
+from gpuyard.model.rules import Lock, Rules, Toleration
+from gpuyard.model.selectors import HOSTNAME, AnyOf
+from tests.support.invariants import refusal
+from tests.support.yard import Yard, as_gang, near, node, pod, spread
+
+seeds = st.integers(0, 2**32)
+
+
+def some(dice, chance, make):
+    return (make(),) if dice.random() < chance else ()
+
+
+def random_node(dice, name):
+    return node(
+        name,
+        gpus=dice.choice([0, 2, 4, 8]),
+        cpu=dice.choice([8, 32]),
+        pods=dice.choice([3, 110]),
+        labels=dict(some(dice, 0.9, lambda: ("zone", dice.choice("abc")))),
+        taints=some(dice, 0.15, lambda: Taint("t", effect=dice.choice(list(Effect)))),
+        cordoned=dice.random() < 0.05,
+    )
+
+
+def random_pod(dice, sizes=(0, 0.25, 0.6, 1, 1, 2, 4)):
+    def term(kind):
+        return lambda: kind(dice.choice(["zone", HOSTNAME]), app=dice.choice("xy"))
+
+    rules = Rules(
+        nodes=some(dice, 0.2, lambda: AnyOf.labelled("zone", *dice.sample("abc", 2))),
+        tolerations=some(dice, 0.3, Toleration),
+        affinity=some(dice, 0.15, term(near)),
+        anti_affinity=some(dice, 0.15, term(near)),
+        spread=some(dice, 0.15, term(spread)),
+        locks=some(dice, 0.1, lambda: Lock("port")),
+        preferred_pods=some(dice, 0.1, lambda: (dice.choice([-5, 5]), term(near)())),
+    )
+    labels = {"app": dice.choice("xyz")}
+    return pod(dice.choice(sizes), cpu=dice.choice([0, 1, 6]), rules=rules, labels=labels)
+
+
+def random_gang(dice):
+    kinds = [random_pod(dice) for _ in range(dice.randint(1, 2))]
+    members = [dice.choice(kinds) for _ in range(dice.randint(2, 5))]
+    members = [replace(pod(), shape=kind.shape, labels=kind.labels) for kind in members]
+    return as_gang(members, size=dice.randint(2, len(members)))
+
+
+def disturb(yard, dice, unborn):
+    name = f"n{dice.randrange(6)}"
+    known = list(yard.cluster.pods.values())
+    running = [each for each in known if each.is_running]
+    match dice.randrange(12):
+        case 0 | 1:
+            yard.add(random_node(dice, name))
+        case 2 if dice.random() < 0.3:
+            yard.cluster.remove_node(name)
+        case 3 | 4:
+            yard.submit(random_pod(dice))
+        case 5:
+            unborn += random_gang(dice)
+        case 6 | 7:
+            dice.shuffle(unborn)
+            yard.submit([unborn.pop() for _ in range(dice.randint(0, len(unborn)))])
+        case 8 if running:
+            phase = dice.choice([Phase.TERMINATING, Phase.SUCCEEDED, Phase.FAILED])
+            yard.change(dice.choice(running), phase=phase)
+        case 9 if known:
+            yard.delete(dice.choice(known))
+        case 10:
+            yard.submit(replace(random_pod(dice, sizes=(0, 1)), managed=False, seat=Seat(name)))
+        case 11:
+            yard.wait(dice.choice([1, 45]))
+
+
+def random_history(seed):
+    dice, unborn = random.Random(seed), []
+    yard = Yard([random_node(dice, f"n{number}") for number in range(4)])
+    for _ in range(40):
+        for _ in range(dice.randint(1, 3)):
+            disturb(yard, dice, unborn)
+        yield yard.settle()
+
+
+def by_node(room, column):
+    return {name: column[row].tolist() for name, row in room.fleet.rows.items()}
+
+
+@settings(max_examples=120)
+@given(seeds)
+def test_no_pod_is_left_waiting_beside_a_node_that_would_take_it(seed):
+    for yard in random_history(seed):
+        known = yard.cluster.pods.values()
+        nodes = {each.name: each for each in yard.cluster.room.fleet.nodes if each}
+        placed = [each for each in known if each.holds_room]
+        for waiting in (each for each in known if each.is_waiting and not each.gang):
+            assert all(refusal(waiting, each, nodes, placed) for each in nodes.values())
+
+
+@settings(max_examples=60)
+@given(seeds)
+def test_incremental_state_equals_one_rebuilt_from_scratch(seed):
+    for yard in random_history(seed):
+        kept, rebuilt = yard.cluster.room, Room()
+        for each in reversed(yard.cluster.pods.values()):
+            if each.holds_room:
+                rebuilt.occupy(each)
+        for each in filter(None, kept.fleet.nodes):
+            rebuilt.fleet.set_node(each.name, each)
+        for resource in list(kept.fleet.free):
+            ours, theirs = kept.fleet.free[resource], rebuilt.fleet.free[resource]
+            assert by_node(kept, ours) == by_node(rebuilt, theirs)
+        for each in list(yard.cluster.pods.values())[-6:]:
+            assert by_node(kept, kept.feasible(each)) == by_node(rebuilt, rebuilt.feasible(each))
+            rows = kept.feasible(each).nonzero()[0]
+            cached = kept.packer.costs(each.shape, rows).copy()
+            kept.packer._quotes.clear()
+            assert np.allclose(cached, kept.packer.costs(each.shape, rows))
+
+
+@settings(max_examples=60)
+@given(seeds)
+def test_no_gang_stays_half_running_once_it_has_lost_a_pod(seed):
+    *_, yard = random_history(seed)
+    for _ in range(3):
+        yard.wait(61)
+    for workload in yard.cluster.workloads.by_key.values():
+        if workload.gang and workload.running:
+            assert len(workload.running) + len(workload._succeeded) >= workload.gang.size
+
+
+def can_be_placed(members, nodes):
+    for order, homes in product(permutations(members), product(nodes, repeat=len(members))):
+        placed = []
+        for member, home in zip(order, homes, strict=True):
+            if refusal(member, nodes[home], nodes, placed):
+                break
+            placed.append(replace(member, seat=Seat(home)))
+        else:
+            return True
+    return False
+
+
+@settings(max_examples=400)
+@given(seeds)
+def test_small_gang_is_placed_whenever_brute_force_can_place_it(seed):
+    dice = random.Random(seed)
+    nodes = {name: random_node(dice, name) for name in "pqr"}
+    yard = Yard(nodes.values())
+    members = yard.submit(as_gang([random_pod(dice, sizes=(0, 1, 2, 3)) for _ in range(3)]))
+    assert bool(yard.settle().bound(members)) == can_be_placed(members, nodes)

@@ -1,0 +1,122 @@
+import msgspec
+import pytest
+
+from gpuyard.kube.keys import Source
+from gpuyard.kube.label_selector import parse_selector
+from gpuyard.kube.objects import Metadata, PodObject
+from gpuyard.kube.translate import to_pod
+from gpuyard.model.pods import Gang, Phase
+from gpuyard.model.reasons import Invalid, Unsupported
+from gpuyard.sandbox.manifests import container, pod
+
+SIZE = "gpuyard.io/gang-size"
+
+
+def translated(manifest, owners=(), **status):
+    if owners:
+        kind, nearest = owners[0]
+        reference = {"apiVersion": "v1", "kind": kind, "name": nearest.name, "uid": nearest.uid}
+        manifest["metadata"]["ownerReferences"] = [reference]
+    return to_pod(msgspec.convert(manifest | {"status": status}, PodObject), owners)
+
+
+def owner(kind, **stated):
+    return Source(kind, Metadata(name=kind.lower(), uid=f"{kind}-uid", **stated))
+
+
+def sidecar(cpu):
+    return container("sidecar", cpu=cpu) | {"restartPolicy": "Always"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "millicores"),
+    [
+        ({}, 1000),
+        ({"initContainers": [container(cpu="3")]}, 3000),
+        ({"initContainers": [sidecar("2")]}, 3000),
+        ({"initContainers": [sidecar("2"), container(cpu="3")]}, 5000),
+        ({"initContainers": [container(cpu="4"), sidecar("2")]}, 4000),
+        ({"overhead": {"cpu": "250m"}}, 1250),
+        ({"resources": {"requests": {"cpu": "8"}}, "overhead": {"cpu": "1"}}, 9000),
+    ],
+)
+def test_requests_add_up_as_the_kubelet_adds_them(spec, millicores):
+    manifest = pod("p", containers=[container(cpu="1")], **spec)
+    assert translated(manifest).shape.request.cpu == millicores
+
+
+@pytest.mark.parametrize(
+    ("wanted", "verdict", "held"), [("1", "", 2), ("4", "", 4), ("4", "Infeasible", 2)]
+)
+def test_pod_being_resized_holds_the_larger_amount(wanted, verdict, held):
+    resized = translated(
+        pod("p", containers=[container(cpu=wanted)], nodeName="n"),
+        containerStatuses=[{"name": "main", "resources": {"requests": {"cpu": "2"}}}],
+        conditions=[{"type": "PodResizePending", "status": "True", "reason": verdict}],
+    )
+    assert resized.shape.request.cpu == held * 1000
+
+
+def test_key_is_read_from_annotations_then_labels_then_owners():
+    owners = [owner("Job", labels={SIZE: "3"}), owner("JobSet", annotations={SIZE: "4"})]
+    assert translated(pod("p", keys={"gang-size": "1"}, labels={SIZE: "2"}), owners).gang.size == 1
+    assert translated(pod("p", labels={SIZE: "2"}), owners).gang.size == 2
+    assert translated(pod("p"), owners).gang.size == 3
+
+
+@pytest.mark.parametrize(("top", "whose"), [("JobSet", "JobSet"), ("CronJob", "Job")])
+def test_owner_that_states_the_size_is_the_gang_unless_it_runs_jobs_in_turn(top, whose):
+    owners = [owner("Job"), owner(top, annotations={SIZE: "4"})]
+    assert translated(pod("p"), owners).gang == Gang(f"{whose}-uid", whose.lower(), 4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        ({"gang": "g", "gang-size": "0"}, "'0' is not a whole number above 0"),
+        ({"gang": "g", "gang-size": "2.5"}, "'2.5' is not a whole number"),
+        ({"gang": "", "gang-size": "2"}, "gpuyard.io/gang: it must be a name"),
+        ({"gang": "g"}, "it needs gpuyard.io/gang-size"),
+        ({"gang-size": "2"}, "a pod with no owner needs gpuyard.io/gang too"),
+        ({"gpu-fraction": "half"}, "'half' is not a number between 0 and 1"),
+    ],
+)
+def test_malformed_key_is_named(keys, complaint):
+    obstacle = translated(pod("p", keys=keys)).obstacle
+    assert isinstance(obstacle, Invalid) and complaint in str(obstacle)
+
+
+def test_hard_limit_that_we_cannot_honour_is_not_ignored():
+    assert isinstance(translated(pod("p", keys={"min-cuda": "12.4"})).obstacle, Unsupported)
+
+
+def test_running_pod_with_a_malformed_key_still_holds_its_gpus():
+    running = translated(pod("p", gpus=2, keys={"gang-size": "eight"}, nodeName="n"))
+    assert running.holds_room and running.shape.request.gpus == 2
+
+
+def test_pod_that_exits_cleanly_on_eviction_has_not_finished():
+    evicted = [{"type": "DisruptionTarget", "status": "True"}]
+    assert translated(pod("p"), phase="Succeeded", conditions=evicted).phase is Phase.FAILED
+
+
+@pytest.mark.parametrize(
+    ("text", "matches"),
+    [
+        ("", True),
+        ("pool=gpu", True),
+        ("pool==cpu", False),
+        ("pool != cpu, example.com/size > 4", True),
+        ("pool in (a, gpu),!spot", True),
+        ("pool notin (gpu)", False),
+        ("spot", False),
+    ],
+)
+def test_node_selector_reads_as_kubectl_reads_it(text, matches):
+    assert parse_selector(text).matches({"pool": "gpu", "example.com/size": "8"}) == matches
+
+
+@pytest.mark.parametrize("text", ["=a", "a=b,", "a in b", "a=b c=d", "a: b"])
+def test_malformed_node_selector_is_refused(text):
+    with pytest.raises(ValueError, match="is not a selector"):
+        parse_selector(text)

@@ -1,0 +1,81 @@
+"""What a waiting pod is told, and that bad input stays with its own object."""
+
+from gpuyard.sandbox.machines import SimulatedNode
+from gpuyard.sandbox.manifests import container, pod
+from tests.support.live import eventually, gang, nodes
+
+
+async def test_pod_that_cannot_be_served_says_why_and_holds_up_nobody(live):
+    await live.start(*nodes(1))
+    await live.create(
+        pod("typo", keys={"gang": "g", "gang-size": "eight"}),
+        pod("huge", containers=[container(memory="7Ei")]),
+        pod("fraction", gpus=0, keys={"gpu-fraction": "0.5"}),
+        pod("dra", gpus=0, resourceClaims=[{"name": "gpu", "resourceClaimName": "mine"}]),
+        *gang("early", 2, size=3),
+        pod("good"),
+    )
+    await live.until_bound("good")
+    await live.until_waiting("typo", "InvalidPod", "gpuyard.io/gang-size: 'eight' is not a whole")
+    await live.until_waiting("huge", "InvalidPod", "memory: '7Ei' is too large")
+    await live.until_waiting("fraction", "Unsupported", "gpuyard.io/gpu-fraction")
+    await live.until_waiting("dra", "Unsupported", "DRA claim gpu")
+    await live.until_waiting("early", "GangIncomplete", "starts with 3 pods, and has 2 so far")
+    assert await live.bound() == 1
+
+
+async def test_odd_node_is_told_so_and_still_used(live):
+    odd = {"labels": {"nvidia.com/gpu.count": "eight"}, "allocatable": {"memory": "7Ei"}}
+    await live.start(SimulatedNode("odd", **odd))
+    await live.create(pod("good"))
+    await live.until_bound("good")
+
+    async def warnings():
+        found = await live.get("/api/v1/events?fieldSelector=involvedObject.name=odd")
+        return [event["message"] for event in found["items"]]
+
+    await eventually(warnings, ["memory: '7Ei' is too large a quantity. It is taken as unlimited."])
+
+
+async def test_gated_pod_is_left_alone_until_its_gate_is_lifted(live):
+    await live.start(*nodes(1))
+    await live.create(pod("gated", schedulingGates=[{"name": "example.com/wait"}]), pod("big", 9))
+    await live.until_waiting("big")
+    await live.until_waiting("gated", "SchedulingGated", saying="non-empty scheduling gates")
+
+    await live.api.patch(f"{live.path}/pods/gated", {"spec": {"schedulingGates": []}})
+    await live.until_bound("gated")
+
+
+async def test_condition_follows_the_figures_and_an_event_marks_only_the_cause(live):
+    await live.start(*nodes(1))
+    await live.create(pod("big", gpus=9))
+    await live.until_waiting("big", saying="at most 8 GPUs free")
+    await live.create(pod("small"))
+    await live.until_waiting("big", saying="at most 7 GPUs free")
+    await eventually(lambda: live.events("Scheduled"), ["Bound to n0."])
+    assert len(await live.events("FailedScheduling")) == 1
+
+
+async def test_restart_rewrites_nothing_and_an_idle_controller_asks_nothing(live, proxy):
+    first = await live.start(*nodes(1))
+    await live.create(pod("big", gpus=9))
+    await live.until_waiting("big")
+    first.kill()
+
+    await live.start(kubeconfig=proxy.kubeconfig)
+    lists = len([call for call in proxy.calls if "watch" not in call.query])
+    await live.create(pod("marker", gpus=10))
+    await eventually(lambda: live.events("FailedScheduling", "marker"))
+    calls = [call for call in proxy.calls if "watch" not in call.query][lists:]
+    assert [(call.method, call.pod) for call in calls] == [("PATCH", "marker"), ("POST", "")]
+
+
+async def test_owner_that_is_gone_or_nonsense_leaves_the_pod_to_stand_alone(live):
+    await live.start(*nodes(1))
+    for number, version in enumerate(["example.com/v1", "a b/v1?x"]):
+        orphan = pod(f"orphan-{number}")
+        owner = {"apiVersion": version, "kind": "Thing", "name": "x", "uid": f"uid-{number}"}
+        orphan["metadata"]["ownerReferences"] = [owner]
+        await live.create(orphan)
+    await live.until_bound("orphan", 2)

@@ -1,0 +1,99 @@
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from gpuyard.replay import timelines
+from gpuyard.replay.devices import Devices, Overcommitted
+from gpuyard.replay.trace import Job, Scenario, machine, shape_of
+from gpuyard.replay.world import replay
+from tests.support.yard import pod
+
+
+def job(name, submit, duration, gpus, **fields):
+    shape = shape_of(round(gpus * 1000))
+    return Job(name=name, submit=submit, duration=duration, shape=shape, **fields)
+
+
+def on_one_node(*jobs, policy="gpuyard", **options):
+    return replay(Scenario(nodes=[machine("n", 4)], jobs=list(jobs)), policy, **options)
+
+
+def starts(history):
+    return {story.job.name: story.runs[0].start for story in history.stories if story.runs}
+
+
+BLOCKED_HEAD = job("first", 0, 100, 3), job("large", 1, 10, 4), job("small", 2, 10, 1)
+
+
+def test_small_job_passes_one_that_does_not_fit_but_not_under_fifo():
+    assert starts(on_one_node(*BLOCKED_HEAD)) == {"first": 0, "large": 100, "small": 2}
+    in_line = on_one_node(*BLOCKED_HEAD, policy="fifo")
+    assert starts(in_line) == {"first": 0, "large": 100, "small": 110}
+
+
+@pytest.mark.parametrize("policy", ["gpuyard", "fifo"])
+def test_job_that_can_never_fit_stops_nobody_and_says_why(policy):
+    history = on_one_node(job("huge", 0, 1, 4, pods=2), job("small", 1, 1, 1), policy=policy)
+    assert starts(history) == {"small": 1}
+    assert "needs 2 pods placed together, and there is room for 1" in history.stories[0].why_waiting
+
+
+def test_job_that_does_not_fit_on_arrival_can_be_dropped():
+    history = on_one_node(*BLOCKED_HEAD, drop_unplaced=True)
+    assert [story.state for story in history.stories] == ["finished", "dropped", "finished"]
+
+
+def test_room_freed_at_an_instant_serves_a_job_that_arrives_then():
+    jobs = job("a", 0, 10, 4), job("b", 10, 0, 4), job("c", 11, 5, 4)
+    assert starts(on_one_node(*jobs, drop_unplaced=True)) == {"a": 0, "b": 10, "c": 11}
+
+
+def test_jobs_submitted_together_go_in_the_order_of_the_file():
+    assert starts(on_one_node(job("z", 0, 5, 4), job("a", 0, 5, 4))) == {"z": 0, "a": 5}
+
+
+def test_timelines_are_means_over_each_interval():
+    stories, edges = on_one_node(*BLOCKED_HEAD).stories, np.array([0.0, 100.0, 120.0])
+    assert timelines.gpus_in_use(stories, edges).tolist() == [3.1, 2.0]
+    assert timelines.jobs_waiting(stories, edges).tolist() == [0.99, 0.0]
+
+
+def test_simulated_kubelet_refuses_what_does_not_fit():
+    devices = Devices([machine("n", 4)])
+    assert devices.take(pod(gpus=3, on="n")) == (0, 1, 2)
+    with pytest.raises(Overcommitted):
+        devices.take(pod(gpus=2, on="n"))
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 2**32))
+def test_every_job_ends_and_the_future_has_no_say_in_the_past(seed):
+    dice = random.Random(seed)
+    sizes = [0, 0.3, 0.5, 1, 2, 4]
+    jobs = [
+        job(
+            str(n),
+            dice.randrange(200),
+            dice.randrange(60),
+            dice.choice(sizes),
+            pods=dice.randint(1, 2),
+        )
+        for n in range(40)
+    ]
+    nodes = [machine(name, 4) for name in "abc"]
+    whole = replay(Scenario(nodes=nodes, jobs=jobs), "gpuyard")
+    assert {story.state for story in whole.stories} == {"finished"}
+
+    ended = {story.job.name for story in whole.stories if story.runs[-1].end <= 100}
+    unended = [each if each.name in ended else replace(each, duration=None) for each in jobs]
+    cut = replay(Scenario(nodes=nodes, jobs=[j for j in unended if j.submit <= 100]), "gpuyard")
+
+    def past(history):
+        runs = [(story.job.name, run) for story in history.stories for run in story.runs]
+        return [(name, run.start, run.seats) for name, run in runs if run.start <= 100]
+
+    assert past(cut) == past(whole)

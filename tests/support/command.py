@@ -1,0 +1,16 @@
+import os
+import subprocess
+import sys
+
+COMMAND = sys.executable, "-m", "gpuyard"
+
+
+def environment(**changes):
+    """One that cannot lead to the cluster of whoever runs the tests."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("KUBE")}
+    return kept | {"KUBECONFIG": "/nonexistent", "COLUMNS": "200"} | changes
+
+
+def gpuyard(*arguments, **changes):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment(**changes))

@@ -1,0 +1,131 @@
+"""What must hold of every plan, checked in plain Python that shares no logic with the engine."""
+
+from collections import Counter
+
+from gpuyard.engine.explain import waits
+from gpuyard.model.actions import Start
+from gpuyard.model.nodes import CORDON, Effect
+from gpuyard.model.pods import Phase
+from gpuyard.model.resources import CARD, GPU
+
+
+def check_plan(cluster, before, decided):
+    nodes = {node.name: node for node in cluster.room.fleet.nodes if node}
+    placed = [pod for pod in before.values() if pod.holds_room]
+    for action in decided.actions:
+        if isinstance(action, Start):
+            for pod in action.pods:
+                assert before[pod.uid].is_waiting and pod.managed and not pod.obstacle
+                assert refusal(pod, nodes[pod.seat.node], nodes, placed) is None
+                placed.append(pod)
+            _check_whole(cluster, action.pods[0])
+        else:
+            leaving = {pod.uid for pod in action.pods}
+            placed = [cluster.pods[pod.uid] if pod.uid in leaving else pod for pod in placed]
+    waiting = {uid for uid, pod in cluster.pods.items() if pod.managed and pod.is_waiting}
+    assert waits(cluster, 0.0).keys() == waiting
+
+
+def _check_whole(cluster, member):
+    if member.gang:
+        same = [pod for pod in cluster.pods.values() if pod.gang == member.gang]
+        running = sum(pod.is_running for pod in same)
+        finished = cluster.workloads.of_pod[member.uid]._succeeded
+        assert running + len(finished) >= member.gang.size
+
+
+def refusal(pod, node, nodes, placed):
+    """Why a pod may not join `placed` on a node, or None if it may."""
+    here = [other for other in placed if other.seat.node == node.name]
+    return (
+        _lacks_room(pod, node, here)
+        or _breaks_node_rule(pod, node, here)
+        or _breaks_peer_rule(pod, node, nodes, [p for p in placed if p.seat.node in nodes])
+    )
+
+
+def _lacks_room(pod, node, here):
+    used, cards = Counter(), Counter()
+    for other in here:
+        used.update(dict(other.shape.request.amounts))
+        if other.shape.request.fraction:
+            cards[other.seat.card] += other.shape.request.fraction
+    used[GPU] += len(cards)
+    request = pod.shape.request
+    for resource, amount in request.amounts:
+        if used[resource] + amount > node.allocatable.get(resource, 0):
+            return resource
+    if request.fraction:
+        idle = node.allocatable.get(GPU, 0) - used[GPU]
+        for card in [pod.seat.card] if pod.seat else [*cards, None]:
+            if cards[card] + request.fraction <= CARD and idle >= (card not in cards):
+                return None
+        return "card"
+    return None
+
+
+def _breaks_node_rule(pod, node, here):
+    rules = pod.shape.rules
+    if not node.managed or not _selects(rules, node):
+        return "selector"
+    barring = [taint for taint in node.taints if taint.effect is not Effect.PREFER_NO_SCHEDULE]
+    if not all(map(rules.tolerates, [*barring, *([CORDON] if node.cordoned else [])])):
+        return "taint"
+    held = [lock for other in here for lock in other.shape.rules.locks]
+    return "port" if any(mine.conflicts(lock) for mine in rules.locks for lock in held) else None
+
+
+def _selects(rules, node):
+    return all(
+        any(
+            all(need.accepts(node.label(need.key)) for need in selector.requirements)
+            for selector in clause.selectors
+        )
+        for clause in rules.nodes
+    )
+
+
+def _breaks_peer_rule(pod, node, nodes, placed):
+    rules = pod.shape.rules
+
+    def beside(other, topology):
+        value = node.label(topology)
+        return value is not None and nodes[other.seat.node].label(topology) == value
+
+    for other in placed:
+        for owner, target in (pod, other), (other, pod):
+            for term in owner.shape.rules.anti_affinity:
+                if _among(term.peers, target) and beside(other, term.topology):
+                    return "anti-affinity"
+    if terms := rules.affinity:
+        liked = [other for other in placed if all(_among(term.peers, other) for term in terms)]
+        anchored = any(nodes[p.seat.node].label(t.topology) for p in liked for t in terms)
+        goes_first = not anchored and all(_among(term.peers, pod) for term in terms)
+        for term in terms:
+            has_peer = any(beside(other, term.topology) for other in liked)
+            if node.label(term.topology) is None or not (goes_first or has_peer):
+                return "affinity"
+    for spread in rules.spread:
+        counted = {
+            name: each.label(spread.topology)
+            for name, each in nodes.items()
+            if _selects(rules, each) and all(each.label(s.topology) for s in rules.spread)
+        }
+        crowds = Counter(dict.fromkeys(counted.values(), 0))
+        for other in placed:
+            is_counted = other.seat.node in counted and other.phase is Phase.ACTIVE
+            if is_counted and _among(spread.peers, other):
+                crowds[counted[other.seat.node]] += 1
+        if node.name not in counted:
+            return "spread"
+        least = min(crowds.values())
+        if crowds[counted[node.name]] + _among(spread.peers, pod) - least > spread.max_skew:
+            return "spread"
+    return None
+
+
+def _among(peers, pod):
+    could_be_selected = peers.namespace_selector is not None
+    return (pod.namespace in peers.namespaces or could_be_selected) and peers.selector.matches(
+        pod.labels
+    )

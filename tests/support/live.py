@@ -1,0 +1,126 @@
+"""One test's part of the shared sandbox: a namespace, some nodes, and perhaps a controller."""
+
+import asyncio
+import inspect
+from contextlib import suppress
+
+import pytest
+
+from gpuyard.kube.api import ApiError
+from gpuyard.sandbox.machines import SimulatedNode
+from gpuyard.sandbox.manifests import pod
+
+PATIENCE = 30
+
+
+async def eventually(probe, expected=True, patience=PATIENCE):
+    """Waits until `probe()` gives `expected`."""
+    deadline = asyncio.get_running_loop().time() + patience
+    while True:
+        seen = probe()
+        seen = await seen if inspect.isawaitable(seen) else seen
+        if seen == expected or (expected is True and seen):
+            return seen
+        if asyncio.get_running_loop().time() > deadline:
+            pytest.fail(f"waited for {expected!r}, and last saw {seen!r}")
+        await asyncio.sleep(0.03)
+
+
+def gang(name, pods, size=None, keys=None, **fields):
+    keys = {"gang": name, "gang-size": str(size or pods)} | (keys or {})
+    return [pod(f"{name}-{rank}", keys=keys, **fields) for rank in range(pods)]
+
+
+def nodes(count, prefix="n", **fields):
+    return [SimulatedNode(f"{prefix}{number}", **fields) for number in range(count)]
+
+
+class Live:
+    def __init__(self, sandbox, namespace):
+        self.sandbox, self.api, self.namespace = sandbox, sandbox.api, namespace
+        self.path = f"/api/v1/namespaces/{namespace}"
+        self.controllers = []
+
+    async def start(self, *machines, flags=(), kubeconfig=None):
+        await self.sandbox.add_nodes(*machines)
+        self.controllers.append(await self.sandbox.start_controller(*flags, kubeconfig=kubeconfig))
+        return self.controllers[-1]
+
+    async def create(self, *manifests):
+        """In the order given."""
+        for manifest in manifests:
+            if manifest["kind"] == "Pod":
+                await self.api.post(f"{self.path}/pods", manifest)
+            else:
+                await self.sandbox.create(manifest, namespace=self.namespace)
+
+    async def delete(self, *names):
+        for name in names:
+            await self.api.delete(f"{self.path}/pods/{name}")
+
+    async def set_allocatable(self, node, amounts):
+        await self.api.patch(f"/api/v1/nodes/{node}/status", {"status": {"allocatable": amounts}})
+
+    async def get(self, path):
+        return await self.api.get(path, dict)
+
+    async def pods(self, prefix=""):
+        found = await self.sandbox.pods(self.namespace)
+        return [each for each in found if each.metadata.name.startswith(prefix)]
+
+    async def where(self, prefix=""):
+        """The nodes of the pods that are bound and not on their way out."""
+        return sorted(
+            each.spec.node_name
+            for each in await self.pods(prefix)
+            if each.spec.node_name and not (each.has_ended or each.metadata.deletion_timestamp)
+        )
+
+    async def bound(self, prefix=""):
+        return len(await self.where(prefix))
+
+    async def until_bound(self, prefix, count=1):
+        await eventually(lambda: self.bound(prefix), count)
+        return await self.where(prefix)
+
+    async def until_waiting(self, prefix, reason="Unschedulable", saying=""):
+        """Waits until every unbound pod with the prefix gives this reason. Returns the message."""
+
+        async def shown():
+            waiting = [each for each in await self.pods(prefix) if not each.spec.node_name]
+            conditions = [each.condition("PodScheduled") for each in waiting]
+            return [(each.reason, each.message) if each else None for each in conditions]
+
+        async def verdict():
+            said = await shown()
+            agree = all(each and each[0] == reason and saying in each[1] for each in said)
+            return "as expected" if said and agree else said
+
+        await eventually(verdict, "as expected")
+        return (await shown())[0][1]
+
+    async def events(self, reason, prefix=""):
+        found = (await self.get(f"{self.path}/events"))["items"]
+        return [
+            each["message"]
+            for each in found
+            if each["reason"] == reason and each["involvedObject"]["name"].startswith(prefix)
+        ]
+
+    async def clean_up(self):
+        for controller in self.controllers:
+            controller.kill()
+        scope, at_once = f"namespaces/{self.namespace}", {"gracePeriodSeconds": 0}
+        orphaning = {"propagationPolicy": "Background"}
+        await self.api.delete(f"/apis/batch/v1/{scope}/jobs", orphaning)
+        for kind in "deployments", "replicasets":
+            await self.api.delete(f"/apis/apps/v1/{scope}/{kind}", orphaning)
+
+        async def is_empty():
+            await self.api.delete(f"{self.path}/pods", at_once)
+            return not await self.pods()
+
+        await eventually(is_empty)
+        for path in "/api/v1/nodes", "/apis/storage.k8s.io/v1/csinodes":
+            with suppress(ApiError):
+                await self.api.delete(path)

@@ -1,0 +1,98 @@
+"""A proxy before the sandbox's API server, which notes each call and can answer in its place."""
+
+import asyncio
+import ssl
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+
+from gpuyard.sandbox.processes import free_ports
+
+
+@dataclass
+class Call:
+    method: str
+    path: str
+    query: dict
+
+    @property
+    def is_bind(self):
+        return self.path.endswith("/binding")
+
+    @property
+    def pod(self):
+        return self.path.partition("/pods/")[2].partition("/")[0]
+
+
+def refusal(code, message="refused by the test"):
+    return web.json_response({"kind": "Status", "code": code, "message": message}, status=code)
+
+
+LOSE_REPLY = object()
+
+
+class Proxy:
+    def __init__(self, control_plane, session):
+        self._server, self._session = control_plane.server, session
+        self.calls = []
+        self.intercept = None
+        """Given each call. It may return a response, or LOSE_REPLY, or None to let it pass."""
+        self._watches = set()
+
+    def drop_watches(self):
+        for transport in self._watches:
+            transport.abort()
+
+    async def handle(self, request):
+        call = Call(request.method, request.path, dict(request.query))
+        self.calls.append(call)
+        body = await request.read()
+        verdict = await self.intercept(call) if self.intercept else None
+        if isinstance(verdict, web.Response):
+            return verdict
+        headers = {"Content-Type": request.content_type}
+        url = self._server + request.path_qs
+        async with self._session.request(call.method, url, data=body, headers=headers) as reply:
+            if verdict is LOSE_REPLY:
+                request.transport.abort()
+            if "watch" not in call.query:
+                return web.Response(status=reply.status, body=await reply.read())
+            return await self._stream(request, reply)
+
+    async def _stream(self, request, reply):
+        response, transport = web.StreamResponse(status=reply.status), request.transport
+        self._watches.add(transport)
+        try:
+            with suppress(aiohttp.ClientError, ConnectionError):
+                await response.prepare(request)
+                async for chunk in reply.content.iter_any():
+                    await response.write(chunk)
+        finally:
+            self._watches.discard(transport)
+        return response
+
+
+@asynccontextmanager
+async def open_proxy(control_plane, kubeconfig):
+    tls = ssl.create_default_context(cafile=control_plane.authority.certificate)
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    tls.load_cert_chain(*control_plane.admin)
+    connector = aiohttp.TCPConnector(ssl=tls, limit=0)
+    async with aiohttp.ClientSession(connector=connector) as session:
+        proxy = Proxy(control_plane, session)
+        runner = web.ServerRunner(
+            web.Server(proxy.handle, handler_cancellation=True, access_log=None),
+            shutdown_timeout=0.1,
+        )
+        await runner.setup()
+        (port,) = free_ports(1)
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+        proxy.kubeconfig = control_plane.write_kubeconfig(
+            kubeconfig, f"http://127.0.0.1:{port}", {}
+        )
+        try:
+            yield proxy
+        finally:
+            await asyncio.shield(runner.cleanup())

@@ -1,0 +1,136 @@
+"""The engine with plain values around it, for tests that read as their situation."""
+
+from itertools import count
+
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.explain import waits
+from gpuyard.engine.plan import plan
+from gpuyard.model.actions import Evict
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Gang, Phase, Pod, Seat, Shape
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, PODS, Request
+from gpuyard.model.rules import Peers, PodTerm, Rules, Spread
+from gpuyard.model.selectors import HOSTNAME, Selector
+from tests.support import invariants
+
+GI = 2**30
+_serial = count()
+
+
+def node(name, gpus=8, cpu=96, memory=1024, pods=110, other=None, labels=None, **fields):
+    amounts = {GPU: gpus, CPU: cpu * 1000, MEMORY: memory * GI, PODS: pods} | (other or {})
+    return Node(name=name, allocatable=amounts, labels={HOSTNAME: name} | (labels or {}), **fields)
+
+
+def nodes(how_many, prefix="n", **fields):
+    return [node(f"{prefix}{number}", **fields) for number in range(how_many)]
+
+
+def pod(gpus=1, cpu=0, memory=0, other=None, rules=None, name=None, on=None, **fields):
+    whole, fraction = divmod(round(gpus * CARD), CARD)
+    amounts = {GPU: whole, CPU: round(cpu * 1000), MEMORY: memory * GI} | (other or {})
+    uid = f"u{next(_serial)}"
+    fields = {"namespace": "team", "created": 0.0} | fields
+    if on:
+        fields |= {"seat": Seat(on), "started": fields.get("started", 0.0)}
+    shape = Shape(Request.of(amounts, fraction), rules or Rules())
+    return Pod(uid=uid, name=name or f"pod-{uid}", shape=shape, **fields)
+
+
+def pods(how_many, **fields):
+    return [pod(**fields) for _ in range(how_many)]
+
+
+def as_gang(members, size=None, name=None):
+    name = name or f"gang-{next(_serial)}"
+    together = Gang(name, name, size or len(members))
+    return [replace(member, gang=together, owner=name) for member in members]
+
+
+def gang(pods, size=None, name=None, **fields):
+    return as_gang([pod(**fields) for _ in range(pods)], size, name)
+
+
+def peers(namespace="team", **labels):
+    return Peers(Selector.of(labels), frozenset([namespace]))
+
+
+def near(topology, **labels):
+    return PodTerm(peers(**labels), topology)
+
+
+def spread(topology, max_skew=1, **labels):
+    return Spread(peers(**labels), topology, max_skew)
+
+
+def _listed(some):
+    return [some] if isinstance(some, Pod | Node) else list(some)
+
+
+class Yard:
+    def __init__(self, *machines):
+        self.cluster = Cluster()
+        self.now = 0.0
+        self.evictions = []
+        self.wake_at = None
+        for some in machines:
+            self.add(some)
+
+    def add(self, some):
+        for each in _listed(some):
+            self.cluster.put_node(each)
+
+    def submit(self, some):
+        for each in _listed(some):
+            self.cluster.put_pod(each if each.seat else replace(each, created=self.now), self.now)
+        return some
+
+    def change(self, some, **fields):
+        for each in self.current(some):
+            self.cluster.put_pod(replace(each, **fields), self.now)
+
+    def finish(self, some):
+        self.change(some, phase=Phase.SUCCEEDED, ended=self.now)
+
+    def fail(self, some):
+        self.change(some, phase=Phase.FAILED, ended=self.now)
+
+    def delete(self, some):
+        for each in _listed(some):
+            self.cluster.remove_pod(each.uid, self.now)
+
+    def wait(self, seconds):
+        """Lets time pass, planning whenever the engine asked to be woken."""
+        until = self.now + seconds
+        while self.settle().wake_at is not None and self.wake_at < until:
+            self.now = self.wake_at
+        self.now = until
+        return self.settle()
+
+    def settle(self):
+        before = dict(self.cluster.pods)
+        decided = plan(self.cluster, self.now)
+        invariants.check_plan(self.cluster, before, decided)
+        self.evictions += [each for each in decided.actions if isinstance(each, Evict)]
+        self.wake_at = decided.wake_at
+        assert self.wake_at is None or self.wake_at > self.now
+        for _ in range(5):
+            assert plan(self.cluster, self.now).actions == []
+        return self
+
+    def current(self, some):
+        return [self.cluster.pods[each.uid] for each in _listed(some)]
+
+    def bound(self, some):
+        return sum(each.is_running for each in self.current(some))
+
+    def where(self, some):
+        return sorted(each.seat.node for each in self.current(some) if each.seat)
+
+    def why(self, some):
+        return waits(self.cluster, self.now)[_listed(some)[0].uid]
+
+    def evicted(self):
+        return [victim.name for eviction in self.evictions for victim in eviction.pods]
