@@ -12,7 +12,8 @@ Pairs = Mapping[str, str]
 
 
 def container(name: str = "main", gpus: int = 0, **requests: str) -> Manifest:
-    resources = {"requests": requests, "limits": {GPU: str(gpus)} if gpus else {}}
+    limits = {GPU: str(gpus)} if gpus else {}
+    resources = {"requests": requests | limits, "limits": limits}
     return {"name": name, "image": "simulated", "resources": resources}
 
 

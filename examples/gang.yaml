@@ -1,0 +1,26 @@
+# Four pods of 8 GPUs that start together or not at all.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+  annotations:
+    gpuyard.io/gang-size: "4"
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  podFailurePolicy:
+    rules:
+      # An eviction then does not count against backoffLimit.
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+  template:
+    spec:
+      schedulerName: gpuyard
+      restartPolicy: Never
+      containers:
+        - name: main
+          image: busybox
+          command: [sleep, "60"]
+          resources:
+            limits: {nvidia.com/gpu: 8}
