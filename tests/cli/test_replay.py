@@ -65,6 +65,10 @@ def test_names_stay_text_in_the_page_the_terminal_and_a_spreadsheet(replay, tmp_
     assert "\n'=1+1,0," in (tmp_path / "out/gpuyard/runs.csv").read_text()
 
 
+def test_name_cannot_send_commands_to_the_terminal(replay):
+    assert "\\x1b[2J is left waiting" in replay("name,submit,duration,gpus\n\x1b[2J,0,1,9\n").stdout
+
+
 def test_bad_file_exits_2_with_its_line_and_column_and_writes_nothing(replay, tmp_path):
     refused = replay("name,submit,duration,gpus\na,0,1,1\nb,0,1,eight\n")
     message = f"gpuyard: {tmp_path}/jobs.csv:3:4: column gpus: 'eight' is not a number\n"

@@ -71,6 +71,8 @@ def test_alibabas_layout_with_and_without_times(file):
         ),
         CLEAN.replace(",0,", ",3/13/2025 11:59 AM,").replace(",90,", ",3/13/2025 12:00:30 PM,"),
         CLEAN.replace(",0,", ",01.03.2025,").replace(",90,", ",01.03.2025 0:01:30,"),
+        CLEAN.replace(",0,", ",1 Mar 2025,").replace(",90,", ',"March 1, 2025 00:01:30",'),
+        CLEAN + "Total,,5400,2.5,\n",
         "Jobs of March\n# exported by hand\n\n" + CLEAN + "# the end",
     ],
 )
@@ -107,6 +109,11 @@ def test_fault_is_given_with_its_place(file, text, complaint):
 def test_misspelt_column_is_pointed_out(file, caplog):
     read_jobs(file("name,submit,duration,gpus,prioirty\na,0,1,1,5\n"))
     assert "the column prioirty is not used. Did you mean priority?" in caplog.text
+
+
+def test_dates_that_a_spreadsheet_turned_into_numbers_are_pointed_out(file, caplog):
+    read_jobs(file(HEADER + "a,45730.25,1,1\n"))
+    assert "looks like a spreadsheet's day numbers" in caplog.text
 
 
 def test_scenario_finds_files_beside_it_and_flags_take_their_place(file):

@@ -3,6 +3,7 @@
 Each imports what it needs when it runs, so that `--help` does not wait for NumPy.
 """
 
+import io
 import logging
 import os
 import sys
@@ -30,6 +31,8 @@ def gpuyard() -> None:
 def main() -> None:
     # The engine's matrices are small, and idle BLAS threads spin on cores that others need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the locale.
     try:
         app(prog_name="gpuyard")
     except GpuyardError as error:

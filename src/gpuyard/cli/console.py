@@ -1,5 +1,6 @@
 """The terminal. Markup is off, since names come from users and must show as they are."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -10,11 +11,16 @@ output = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 errors = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
+def printable(text: str) -> str:
+    """A control character in a name would be a command to the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     output.print(title, style="bold")
     output.print(table)

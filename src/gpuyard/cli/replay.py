@@ -34,7 +34,7 @@ def replay(
     """
     from rich.progress import Progress
 
-    from gpuyard.cli.console import errors, output, show_table
+    from gpuyard.cli.console import errors, output, printable, show_table
     from gpuyard.replay import comparison, world
     from gpuyard.replay.example import write_example
     from gpuyard.replay.outputs import write_outputs, writing_to
@@ -63,7 +63,7 @@ def replay(
     show_table(*comparison.overview(summary))
     for name, figures in summary.policies.items():
         if stuck := next(iter(figures.stuck.items()), None):
-            output.print(f"Under {name}, {stuck[0]} is left waiting. {stuck[1]}")
+            output.print(printable(f"Under {name}, {stuck[0]} is left waiting. {stuck[1]}"))
     output.print(f"Report: {out / 'report.html'}")
 
 

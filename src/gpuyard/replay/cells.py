@@ -22,6 +22,12 @@ _CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)
 _UNIT_WORD = re.compile(r"(?<![a-z])(?:([wdhms])(?:eek|ay|our|r|inute|in|econd|ec)s?)(?![a-z])")
 _LOCAL_DATE = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d\d),?(?: +(.*))?", re.ASCII)
 _YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d{1,2})[/.-](\d{1,2})(?:[ T]+(.*))?", re.ASCII)
+_NAMED_MONTH = re.compile(
+    r"(?:(?P<before>\d\d?)[ -])?(?P<month>[A-Za-z]{3})[a-z]*\.?(?: (?P<after>\d\d?),?)?"
+    r"[ -](?P<year>\d{4}),?(?: +(?P<time>.*))?",
+    re.ASCII,
+)
+_MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
 _TIME = re.compile(r"(\d{1,2})(:\d\d[\d:.,]*) ?([AP]M)? ?(Z|UTC|GMT|[+-][\d:]+)?", re.IGNORECASE)
 _TRUTH = dict.fromkeys(["true", "yes", "y", "1"], True) | dict.fromkeys(
     ["false", "no", "n", "0"], False
@@ -86,6 +92,9 @@ class Notation:
         """A timestamp, in UTC unless it says otherwise, or a length of time since the start."""
         if date := _YEAR_FIRST.fullmatch(text):
             year, month, day, time = date.groups()
+        elif (date := _NAMED_MONTH.fullmatch(text)) and date["month"].lower() in _MONTHS:
+            year, time, day = date["year"], date["time"], date["before"] or date["after"] or ""
+            month = str(_MONTHS.index(date["month"].lower()) + 1)
         elif date := _LOCAL_DATE.fullmatch(text):
             day, mark, month, year, time = date.groups()
             if mark != "." and not self._puts_day_first(text):

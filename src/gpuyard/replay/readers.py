@@ -1,5 +1,6 @@
 """The node and job files that replay reads: our own, and published traces as they are."""
 
+import logging
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +17,8 @@ from gpuyard.replay.trace import (
     machine,
     shape_of,
 )
+
+log = logging.getLogger(__name__)
 
 _MIB = 2**20
 
@@ -123,7 +126,19 @@ def _clock(table: Table, column: str) -> list[float]:
     if stamps := [moment for moment in moments if isinstance(moment, datetime)]:
         first = min(stamps)
         return [(stamp - first).total_seconds() for stamp in stamps]
-    return [moment for moment in moments if isinstance(moment, float)]
+    seconds = [moment for moment in moments if isinstance(moment, float)]
+    if all(map(_could_be_a_spreadsheet_date, seconds)) and any(each % 1 for each in seconds):
+        log.warning(
+            "%s: %s is read as seconds, but looks like a spreadsheet's day numbers. "
+            "If so, format that column as dates and save it again.",
+            table.path,
+            column,
+        )
+    return seconds
+
+
+def _could_be_a_spreadsheet_date(number: float) -> bool:
+    return 40_000 < number < 55_000  # The years 2009 to 2050.
 
 
 def _at_most(row: Row, column: str, most: int) -> int:

@@ -21,6 +21,7 @@ Default = TypeVar("Default")
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _BLANKS = {"", "-", "n/a", "#n/a", "null", "nan"}
 
 
@@ -78,6 +79,8 @@ class Table:
                 )
             if cells != header:  # Files that were joined repeat it.
                 self.rows.append(Row(self, line, cells))
+        if self.rows and _TOTAL.fullmatch(records[-1][1][0]):
+            log.warning("%s:%s: this row of totals is left out.", path, self.rows.pop().line)
         self.notation = Notation(delimiter, [cells for _, cells in records[1:]])
 
 
