@@ -2,7 +2,7 @@ import os
 from itertools import count
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from gpuyard.sandbox.cluster import open_sandbox
 from gpuyard.sandbox.programs import ProgramsMissing, find_programs
@@ -11,6 +11,7 @@ from tests.support.proxy import open_proxy
 
 settings.register_profile(
     "seeded",
+    phases=[Phase.explicit, Phase.generate],
     derandomize=True,
     database=None,
     deadline=None,

@@ -31,8 +31,20 @@ class Document:
                 raise self.error("there is no such field", *steps, unknown[1]) from None
             raise self.error(problem.replace("`", ""), *steps) from None
 
+    def part(self, *steps: Step) -> "Document":
+        data = self.data
+        for step in steps:
+            data = data[step]
+        return Document(self.path, self._locate(steps)[0], data)
+
     def error(self, problem: str, *steps: Step) -> InputError:
         """A fault in the field that these keys and indexes lead to."""
+        mark = self._locate(steps)[1]
+        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+        where = f"{self.path}:{mark.line + 1}:{mark.column + 1}"
+        return InputError(": ".join(filter(None, [where, field.lstrip("."), problem])))
+
+    def _locate(self, steps: tuple[Step, ...]) -> tuple[yaml.Node, yaml.Mark]:
         node, mark = self._root, self._root.start_mark
         for step in steps:
             if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
@@ -41,9 +53,7 @@ class Document:
             elif isinstance(node, yaml.MappingNode):
                 key, node = next((p for p in node.value if p[0].value == step), (node, node))
                 mark = key.start_mark
-        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
-        where = f"{self.path}:{mark.line + 1}:{mark.column + 1}"
-        return InputError(": ".join(filter(None, [where, field.lstrip("."), problem])))
+        return node, mark
 
 
 class _Loader(yaml.SafeLoader):

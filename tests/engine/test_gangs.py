@@ -129,10 +129,10 @@ def half_started(yard):
 
 def test_interrupted_start_is_completed_ahead_of_other_work():
     yard = Yard(nodes(4))
-    urgent = yard.submit(pod(gpus=8, priority=100))
+    earlier = yard.submit(pod(gpus=8))
     train = half_started(yard)
     assert yard.settle().bound(train) == 4
-    assert yard.bound(urgent) == 0
+    assert yard.bound(earlier) == 0
 
 
 def test_interrupted_start_that_no_longer_fits_is_rolled_back_at_once():
@@ -180,3 +180,18 @@ def test_gang_found_running_short_with_no_sign_of_a_loss_is_left_alone():
     yard = Yard(nodes(1))
     yard.submit(gang(pods=2, size=4, on="n0"))
     assert yard.wait(3600).evicted() == []
+
+
+def test_gang_starts_with_those_of_its_pods_that_can_be_placed():
+    yard = Yard(nodes(1))
+    nowhere = pod(rules=Rules(nodes=(AnyOf.labelled("disk", "none"),)))
+    members = yard.submit(as_gang([nowhere, pod(), pod()], size=2))
+    assert yard.settle().bound(members[1:]) == 2
+
+
+def test_gang_found_short_after_a_long_run_has_its_grace():
+    yard = Yard(nodes(3))
+    train = half_started(yard)
+    yard.now = 90_000
+    assert yard.wait(GRACE - 1).evicted() == []
+    assert yard.wait(1).evicted() == [train[0].name, train[1].name]

@@ -1,23 +1,28 @@
 import msgspec
 import pytest
 
+from gpuyard.engine.queues import QueueTree
+from gpuyard.kube.jobs import JobObject
 from gpuyard.kube.keys import Source
 from gpuyard.kube.label_selector import parse_selector
 from gpuyard.kube.objects import Metadata, PodObject
 from gpuyard.kube.translate import to_pod
 from gpuyard.model.pods import Gang, Phase
+from gpuyard.model.queues import Queue
 from gpuyard.model.reasons import Invalid, Unsupported
 from gpuyard.sandbox.manifests import container, pod
 
 SIZE = "gpuyard.io/gang-size"
 
 
-def translated(manifest, owners=(), **status):
+def translated(manifest, owners=(), queues=(), **status):
     if owners:
-        kind, nearest = owners[0]
+        kind, nearest, _ = owners[0]
         reference = {"apiVersion": "v1", "kind": kind, "name": nearest.name, "uid": nearest.uid}
         manifest["metadata"]["ownerReferences"] = [reference]
-    return to_pod(msgspec.convert(manifest | {"status": status}, PodObject), owners)
+    return to_pod(
+        msgspec.convert(manifest | {"status": status}, PodObject), owners, QueueTree(queues)
+    )
 
 
 def owner(kind, **stated):
@@ -120,3 +125,64 @@ def test_node_selector_reads_as_kubectl_reads_it(text, matches):
 def test_malformed_node_selector_is_refused(text):
     with pytest.raises(ValueError, match="is not a selector"):
         parse_selector(text)
+
+
+@pytest.mark.parametrize(("finished", "phase"), [("10", Phase.FAILED), ("01", Phase.SUCCEEDED)])
+def test_clean_exit_is_a_finish_only_if_it_came_before_the_deletion(finished, phase):
+    deleted = pod("p", nodeName="n")
+    deleted["metadata"] |= {
+        "deletionTimestamp": "2025-01-01T00:00:35Z",
+        "deletionGracePeriodSeconds": 30,
+    }
+    state = {"terminated": {"finishedAt": f"2025-01-01T00:00:{finished}Z"}}
+    statuses = [{"name": "main", "state": state}]
+    assert translated(deleted, phase="Succeeded", containerStatuses=statuses).phase is phase
+
+
+def on_disruption(action):
+    return {"rules": [{"action": action, "onPodConditions": [{"type": "DisruptionTarget"}]}]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "retries"),
+    [
+        ({}, 4),
+        ({"backoffLimit": 2}, 0),
+        ({"backoffLimit": 2**31 - 1, "backoffLimitPerIndex": 0}, 0),
+        ({"podFailurePolicy": on_disruption("Ignore")}, None),
+        ({"podFailurePolicy": on_disruption("Count")}, 4),
+        ({"podFailurePolicy": on_disruption("FailJob")}, 0),
+    ],
+)
+def test_evictions_that_a_job_survives(spec, retries):
+    job = msgspec.convert({"metadata": {}, "spec": spec, "status": {"failed": 2}}, JobObject)
+    assert translated(pod("p"), [owner("Job")._replace(job=job)]).terms.retries == retries
+
+
+def in_namespace(manifest, *queues):
+    manifest["metadata"]["namespace"] = "vision-dev"
+    return translated(manifest, queues=queues)
+
+
+def test_queues_defaults_come_after_the_pods_own_keys_and_before_its_parents():
+    lab = Queue(name="lab", pod_defaults={"preemptible": "true", "checkpoint-interval": "1h"})
+    defaults = {"preemptible": "false", "expected-runtime": "1m"}
+    team = Queue(name="team", parent="lab", namespaces=("vision-*",), pod_defaults=defaults)
+    terms = in_namespace(pod("p", keys={"expected-runtime": "2m"}), lab, team).terms
+    assert (terms.protected, terms.checkpoint_interval, terms.expected_runtime) == (True, 3600, 120)
+
+
+def test_queue_that_names_the_namespace_goes_before_patterns_and_two_alike_need_a_choice():
+    wide, wider = (
+        Queue(name="wide", namespaces=("vision*",)),
+        Queue(name="wider", namespaces=("*",)),
+    )
+    named = Queue(name="named", namespaces=("vision-dev",))
+    assert in_namespace(pod("p"), wide, wider, named).queue == "named"
+    assert "to one of: wide, wider" in str(in_namespace(pod("p"), wide, wider).obstacle)
+
+
+def test_neither_a_namespaces_name_nor_a_running_pods_key_leads_into_anothers_queue():
+    theirs = Queue(name="vision-dev", namespaces=("elsewhere",))
+    running = pod("p", keys={"queue": "vision-dev"}, nodeName="n")
+    assert in_namespace(running, theirs).account == "namespace/vision-dev"

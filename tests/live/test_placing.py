@@ -5,7 +5,7 @@ from gpuyard.model.resources import GPU
 from gpuyard.model.selectors import HOSTNAME
 from gpuyard.sandbox.kubelet import STOP_AFTER
 from gpuyard.sandbox.machines import SimulatedNode
-from gpuyard.sandbox.manifests import container, job, pod
+from gpuyard.sandbox.manifests import container, deployment, job, pod
 from tests.support.live import eventually, gang, nodes
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -168,3 +168,31 @@ async def test_node_selector_keeps_us_off_other_nodes(live):
 
 async def _phase(live, name):
     return (await live.pods(name))[0].status.phase
+
+
+async def test_deployment_stays_one_gang_through_a_rolling_update(live):
+    await live.start(*nodes(1))
+    served = deployment(pod("model"), replicas=4)
+    served["metadata"]["annotations"] = {"gpuyard.io/gang-size": "4"}
+    await live.create(served)
+    await live.until_running("model", 4)
+    await live.sandbox.kubectl("set", "image", "-n", live.namespace, "deployment/model", "main=new")
+    await live.sandbox.kubectl(
+        "rollout", "status", "-n", live.namespace, "deployment/model", "--timeout=30s"
+    )
+    await live.until_running("model", 4)
+
+
+async def test_second_wave_of_a_job_starts_whole_too(live):
+    await live.start(*nodes(1, gpus=2))
+    await live.create(job(pod("waves", keys={"gang-size": "2"}), pods=2, completions=4))
+    await live.until_running("waves", 2)
+    await live.sandbox.kubectl("cordon", "n0")
+    for each in await live.pods():
+        await live.api.patch(f"{each.path}/status", {"status": {"phase": "Succeeded"}})
+    await live.set_allocatable("n0", {GPU: "1"})
+    await live.sandbox.kubectl("uncordon", "n0")
+    await live.until_waiting(
+        "waves", saying="needs 2 pods placed together, and there is room for 1"
+    )
+    assert await live.bound() == 0

@@ -1,5 +1,7 @@
 """What a waiting pod is told, and that bad input stays with its own object."""
 
+import json
+
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import container, pod
 from tests.support.live import eventually, gang, nodes
@@ -79,3 +81,28 @@ async def test_owner_that_is_gone_or_nonsense_leaves_the_pod_to_stand_alone(live
         orphan["metadata"]["ownerReferences"] = [owner]
         await live.create(orphan)
     await live.until_bound("orphan", 2)
+
+
+async def test_owner_that_is_served_in_two_versions_can_be_deleted(live):
+    schema = {"served": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
+    versions = [{"name": name, "storage": name == "v1", **schema} for name in ("v1", "v1beta1")]
+    names = {"kind": "Trainer", "plural": "trainers"}
+    spec = {"group": "example.org", "scope": "Namespaced", "names": names, "versions": versions}
+    definition = {"metadata": {"name": "trainers.example.org"}, "spec": spec}
+    await live.api.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+    await live.sandbox.kubectl("wait", "--for=condition=Established", "crd/trainers.example.org")
+    path = f"/apis/example.org/v1/namespaces/{live.namespace}/trainers"
+    trainer = {"apiVersion": "example.org/v1", "kind": "Trainer"}
+    made = json.loads(await live.api.post(path, trainer | {"metadata": {"name": "t"}}))
+    await live.start(*nodes(1))
+    for version in "v1", "v1beta1":
+        owned, owner = (
+            pod(version),
+            {"name": "t", "uid": made["metadata"]["uid"], "kind": "Trainer"},
+        )
+        owned["metadata"]["ownerReferences"] = [owner | {"apiVersion": f"example.org/{version}"}]
+        await live.create(owned)
+    await live.until_running("v1", 2)
+    await live.api.delete(f"{path}/t")
+    await live.create(pod("after"))
+    await live.until_running("after")

@@ -119,3 +119,28 @@ async def test_drivers_limit_of_attached_volumes_holds(live, storage):
     await live.until_bound("first")
     await live.create(using("y", "second"))
     await live.until_waiting("second", saying=f"1 at their limit of {DRIVER} volumes")
+
+
+async def test_elastic_pod_does_not_start_while_its_gangs_minimum_waits_for_a_volume(live, storage):
+    await storage.add_class()
+    await storage.add_claim("data")
+    keys = {"gang": "train", "gang-size": "2"}
+    await live.create(using("data", "train-0", keys=keys), pod("train-1", keys=keys))
+    await live.until_waiting("train", "VolumeNotReady")
+    await live.create(pod("train-2", keys=keys), pod("later"))
+    await live.until_bound("later")
+    assert await live.bound("train") == 0
+
+    await storage.provision("data", "a")
+    await live.until_bound("train", 3)
+
+
+async def test_pod_is_not_bound_to_a_node_that_filled_while_its_volume_was_made(live, storage):
+    await storage.add_class()
+    await storage.add_claim("data")
+    await live.create(using("data", "reader", gpus=8))
+    await eventually(lambda: storage.selected_node("data"), "in-a")
+    await live.create(pod("squatter", schedulerName="other", nodeName="in-a"))
+    await live.until_running("squatter")
+    await storage.provision("data", "a")
+    await live.until_waiting("reader", saying="1 out of reach of a volume")

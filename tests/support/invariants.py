@@ -4,7 +4,7 @@ from collections import Counter
 
 from gpuyard.engine.explain import waits
 from gpuyard.model.actions import Start
-from gpuyard.model.nodes import CORDON, Effect
+from gpuyard.model.nodes import CORDON, GPU_MODEL, Effect
 from gpuyard.model.pods import Phase
 from gpuyard.model.resources import CARD, GPU
 
@@ -19,11 +19,13 @@ def check_plan(cluster, before, decided):
                 assert refusal(pod, nodes[pod.seat.node], nodes, placed) is None
                 placed.append(pod)
             _check_whole(cluster, action.pods[0])
+            _check_limits(cluster, action.pods, nodes, placed)
         else:
+            _check_eviction(cluster, before, action)
             leaving = {pod.uid for pod in action.pods}
             placed = [cluster.pods[pod.uid] if pod.uid in leaving else pod for pod in placed]
     waiting = {uid for uid, pod in cluster.pods.items() if pod.managed and pod.is_waiting}
-    assert waits(cluster, 0.0).keys() == waiting
+    assert waits(cluster, cluster.now).keys() == waiting
 
 
 def _check_whole(cluster, member):
@@ -32,6 +34,39 @@ def _check_whole(cluster, member):
         running = sum(pod.is_running for pod in same)
         finished = cluster.workloads.of_pod[member.uid]._succeeded
         assert running + len(finished) >= member.gang.size
+
+
+def _check_limits(cluster, started, nodes, placed):
+    tree = cluster.room.accounts.tree
+
+    def amounts(pods):
+        total = Counter()
+        for pod in pods:
+            request, node = pod.shape.request, nodes.get(pod.seat.node)
+            model = node.label(GPU_MODEL) if node else None
+            total.update({"gpu": request.milli_gpu, f"gpu/{model}": request.milli_gpu})
+            total.update(cpu=request.cpu, memory=request.memory)
+        return total
+
+    for queue in tree.lineage(started[0].queue):
+        held = amounts(pod for pod in placed if queue in tree.lineage(pod.queue))
+        asked = amounts(started)
+        assert all(held[key] <= limit for key, limit in queue.limit.items() if asked[key])
+
+
+def _check_eviction(cluster, before, eviction):
+    for pod in eviction.pods:
+        assert pod.managed and before[pod.uid].is_running
+        assert (
+            not pod.terms.protected
+            or eviction.code == "GangRolledBack"
+            or (cluster.workloads.of_pod[pod.uid].was_denied_protection)
+        )
+    if not cluster.room.accounts.tree:
+        assert eviction.code in ("Preempted", "YieldedToServing", "GangRolledBack")
+    if eviction.claimant:
+        claimant = cluster.workloads.by_key[eviction.claimant]
+        assert eviction.claimant in cluster.holds or claimant.running
 
 
 def refusal(pod, node, nodes, placed):

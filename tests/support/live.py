@@ -7,8 +7,10 @@ from contextlib import suppress
 import pytest
 
 from gpuyard.kube.api import ApiError
+from gpuyard.kube.gpu_queue import QUEUES
+from gpuyard.kube.ledger import LEDGERS
 from gpuyard.sandbox.machines import SimulatedNode
-from gpuyard.sandbox.manifests import pod
+from gpuyard.sandbox.manifests import pod, queue
 
 PATIENCE = 30
 
@@ -39,7 +41,7 @@ class Live:
     def __init__(self, sandbox, namespace):
         self.sandbox, self.api, self.namespace = sandbox, sandbox.api, namespace
         self.path = f"/api/v1/namespaces/{namespace}"
-        self.controllers = []
+        self.controllers, self._others = [], []
 
     async def start(self, *machines, flags=(), kubeconfig=None):
         await self.sandbox.add_nodes(*machines)
@@ -57,6 +59,28 @@ class Live:
     async def delete(self, *names):
         for name in names:
             await self.api.delete(f"{self.path}/pods/{name}")
+
+    async def other_namespace(self, suffix):
+        other = Live(self.sandbox, f"{self.namespace}-{suffix}")
+        await self.sandbox.add_namespace(other.namespace)
+        self._others.append(other)
+        return other
+
+    async def add_queue(self, name, **spec):
+        """One that lists this namespace."""
+        await self.api.post(QUEUES, queue(name, **{"namespaces": [self.namespace]} | spec))
+
+    async def queue_status(self, name):
+        return (await self.get(f"{QUEUES}/{name}")).get("status", {})
+
+    async def running(self, prefix=""):
+        pods = await self.pods(prefix)
+        return sum(
+            it.status.phase == "Running" and not it.metadata.deletion_timestamp for it in pods
+        )
+
+    async def until_running(self, prefix, count=1):
+        await eventually(lambda: self.running(prefix), count)
 
     async def set_allocatable(self, node, amounts):
         await self.api.patch(f"/api/v1/nodes/{node}/status", {"status": {"allocatable": amounts}})
@@ -110,6 +134,8 @@ class Live:
     async def clean_up(self):
         for controller in self.controllers:
             controller.kill()
+        for other in self._others:
+            await other.clean_up()
         scope, at_once = f"namespaces/{self.namespace}", {"gracePeriodSeconds": 0}
         orphaning = {"propagationPolicy": "Background"}
         await self.api.delete(f"/apis/batch/v1/{scope}/jobs", orphaning)
@@ -121,6 +147,6 @@ class Live:
             return not await self.pods()
 
         await eventually(is_empty)
-        for path in "/api/v1/nodes", "/apis/storage.k8s.io/v1/csinodes":
+        for path in "/api/v1/nodes", "/apis/storage.k8s.io/v1/csinodes", QUEUES, LEDGERS:
             with suppress(ApiError):
                 await self.api.delete(path)

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.explain import waits
 from gpuyard.engine.plan import plan
+from gpuyard.engine.standings import standings
 from gpuyard.model.actions import Evict
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Gang, Phase, Pod, Seat, Shape
+from gpuyard.model.queues import GPUS, Queue, Settings, Terms
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, PODS, Request
 from gpuyard.model.rules import Peers, PodTerm, Rules, Spread
 from gpuyard.model.selectors import HOSTNAME, Selector
@@ -32,7 +34,10 @@ def pod(gpus=1, cpu=0, memory=0, other=None, rules=None, name=None, on=None, **f
     whole, fraction = divmod(round(gpus * CARD), CARD)
     amounts = {GPU: whole, CPU: round(cpu * 1000), MEMORY: memory * GI} | (other or {})
     uid = f"u{next(_serial)}"
-    fields = {"namespace": "team", "created": 0.0} | fields
+    terms = Terms(**{key: fields.pop(key) for key in Terms.__struct_fields__ if key in fields})
+    fields = {"namespace": "team", "created": 0.0, "terms": terms} | fields
+    if "queue" in fields:
+        fields = {"owner": f"owner-{uid}", "index": "0"} | fields
     if on:
         fields |= {"seat": Seat(on), "started": fields.get("started", 0.0)}
     shape = Shape(Request.of(amounts, fraction), rules or Rules())
@@ -53,6 +58,16 @@ def gang(pods, size=None, name=None, **fields):
     return as_gang([pod(**fields) for _ in range(pods)], size, name)
 
 
+def queue(name, gpus=None, limit=None, **fields):
+    """`gpus` is its guarantee, as a number or by quota key."""
+
+    def quota(given):
+        amounts = {GPUS: given} if isinstance(given, int | float) else given or {}
+        return {key: round(amount * 1000) for key, amount in amounts.items()}
+
+    return Queue(name=name, guarantee=quota(gpus), limit=quota(limit), **fields)
+
+
 def peers(namespace="team", **labels):
     return Peers(Selector.of(labels), frozenset([namespace]))
 
@@ -70,10 +85,12 @@ def _listed(some):
 
 
 class Yard:
-    def __init__(self, *machines):
-        self.cluster = Cluster()
+    def __init__(self, *machines, queues=(), **settings):
+        self.cluster = Cluster(Settings(**settings))
+        self.cluster.set_queues(queues)
+        self.successors = {}
         self.now = 0.0
-        self.evictions = []
+        self.evictions, self.starters = [], []
         self.wake_at = None
         for some in machines:
             self.add(some)
@@ -98,8 +115,38 @@ class Yard:
         self.change(some, phase=Phase.FAILED, ended=self.now)
 
     def delete(self, some):
-        for each in _listed(some):
+        for each in self.current(some):
             self.cluster.remove_pod(each.uid, self.now)
+
+    def stop_victims(self):
+        """Evicted pods stop, and their owners make new ones, until no more are evicted."""
+        evicted = {victim.uid for each in self.settle().evictions for victim in each.pods}
+        stopping = [self.cluster.pods[uid] for uid in sorted(evicted) if uid in self.cluster.pods]
+        for old in stopping:
+            self.cluster.remove_pod(old.uid, self.now)
+            fresh = {"phase": Phase.ACTIVE, "seat": None, "started": None, "leaves_by": None}
+            self.successors[old.uid] = self.submit(replace(old, uid=f"u{next(_serial)}", **fresh))
+        return self.stop_victims() if stopping else self
+
+    def run(self, seconds):
+        """Like `wait`, with victims that stop at once."""
+        until = self.now + seconds
+        while self.stop_victims().wake_at is not None and self.wake_at < until:
+            self.now = self.wake_at
+        self.now = until
+        return self.stop_victims()
+
+    def started(self, some):
+        self.submit(some)
+        assert self.settle().bound(some) == len(_listed(some))
+        return some
+
+    def standing(self, name):
+        return standings(self.cluster)[name]
+
+    def told(self, some):
+        wait = waits(self.cluster, self.now)[self.current(some)[0].uid]
+        return wait.describe(lambda moment: f"{moment:.0f} s")
 
     def wait(self, seconds):
         """Lets time pass, planning whenever the engine asked to be woken."""
@@ -114,6 +161,9 @@ class Yard:
         decided = plan(self.cluster, self.now)
         invariants.check_plan(self.cluster, before, decided)
         self.evictions += [each for each in decided.actions if isinstance(each, Evict)]
+        of_pod = self.cluster.workloads.of_pod
+        starts = (each for each in decided.actions if not isinstance(each, Evict))
+        self.starters += [(of_pod[it.uid].key, it.node) for each in starts for it in each.pods]
         self.wake_at = decided.wake_at
         assert self.wake_at is None or self.wake_at > self.now
         for _ in range(5):
@@ -121,7 +171,13 @@ class Yard:
         return self
 
     def current(self, some):
-        return [self.cluster.pods[each.uid] for each in _listed(some)]
+        """Each pod as it is now, or else the one that has taken its place."""
+
+        def latest(each):
+            successor = self.successors.get(each.uid)
+            return latest(successor) if successor else self.cluster.pods[each.uid]
+
+        return [latest(each) for each in _listed(some)]
 
     def bound(self, some):
         return sum(each.is_running for each in self.current(some))
@@ -130,7 +186,7 @@ class Yard:
         return sorted(each.seat.node for each in self.current(some) if each.seat)
 
     def why(self, some):
-        return waits(self.cluster, self.now)[_listed(some)[0].uid]
+        return waits(self.cluster, self.now)[self.current(some)[0].uid].reason
 
     def evicted(self):
         return [victim.name for eviction in self.evictions for victim in eviction.pods]

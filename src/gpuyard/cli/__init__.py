@@ -15,10 +15,11 @@ from gpuyard.cli.demo import demo
 from gpuyard.cli.replay import replay
 from gpuyard.cli.run import run
 from gpuyard.cli.sandbox import sandbox
+from gpuyard.cli.status import status
 from gpuyard.errors import GpuyardError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in demo, sandbox, run, crds, replay:
+for command in demo, sandbox, run, crds, status, replay:
     app.command()(command)
 
 

@@ -1,8 +1,8 @@
 """`gpuyard crds`"""
 
-from importlib.resources import files
+from gpuyard.kube.crds import definitions
 
 
 def crds() -> None:
     """Print the custom resource definitions, for `kubectl apply -f -`."""
-    print(files("gpuyard.kube").joinpath("crds.yaml").read_text("utf-8"), end="")
+    print(definitions(), end="")

@@ -5,8 +5,42 @@ from typing import Annotated
 
 import typer
 
+from gpuyard.errors import InputError
+from gpuyard.kube.label_selector import parse_selector
+from gpuyard.model.queues import Settings
+from gpuyard.model.selectors import Selector
+from gpuyard.model.units import parse_duration
+
 Kubeconfig = Annotated[
     Path | None,
     typer.Option(help="Default: $KUBECONFIG, ~/.kube/config, or the pod's own account."),
 ]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig's context to use.")]
+NodeSelector = Annotated[
+    str, typer.Option(metavar="S", help="Only the nodes with these labels, as in pool=gpu.")
+]
+UsageHalfLife = Annotated[
+    str, typer.Option(metavar="TIME", help="How soon a queue's past borrowing is half forgotten.")
+]
+DEFAULT_HALF_LIFE = f"{Settings().usage_half_life / 3600:g}h"
+
+
+def selector_from(text: str) -> Selector:
+    try:
+        return parse_selector(text)
+    except ValueError as error:
+        raise InputError(f"--node-selector: {error}") from None
+
+
+def settings_from(usage_half_life: str, override_budgets_after: str | None = None) -> Settings:
+    if not (half_life := _seconds("--usage-half-life", usage_half_life)):
+        raise InputError("--usage-half-life: it must be above zero")
+    patience = _seconds("--override-budgets-after", override_budgets_after)
+    return Settings(usage_half_life=half_life, override_budgets_after=patience)
+
+
+def _seconds(flag: str, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None

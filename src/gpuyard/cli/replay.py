@@ -17,8 +17,12 @@ def replay(
     *,
     nodes: Annotated[Path | None, typer.Option(help="The nodes, as CSV.")] = None,
     jobs: Annotated[Path | None, typer.Option(help="The jobs, as CSV.")] = None,
+    manifests: Annotated[
+        list[Path] | None,
+        typer.Option("--filename", "-f", metavar="MANIFESTS", help="GpuQueues, as for kubectl."),
+    ] = None,
     policy: Annotated[
-        str, typer.Option(metavar="A,B", help="The policies to compare: gpuyard, fifo.")
+        str, typer.Option(metavar="A,B", help="The policies to compare: gpuyard, fifo, static.")
     ] = "gpuyard",
     drop_unplaced: Annotated[
         bool, typer.Option("--drop-unplaced", help="Drop a job that does not fit on arrival.")
@@ -42,10 +46,10 @@ def replay(
     from gpuyard.replay.summary import summarise
 
     policies = _policies(policy)
-    if not (scenario_file or nodes or jobs):
+    if not (scenario_file or nodes or jobs or manifests):
         scenario_file = write_example(out / "example")
         errors.print(f"No input was given, so this is the example in {scenario_file}.")
-    scenario = load_scenario(scenario_file, nodes, jobs)
+    scenario = load_scenario(scenario_file, nodes, jobs, manifests or ())
     with writing_to(out), tempfile.TemporaryFile(dir=out):
         pass  # Better to learn now than after the replay that its results have nowhere to go.
 

@@ -2,17 +2,18 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.amounts import pod_amounts
-from gpuyard.kube.objects import PodObject
+from gpuyard.kube.objects import Fields, PodObject
 from gpuyard.model.resources import GPU
 from gpuyard.sandbox.cluster import Sandbox, open_sandbox
 from gpuyard.sandbox.machines import gpu_nodes
-from gpuyard.sandbox.manifests import job, pod
+from gpuyard.sandbox.manifests import deployment, job, pod, queue
 from gpuyard.sandbox.programs import Programs
 
 T = TypeVar("T")
@@ -26,66 +27,116 @@ async def tell(narrator: Narrator, programs: Programs) -> None:
     async with open_sandbox(programs) as sandbox:
         await sandbox.add_nodes(*gpu_nodes(NODES, GPUS))
         await sandbox.start_controller()
-        await _gang_scene(narrator, _Stage(sandbox, narrator))
+        for scene in _gang_scene, _teams_scene:
+            await scene(narrator, _Stage(sandbox, narrator))
     narrator.say("To try it with your own kubectl: gpuyard sandbox")
 
 
 async def _gang_scene(narrator: Narrator, stage: "_Stage") -> None:
     sandbox = stage.sandbox
-    narrator.scene("A gang starts whole, or not at all")
-    narrator.say("A notebook takes one GPU.")
+    narrator.scene(script.GANGS)
+    narrator.say(script.NOTEBOOK)
     await sandbox.create(job(pod("notebook", gpus=1)))
     await stage.show(notebook=1)
 
-    narrator.say(
-        "Then comes train: a gang of 4 pods with 8 GPUs each. Three would fit. None starts."
-    )
+    narrator.say(script.GANG_WAITS)
     await sandbox.create(job(pod("train", gpus=8, keys={"gang-size": "4"}), pods=4))
     narrator.quote("train", await stage.message("train", "Unschedulable"))
 
-    narrator.say("It holds nothing while it waits, so a sweep can use the room.")
+    narrator.say(script.SWEEP)
     await sandbox.create(job(pod("sweep", gpus=2), pods=5))
     await stage.show(notebook=1, sweep=5)
 
     narrator.say("The notebook and the sweep are stopped, and all 4 pods of train start together.")
     await sandbox.kubectl("delete", "job", "notebook", "sweep")
     await stage.show(train=4)
+    await sandbox.kubectl("delete", "job", "train")
+
+
+async def _teams_scene(narrator: Narrator, stage: "_Stage") -> None:
+    sandbox = stage.sandbox
+    narrator.scene(script.TEAMS)
+    await asyncio.gather(*map(sandbox.add_namespace, script.GUARANTEES))
+    queues = (
+        queue(it, namespaces=[it], guarantee={"gpu": n}) for it, n in script.GUARANTEES.items()
+    )
+    await sandbox.create(*queues)
+
+    narrator.say(script.BORROWING)
+    await sandbox.create(job(pod("pretrain", 8, {"preemptible": "false"})), namespace="speech")
+    await stage.show(pretrain=1, quietly=True)
+    sweep = pod("sweep", gpus=2, keys={"checkpoint-interval": "10m"})
+    await sandbox.create(deployment(sweep, replicas=12), namespace="vision")
+    await stage.show(pretrain=1, sweep=12)
+
+    narrator.say(script.OWNER_RETURNS)
+    await sandbox.create(job(pod("finetune", gpus=8)), namespace="nlp")
+    await stage.show(pretrain=1, sweep=8, finetune=1)
+    narrator.quote("sweep", await stage.event("vision", "Reclaimed"))
+
+    narrator.say(script.INFERENCE)
+    await sandbox.create(deployment(pod("chat", 2, {"serving": "true"}), 2), namespace="nlp")
+    await stage.show(pretrain=1, sweep=6, finetune=1, chat=2)
+    narrator.quote("sweep", await stage.event("vision", "YieldedToServing"))
+    narrator.say(script.PROTECTED)
 
 
 class _Stage:
     def __init__(self, sandbox: Sandbox, narrator: Narrator) -> None:
         self.sandbox, self._narrator = sandbox, narrator
 
-    async def show(self, **running: int) -> None:
-        """Wait until just these Jobs run, with this many pods each."""
+    async def show(self, *, quietly: bool = False, **running: int) -> None:
+        """Wait until just these workloads run, with this many pods each."""
 
-        def holdings(pods: list[PodObject]) -> list[Holding] | None:
+        async def holdings() -> list[Holding] | None:
             held = [
                 Holding(each.spec.node_name, _job_of(each), pod_amounts(each, [])[GPU])
-                for each in pods
+                for each in await self.sandbox.all_pods()
                 if each.status.phase == "Running"
             ]
             return held if Counter(each.job for each in held) == Counter(running) else None
 
-        self._narrator.show(await self._until(holdings, f"these pods to run: {running}"))
-        await asyncio.sleep(_TIME_TO_READ)
+        held = await _until(holdings, f"these pods to run: {running}")
+        if not quietly:
+            self._narrator.show(held)
+            await asyncio.sleep(_TIME_TO_READ)
 
     async def message(self, name: str, reason: str) -> str:
-        def said(pods: list[PodObject]) -> str | None:
+        async def said() -> str | None:
+            pods = await self.sandbox.all_pods()
             shown = (each.condition("PodScheduled") for each in pods if _job_of(each) == name)
             return next((each.message for each in shown if each and each.reason == reason), None)
 
-        return await self._until(said, f"{name} to be {reason}")
+        return await _until(said, f"{name} to be {reason}")
 
-    async def _until(self, found: Callable[[list[PodObject]], T | None], what: str) -> T:
-        try:
-            async with asyncio.timeout(_PATIENCE):
-                while (result := found(await self.sandbox.all_pods())) is None:  # noqa: ASYNC110
-                    await asyncio.sleep(0.1)
-        except TimeoutError:
-            raise GpuyardError(f"the demo waited in vain for {what}") from None
-        return result
+    async def event(self, namespace: str, reason: str) -> str:
+        async def said() -> str | None:
+            path = f"/api/v1/namespaces/{namespace}/events"
+            events = await self.sandbox.api.get(
+                path, _Events, {"fieldSelector": f"reason={reason}"}
+            )
+            return events.items[0].message if events.items else None
+
+        return await _until(said, f"an Event that says {reason}")
+
+
+class _Event(Fields):
+    message: str
+
+
+class _Events(Fields):
+    items: list[_Event]
+
+
+async def _until(found: Callable[[], Awaitable[T | None]], what: str) -> T:
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            while (result := await found()) is None:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+    except TimeoutError:
+        raise GpuyardError(f"the demo waited in vain for {what}") from None
+    return result
 
 
 def _job_of(pod: PodObject) -> str:
-    return pod.metadata.labels["batch.kubernetes.io/job-name"]
+    return pod.metadata.name.partition("-")[0]

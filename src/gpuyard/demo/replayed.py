@@ -1,6 +1,10 @@
 """The story in virtual time, for a machine that cannot run the sandbox."""
 
+from msgspec.structs import replace
+
+from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
+from gpuyard.model.queues import Queue
 from gpuyard.model.resources import CARD
 from gpuyard.model.units import format_duration
 from gpuyard.replay.history import History
@@ -12,6 +16,7 @@ _NODES = [machine(f"gpu-{number + 1}", GPUS) for number in range(NODES)]
 
 def tell(narrator: Narrator) -> None:
     _gang_scene(narrator)
+    _teams_scene(narrator)
     narrator.say("To replay a longer history: gpuyard replay --policy gpuyard,fifo --out report")
 
 
@@ -24,16 +29,14 @@ def _gang_scene(narrator: Narrator) -> None:
         return replay(Scenario(nodes=_NODES, jobs=[notebook, *others]), "gpuyard")
 
     history = with_notebook(600, train, sweep)
-    narrator.scene("A gang starts whole, or not at all")
-    narrator.say("A notebook takes one GPU.")
+    narrator.scene(script.GANGS)
+    narrator.say(script.NOTEBOOK)
     narrator.show(_holdings(history, 0))
 
-    narrator.say(
-        "Then comes train: a gang of 4 pods with 8 GPUs each. Three would fit. None starts."
-    )
+    narrator.say(script.GANG_WAITS)
     narrator.quote("train", with_notebook(None, train).stories[1].why_waiting or "")
 
-    narrator.say("It holds nothing while it waits, so a sweep can use the room.")
+    narrator.say(script.SWEEP)
     narrator.show(_holdings(history, sweep.submit))
 
     start = history.stories[1].runs[0].start
@@ -41,9 +44,33 @@ def _gang_scene(narrator: Narrator) -> None:
     narrator.show(_holdings(history, start))
 
 
+def _teams_scene(narrator: Narrator) -> None:
+    def job(name: str, queue: str, submit: float, gpus: int) -> Job:
+        return Job(
+            name=name, queue=queue, submit=submit, duration=None, shape=shape_of(gpus * CARD)
+        )
+
+    jobs = [
+        replace(job("pretrain", "speech", 0, 8), preemptible=False),
+        *(job(f"sweep-{number}", "vision", 1, 2) for number in range(12)),
+        job("finetune", "nlp", 60, 8),
+        *(job(f"chat-{number}", "nlp-live", 120, 2) for number in range(2)),
+    ]
+    queues = [
+        Queue(name=name, guarantee={"gpu": n * CARD}) for name, n in script.GUARANTEES.items()
+    ]
+    queues.append(Queue(name="nlp-live", pod_defaults={"serving": "true"}))
+    history = replay(Scenario(nodes=_NODES, jobs=jobs, queues=queues), "gpuyard")
+    narrator.scene(script.TEAMS)
+    for line, moment in (script.BORROWING, 1), (script.OWNER_RETURNS, 60), (script.INFERENCE, 120):
+        narrator.say(line)
+        narrator.show(_holdings(history, moment))
+    narrator.say(script.PROTECTED)
+
+
 def _holdings(history: History, now: float) -> list[Holding]:
     return [
-        Holding(node, story.job.name, len(devices))
+        Holding(node, story.job.name.partition("-")[0], len(devices))
         for story in history.stories
         for run in story.runs
         if run.start <= now and (run.end is None or now < run.end)

@@ -16,7 +16,13 @@ _COUNTS_KEPT = 32
 # kube-scheduler's pull toward a pod that requires to be near the one being placed.
 _REQUIRED_AFFINITY_WEIGHT = 1
 
-Query = tuple[tuple[Peers, ...], bool]
+Phases = frozenset[Phase]
+Query = tuple[tuple[Peers, ...], Phases]
+
+STAYING = frozenset([Phase.ACTIVE])
+PRESENT = frozenset([Phase.ACTIVE, Phase.TERMINATING])
+# Room that is kept for a pod keeps others away from it, but cannot draw them.
+PRESENT_OR_COMING = frozenset(Phase)
 
 
 class Census:
@@ -82,9 +88,9 @@ class Census:
                 return False
         return peers.selector.matches(pod.labels)
 
-    def count(self, *groups: Peers, terminating: bool = True) -> Ints:
+    def count(self, *groups: Peers, phases: Phases = PRESENT) -> Ints:
         """How many pods on each node belong to all of these groups."""
-        query = groups, terminating
+        query = groups, phases
         counts = self._counts.pop(query, None)
         if counts is None:
             counts = {}
@@ -117,10 +123,8 @@ class Census:
         return counts
 
     def _answers(self, query: Query, pod: Pod) -> bool:
-        groups, terminating = query
-        if pod.phase is Phase.TERMINATING and not terminating:
-            return False
-        return all(self.includes(peers, pod) for peers in groups)
+        groups, phases = query
+        return pod.phase in phases and all(self.includes(peers, pod) for peers in groups)
 
     def _candidates(self, peers: Peers) -> Iterable[tuple[Pod, int]]:
         for requirement in peers.selector.requirements:

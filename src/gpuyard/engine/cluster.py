@@ -1,95 +1,155 @@
 """All that the engine knows, kept up to date one change at a time."""
 
+import math
 from collections.abc import Hashable, Iterable
 
+from gpuyard.engine.budgets import Budgets
+from gpuyard.engine.holds import Hold, Reservation
 from gpuyard.engine.lines import Line, Lines
+from gpuyard.engine.queues import QueueTree
 from gpuyard.engine.room import Room
+from gpuyard.engine.tenancies import Tenancies
 from gpuyard.engine.workloads import Workload, Workloads
 from gpuyard.model.nodes import Node
-from gpuyard.model.pods import Pod
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.queues import Budget, Queue, Settings
 from gpuyard.model.selectors import Labels
 from gpuyard.model.volumes import Claim
 
 
 class Cluster:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
         self.room = Room()
         self.pods: dict[str, Pod] = {}
         self.workloads = Workloads()
         self.lines = Lines(self.room.census)
+        self.tenancies = Tenancies()
+        self.budgets = Budgets()
+        self.holds: dict[str, Hold] = {}
+        self.reservations: dict[str, Reservation] = {}
         self.waiting: dict[str, Workload] = {}
         self.short: dict[str, Workload] = {}
         """The gangs that run with pods missing."""
-        self._reliefs = 0
+        self.unprotected: dict[str, Workload] = {}
+        """Running work that asks for protection and has not been granted it."""
+        self.now = 0.0
+        self.has_planned = False
+        self.reliefs = 0
+        """It counts the changes that could help whatever waits."""
         self._arrivals = 0
 
     def put_node(self, node: Node) -> None:
         if self.room.fleet.node(node.name) != node:
-            self.room.fleet.set_node(node.name, node)
-            self._reliefs += 1
+            self.room.set_node(node.name, node)
+            self.reliefs += 1
 
     def remove_node(self, name: str) -> None:
-        self.room.fleet.set_node(name, None)
-        self._reliefs += 1
+        self.room.set_node(name, None)
+        self.reliefs += 1
 
     def set_namespace(self, name: str, labels: Labels | None) -> None:
         self.room.census.set_namespace(name, labels)
-        self._reliefs += 1
+        self.reliefs += 1
 
     def set_claim(self, name: str, claim: Claim | None) -> None:
         if self.room.storage.claims.get(name) != claim:
             self.room.storage.set_claim(name, claim)
-            self._reliefs += 1
+            self.reliefs += 1
+
+    def set_budget(self, namespace: str, name: str, budget: Budget | None) -> None:
+        self.budgets.set(namespace, name, budget)
+        self.reliefs += 1
+
+    def set_queues(self, queues: Iterable[Queue]) -> None:
+        self.room.set_queues(QueueTree(queues))
+        for workload in self.workloads.by_key.values():
+            workload.review_at = -math.inf
+            self.workloads.touch(workload)
+        for line in self.lines:
+            line.review_at = -math.inf
+        self.reliefs += 1
 
     def put_pod(self, pod: Pod, now: float) -> None:
         old = self.pods.get(pod.uid)
         if old == pod:
             return
+        self.pods[pod.uid], self.now = pod, now
         if old is None and pod.managed:
             self.room.packer.observe(pod.shape)
         if old and old.holds_room:
-            self.room.vacate(old)
-            self._reliefs += _footprint(old) != _footprint(pod)
+            self._vacate(old)
+            self.reliefs += _footprint(old) != _footprint(pod)
         if pod.holds_room:
             self.room.occupy(pod)
-        self._register(pod, now)
-
-    def remove_pod(self, uid: str, now: float) -> None:
-        if (old := self.pods.pop(uid, None)) and old.holds_room:
-            self.room.vacate(old)
-            self._reliefs += 1
-        self.workloads.remove(uid, now)
-
-    def adopt(self, seated: Iterable[Pod], now: float) -> None:
-        """Take note of the pods that a trial has left in the room."""
-        for pod in seated:
-            self._register(pod, now)
-
-    def catch_up(self, now: float) -> list[Line]:
-        """Work out what the changes so far mean for those who wait. Returns the lines joined."""
-        joined = []
-        for workload in self.workloads.refreshed(now):
-            joined += self.lines.refile(workload)
-            _list_if(self.waiting, workload, bool(workload.waiting))
-            _list_if(self.short, workload, workload.short_since is not None)
-        return joined
-
-    def outlook(self, line: Line) -> Hashable:
-        """A value that stays the same for as long as nothing could have helped the line."""
-        return self._reliefs, self._arrivals if line.needs_peers else 0
-
-    def _register(self, pod: Pod, now: float) -> None:
-        self.pods[pod.uid] = pod
-        self._arrivals += pod.holds_room
+            self._arrivals += 1
+            if pod.phase is Phase.TERMINATING:
+                self.tenancies.set_leaving(pod, self.room.fleet.rows[pod.node])
         if self.room.census.learn_keys(pod):
             for workload in self.waiting.values():
                 self.workloads.touch(workload)
         if pod.managed:
             self.workloads.put(pod, now)
 
+    def remove_pod(self, uid: str, now: float) -> None:
+        self.now = now
+        if (old := self.pods.pop(uid, None)) and old.holds_room:
+            self._vacate(old)
+            self.reliefs += 1
+        self.workloads.remove(uid, now)
+
+    def keep_room(self, kept: Hold | Reservation) -> None:
+        workload = kept.workload
+        self.release_room(workload)
+        for pod in kept.stand_ins:
+            self.room.occupy(pod)
+        if isinstance(kept, Hold):
+            self.holds[workload.key] = kept
+        else:
+            self.reservations[workload.key] = kept
+        self.workloads.touch(workload)
+
+    def release_room(self, workload: Workload) -> None:
+        if kept := self.holds.pop(workload.key, None) or self.reservations.pop(workload.key, None):
+            for pod in kept.stand_ins:
+                self.room.vacate(pod)
+            self.workloads.touch(workload)
+            self.reliefs += 1
+
+    def reserved(self) -> list[Pod]:
+        return [pod for each in self.reservations.values() for pod in each.stand_ins]
+
+    def catch_up(self) -> list[Line]:
+        """Work out what the changes so far mean for each workload. Returns the lines joined."""
+        self.room.back_guarantees()
+        joined = []
+        for workload in self.workloads.refreshed(self.now):
+            key = workload.key
+            if key in self.reservations and not 0 < workload.missing <= len(workload.ready):
+                self.release_room(workload)
+            self.lines.withdraw(workload)
+            if workload.waiting and key not in self.holds:
+                joined += self.lines.file(workload, is_reserved=key in self.reservations)
+            if workload.running or workload.key in self.tenancies:
+                account = self.room.accounts.leaf(workload.queue)
+                self.tenancies.set_running(workload, account, self.room.fleet.rows)
+            _list_if(self.waiting, workload, bool(workload.waiting))
+            _list_if(self.short, workload, workload.short_since is not None)
+            wants_protection = bool(workload.running) and workload.terms.protected
+            _list_if(self.unprotected, workload, wants_protection and not workload.is_protected)
+        return joined
+
+    def outlook(self, line: Line) -> Hashable:
+        """A value that stays the same for as long as nothing could have helped the line."""
+        return (self.reliefs, self._arrivals) if line.needs_peers else self.reliefs
+
+    def _vacate(self, pod: Pod) -> None:
+        self.room.vacate(pod)
+        self.tenancies.remove(pod.uid)
+
 
 def _footprint(pod: Pod) -> object:
-    return pod.seat, pod.shape, pod.labels, pod.claims, pod.phase
+    return pod.seat, pod.shape, pod.labels, pod.claims, pod.phase, pod.queue, pod.terms
 
 
 def _list_if(listed: dict[str, Workload], workload: Workload, belongs: bool) -> None:

@@ -3,38 +3,79 @@
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.lines import Demand
+from gpuyard.engine.lines import Demand, Line
 from gpuyard.engine.placement import place_greedily
+from gpuyard.engine.reservations import estimate_start
 from gpuyard.engine.room import Room
+from gpuyard.engine.standings import standings
+from gpuyard.engine.starting import claimants, open_trial, refusal
 from gpuyard.engine.trial import Trial
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.queues import GPUS
 from gpuyard.model.reasons import (
+    Behind,
+    GangDivided,
     GangDoesNotFit,
     GangIncomplete,
     GangRestarting,
     NoRoom,
     Reason,
     Refusal,
+    RoomHeld,
     Shortage,
 )
 from gpuyard.model.resources import CARD, GPU, Request
+from gpuyard.model.waits import Standing, Wait
 
 
-def waits(cluster: Cluster, now: float) -> dict[str, Reason]:
-    """The reason for every pod, by uid, that the latest plan left waiting."""
-    reasons: dict[str, Reason] = {}
+def waits(cluster: Cluster, now: float) -> dict[str, Wait]:
+    """What to tell every pod, by uid, that the latest plan left waiting."""
+    queues = standings(cluster) if cluster.room.accounts.tree else {}
+    found: dict[str, Wait] = {}
     for line in cluster.lines:
-        shared = _refusal(cluster.room, line.head, now)
+        head = _wait_of_head(cluster, line, now, queues.get(line.queue))
+        behind = Wait(head.reason, head.standing, kept_for_others=head.kept_for_others)
         for demand in line.demands:
-            reason = _named_for(demand.workload, shared)
-            reasons.update((pod.uid, reason) for pod in demand.pods)
+            wait = _named_for(demand.workload, head if demand is line.head else behind)
+            found.update((pod.uid, wait) for pod in demand.pods)
+    for hold in cluster.holds.values():
+        stopping = sum(uid in cluster.tenancies.slots for uid in hold.awaited)
+        for pod, stand_in in zip(claimants(hold) or (), hold.stand_ins, strict=False):
+            found[pod.uid] = Wait(RoomHeld(stand_in.node, stopping))
+        if len(hold.workload.ready) >= hold.workload.missing:
+            for pod in hold.workload.ready:
+                found.setdefault(pod.uid, Wait(Behind(f"other pods of {hold.workload.name}")))
     for workload in cluster.waiting.values():
-        reasons.update(_own_reasons(cluster.room, workload, reasons))
-    return reasons
+        own = _own_reasons(cluster.room, workload, found)
+        found.update((uid, Wait(reason)) for uid, reason in own.items())
+    return found
+
+
+def _wait_of_head(cluster: Cluster, line: Line, now: float, standing: Standing | None) -> Wait:
+    demand, workload = line.head, line.head.workload
+    if reason := refusal(cluster, workload, demand.first):
+        return Wait(reason)
+    reservation = cluster.reservations.get(workload.key)
+    with open_trial(cluster, demand, now, reservation.stand_ins if reservation else ()) as trial:
+        kept = _idle_but_kept(cluster, trial) if demand.ask[GPUS] else 0
+        reason = _lack_of_room(trial, demand)
+    estimate = reservation.estimate if reservation else estimate_start(cluster, demand, now)
+    return Wait(reason, standing, bool(reservation), kept, workload.blockage, estimate)
+
+
+def _idle_but_kept(cluster: Cluster, trial: Trial) -> int:
+    free, start = cluster.room.fleet.free_gpu, len(trial)
+    for pod in (*cluster.reserved(), *(p for it in cluster.holds.values() for p in it.stand_ins)):
+        if pod.uid not in trial.lifted:
+            trial.lift(pod)
+    kept = cluster.room.fleet.free_gpu - free
+    trial.undo(start)
+    return kept
 
 
 def no_room(room: Room, pod: Pod) -> NoRoom:
@@ -48,7 +89,10 @@ def no_room(room: Room, pod: Pod) -> NoRoom:
     # Nodes that lack only resources are the nearest misses, so they are told of first.
     refusals[:0] = _shortages(room, pod.shape.request, left)
     clauses = [*pod.shape.rules.nodes, *room.storage.bound_to(pod)]
-    return NoRoom(pod.shape.request, tuple(refusals), any(each.names_nodes for each in clauses))
+    eligible, limits = room.eligible(pod), [passing for _, passing in room.model_limits(pod)]
+    is_capped = eligible.any() and not np.logical_and.reduce([eligible, *limits]).any()
+    pinned = bool(is_capped) or any(each.names_nodes for each in clauses)
+    return NoRoom(pod.shape.request, tuple(refusals), pinned)
 
 
 def _shortages(room: Room, request: Request, left: Mask) -> Iterator[Shortage]:
@@ -63,26 +107,28 @@ def _shortages(room: Room, request: Request, left: Mask) -> Iterator[Shortage]:
         left = left & (free >= amount)
 
 
-def _refusal(room: Room, demand: Demand, now: float) -> Reason:
+def _lack_of_room(trial: Trial, demand: Demand) -> Reason:
     if demand.count == 1:
-        return no_room(room, demand.pods[0])
-    with Trial(room, now) as trial:
-        left_over = place_greedily(trial, demand.pods[: demand.count]) or demand.pods[0]
-        return GangDoesNotFit("", demand.count, len(trial), no_room(room, left_over))
+        return no_room(trial.room, demand.pods[0])
+    left_over = place_greedily(trial, demand.pods) or demand.pods[0]
+    fitting = min(len(trial.seated), demand.count - 1)
+    return GangDoesNotFit(
+        demand.workload.name, demand.count, fitting, no_room(trial.room, left_over)
+    )
 
 
-def _named_for(workload: Workload, reason: Reason) -> Reason:
-    if isinstance(reason, GangDoesNotFit) and workload.gang:
-        return GangDoesNotFit(workload.gang.name, reason.needed, reason.fitting, reason.next_pod)
-    return reason
+def _named_for(workload: Workload, wait: Wait) -> Wait:
+    if isinstance(wait.reason, GangDoesNotFit):
+        return replace(wait, reason=replace(wait.reason, gang=workload.name))
+    return wait
 
 
-def _own_reasons(room: Room, workload: Workload, known: dict[str, Reason]) -> dict[str, Reason]:
+def _own_reasons(room: Room, workload: Workload, known: dict[str, Wait]) -> dict[str, Reason]:
     """The reasons that lie in a workload's pods, which no amount of room would end."""
     own = {
         pod.uid: obstacle
         for pod in workload.waiting
-        if (obstacle := pod.obstacle or room.storage.obstacle(pod))
+        if (obstacle := pod.obstacle or room.storage.obstacle(pod) or _division(workload, pod))
     }
     others = [pod for pod in workload.waiting if pod.uid not in own]
     is_short_of_pods = len(others) < workload.missing or any(p.uid not in known for p in others)
@@ -95,3 +141,7 @@ def _own_reasons(room: Room, workload: Workload, known: dict[str, Reason]) -> di
     if stopping and not held_up and not workload.running:
         reason = GangRestarting(name, stopping)
     return own | {pod.uid: reason for pod in others}
+
+
+def _division(workload: Workload, pod: Pod) -> GangDivided | None:
+    return None if pod.account == workload.queue else GangDivided(pod.account, workload.queue)

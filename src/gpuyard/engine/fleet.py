@@ -7,8 +7,10 @@ import numpy as np
 from gpuyard.engine.arrays import Ints, Mask, Rows
 from gpuyard.engine.directory import Directory
 from gpuyard.model.nodes import Node
-from gpuyard.model.pods import Pod
+from gpuyard.model.pods import Pod, Shape
 from gpuyard.model.resources import CARD, GPU, Request
+
+_SHAPES_CACHED = 4096
 
 
 class Fleet:
@@ -32,6 +34,10 @@ class Fleet:
         self.changed_at = self._blank_column()
         """The clock at each row's last change, for caches to compare with."""
         self.directory = Directory(self.nodes)
+        self.free_gpu = 0
+        """Milli-GPU, over the nodes that have any."""
+        self._free_gpu_by_row: dict[int, int] = {}
+        self._homes: dict[Shape, tuple[Mask, int]] = {}
         self._vacant_rows: list[int] = []
 
     def __len__(self) -> int:
@@ -53,13 +59,13 @@ class Fleet:
             self.capacity[resource][row] += change
             self.free[resource][row] += change
         self.nodes[row] = node
-        self.directory = Directory(self.nodes)
+        self._forget_lookups()
         self._touch(row)
         self._release_if_unused(name)
 
     def add(self, pod: Pod) -> int:
         assert pod.seat is not None
-        row = self._row(pod.seat.node)
+        row = self._row(pod.node)
         self.residents[row][pod.uid] = pod
         self._charge(row, pod.shape.request, pod.seat.card, 1)
         return row
@@ -92,6 +98,23 @@ class Fleet:
         copies: Ints = np.maximum(np.minimum.reduce(counts), 0)
         return copies
 
+    def homes(self, shape: Shape) -> tuple[Mask, int]:
+        """The nodes that could hold such a pod if they were empty, and how many they could hold."""
+        if shape not in self._homes:
+            request = shape.request
+            counts = [self.capacity[resource] // amount for resource, amount in request.amounts]
+            if request.fraction:
+                counts.append(self.capacity[GPU] * (CARD // request.fraction))
+            copies = np.minimum.reduce(counts) * self.directory.eligible(shape.rules)
+            if len(self._homes) >= _SHAPES_CACHED:
+                self._homes.clear()
+            self._homes[shape] = copies > 0, sum(copies.tolist())
+        return self._homes[shape]
+
+    def overfills_card(self, pod: Pod) -> bool:
+        card = pod.seat.card if pod.seat else None
+        return card is not None and bool(self.shared[self.rows[pod.node], card] > CARD)
+
     def largest_share(self) -> Ints:
         """The largest fraction that each node could take."""
         idle = self.free[GPU]
@@ -104,7 +127,8 @@ class Fleet:
 
     def _charge(self, row: int, request: Request, card: int | None, sign: int) -> None:
         for resource, amount in request.amounts:
-            self.free[resource][row] -= sign * amount
+            column = self.free[resource]
+            column[row] = column.item(row) - sign * amount
         if request.fraction and card is not None:
             if (missing := card + 1 - self.shared.shape[1]) > 0:
                 self.shared = np.pad(self.shared, ((0, 0), (0, missing)))
@@ -117,6 +141,11 @@ class Fleet:
     def _touch(self, row: int) -> None:
         self.clock += 1
         self.changed_at[row] = self.clock
+        free = max(0, self.free[GPU].item(row)) * CARD
+        if self.largest_remainder.item(row):
+            free += int(self.remainders(row).clip(0).sum())
+        self.free_gpu += free - self._free_gpu_by_row.get(row, 0)
+        self._free_gpu_by_row[row] = free
 
     def _row(self, name: str) -> int:
         if name not in self.rows:
@@ -142,7 +171,10 @@ class Fleet:
         self.shared = np.pad(self.shared, ((0, more), (0, 0)))
         self.largest_remainder = np.pad(self.largest_remainder, (0, more))
         self.changed_at = np.pad(self.changed_at, (0, more))
-        self.directory = Directory(self.nodes)
+        self._forget_lookups()
+
+    def _forget_lookups(self) -> None:
+        self.directory, self._homes = Directory(self.nodes), {}
 
     def _blank_column(self) -> Ints:
         return np.zeros(len(self), np.int64)

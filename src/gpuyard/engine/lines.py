@@ -1,14 +1,18 @@
-"""What waits, in lines of demands so alike that if the first does not fit, none does."""
+"""What waits, in lines of demands so alike that if the first cannot be met, none can."""
 
-from bisect import bisect_left, insort
+import math
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from gpuyard.engine import tuning
+from gpuyard.engine.accounts import ask_of
 from gpuyard.engine.census import Census
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.pods import Pod
+from gpuyard.model.queues import Quota
 
 Turn = tuple[float, int, str]
 
@@ -22,19 +26,31 @@ class Demand:
     count: int
     is_extra: bool
     """It is for pods above a gang's minimum."""
+    first: list[Pod]
+    ask: Quota
+    run_step: int
     turn: Turn
+
+    @classmethod
+    def of(
+        cls, workload: Workload, pods: list[Pod], count: int, is_extra: bool = False
+    ) -> "Demand":
+        step = bisect_right(tuning.RUN_STEPS, workload.ran_before)
+        turn = workload.submitted, workload.serial, pods[0].uid
+        return cls(workload, pods, count, is_extra, pods[:count], ask_of(pods[:count]), step, turn)
 
 
 @dataclass(slots=True, eq=False)
 class Line:
-    priority: int
-    is_extra: bool
-    is_completion: bool
-    """Its gangs are running already, with pods missing."""
+    queue: str
+    least_gpu: int
+    """The milli-GPU without which none of its demands can start."""
     needs_peers: bool
+    is_reserved: bool
+    review_at: float
     demands: list[Demand] = field(default_factory=list)
     failed_at: Hashable = None
-    """The state of the cluster when its first demand last did not fit."""
+    """The state of the cluster when its first demand last could not be met."""
 
     @property
     def head(self) -> Demand:
@@ -53,41 +69,59 @@ class Lines:
     def __iter__(self) -> Iterator[Line]:
         return iter(self._lines.values())
 
-    def refile(self, workload: Workload) -> list[Line]:
-        """Replace a workload's demands with those it has now. Returns the lines they joined."""
+    def withdraw(self, workload: Workload) -> None:
         for key, demand in self._filed.pop(workload.key, ()):
             demands = self._lines[key].demands
             del demands[bisect_left(demands, demand.turn, key=_turn)]
             if not demands:
                 del self._lines[key]
-        return [self._file(demand) for demand in self._demands_of(workload)]
 
-    def _file(self, demand: Demand) -> Line:
+    def file(self, workload: Workload, is_reserved: bool) -> list[Line]:
+        """Returns the lines that its demands have joined."""
+        return [self._file(demand, is_reserved) for demand in self._demands_of(workload)]
+
+    def _file(self, demand: Demand, is_reserved: bool) -> Line:
         workload = demand.workload
-        is_completion = bool(workload.running) and not demand.is_extra
-        pods = demand.pods[:1] if demand.is_extra else demand.pods
+        pods = demand.first if demand.is_extra else demand.pods
         ask = tuple(Counter(map(self._census.likeness, pods)).items())
-        key = workload.priority, demand.is_extra, is_completion, demand.count, ask
+        key = _rights(demand), demand.count, ask, is_reserved and workload.key
         if key not in self._lines:
+            least = sum(sorted(pod.shape.request.milli_gpu for pod in pods)[: demand.count])
             needs_peers = any(pod.shape.rules.needs_peers for pod in pods)
-            self._lines[key] = Line(workload.priority, demand.is_extra, is_completion, needs_peers)
+            self._lines[key] = Line(
+                workload.queue, least, needs_peers, is_reserved, workload.review_at
+            )
         insort(self._lines[key].demands, demand, key=_turn)
         self._filed.setdefault(workload.key, []).append((key, demand))
         return self._lines[key]
 
     def _demands_of(self, workload: Workload) -> Iterator[Demand]:
-        ready = [pod for pod in workload.waiting if pod.obstacle is None]
+        ready = workload.ready
         if workload.missing:
             if len(ready) >= workload.missing:
-                yield _demand(workload, ready, workload.missing, is_extra=False)
+                yield Demand.of(workload, ready, workload.missing)
             return
         alike: dict[Hashable, list[Pod]] = {}
         for pod in ready:
             alike.setdefault(self._census.likeness(pod), []).append(pod)
         for pods in alike.values():
-            yield _demand(workload, pods, 1, is_extra=True)
+            yield Demand.of(workload, pods, 1, is_extra=True)
 
 
-def _demand(workload: Workload, pods: list[Pod], count: int, is_extra: bool) -> Demand:
-    turn = workload.submitted, workload.serial, pods[0].uid
-    return Demand(workload, pods, count, is_extra, turn)
+def _rights(demand: Demand) -> Hashable:
+    """All that bears on its turn, on whom it may evict, and on where it may backfill."""
+    workload, terms = demand.workload, demand.workload.terms
+    length = None if terms.yields else terms.expected_runtime
+    return (
+        workload.queue,
+        workload.priority,
+        demand.is_extra,
+        demand.run_step,
+        bool(workload.running),
+        terms.serving,
+        terms.protected,
+        terms.yields,
+        terms.may_evict,
+        terms.retries == 0,
+        length and round(math.log2(length) * 2),
+    )

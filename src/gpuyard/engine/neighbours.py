@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuyard.engine.arrays import Ints, Mask
-from gpuyard.engine.census import Census
+from gpuyard.engine.census import PRESENT_OR_COMING, STAYING, Census
 from gpuyard.engine.directory import Check, Directory
 from gpuyard.model.pods import Pod
 from gpuyard.model.rules import Rules, Spread
@@ -17,7 +17,9 @@ def exclusions(census: Census, pod: Pod) -> Iterator[Check]:
     for lock in rules.locks:
         yield f"with {lock.name} in use", census.holders(lock) == 0
     for term in rules.anti_affinity:
-        passing = census.near(term.topology, census.count(term.peers)) == 0
+        passing = (
+            census.near(term.topology, census.count(term.peers, phases=PRESENT_OR_COMING)) == 0
+        )
         yield f"ruled out by its anti-affinity to {term}", passing
     for term, holders in census.terms_against(pod):
         passing = census.near(term.topology, holders) == 0
@@ -74,4 +76,4 @@ def crowding(census: Census, spread: Spread, counted: Mask) -> Ints:
     if not spread.peers.selector.requirements:
         # kube-scheduler lets an empty selector match the new pod, yet counts no others by it.
         return np.zeros(len(counted), np.int64)
-    return census.near(spread.topology, census.count(spread.peers, terminating=False) * counted)
+    return census.near(spread.topology, census.count(spread.peers, phases=STAYING) * counted)

@@ -22,17 +22,6 @@ Choice = tuple[Group, Mask]
 """A group with a pod that can be seated now, and where."""
 
 
-def place_some(trial: Trial, pods: Sequence[Pod], count: int) -> bool:
-    """Seat `count` of the pods, the earliest if they fit and else the smallest, or seat none."""
-    earliest = list(pods[:count])
-    if place(trial, earliest):
-        return True
-    if count == len(pods):
-        return False
-    smallest = sorted(pods, key=_size)[:count]
-    return smallest != earliest and place(trial, smallest)
-
-
 def place(trial: Trial, pods: Sequence[Pod]) -> bool:
     """Seat all of the pods or none."""
     room = trial.room
@@ -91,6 +80,10 @@ def _search(trial: Trial, groups: list[Group]) -> bool:
     return True
 
 
+def hardest_first(room: Room, pods: Sequence[Pod]) -> list[Pod]:
+    return [pod for group in _grouped(room, pods) for pod in reversed(group)]
+
+
 def _grouped(room: Room, pods: Sequence[Pod]) -> list[Group]:
     """The hardest first, but for those that may have to follow a peer."""
     groups: dict[Hashable, Group] = {}
@@ -99,12 +92,12 @@ def _grouped(room: Room, pods: Sequence[Pod]) -> list[Group]:
 
     def difficulty(group: Group) -> tuple[bool, tuple[int, ...], str]:
         pod = group[-1]
-        return not pod.shape.rules.affinity, _size(pod), pod.name
+        return not pod.shape.rules.affinity, size_of(pod), pod.name
 
     return sorted(groups.values(), key=difficulty, reverse=True)
 
 
-def _size(pod: Pod) -> tuple[int, ...]:
+def size_of(pod: Pod) -> tuple[int, ...]:
     request = pod.shape.request
     return request.milli_gpu, request.cpu, request.memory
 
@@ -115,7 +108,7 @@ def _choices(room: Room, groups: list[Group]) -> Iterator[Choice]:
         options = room.feasible(pod)
         if not options.any():
             continue
-        for topology in _shared_domains(room, pod):
+        for topology in shared_domains(room, pod):
             # The rest must follow this one, so it goes where they fit, or failing that, the most.
             copies = room.fleet.copies(pod.shape.request) * options
             nearby = room.census.near(topology, copies)
@@ -123,7 +116,7 @@ def _choices(room: Room, groups: list[Group]) -> Iterator[Choice]:
         yield group, options
 
 
-def _shared_domains(room: Room, pod: Pod) -> list[str]:
+def shared_domains(room: Room, pod: Pod) -> list[str]:
     """The topologies within one domain of which a pod wants to stay with its like."""
     terms = pod.shape.rules.affinity
     return [term.topology for term in terms] if neighbours.is_own_peer(room.census, pod) else []

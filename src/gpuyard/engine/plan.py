@@ -1,79 +1,83 @@
 """One cycle of decisions."""
 
-import heapq
-from itertools import count
+import math
 
-from msgspec.structs import replace
-
-from gpuyard.engine import gangs
+from gpuyard.engine import gangs, protection, remedies
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.lines import Demand, Line, Turn
-from gpuyard.engine.placement import place, place_some
-from gpuyard.engine.trial import Trial
-from gpuyard.model.actions import Action, Evict, Plan, Start
-from gpuyard.model.pods import Phase
+from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.order import Turns
+from gpuyard.engine.starting import claimants, redeem
+from gpuyard.engine.workloads import Workload
+from gpuyard.model.actions import Plan
 
 
 def plan(cluster: Cluster, now: float) -> Plan:
     """Decide what to do now. The cluster is left as it will be once that is done."""
-    cluster.catch_up(now)
-    actions: list[Action] = []
-    while more := _serve_lines(cluster, now) or _release_short_gangs(cluster, now):
-        actions += more
-    deadlines = map(gangs.release_time, cluster.short.values())
-    return Plan(actions, wake_at=min(filter(None, deadlines), default=None))
+    cycle, accounts = Cycle(cluster, now), cluster.room.accounts
+    cluster.now = now
+    accounts.pass_time(now, cluster.settings.usage_half_life)
+    cluster.catch_up()
+    protection.grant_where_due(cluster)
+    while _redeem_holds(cycle) or _serve_lines(cycle) or _release_short_gangs(cycle):
+        cluster.catch_up()
+    accounts.pass_time(now, cluster.settings.usage_half_life)
+    cluster.has_planned = True
+    return Plan(cycle.actions, _next_wake(cluster, now))
 
 
-def start(cluster: Cluster, demand: Demand, now: float) -> Start | None:
-    """Meet a demand out of free room, if there is enough."""
-    with Trial(cluster.room, now) as trial:
-        if not place_some(trial, demand.pods[:1] if demand.is_extra else demand.pods, demand.count):
-            return None
-        for pod in demand.pods[1:] if demand.is_extra else ():
-            if not place(trial, [pod]):
-                break
-        seated = trial.keep()
-    cluster.adopt(seated, now)
-    return Start(seated)
-
-
-def _serve_lines(cluster: Cluster, now: float) -> list[Start]:
-    """One pass over all that waits, in order. What does not fit is passed over."""
-    order = count()
-    heap: list[tuple[object, int, Line]] = []
-
-    def enter(line: Line) -> None:
-        if line.demands and line.failed_at != cluster.outlook(line):
-            heapq.heappush(heap, (_precedence(line), next(order), line))
-
-    for line in cluster.lines:
-        enter(line)
-    started = []
-    while heap:
-        precedence, _, line = heapq.heappop(heap)
-        if not line.demands or precedence != _precedence(line):
-            continue
-        if action := start(cluster, line.head, now):
-            started.append(action)
-            for changed in dict.fromkeys([line, *cluster.catch_up(now)]):
-                enter(changed)
+def _redeem_holds(cycle: Cycle) -> bool:
+    """A hold ends when its workload starts, is gone, or has waited for the room in vain."""
+    cluster, ended = cycle.cluster, False
+    for hold in list(cluster.holds.values()):
+        pods = claimants(hold)
+        is_worth_trying = pods and hold.tried_at != cluster.reliefs
+        if pods and is_worth_trying and (seated := redeem(cluster, hold, pods, cycle.now)):
+            cycle.start(hold.workload, seated)
+        elif (
+            hold.deadline <= cycle.now
+            or not (pods or hold.is_move)
+            or any(uid in cluster.pods and cluster.pods[uid].is_running for uid in hold.awaited)
+        ):
+            cluster.release_room(hold.workload)
         else:
-            line.failed_at = cluster.outlook(line)
-    return started
+            hold.tried_at = cluster.reliefs if pods else None
+            continue
+        ended = True
+    return ended
 
 
-def _precedence(line: Line) -> tuple[bool, int, bool, Turn]:
-    return not line.is_completion, -line.priority, line.is_extra, line.head.turn
+def _serve_lines(cycle: Cycle) -> bool:
+    """One pass over all that waits, in order. What cannot be met is passed over."""
+    cluster, changed = cycle.cluster, False
+    free_gpu = cluster.room.free_gpu_bound()
+    turns = Turns(cluster, [it for it in cluster.lines if remedies.is_hopeful(cycle, it, free_gpu)])
+    for line in turns:
+        if not remedies.is_hopeful(cycle, line, cluster.room.free_gpu_bound()):
+            continue
+        was_met = remedies.meet(cycle, line)
+        joined = cluster.catch_up()
+        changed |= was_met or bool(joined)
+        if was_met:
+            turns.add(dict.fromkeys([line, *joined]))
+    return changed
 
 
-def _release_short_gangs(cluster: Cluster, now: float) -> list[Evict]:
-    evictions = [
-        gangs.release(gang)
-        for gang in cluster.short.values()
-        if (deadline := gangs.release_time(gang)) is not None and deadline <= now
-    ]
-    for eviction in evictions:
-        for pod in eviction.pods:
-            cluster.put_pod(replace(pod, phase=Phase.TERMINATING), now)
-    cluster.catch_up(now)
-    return evictions
+def _release_short_gangs(cycle: Cycle) -> bool:
+    cluster = cycle.cluster
+    overdue = [gang for gang in cluster.short.values() if _release_time(cluster, gang) <= cycle.now]
+    for gang in overdue:
+        cycle.evict(gangs.release(gang))
+    return bool(overdue)
+
+
+def _release_time(cluster: Cluster, gang: Workload) -> float:
+    """To evict only some of its pods would leave it worse off."""
+    cannot_go = gang.is_unevictable or cluster.budgets.broken_by(gang.running)
+    return math.inf if cannot_go or gang.key in cluster.holds else gangs.release_time(gang)
+
+
+def _next_wake(cluster: Cluster, now: float) -> float | None:
+    times = [line.review_at for line in cluster.lines] if cluster.tenancies.slots else []
+    times += [hold.deadline for hold in cluster.holds.values()]
+    times += [_release_time(cluster, gang) for gang in cluster.short.values()]
+    return min((time for time in times if now < time < math.inf), default=None)

@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 
 from gpuyard.engine import neighbours
+from gpuyard.engine.accounts import Accounts
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.census import Census
-from gpuyard.engine.directory import Check
+from gpuyard.engine.directory import Check, Directory
 from gpuyard.engine.fleet import Fleet
 from gpuyard.engine.packing import Packer
+from gpuyard.engine.queues import QueueTree
 from gpuyard.engine.storage import Storage
-from gpuyard.model.pods import Pod
+from gpuyard.model.nodes import GPU_MODEL, Node
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.queues import GPUS, describe_quota, model_key
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
 
 
 class Room:
@@ -18,12 +23,73 @@ class Room:
         self.census = Census(self.fleet)
         self.storage = Storage(self.fleet)
         self.packer = Packer(self.fleet)
+        self.accounts = Accounts(QueueTree())
+        self.confines: Mask | None = None
+        """The only nodes that the trial under way may use."""
+        self._backed_by: Directory | None = None
+        self._reserved_gpu = 0
 
     def occupy(self, pod: Pod) -> None:
         self._record(pod, self.fleet.add(pod), 1)
+        self.accounts.charge(pod, self.model_under(pod))
 
     def vacate(self, pod: Pod) -> None:
         self._record(pod, self.fleet.remove(pod), -1)
+        self.accounts.refund(pod)
+
+    def set_node(self, name: str, node: Node | None) -> None:
+        self.fleet.set_node(name, node)
+        for pod in self.fleet.residents[self.fleet.rows[name]].values() if node else ():
+            self.accounts.refund(pod)
+            self.accounts.charge(pod, self.model_under(pod))
+
+    def set_queues(self, tree: QueueTree) -> None:
+        old, self.accounts, self._backed_by = self.accounts, Accounts(tree), None
+        self.accounts.recall(
+            old.recent_use(), old.as_of, {it.name: it.last_borrowed for it in old.named()}
+        )
+        for residents in self.fleet.residents:
+            for pod in residents.values():
+                self.accounts.charge(pod, self.model_under(pod))
+
+    def back_guarantees(self) -> None:
+        """Work out the guarantees anew if nodes or queues have changed."""
+        if self._backed_by is not (directory := self.fleet.directory):
+            self._backed_by = directory
+            ours = {key: column * directory.managed for key, column in self.fleet.capacity.items()}
+            cards, models = ours.get(GPU, directory.managed * 0), directory.label(GPU_MODEL)
+            capacity = {key: sum(ours[key].tolist()) for key in (CPU, MEMORY) if key in ours}
+            capacity[GPUS] = CARD * sum(cards.tolist())
+            for model in models.values:
+                capacity[model_key(model)] = CARD * sum(cards[models.among([model])].tolist())
+            self.accounts.back_guarantees(capacity)
+
+    def model_under(self, pod: Pod) -> str | None:
+        node = self.fleet.node(pod.node)
+        return node.labels.get(GPU_MODEL) if node else None
+
+    def free_gpu_bound(self) -> int:
+        """No more milli-GPU than this are free, reserved ones included."""
+        return self.fleet.free_gpu + self._reserved_gpu
+
+    def eligible(self, pod: Pod) -> Mask:
+        """The nodes where the pod could start if they were empty."""
+        mask = self.fleet.directory.eligible(pod.shape.rules)
+        return mask if self.confines is None else mask & self.confines
+
+    def still_suits(self, pod: Pod) -> bool:
+        """Whether a placed pod that has yet to be bound could be placed there again."""
+        row = self.fleet.rows[pod.node]
+        left = {
+            resource: self.fleet.free[resource][row] for resource, _ in pod.shape.request.amounts
+        }
+        for other in self.fleet.residents[row].values():
+            for resource, amount in other.shape.request.amounts:
+                if other.phase in (Phase.HELD, Phase.RESERVED) and resource in left:
+                    left[resource] += amount
+        return (
+            bool(self.eligible(pod)[row]) and min(left.values()) >= 0 and self.storage.reaches(pod)
+        )
 
     def feasible(self, pod: Pod) -> Mask:
         """The nodes where the pod could start now."""
@@ -38,7 +104,7 @@ class Room:
 
     def open_to(self, pod: Pod) -> Mask:
         """Like `permitted`, less the rules that placing further pods could come to satisfy."""
-        mask = self.fleet.directory.eligible(pod.shape.rules)
+        mask = self.eligible(pod)
         for _, passing in self._exclusions(pod):
             mask = mask & passing
         return mask
@@ -46,10 +112,21 @@ class Room:
     def checks(self, pod: Pod) -> Iterator[Check]:
         """The tests behind `permitted`, in the order in which a person would rule nodes out."""
         yield from self.fleet.directory.checks(pod.shape.rules)
+        if self.confines is not None:
+            yield "of a model that is guaranteed to other queues", self.confines
         yield from self._exclusions(pod)
         yield from self._peer_checks(pod)
 
+    def model_limits(self, pod: Pod) -> Iterator[Check]:
+        account, models = self.accounts.leaf(pod.account), self.fleet.directory.label(GPU_MODEL)
+        for model in models.values:
+            if over := account.over_limit({model_key(model): pod.shape.request.milli_gpu}):
+                limit = describe_quota(over.key, over.limit)
+                yield f"beyond queue {over.queue}'s limit of {limit}", ~models.among([model])
+
     def _exclusions(self, pod: Pod) -> Iterator[Check]:
+        if self.accounts.limits_models:
+            yield from self.model_limits(pod)
         if pod.claims:
             yield from self.storage.checks(pod)
         yield from neighbours.exclusions(self.census, pod)
@@ -62,3 +139,5 @@ class Room:
     def _record(self, pod: Pod, row: int, sign: int) -> None:
         self.census.record(pod, row, sign)
         self.storage.record(pod, row, sign)
+        if pod.phase is Phase.RESERVED:
+            self._reserved_gpu += sign * CARD * max(pod.shape.request.gpus, 1)

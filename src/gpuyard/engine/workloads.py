@@ -1,9 +1,12 @@
 """What outlives a pod: a gang, or one place among an owner's pods."""
 
+import math
 from collections import OrderedDict
 from itertools import count
 
 from gpuyard.model.pods import Gang, Phase, Pod
+from gpuyard.model.queues import Terms
+from gpuyard.model.reasons import Blockage
 
 # An owner can back off for minutes before it makes a new pod.
 REMEMBERED_FOR = 3600.0
@@ -19,20 +22,43 @@ class Workload:
         """Those that wait, run or are shutting down."""
         self.submitted = first.created
         self.gang: Gang | None = None
+        self.name = first.name
+        self.queue = first.account
         self.priority = 0
+        self.terms = first.terms
         self.running: list[Pod] = []
         self.waiting: list[Pod] = []
         """Oldest first."""
+        self.ready: list[Pod] = []
+        """The waiting pods that could start if there were room."""
         self.missing = 0
         """How many more pods must start together. Any beyond these are elastic."""
+        self.spare = 0
+        """How many of its running pods it can do without."""
+        self.milli_gpu = 0
+        self.waiting_since = first.created
         self.running_since: float | None = None
         self.ran_before = 0.0
         """Seconds in the runs that have ended."""
         self.short_since: float | None = None
         """Since when it has been running with pods missing."""
         self.last_loss: float | None = None
+        self.is_protected = False
+        """It asks to be, and its queue's cap allowed it."""
+        self.was_denied_protection = False
+        self.is_unevictable = False
+        self.is_backfill = False
+        self.was_evicted = False
+        self.has_starved = False
+        self.shielded_until = 0.0
+        self.review_at = -math.inf
+        self.blockage: Blockage | None = None
         self._succeeded: dict[str, Pod] = {}
         self._ended_well = False
+
+    @property
+    def has_work_left(self) -> bool:
+        return bool(self.pods) or not self._ended_well
 
     def ran(self, now: float) -> float:
         return self.ran_before + (0 if self.running_since is None else now - self.running_since)
@@ -61,24 +87,37 @@ class Workload:
         active.sort(key=lambda pod: (pod.created, len(pod.name), pod.name, pod.uid))
         self.running = [pod for pod in active if pod.seat]
         self.waiting = [pod for pod in active if not pod.seat]
-        self.priority = max((pod.priority for pod in active), default=0)
-        gangs = [pod.gang for pod in active if pod.gang]
-        self.gang = max(gangs, key=lambda gang: gang.size, default=None)
-        self.missing = self._count_missing(active)
+        if active:
+            gangs = [pod.gang for pod in active if pod.gang]
+            self.gang = max(gangs, key=lambda gang: gang.size) if gangs else None
+            self.name = self.gang.name if self.gang else active[0].name
+            self.queue = (self.running or active)[0].account
+            self.priority = max(pod.priority for pod in active)
+            self.terms = _most_cautious({pod.terms for pod in active})
+        self.ready = [p for p in self.waiting if p.obstacle is None and p.account == self.queue]
+        lacking = self._count_lacking(active) if active else 0
+        self.missing, self.spare = max(lacking, 0), max(-lacking, 0)
+        self.milli_gpu = sum(pod.shape.request.milli_gpu for pod in self.running)
+        self.is_protected &= self.terms.protected
+        self.is_unevictable = any(pod.obstacle for pod in self.running)
         self._keep_time(now)
 
-    def _count_missing(self, active: list[Pod]) -> int:
+    def _count_lacking(self, active: list[Pod]) -> int:
         if self.gang is None:
-            return int(bool(self.waiting) and not self.running)
+            return 1 - len(self.running)
+        size, left = self.gang.size, self.gang.left
+        if left is not None and not self.running:
+            return max(min(size, left), min(size, len(active)))
         owners = {pod.owner for pod in active} - {None}
         # A rank that finished is not lost. One from an earlier gang of the same name is no rank.
         finished = sum(
             pod.owner in owners or (pod.ended or 0) > active[0].created
             for pod in self._succeeded.values()
+            if left is None or (pod.ended or 0) >= (self.running_since or active[0].created)
         )
         if self.running:
-            return max(0, self.gang.size - finished - len(self.running))
-        return max(self.gang.size - finished, min(self.gang.size, len(active)))
+            return max(min(size - finished, left or size), 1) - len(self.running)
+        return max(size - finished, min(size, len(active)))
 
     def _keep_time(self, now: float) -> None:
         if self.running:
@@ -87,6 +126,8 @@ class Workload:
                 starts.append(self.running_since)
             self.running_since = min(starts)
         elif self.running_since is not None:
+            if now > self.running_since:
+                self.waiting_since, self.has_starved, self.review_at = now, False, -math.inf
             self.ran_before, self.running_since = self.ran(now), None
         if not (self.running and self.missing):
             self.short_since = self.last_loss = None
@@ -106,7 +147,29 @@ class Workload:
         """A gang's name can be used again, by work that has no claim on this one's history."""
         if self._ended_well or pod.owner != self.owner:
             self.owner, self.submitted, self._ended_well = pod.owner, pod.created, False
-            self.ran_before, self.running_since = 0.0, None
+            self.ran_before, self.running_since, self.waiting_since = 0.0, None, pod.created
+            self.was_evicted = self.has_starved = False
+
+
+def _most_cautious(stated: set[Terms]) -> Terms:
+    """A gang is evicted as one, so it may be only if all of its pods may."""
+    if len(stated) == 1:
+        return next(iter(stated))
+
+    def longest(times: list[float | None]) -> float | None:
+        return None if None in times else max(filter(None, times), default=None)
+
+    is_willing = all(each.yields for each in stated)
+    retries = [each.retries for each in stated if each.retries is not None]
+    return Terms(
+        preemptible=False if any(each.protected for each in stated) else is_willing or None,
+        serving=any(each.serving for each in stated),
+        expected_runtime=longest([each.expected_runtime for each in stated]),
+        checkpoint_interval=longest([each.checkpoint_interval for each in stated]),
+        may_evict=all(each.may_evict for each in stated),
+        endless=any(each.endless for each in stated),
+        retries=min(retries, default=None),
+    )
 
 
 class Workloads:

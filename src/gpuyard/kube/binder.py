@@ -26,11 +26,27 @@ class Binder:
         self._api, self._view, self._events, self._right_of_way = api, view, events, right_of_way
         self._pauses: dict[str, float] = {}
         """For pods that were refused, how long they were last set aside."""
+        self._latest: dict[tuple[str, str], asyncio.Future[bool]] = {}
         self.waits: dict[str, Reason] = {}
 
     async def start(self, pods: Sequence[Pod]) -> None:
         """The pods keep their seats in the view for as long as this goes on."""
+        key = pods[0].namespace, pods[0].gang.key if pods[0].gang else pods[0].uid
+        earlier = self._latest.get(key)
+        outcome = self._latest[key] = asyncio.get_running_loop().create_future()
+        # A gang's elastic pods are no use unless those before them have started.
+        if earlier is None or await asyncio.shield(earlier):
+            outcome.set_result(await self._start(pods))
+        else:
+            outcome.set_result(False)
+            for pod in pods:
+                self._view.unseat(pod.uid)
+        if self._latest[key] is outcome:
+            del self._latest[key]
+
+    async def _start(self, pods: Sequence[Pod]) -> bool:
         refusals = await self._prepare_volumes(pods)
+        self._view.catch_up()
         # A pod that was refused before goes alone, lest its gang be started and stopped again.
         suspects = [pod for pod in pods if pod.uid in self._pauses]
         unbound = list(pods)
@@ -45,6 +61,7 @@ class Binder:
             self._view.unseat(pod.uid)
             if pod.uid in refusals:
                 self._set_aside(pod, refusals[pod.uid])
+        return not unbound
 
     async def _prepare_volumes(self, pods: Sequence[Pod]) -> dict[str, str]:
         claims = tuple(claim for pod in pods if pod.seat for claim, _ in pod.seat.volumes)
@@ -66,9 +83,7 @@ class Binder:
         return all(
             pod.uid in self._view.seating
             and pod.uid not in self._view.evicting
-            and pod.seat
-            and room.fleet.node(pod.seat.node)
-            and room.storage.reaches(pod)
+            and room.still_suits(pod)
             for pod in pods
         )
 

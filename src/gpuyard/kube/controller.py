@@ -3,21 +3,26 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import NoReturn
 
 from gpuyard.engine.explain import waits
+from gpuyard.engine.memory import recall
 from gpuyard.engine.plan import plan
 from gpuyard.kube.api import Api
 from gpuyard.kube.binder import Binder
+from gpuyard.kube.bookkeeper import Bookkeeper
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.evictor import Evictor
 from gpuyard.kube.reporter import Reporter
+from gpuyard.kube.tasks import in_background
 from gpuyard.kube.view import View
-from gpuyard.model.actions import Evict, Start
-from gpuyard.model.reasons import Reason
+from gpuyard.model.actions import Action, Evict
+from gpuyard.model.queues import Settings
 from gpuyard.model.selectors import Selector
+from gpuyard.model.waits import Wait
 
 log = logging.getLogger(__name__)
 
@@ -26,57 +31,54 @@ _TIME_TO_FINISH = 10.0
 _EVENT_SENDERS = 4
 
 
-class _Stopped(Exception):
-    """Raised in a task group to end its tasks."""
-
-
 class Controller:
-    def __init__(self, api: Api, node_selector: Selector) -> None:
+    def __init__(self, api: Api, node_selector: Selector, settings: Settings) -> None:
         self._api = api
         self._tasks = asyncio.TaskGroup()
         right_of_way = RightOfWay()
         self._events = Events(api, right_of_way)
-        self._view = View(api, self._tasks, self._events, node_selector)
+        self._view = View(api, self._tasks, self._events, node_selector, settings)
         self._binder = Binder(api, self._view, self._events, right_of_way)
         self._evictor = Evictor(api, self._view, self._events)
         self._reporter = Reporter(api, self._view, self._events, right_of_way)
+        self._bookkeeper = Bookkeeper(api, self._view, right_of_way)
         self._under_way: set[asyncio.Task[None]] = set()
-        self._wake_at: float | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._changed = self._view.listen()
 
     @property
     def is_ready(self) -> bool:
-        return self._view.is_complete
+        return self._view.is_complete and self._view.cluster.has_planned
 
     async def run(self, stop: asyncio.Event) -> None:
         """Once told to stop it decides nothing more, but lets a gang's binds finish."""
-        try:
-            async with self._tasks as tasks:
-                self._view.start()
-                for _ in range(_EVENT_SENDERS):
-                    tasks.create_task(self._events.send_forever())
-                deciders = self._plan_forever(), self._reporter.report_forever(self._waits)
-                deciding = [tasks.create_task(each) for each in deciders]
-                await stop.wait()
-                log.info("Stopping")
-                for task in deciding:
-                    task.cancel()
-                await self._finish()
-                raise _Stopped
-        except* _Stopped:
-            pass
+        tasks = self._tasks
+        async with in_background(tasks):
+            self._view.start()
+            for _ in range(_EVENT_SENDERS):
+                tasks.create_task(self._events.send_forever())
+            deciding = [
+                tasks.create_task(self._plan_forever()),
+                tasks.create_task(self._reporter.report_forever(self._waits)),
+                tasks.create_task(self._bookkeeper.keep_forever(self._cycle)),
+            ]
+            await stop.wait()
+            log.info("Stopping")
+            for task in deciding:
+                task.cancel()
+            await self._finish()
 
     async def _plan_forever(self) -> NoReturn:
-        changed = self._view.listen()
+        memory = await self._bookkeeper.ledger.load()
         await self._view.until(lambda: self._view.is_complete)
+        recall(self._view.cluster, memory, time.time())
         log.info("Ready: managing the cluster at %s", self._api.server)
         while True:
-            changed.clear()
-            planned = self._cycle()
+            self._changed.clear()
+            self._cycle()
             self._reporter.due.set()
-            pause = self._wake_at - time.time() if planned and self._wake_at is not None else None
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await changed.wait()
+            self._bookkeeper.due.set()
+            await self._changed.wait()
 
     def _cycle(self) -> bool:
         """Nothing is decided from a view with a part missing."""
@@ -85,22 +87,33 @@ class Controller:
         if not view.is_complete:
             return False
         decided = plan(view.cluster, time.time())
-        self._wake_at = decided.wake_at
-        for action in decided.actions:
-            match action:
-                case Start(pods):
-                    view.seating.update((pod.uid, pod) for pod in pods)
-                    self._set_going(self._binder.start(pods))
-                case Evict(pods):
-                    view.evicting.update(pod.uid for pod in pods)
-                    self._set_going(self._evictor.evict(action))
+        self._carry_out(decided.actions)
+        if self._alarm:
+            self._alarm.cancel()
+        if decided.wake_at is not None:
+            pause = decided.wake_at - time.time()
+            self._alarm = asyncio.get_running_loop().call_later(pause, self._changed.set)
         return True
 
-    def _waits(self) -> dict[str, Reason]:
+    def _carry_out(self, actions: list[Action]) -> None:
+        view = self._view
+        evictions: dict[object, list[Evict]] = defaultdict(list)
+        for action in actions:
+            if isinstance(action, Evict):
+                view.evicting.update((pod.uid, view.cluster.pods[pod.uid]) for pod in action.pods)
+                evictions[action.claimant or id(action)].append(action)
+            else:
+                view.seating.update((pod.uid, pod) for pod in action.pods)
+                self._set_going(self._binder.start(action.pods))
+        for together in evictions.values():
+            self._set_going(self._evictor.evict(together))
+
+    def _waits(self) -> dict[str, Wait]:
         """Reasons are only true of a cluster that has just been planned."""
         if not self._cycle():
             return {}
-        return waits(self._view.cluster, time.time()) | self._binder.waits
+        binding = {uid: Wait(reason) for uid, reason in self._binder.waits.items()}
+        return waits(self._view.cluster, time.time()) | binding
 
     def _set_going(self, work: Coroutine[object, object, None]) -> None:
         task = self._tasks.create_task(work)
@@ -110,6 +123,8 @@ class Controller:
     async def _finish(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_TIME_TO_FINISH):
+                if self._view.cluster.has_planned:
+                    await self._bookkeeper.save(is_last=True)
                 if self._under_way:
                     await asyncio.wait(self._under_way)
                 await self._events.flush()

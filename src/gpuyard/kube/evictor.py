@@ -1,46 +1,84 @@
-"""Carrying out an eviction, through the API that honours disruption budgets."""
+"""Carrying out evictions, through the API that honours disruption budgets."""
 
 import asyncio
 import logging
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
-from gpuyard.kube.events import Events
+from gpuyard.kube.events import Events, timestamp
+from gpuyard.kube.objects import PodObject
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Evict
+from gpuyard.model.reasons import EvictionRefused
 
 log = logging.getLogger(__name__)
+
+_TRIES = 4
+_LEFT_ALONE_FOR = 30.0
 
 
 class Evictor:
     def __init__(self, api: Api, view: View, events: Events) -> None:
         self._api, self._view, self._events = api, view, events
 
-    async def evict(self, action: Evict) -> None:
-        log.info("Evicting %s: %s", ", ".join(pod.name for pod in action.pods), action.message)
-        await asyncio.gather(*(self._evict(pod.uid, action) for pod in action.pods))
-
-    async def _evict(self, uid: str, action: Evict) -> None:
-        backoff, has_complained = Backoff(), False
-        while uid in self._view.evicting:
-            pod = self._view.pods[uid]
-            eviction = {
-                "apiVersion": "policy/v1",
-                "kind": "Eviction",
-                "metadata": {"name": pod.metadata.name},
-                "deleteOptions": {"preconditions": {"uid": uid}},
-            }
-            try:
-                await self._api.post(f"{pod.path}/eviction", eviction)
-            except RequestFailed as error:
-                await backoff.wait()
-                if (
-                    isinstance(error, ApiError)
-                    and uid in self._view.evicting
-                    and not has_complained
-                ):
-                    has_complained = True
-                    message = f"{action.message} But it cannot be evicted: {error.message}"
-                    self._events.warn("Pod", pod.metadata, "EvictionBlocked", message)
-            else:
-                self._events.note("Pod", pod.metadata, action.code, action.message)
+    async def evict(self, actions: Sequence[Evict]) -> None:
+        """They serve one end, so if the server would refuse any of them, none is carried out."""
+        victims = {pod.uid: action for action in actions for pod in action.pods}
+        for is_rehearsal in (True, False) if len(victims) > 1 else (False,):
+            tries = (self._try(uid, action, is_rehearsal) for uid, action in victims.items())
+            refusals = dict(zip(victims, await asyncio.gather(*tries), strict=True))
+            is_called_off = is_rehearsal and any(refusals.values())
+            for uid, why in refusals.items():
+                if why or is_called_off:
+                    self._view.spare(uid)
+                if why and (pod := self._view.pods.get(uid)):
+                    self._view.obstruct(uid, EvictionRefused(why), _LEFT_ALONE_FOR)
+                    log.warning("%s cannot be evicted: %s", pod.metadata.key, why)
+            if is_called_off:
                 return
+
+    async def _try(self, uid: str, action: Evict, is_rehearsal: bool) -> str | None:
+        """Returns why it was refused. With no answer it may have worked, so that is tried for ever."""
+        backoff, refusals = Backoff(), 0
+        pod = self._view.pods.get(uid)
+        while pod and uid in self._view.evicting:
+            options = {"preconditions": {"uid": uid}, "dryRun": ["All"] * is_rehearsal}
+            try:
+                await (self._delete if action.overrides_budgets else self._evict)(pod, options)
+                break
+            except ApiError as error:
+                if error.status == HTTPStatus.NOT_FOUND:
+                    return None
+                if (refusals := refusals + 1) >= _TRIES:
+                    return error.message
+            except RequestFailed:
+                pass
+            await backoff.wait()
+        if pod and not is_rehearsal:
+            overruled = " Its disruption budget was overridden." * action.overrides_budgets
+            self._events.note("Pod", pod.metadata, action.code, action.message + overruled)
+            log.info("Evicted %s. %s", pod.metadata.key, action.message + overruled)
+        return None
+
+    async def _evict(self, pod: PodObject, options: Mapping[str, object]) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.metadata.name},
+            "deleteOptions": options,
+        }
+        await self._api.post(f"{pod.path}/eviction", eviction)
+
+    async def _delete(self, pod: PodObject, options: Mapping[str, object]) -> None:
+        """With the condition that an eviction would set, for a Job's failure policy to see."""
+        if not options["dryRun"]:
+            condition = {
+                "type": "DisruptionTarget",
+                "status": "True",
+                "reason": "PreemptionByScheduler",
+                "lastTransitionTime": timestamp(),
+            }
+            patch = {"metadata": {"uid": pod.metadata.uid}, "status": {"conditions": [condition]}}
+            await self._api.patch(f"{pod.path}/status", patch, "strategic")
+        await self._api.delete(pod.path, options)

@@ -1,10 +1,12 @@
 """The `gpuyard.io/` keys that a pod or its owners state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
+from gpuyard.kube.jobs import JobObject
 from gpuyard.kube.objects import Metadata
+from gpuyard.model.units import parse_duration, parse_quantity
 
 PREFIX = "gpuyard.io/"
 
@@ -14,6 +16,7 @@ T = TypeVar("T")
 class Source(NamedTuple):
     kind: str
     metadata: Metadata
+    job: JobObject | None = None
 
 
 class Keys:
@@ -27,6 +30,10 @@ class Keys:
                 for key, value in pairs.items():
                     if key.startswith(PREFIX):
                         self._stated.setdefault(key.removeprefix(PREFIX), (value.strip(), source))
+
+    def add_defaults(self, queue: str | None, defaults: Mapping[str, str]) -> None:
+        for key, value in defaults.items():
+            self._stated.setdefault(key, (value, Source("GpuQueue", Metadata(name=queue or ""))))
 
     def __contains__(self, key: str) -> bool:
         return key in self._stated
@@ -44,7 +51,7 @@ class Keys:
             return None
 
     def fault(self, key: str, problem: str) -> None:
-        kind, metadata = self.source(key)
+        kind, metadata, _ = self.source(key)
         where = "" if kind == "Pod" else f" on {kind} {metadata.name}"
         self._faults.append(f"{PREFIX}{key}{where}: {problem}")
 
@@ -66,3 +73,32 @@ def a_fraction(text: str) -> Fraction:
     if not (is_decimal and 0 < Fraction(text) < 1):
         raise ValueError(f"{text[:40]!r} is not a number between 0 and 1")
     return Fraction(text)
+
+
+def a_truth(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(f"{text[:40]!r} is neither true nor false")
+    return text.lower() == "true"
+
+
+def a_duration(text: str) -> float:
+    if (seconds := parse_duration(text[:80])) < 1:
+        raise ValueError(f"{text!r} is less than a second")
+    return seconds
+
+
+KNOWN_KEYS: dict[str, Callable[[str], object]] = {
+    "gang": a_name,
+    "gang-size": a_count,
+    "queue": a_name,
+    "preemptible": a_truth,
+    "serving": a_truth,
+    "expected-runtime": a_duration,
+    "checkpoint-interval": a_duration,
+    "gpu-fraction": a_fraction,
+    "gpu-memory": parse_quantity,
+    "topology-required": a_name,
+    "min-cuda": a_name,
+    "min-compute-capability": a_name,
+    "min-gpu-memory": parse_quantity,
+}

@@ -27,6 +27,7 @@ class Metadata(Fields):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    generation: int = 0
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: list[OwnerReference] = []
@@ -184,7 +185,9 @@ class PodSpec(Fields):
     scheduler_name: str = ""
     node_name: str = ""
     priority: int = 0
+    preemption_policy: str = ""
     restart_policy: str = "Always"
+    termination_grace_period_seconds: int = 30
     node_selector: dict[str, str] = {}
     affinity: Affinity | None = None
     tolerations: list[Toleration] = []
@@ -220,6 +223,7 @@ class ContainerStatus(Fields):
 class PodStatus(Fields):
     phase: Literal["Pending", "Running", "Succeeded", "Failed", "Unknown"] = "Pending"
     reason: str = ""
+    nominated_node_name: str = ""
     conditions: list[Condition] = []
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []

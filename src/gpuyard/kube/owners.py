@@ -8,6 +8,7 @@ from http import HTTPStatus
 from urllib.parse import quote
 
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.jobs import JobObject
 from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Fields, Metadata, Object, OwnerReference
 from gpuyard.kube.watch import follow
@@ -55,7 +56,8 @@ class Owners:
                 return owners, reference
             if not (owner := self._watched.get(reference.uid) or self._kept[reference.uid]):
                 break
-            owners.append(Source(reference.kind, owner.metadata))
+            job = owner if isinstance(owner, JobObject) else None
+            owners.append(Source(reference.kind, owner.metadata, job))
             reference = owner.metadata.controller
         self._need(pod.uid, needed)
         return owners, None
@@ -104,7 +106,9 @@ class Owners:
                 return None
             scope = f"{group}/namespaces/{namespace}" if resource.namespaced else group
             name = quote(reference.name, safe="")
-            return await self._api.get(f"{scope}/{resource.name}/{name}", Object)
+            return await self._api.get(
+                f"{scope}/{resource.name}/{name}", _type_of(group, reference.kind)
+            )
         except ApiError as error:
             if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN, HTTPStatus.BAD_REQUEST):
                 return None
@@ -118,7 +122,8 @@ class Owners:
                 is_wanted = resource.kind == kind and "/" not in resource.name
                 if is_wanted and (group, kind) not in self._kinds:
                     self._kinds[group, kind] = resource
-                    watch = partial(follow, self._api, f"{group}/{resource.name}", Object)
+                    path = f"{group}/{resource.name}"
+                    watch = partial(follow, self._api, path, _type_of(group, kind))
                     self._tasks.create_task(watch(self._changed, lambda _: None, optional=True))
         return self._kinds.get((group, kind))
 
@@ -128,7 +133,7 @@ class Owners:
             if old is None or _stated(old) != _stated(new):
                 self._tell_dependants(new.metadata.uid)
         elif old:
-            del self._watched[old.metadata.uid]
+            self._watched.pop(old.metadata.uid, None)  # Each version's watch tells of it.
             if old.metadata.uid in self._dependants:
                 self._kept[old.metadata.uid] = old
 
@@ -137,5 +142,11 @@ class Owners:
             self._on_change(pod_uid)
 
 
+def _type_of(group: str, kind: str) -> type[Object]:
+    return JobObject if (group, kind) == ("/apis/batch/v1", "Job") else Object
+
+
 def _stated(owner: Object) -> object:
-    return owner.metadata.annotations, owner.metadata.labels, owner.metadata.owner_references
+    metadata = owner.metadata
+    of_job = (owner.retries(), owner.left) if isinstance(owner, JobObject) else None
+    return metadata.annotations, metadata.labels, metadata.owner_references, of_job

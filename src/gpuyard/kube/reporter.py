@@ -10,7 +10,8 @@ from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.events import Events, RightOfWay, timestamp
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.view import View
-from gpuyard.model.reasons import Gated, Obstacle, Reason
+from gpuyard.model.reasons import Gated, Obstacle, RoomHeld
+from gpuyard.model.waits import Wait
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class _Notice(NamedTuple):
     pod: PodObject
     reason: str
     message: str
+    nominated_node: str
     is_news: bool
     """The cause has changed, and not only its figures."""
 
@@ -37,28 +39,28 @@ class Reporter:
         self._written_at: dict[str, float] = {}
         self.due = asyncio.Event()
 
-    async def report_forever(self, waits: Callable[[], dict[str, Reason]]) -> NoReturn:
+    async def report_forever(self, find_waits: Callable[[], dict[str, Wait]]) -> NoReturn:
         pause, retry = _SETTLING, None
         while True:
             await self.due.wait()
             await asyncio.sleep(pause)
             await self._right_of_way.give()
             began = time.monotonic()
-            reasons = waits()
+            waits = find_waits()
             self.due.clear()
             # Explaining may take a tenth of our time at most.
             pause = max(_SETTLING, 10 * (time.monotonic() - began))
             if retry:
                 retry.cancel()
-            if not await self._report(reasons):
+            if not await self._report(waits):
                 retry = asyncio.get_running_loop().call_later(_REFRESH_EVERY / 2, self.due.set)
 
-    async def _report(self, reasons: dict[str, Reason]) -> bool:
+    async def _report(self, waits: dict[str, Wait]) -> bool:
         """Returns whether every pod is now up to date."""
         now = time.monotonic()
-        self._written_at = {uid: at for uid, at in self._written_at.items() if uid in reasons}
-        outdated = list(self._outdated(reasons))
-        recent = now - max(_REFRESH_EVERY, len(reasons) / _REFRESHES_A_SECOND)
+        self._written_at = {uid: at for uid, at in self._written_at.items() if uid in waits}
+        outdated = list(self._outdated(waits))
+        recent = now - max(_REFRESH_EVERY, len(waits) / _REFRESHES_A_SECOND)
         ready = [
             notice
             for notice in sorted(outdated, key=lambda notice: not notice.is_news)
@@ -73,21 +75,22 @@ class Reporter:
         await asyncio.gather(*(write_some() for _ in range(_WRITERS)))
         return sum(written) == len(outdated)
 
-    def _outdated(self, reasons: dict[str, Reason]) -> Iterator[_Notice]:
+    def _outdated(self, waits: dict[str, Wait]) -> Iterator[_Notice]:
         wordings: dict[int, str] = {}
-        for uid, reason in reasons.items():
-            pod = self._view.pods.get(uid)
+        for uid, wait in waits.items():
+            pod, reason = self._view.pods.get(uid), wait.reason
             # The API server writes a gated pod's condition itself.
             if pod is None or pod.spec.node_name or isinstance(reason, Gated):
                 continue
             # Node autoscalers buy a node for any pod that is called unschedulable.
             code = "Unschedulable" if reason.wants_node else reason.code
-            message = wordings.get(id(reason)) or wordings.setdefault(id(reason), str(reason))
+            message = wordings.get(id(wait)) or wordings.setdefault(id(wait), wait.describe(_clock))
+            node = reason.node if isinstance(reason, RoomHeld) else ""
             shown = pod.condition("PodScheduled")
-            if shown is None or shown.reason != code:
-                yield _Notice(pod, code, message, is_news=True)
+            if shown is None or shown.reason != code or pod.status.nominated_node_name != node:
+                yield _Notice(pod, code, message, node, is_news=True)
             elif shown.message != message:
-                yield _Notice(pod, code, message, is_news=isinstance(reason, Obstacle))
+                yield _Notice(pod, code, message, node, is_news=isinstance(reason, Obstacle))
 
     async def _write(self, notice: _Notice) -> bool:
         await self._right_of_way.give()
@@ -105,7 +108,10 @@ class Reporter:
         patch = {
             # Without the version, this could land after the bind and undo its condition.
             "metadata": {"resourceVersion": pod.metadata.resource_version},
-            "status": {"conditions": [condition]},
+            "status": {
+                "conditions": [condition],
+                "nominatedNodeName": notice.nominated_node or None,
+            },
         }
         try:
             await self._api.patch(f"{pod.path}/status", patch, "strategic")
@@ -116,3 +122,8 @@ class Reporter:
         if notice.is_news:
             self._events.warn("Pod", pod.metadata, "FailedScheduling", notice.message)
         return True
+
+
+def _clock(moment: float) -> str:
+    # A tenant may state any runtime, and the calendar ends.
+    return time.strftime("%b %d %H:%M UTC", time.gmtime(min(moment, time.time() + 1e9)))

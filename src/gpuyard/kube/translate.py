@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
 
+from msgspec.structs import replace
+
+from gpuyard.engine.queues import QueueTree
 from gpuyard.kube.amounts import pod_amounts, read_amounts
 from gpuyard.kube.constraints import rules_of
 from gpuyard.kube.keys import PREFIX, Keys, Source, a_count, a_fraction, a_name
 from gpuyard.kube.objects import NodeObject, PodObject
+from gpuyard.kube.terms import choose_queue, stated_terms, within_queue
 from gpuyard.model.nodes import CORDON, Effect, Node, Taint
 from gpuyard.model.pods import Gang, Phase, Pod, Seat, Shape
+from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import Gated, Invalid, Reason, Unsupported
 from gpuyard.model.resources import Request
 from gpuyard.model.selectors import Selector
@@ -17,6 +22,7 @@ from gpuyard.model.units import parse_quantity
 
 SCHEDULER_NAME = "gpuyard"
 
+_INDEX_FAILURES = "batch.kubernetes.io/job-index-failure-count"
 _INDEX_KEYS = "batch.kubernetes.io/job-completion-index", "apps.kubernetes.io/pod-index"
 # Placing a pod without regard to one of these would put it where it must not run.
 _UNSUPPORTED_KEYS = (
@@ -33,11 +39,16 @@ def is_ours(pod: PodObject) -> bool:
     return pod.spec.scheduler_name == SCHEDULER_NAME
 
 
-def to_pod(pod: PodObject, owners: Sequence[Source] = ()) -> Pod:
+def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree) -> Pod:
     """`owners` runs from the pod's own up to the topmost."""
     metadata, spec = pod.metadata, pod.spec
     faults: list[str] = []
     keys = Keys([Source("Pod", metadata), *owners] if is_ours(pod) else [], faults)
+    queue, no_queue = choose_queue(tree, metadata.namespace, keys)
+    rules = rules_of(pod)
+    if is_ours(pod):
+        keys.add_defaults(queue, tree.pod_defaults(queue))
+        rules = within_queue(rules, tree, queue)
     scheduled = pod.condition("PodScheduled")
     started = (scheduled and scheduled.last_transition_time) or metadata.creation_timestamp
     stated = metadata.labels | metadata.annotations
@@ -45,12 +56,14 @@ def to_pod(pod: PodObject, owners: Sequence[Source] = ()) -> Pod:
         uid=metadata.uid,
         name=metadata.name,
         namespace=metadata.namespace,
-        shape=_shared(Shape(Request.of(pod_amounts(pod, faults)), rules_of(pod))),
+        shape=_shared(Shape(Request.of(pod_amounts(pod, faults)), rules)),
         created=_seconds(metadata.creation_timestamp) or 0.0,
         labels=metadata.labels,
         claims=_claims(pod),
         priority=spec.priority,
         managed=is_ours(pod),
+        queue=queue,
+        terms=_terms(pod, owners, keys),
         gang=_gang(pod, owners, keys),
         owner=metadata.controller.uid if metadata.controller else None,
         index=next((stated[key] for key in _INDEX_KEYS if key in stated), None),
@@ -58,7 +71,9 @@ def to_pod(pod: PodObject, owners: Sequence[Source] = ()) -> Pod:
         seat=Seat(spec.node_name) if spec.node_name else None,
         started=_seconds(started) if spec.node_name else None,
         ended=_ended(pod),
-        obstacle=None if spec.node_name else _obstacle(pod, keys, faults),
+        nominated=pod.status.nominated_node_name or None,
+        leaves_by=_seconds(metadata.deletion_timestamp),
+        obstacle=None if spec.node_name else _obstacle(pod, keys, faults) or no_queue,
     )
 
 
@@ -92,10 +107,33 @@ def _phase(pod: PodObject) -> Phase:
     if pod.status.phase == "Failed":
         return Phase.FAILED
     if pod.status.phase == "Succeeded":
-        # A pod that exits cleanly when it is evicted has not finished its work.
-        disruption = pod.condition("DisruptionTarget")
-        return Phase.FAILED if disruption and disruption.status == "True" else Phase.SUCCEEDED
+        return Phase.FAILED if _was_stopped(pod) else Phase.SUCCEEDED
     return Phase.TERMINATING if pod.metadata.deletion_timestamp else Phase.ACTIVE
+
+
+def _was_stopped(pod: PodObject) -> bool:
+    """A pod that exits cleanly when it is told to stop has not finished its work."""
+    metadata, disruption = pod.metadata, pod.condition("DisruptionTarget")
+    if pod.spec.restart_policy == "Always" or (disruption and disruption.status == "True"):
+        return True
+    deadline, ended = _seconds(metadata.deletion_timestamp), _ended(pod)
+    return bool(deadline and ended and deadline - metadata.deletion_grace_period_seconds <= ended)
+
+
+def _terms(pod: PodObject, owners: Sequence[Source], keys: Keys) -> Terms:
+    spec, retries = pod.spec, None
+    if pod.metadata.controller is None:
+        retries = 0
+    elif owners and (job := owners[0].job):
+        failures = pod.metadata.annotations.get(_INDEX_FAILURES, "")
+        retries = job.retries(int(failures) if failures.isdecimal() and len(failures) < 10 else 0)
+    return replace(
+        stated_terms(keys),
+        may_evict=spec.preemption_policy != "Never",
+        endless=spec.restart_policy == "Always",
+        retries=retries,
+        grace=spec.termination_grace_period_seconds,
+    )
 
 
 def _ended(pod: PodObject) -> float | None:
@@ -126,14 +164,23 @@ def _gang(pod: PodObject, owners: Sequence[Source], keys: Keys) -> Gang | None:
         return None
     if name:
         return Gang(name, name, size)
-    stater = keys.source("gang-size")
-    if stater in owners and stater.kind != "CronJob":  # Each of a CronJob's Jobs is its own gang.
-        return Gang(stater.metadata.uid, stater.metadata.name, size)
+    if whose := _gang_owner(owners, keys.source("gang-size")):
+        left = whose.job.left if whose.job else None
+        return Gang(whose.metadata.uid, whose.metadata.name, size, left)
     if owner := pod.metadata.controller:
         return Gang(owner.uid, owner.name, size)
     if size > 1:
         keys.fault("gang-size", f"a pod with no owner needs {PREFIX}gang too, to name its gang")
     return None
+
+
+def _gang_owner(owners: Sequence[Source], stater: Source) -> Source | None:
+    """A gang lasts through a Deployment's updates, but not from one of a CronJob's Jobs to the next."""
+    if len(owners) > 1 and owners[1].kind == "Deployment" and stater not in owners[2:]:
+        return owners[1]
+    if stater in owners and stater.kind != "CronJob":
+        return stater
+    return owners[0] if owners else None
 
 
 def _obstacle(pod: PodObject, keys: Keys, faults: list[str]) -> Reason | None:

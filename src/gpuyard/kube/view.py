@@ -10,13 +10,16 @@ from msgspec.structs import replace
 from gpuyard.engine.cluster import Cluster
 from gpuyard.kube import volumes
 from gpuyard.kube.api import Api
+from gpuyard.kube.budgets import BudgetObject
 from gpuyard.kube.events import Events
-from gpuyard.kube.objects import Fields, NodeObject, Object, PodObject
+from gpuyard.kube.gpu_queue import QUEUES, QueueObject, to_queue
+from gpuyard.kube.objects import NodeObject, Object, PodObject
 from gpuyard.kube.owners import Owners
 from gpuyard.kube.translate import is_ours, to_node, to_pod
 from gpuyard.kube.volumes import ByKey, Volumes
 from gpuyard.kube.watch import follow
 from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.queues import Settings
 from gpuyard.model.reasons import OwnerUnknown, Reason
 from gpuyard.model.selectors import Selector
 
@@ -25,38 +28,29 @@ T = TypeVar("T", bound=Object)
 _STORAGE = "/apis/storage.k8s.io/v1"
 
 
-class _Allocatable(Fields):
-    count: int | None = None
-
-
-class _NodeDriver(Fields):
-    name: str
-    allocatable: _Allocatable | None = None
-
-
-class _CsiNodeSpec(Fields):
-    drivers: list[_NodeDriver] | None = None
-
-
-class _CsiNode(Object):
-    spec: _CsiNodeSpec
-
-
 class View:
     def __init__(
-        self, api: Api, tasks: asyncio.TaskGroup, events: Events, node_selector: Selector
+        self,
+        api: Api,
+        tasks: asyncio.TaskGroup,
+        events: Events,
+        node_selector: Selector,
+        settings: Settings,
     ) -> None:
         self._api, self._tasks, self._events = api, tasks, events
         self._node_selector = node_selector
-        self.cluster = Cluster()
+        self.cluster = Cluster(settings)
         self.pods: dict[str, PodObject] = {}
         self.volumes = Volumes()
         self.seating: dict[str, Pod] = {}
         """Pods that the engine has placed, and that the watch does not show as bound yet."""
-        self.evicting: set[str] = set()
+        self.evicting: dict[str, Pod] = {}
+        """Pods that the engine has evicted, and that the watch does not show as stopping yet."""
+        self.queues = ByKey[QueueObject]()
+        self._queues_changed = False
         self._obstacles: dict[str, Reason] = {}
         self._nodes = ByKey[NodeObject]()
-        self._csi_nodes = ByKey[_CsiNode]()
+        self._csi_nodes = ByKey[volumes.CsiNodeObject]()
         self._node_faults: dict[str, list[str]] = {}
         self._owners = Owners(api, tasks, self._touch)
         self._stale: dict[str, None] = {}
@@ -68,7 +62,11 @@ class View:
         self._follow("/api/v1/pods", PodObject, self._pod_changed)
         self._follow("/api/v1/namespaces", Object, self._namespace_changed)
         self._keep("/api/v1/nodes", NodeObject, self._nodes, self._node_changed)
-        self._keep(f"{_STORAGE}/csinodes", _CsiNode, self._csi_nodes, self._node_changed)
+        self._keep(
+            f"{_STORAGE}/csinodes", volumes.CsiNodeObject, self._csi_nodes, self._node_changed
+        )
+        self._follow("/apis/policy/v1/poddisruptionbudgets", BudgetObject, self._budget_changed)
+        self._follow(QUEUES, QueueObject, self._queue_changed, optional=True)
         kept, note = self.volumes, self.volumes.note
         self._keep("/api/v1/persistentvolumeclaims", volumes.ClaimObject, kept.claims, note)
         self._keep("/api/v1/persistentvolumes", volumes.VolumeObject, kept.volumes, note)
@@ -89,6 +87,10 @@ class View:
         """Pass the changes so far on to the engine."""
         for key, claim in self.volumes.changes():
             self.cluster.set_claim(key, claim)
+        if self._queues_changed:
+            self._queues_changed = False
+            self.cluster.set_queues(to_queue(name, it.spec, []) for name, it in self.queues.items())
+            self._stale |= dict.fromkeys(self.pods)
         stale, self._stale, now = self._stale, {}, time.time()
         for uid in stale:
             self._apply(uid, now)
@@ -113,6 +115,10 @@ class View:
         if self.seating.pop(uid, None):
             self._touch(uid)
 
+    def spare(self, uid: str) -> None:
+        if self.evicting.pop(uid, None):
+            self._touch(uid)
+
     def obstruct(self, uid: str, obstacle: Reason, seconds: float) -> None:
         def lift() -> None:
             if self._obstacles.get(uid) is obstacle:
@@ -129,14 +135,15 @@ class View:
             self.cluster.remove_pod(uid, now)
             return
         owners, unknown = self._owners.of(given.metadata) if is_ours(given) else ([], None)
-        pod = to_pod(given, owners)
+        pod = to_pod(given, owners, self.cluster.room.accounts.tree)
         if placed := self.seating.get(uid):
             pod = replace(pod, seat=placed.seat, started=placed.started, obstacle=None)
-        elif pod.seat is None and pod.obstacle is None:
+        elif pod.obstacle is None:
+            # An owner that is not known may protect a running pod, so that too must wait for it.
             owner = OwnerUnknown(unknown.kind, unknown.name) if unknown else None
             pod = replace(pod, obstacle=owner or self._obstacles.get(uid))
-        if uid in self.evicting and pod.phase is Phase.ACTIVE:
-            pod = replace(pod, phase=Phase.TERMINATING)
+        if (evicted := self.evicting.get(uid)) and pod.phase is Phase.ACTIVE:
+            pod = replace(pod, phase=Phase.TERMINATING, leaves_by=evicted.leaves_by)
         self.cluster.put_pod(pod, now)
 
     def _pod_changed(self, old: PodObject | None, new: PodObject | None) -> None:
@@ -146,7 +153,7 @@ class View:
         if new is None or new.spec.node_name:
             self.seating.pop(uid, None)
         if new is None or new.metadata.deletion_timestamp or new.has_ended:
-            self.evicting.discard(uid)
+            self.evicting.pop(uid, None)
         if new is None:
             self._apply(uid, time.time())  # Whether it finished may not have been passed on yet.
             del self.pods[uid]
@@ -160,17 +167,21 @@ class View:
         if (node := self._nodes.get(name)) is None:
             self.cluster.remove_node(name)
             return
-        drivers = self._csi_nodes[name].spec.drivers if name in self._csi_nodes else None
-        limits = {
-            driver.name: driver.allocatable.count
-            for driver in drivers or ()
-            if driver.allocatable and driver.allocatable.count is not None
-        }
+        limits = self._csi_nodes[name].limits if name in self._csi_nodes else {}
         faults = self._node_faults[name] = []
         self.cluster.put_node(to_node(node, self._node_selector, limits, faults))
         if faults and faults != known_faults:
             message = f"{'; '.join(faults)}. It is taken as unlimited."
             self._events.warn("Node", node.metadata, "InvalidNode", message)
+
+    def _queue_changed(self, old: QueueObject | None, new: QueueObject | None) -> None:
+        self.queues.apply(old, new)
+        self._queues_changed |= (old and old.spec) != (new and new.spec)
+
+    def _budget_changed(self, old: BudgetObject | None, new: BudgetObject | None) -> None:
+        if changed := new or old:
+            about = changed.metadata
+            self.cluster.set_budget(about.namespace, about.name, new.to_budget() if new else None)
 
     def _namespace_changed(self, old: Object | None, new: Object | None) -> None:
         if new:
@@ -189,7 +200,11 @@ class View:
         self._follow(path, kind, on_change)
 
     def _follow(
-        self, path: str, kind: type[T], handle: Callable[[T | None, T | None], object]
+        self,
+        path: str,
+        kind: type[T],
+        handle: Callable[[T | None, T | None], object],
+        optional: bool = False,
     ) -> None:
         def on_change(old: T | None, new: T | None) -> None:
             handle(old, new)
@@ -200,7 +215,9 @@ class View:
             self._announce()
 
         self._unsynced.add(path)
-        self._tasks.create_task(follow(self._api, path, kind, on_change, on_synced))
+        self._tasks.create_task(
+            follow(self._api, path, kind, on_change, on_synced, optional=optional)
+        )
 
     def _touch(self, uid: str) -> None:
         self._stale[uid] = None

@@ -97,6 +97,31 @@ class CapacityObject(Object):
     maximum_volume_size: str | None = None
 
 
+class _Allocatable(Fields):
+    count: int | None = None
+
+
+class _NodeDriver(Fields):
+    name: str
+    allocatable: _Allocatable | None = None
+
+
+class _CsiNodeSpec(Fields):
+    drivers: list[_NodeDriver] | None = None
+
+
+class CsiNodeObject(Object):
+    spec: _CsiNodeSpec
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {
+            driver.name: driver.allocatable.count
+            for driver in self.spec.drivers or ()
+            if driver.allocatable and driver.allocatable.count is not None
+        }
+
+
 T = TypeVar("T", bound=Object)
 
 

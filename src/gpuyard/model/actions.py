@@ -15,6 +15,9 @@ class Evict(Struct, frozen=True):
     pods: tuple[Pod, ...]
     code: str
     message: str
+    claimant: str | None = None
+    """The key of the workload that gets the room."""
+    overrides_budgets: bool = False
 
 
 Action = Start | Evict

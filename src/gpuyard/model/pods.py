@@ -4,6 +4,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+from gpuyard.model.queues import Terms, own_queue
 from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import Request
 from gpuyard.model.rules import Rules
@@ -24,6 +25,8 @@ class Gang(Struct, frozen=True):
     """Unique within a namespace."""
     name: str
     size: int
+    left: int | None = None
+    """The most pods that have yet to succeed, where its owner says."""
 
 
 class Seat(Struct, frozen=True):
@@ -41,6 +44,9 @@ class Phase(Enum):
     TERMINATING = auto()
     SUCCEEDED = auto()
     FAILED = auto()
+    # The engine's stand-ins, which keep room for a pod that has not started.
+    HELD = auto()
+    RESERVED = auto()
 
 
 class Pod(Struct, frozen=True, kw_only=True):
@@ -54,6 +60,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     priority: int = 0
     managed: bool = True
     """False for another scheduler's pod, which is counted and never touched."""
+    queue: str | None = None
+    terms: Terms = Terms()
 
     gang: Gang | None = None
     owner: str | None = None
@@ -63,10 +71,23 @@ class Pod(Struct, frozen=True, kw_only=True):
 
     phase: Phase = Phase.ACTIVE
     seat: Seat | None = None
+    nominated: str | None = None
+    """The node that an earlier process held for it."""
     started: float | None = None
     ended: float | None = None
+    leaves_by: float | None = None
+    """The end of its grace period, once it is shutting down."""
     obstacle: Reason | None = None
-    """Why it cannot be placed, whatever room there is."""
+    """Why it cannot be placed or, once it runs, evicted."""
+
+    @property
+    def account(self) -> str:
+        return self.queue or own_queue(self.namespace)
+
+    @property
+    def node(self) -> str:
+        assert self.seat is not None
+        return self.seat.node
 
     @property
     def holds_room(self) -> bool:

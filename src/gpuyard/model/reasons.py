@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from gpuyard.model.queues import describe_quota
 from gpuyard.model.resources import GPU, Request, describe, describe_gpus
 from gpuyard.model.units import counted
 
@@ -54,7 +55,7 @@ class NoRoom(Reason, frozen=True):
     request: Request
     refusals: tuple[Refusal | Shortage, ...]
     pinned: bool = False
-    """It can only ever run on nodes that exist already."""
+    """It is tied to nodes that exist, or to a model at which its queue is at its limit."""
 
     @property
     def wants_node(self) -> bool:
@@ -121,14 +122,12 @@ class GangRestarting(Reason, frozen=True):
 
 
 class Behind(Reason, frozen=True):
-    """Only the baselines make one pod wait for another that does not fit."""
-
     code = "Behind"
 
-    pod: str
+    whom: str
 
     def __str__(self) -> str:
-        return f"It is in line behind {self.pod}, which does not fit."
+        return f"It is in line behind {self.whom}."
 
 
 class ClaimUnusable(Reason, frozen=True):
@@ -161,6 +160,93 @@ class OwnerUnknown(Reason, frozen=True):
         return f"Its {self.kind} {self.name} may make it part of a gang, and cannot be read yet."
 
 
+class OverLimit(Reason, frozen=True):
+    code = "QueueLimit"
+
+    queue: str
+    key: str
+    limit: int
+    held: int
+    asked: int
+
+    def __str__(self) -> str:
+        limit, held, asked = (
+            describe_quota(self.key, n) for n in (self.limit, self.held, self.asked)
+        )
+        if self.asked > self.limit:
+            return f"It needs {asked}, and the limit of queue {self.queue} is {limit}."
+        return f"It needs {asked}. Queue {self.queue} holds {held}, and its limit is {limit}."
+
+
+class ProtectedCap(Reason, frozen=True):
+    code = "ProtectedCap"
+
+    queue: str
+    cap: int
+    held: int
+    asked: int
+
+    def __str__(self) -> str:
+        cap, held, asked = map(describe_gpus, (self.cap, self.held, self.asked))
+        return (
+            f"It asks to protect {asked}. Queue {self.queue} protects {held} and may protect "
+            f"{cap}. Without `preemptible: false` it could borrow."
+        )
+
+
+class NoQueue(Reason, frozen=True):
+    code = "NoQueue"
+
+    named: str | None
+    exists: bool
+    namespace: str
+    choices: tuple[str, ...]
+
+    def __str__(self) -> str:
+        choices = f"Set gpuyard.io/queue to one of: {', '.join(self.choices)}."
+        if self.named is None:
+            return f"Several queues list the namespace {self.namespace}. {choices}"
+        fault = f"does not list the namespace {self.namespace}" if self.exists else "does not exist"
+        advice = choices if self.choices else "Remove gpuyard.io/queue: no queue lists it."
+        return f"The queue {self.named} {fault}. {advice}"
+
+
+class GangDivided(Reason, frozen=True):
+    code = "NoQueue"
+
+    queue: str
+    gangs_queue: str
+
+    def __str__(self) -> str:
+        return f"It is in queue {self.queue}, and the first pod of its gang in {self.gangs_queue}."
+
+
+class RoomHeld(Reason, frozen=True):
+    code = "RoomHeld"
+
+    node: str
+    stopping: int
+
+    def __str__(self) -> str:
+        still = f", with {counted(self.stopping, 'pod')} still to stop" if self.stopping else ""
+        return f"Room is held for it on {self.node}{still}."
+
+
+class Blockage(Struct, frozen=True):
+    """Disruption budgets that keep a queue from its guarantee."""
+
+    budgets: tuple[str, ...]
+    since: float
+    overridden_at: float | None
+
+
+class Estimate(Struct, frozen=True):
+    start: float
+    pod: str
+    """The last one that must end."""
+    node: str
+
+
 class Obstacle(Reason, frozen=True):
     """A reason that lies in the pod itself, found before it reached the engine."""
 
@@ -184,3 +270,7 @@ class Gated(Obstacle, frozen=True):
 
 class BindRefused(Obstacle, frozen=True):
     code = "BindRefused"
+
+
+class EvictionRefused(Obstacle, frozen=True):
+    code = "EvictionRefused"

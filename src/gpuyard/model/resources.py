@@ -42,7 +42,7 @@ class Request(Struct, frozen=True, cache_hash=True, dict=True, kw_only=True):
         named = (GPU, self.gpus), (CPU, self.cpu), (MEMORY, self.memory), *self.other, (PODS, 1)
         return tuple((name, amount) for name, amount in named if amount)
 
-    @property
+    @cached_property
     def milli_gpu(self) -> int:
         return self.gpus * CARD + self.fraction
 

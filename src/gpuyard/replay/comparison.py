@@ -1,9 +1,9 @@
 """The tables that the terminal and the report both show, with the policies side by side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from gpuyard.model.units import format_duration
+from gpuyard.model.units import counted, format_duration
 from gpuyard.replay.summary import Figures, PolicySummary, Summary
 
 _NONE = "-"
@@ -24,12 +24,15 @@ def overview(summary: Summary) -> Comparison:
         "Mean delay": lambda policy: _delay(policy, "mean"),
         "Median delay": lambda policy: _delay(policy, "median"),
         "p99 delay": lambda policy: _delay(policy, "p99"),
+        "Evictions": lambda policy: f"{policy.evictions:,}",
+        "GPU time lost": lambda policy: f"{policy.gpu_time_lost:.2%}",
         "GPU use": lambda policy: f"{policy.gpu_use:.1%}",
         "GPUs held at the end": lambda policy: f"{policy.gpus_held_at_end:,g}",
         "First to last event": lambda policy: format_duration(policy.makespan),
     }
     rows = [[name, *map(measure, summary.policies.values())] for name, measure in measures.items()]
-    title = f"{summary.jobs:,} jobs on {summary.nodes:,} nodes with {summary.gpus:,} GPUs"
+    jobs, nodes = counted(summary.jobs, "job"), counted(summary.nodes, "node")
+    title = f"{jobs} on {nodes} with {counted(summary.gpus, 'GPU')}"
     return Comparison(title, ["", *summary.policies], [r for r in rows if set(r[1:]) != {"0"}])
 
 
@@ -43,7 +46,19 @@ def by_queue(summary: Summary) -> Comparison:
     return _breakdown("Use and delay by queue", "Queue", groups)
 
 
-def _breakdown(title: str, kind: str, groups: dict[str, dict[str, Figures]]) -> Comparison:
+def by_queue_and_size(summary: Summary) -> Comparison:
+    groups = {
+        name: {
+            f"{queue}, {size}": figures
+            for queue, team in policy.by_queue.items()
+            for size, figures in team.by_size.items()
+        }
+        for name, policy in summary.policies.items()
+    }
+    return _breakdown("Delay by queue and job size", "Queue, GPUs", groups)
+
+
+def _breakdown(title: str, kind: str, groups: Mapping[str, Mapping[str, Figures]]) -> Comparison:
     rows = [
         [
             group,
@@ -52,11 +67,12 @@ def _breakdown(title: str, kind: str, groups: dict[str, dict[str, Figures]]) -> 
             f"{figures.finished:,}",
             f"{figures.gpu_hours:,.0f}",
             *(_delay(figures, measure) for measure in ("mean", "median", "p99")),
+            f"{figures.gpu_time_lost:.1%}",
         ]
         for group in next(iter(groups.values()))
         for policy, figures in ((name, each[group]) for name, each in groups.items())
     ]
-    header = [kind, "Policy", "Jobs", "Finished", "GPU-hours", "Mean", "Median", "p99"]
+    header = [kind, "Policy", "Jobs", "Finished", "GPU-hours", "Mean", "Median", "p99", "Lost"]
     return Comparison(title, header, rows)
 
 

@@ -14,7 +14,18 @@ nodes:
   - {count: 6, gpus: 8, model: H100, cpu: 96, memory: 1Ti}
   - {count: 4, gpus: 4, model: L40S, cpu: 48, memory: 384Gi}
 jobs: jobs.csv
+manifests: [queues.yaml]
 """
+
+_QUEUE = """\
+apiVersion: gpuyard.io/v1alpha1
+kind: GpuQueue
+metadata: {{name: {0}}}
+spec:
+  namespaces: [{0}]
+  guarantee: {{gpu: {1}}}
+"""
+_GUARANTEES = {"nlp": 32, "vision": 20, "speech": 12}
 
 
 class _Habit(NamedTuple):
@@ -62,5 +73,7 @@ def write_example(directory: Path) -> Path:
             writer = csv.DictWriter(file, list(jobs[0]), lineterminator="\n")
             writer.writeheader()
             writer.writerows(sorted(jobs, key=lambda job: str(job["submit"]).zfill(9)))
+        queues = (_QUEUE.format(*each) for each in _GUARANTEES.items())
+        (directory / "queues.yaml").write_text("---\n".join(queues))
         (directory / "scenario.yaml").write_text(_SCENARIO)
     return directory / "scenario.yaml"

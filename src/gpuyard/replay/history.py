@@ -22,12 +22,17 @@ class Run:
     end: float | None = None
     outcome: Outcome = Outcome.RUNNING
 
+    def length(self, until: float) -> float:
+        return (until if self.end is None else self.end) - self.start
+
 
 @dataclass(slots=True)
 class Story:
     job: Job
     runs: list[Run] = field(default_factory=list)
     dropped: bool = False
+    lost: float = 0.0
+    """Seconds spent on work that an eviction undid, and on restarting."""
     why_waiting: str | None = None
     """For a job that was still waiting when nothing more could happen."""
 

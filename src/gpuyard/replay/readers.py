@@ -1,6 +1,7 @@
 """The node and job files that replay reads: our own, and published traces as they are."""
 
 import logging
+import math
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -21,6 +22,7 @@ from gpuyard.replay.trace import (
 log = logging.getLogger(__name__)
 
 _MIB = 2**20
+_PHILLY_NODE = 8
 
 
 def read_nodes(path: Path) -> list[Node]:
@@ -66,6 +68,8 @@ def _own_jobs(table: Table) -> list[Job]:
             pods=_pods(row),
             queue=row.text("queue") or DEFAULT_QUEUE,
             priority=row.optional("priority", notation.integer, 0),
+            preemptible=row.optional("preemptible", notation.truth, None),
+            expected=row.optional("expected", notation.seconds, None),
         )
         for (name, row), submit in zip(_named(table, "name"), _clock(table, "submit"), strict=True)
     ]
@@ -105,6 +109,27 @@ def _alibaba_jobs(table: Table) -> list[Job]:
         )
         duration = None if deleted is None else deleted - started
         jobs.append(Job(name=name, submit=created, duration=duration, shape=shape))
+    return jobs
+
+
+def _philly_jobs(table: Table) -> list[Job]:
+    """The trace gives a job's GPUs alone. One above 8 is a gang of pods that divide a node."""
+    jobs = []
+    for number, (row, submit) in enumerate(
+        zip(table.rows, _clock(table, "timestamp"), strict=True)
+    ):
+        gpus = _at_most(row, "num_gpus", MOST_PODS_A_JOB)
+        each = gpus if gpus <= _PHILLY_NODE else math.gcd(gpus, _PHILLY_NODE)
+        jobs.append(
+            Job(
+                name=f"job-{number + 1}",
+                submit=submit,
+                duration=row.required("duration", table.notation.seconds),
+                shape=shape_of(each * CARD),
+                pods=gpus // each if each else 1,
+                queue=row.text("cluster") or DEFAULT_QUEUE,
+            )
+        )
     return jobs
 
 
@@ -165,7 +190,7 @@ _NODE_LAYOUTS = [
 _JOB_LAYOUTS = [
     Layout(
         ("name", "submit", "duration", "gpus"),
-        ("pods", "cpu", "memory", "queue", "models", "priority"),
+        ("pods", "cpu", "memory", "queue", "models", "priority", "preemptible", "expected"),
         _own_jobs,
     ),
     Layout(
@@ -173,4 +198,5 @@ _JOB_LAYOUTS = [
         ("gpu_spec", "qos", "pod_phase", "creation_time", "deletion_time", "scheduled_time"),
         _alibaba_jobs,
     ),
+    Layout(("timestamp", "duration", "num_gpus", "cluster"), ("gpu_time",), _philly_jobs),
 ]

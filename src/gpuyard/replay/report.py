@@ -11,9 +11,10 @@ from markupsafe import Markup
 from gpuyard.engine.arrays import Floats
 from gpuyard.replay import comparison, timelines
 from gpuyard.replay.history import History, Story
-from gpuyard.replay.summary import Summary
+from gpuyard.replay.summary import Summary, grouped
 
 _POINTS = 240
+_QUEUES_CHARTED = 16
 _TIME_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
@@ -30,6 +31,14 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
         series = {policy: measure(each.stories, edges) for policy, each in histories.items()}
         return _chart(name, edges, series, top)
 
+    teams = {name: grouped(each.stories, lambda job: job.queue) for name, each in histories.items()}
+    use = next(iter(summary.policies.values())).by_queue
+    busiest = sorted(use, key=lambda queue: -use[queue].gpu_hours)[:_QUEUES_CHARTED]
+
+    def queue_chart(number: int, queue: str) -> Markup:
+        series = {name: timelines.gpus_in_use(each[queue], edges) for name, each in teams.items()}
+        return _chart(f"queue-{number}", edges, series, None, size=(470, 200))
+
     source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
     return page.render(
@@ -40,13 +49,21 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
             "Jobs waiting": chart("waiting", timelines.jobs_waiting),
         },
         breakdowns=[comparison.by_size(summary), comparison.by_queue(summary)],
+        details=comparison.by_queue_and_size(summary),
+        queue_charts={name: queue_chart(n, name) for n, name in enumerate(busiest) if len(use) > 1},
         policies=summary.policies,
     )
 
 
-def _chart(name: str, edges: Floats, series: dict[str, Floats], top: int | None) -> Markup:
+def _chart(
+    name: str,
+    edges: Floats,
+    series: dict[str, Floats],
+    top: int | None,
+    size: tuple[int, int] = (960, 300),
+) -> Markup:
     span = edges[-1] - edges[0]
-    unit = next((unit for unit, size in _TIME_UNITS.items() if span >= 3 * size), "seconds")
+    unit = next((unit for unit, long in _TIME_UNITS.items() if span >= 3 * long), "seconds")
     times = ((edges[:-1] + edges[1:]) / 2 - edges[0]) / _TIME_UNITS[unit]
     highest = max(float(values.max()) for values in series.values())
     style = pygal.style.Style(
@@ -60,8 +77,8 @@ def _chart(name: str, edges: Floats, series: dict[str, Floats], top: int | None)
         title_font_size=13,
     )
     chart = pygal.XY(
-        width=960,
-        height=300,
+        width=size[0],
+        height=size[1],
         style=style,
         js=[],
         range=(0, top or max(highest, 1)),
@@ -70,7 +87,7 @@ def _chart(name: str, edges: Floats, series: dict[str, Floats], top: int | None)
         show_dots=False,
         show_legend=False,
         stroke_style={"width": 2},
-        max_scale=8,
+        max_scale=size[1] // 36,
         disable_xml_declaration=True,
     )
     chart.uuid = name  # Random by default, and the same replay should give the same page.

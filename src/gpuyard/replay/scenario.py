@@ -1,17 +1,23 @@
 """The scenario file, and the flags that stand in for its parts."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gpuyard.documents import Document, Step, read_documents
 from gpuyard.errors import InputError
 from gpuyard.model.nodes import Node
+from gpuyard.model.queues import Settings
 from gpuyard.replay.cells import Notation
+from gpuyard.replay.manifests import read_queues
 from gpuyard.replay.readers import read_jobs, read_nodes
 from gpuyard.replay.trace import MOST_GPUS_A_NODE, Scenario, machine
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,10 +36,16 @@ class _NodeGroup(Struct, forbid_unknown_fields=True):
 class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
     nodes: str | list[_NodeGroup] | None = None
     jobs: str | None = None
+    manifests: list[str] | str = []
+    checkpoint_interval: str | int | float | None = "30m"
+    restart_cost: str | int | float = "60s"
+    usage_half_life: str | int | float | None = None
 
 
-def load_scenario(path: Path | None, nodes: Path | None, jobs: Path | None) -> Scenario:
-    """A file given by a flag takes the place of the scenario's."""
+def load_scenario(
+    path: Path | None, nodes: Path | None, jobs: Path | None, manifests: Sequence[Path] = ()
+) -> Scenario:
+    """Nodes and jobs given by a flag take the place of the scenario's. Manifests add to its own."""
     document = _only_document(path) if path else None
     stated = document.parse(_ScenarioFile) if document else _ScenarioFile()
     if document and isinstance(stated.nodes, str):
@@ -47,7 +59,34 @@ def load_scenario(path: Path | None, nodes: Path | None, jobs: Path | None) -> S
     if not machines or jobs is None:
         what = "jobs" if machines else "nodes"
         raise InputError(f"there are no {what} to replay. Give --{what}, or `{what}` in a scenario")
-    return Scenario(nodes=machines, jobs=read_jobs(jobs))
+    if document:
+        names = [stated.manifests] if isinstance(stated.manifests, str) else stated.manifests
+        manifests = [*(_beside(document, name, "manifests") for name in names), *manifests]
+    scenario = Scenario(nodes=machines, jobs=read_jobs(jobs), queues=read_queues(manifests))
+    _warn_of_undeclared_queues(scenario)
+    return _with_times(scenario, document, stated) if document else scenario
+
+
+def _with_times(scenario: Scenario, document: Document, stated: _ScenarioFile) -> Scenario:
+    def seconds(given: object, field: str) -> float | None:
+        return _value(document, _NOTATION.seconds, None if given == "never" else given, field)
+
+    half_life = seconds(stated.usage_half_life, "usageHalfLife")
+    if half_life == 0:
+        raise document.error("it must be above zero", "usageHalfLife")
+    return replace(
+        scenario,
+        checkpoint_interval=seconds(stated.checkpoint_interval, "checkpointInterval") or None,
+        restart_cost=seconds(stated.restart_cost, "restartCost") or 0.0,
+        settings=Settings(usage_half_life=half_life) if half_life else Settings(),
+    )
+
+
+def _warn_of_undeclared_queues(scenario: Scenario) -> None:
+    declared = {queue.name for queue in scenario.queues}
+    if declared and (others := sorted({job.queue for job in scenario.jobs} - declared)):
+        listed = ", ".join(map(repr, others[:10]))
+        log.warning("No GpuQueue is named %s. Each gets weight 1 and no guarantee.", listed)
 
 
 def _only_document(path: Path) -> Document:

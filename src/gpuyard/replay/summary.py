@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from gpuyard.model.resources import CARD
-from gpuyard.replay.history import History, Story
+from gpuyard.replay.history import History, Outcome, Story
 from gpuyard.replay.trace import Job, Scenario
 
 FORMAT_VERSION = 1
@@ -41,15 +42,22 @@ class Figures(Struct, rename="camel", kw_only=True):
     dropped: int
     delay: Delay | None
     gpu_hours: float
+    evictions: int
+    gpu_hours_lost: float
+    gpu_time_lost: float
+    """As a share of the GPU time held."""
 
 
-class PolicySummary(Figures, rename="camel", kw_only=True):
+class SizedFigures(Figures, rename="camel", kw_only=True):
+    by_size: dict[str, Figures]
+
+
+class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     makespan: float
     gpu_use: float
     """The share of all GPU time that jobs held, from the first event to the last."""
     gpus_held_at_end: float
-    by_size: dict[str, Figures]
-    by_queue: dict[str, Figures]
+    by_queue: dict[str, SizedFigures]
     stuck: dict[str, str]
     """Some of the jobs that were left waiting, and why."""
 
@@ -73,19 +81,17 @@ def summarise(scenario: Scenario, histories: dict[str, History]) -> Summary:
 
 def _policy(history: History, gpus: int) -> PolicySummary:
     stories = history.stories
-    total = _figures(stories, history.end)
     makespan = history.end - history.start
-    by_size = _grouped(history, _size_of)
+    queues = sorted(grouped(stories, lambda job: job.queue).items())
     held = sum(story.job.milli_gpu for story in stories if story.state == "running") / CARD
     stuck = [(story.job.name, story.why_waiting) for story in stories if story.why_waiting]
     used = _gpu_seconds(stories, history.end) / makespan if makespan else held
     return PolicySummary(
-        **{name: getattr(total, name) for name in Figures.__struct_fields__},
+        **asdict(_sized_figures(stories, history.end)),
         makespan=round(makespan, 3),
         gpu_use=round(used / gpus, 6) if gpus else 0.0,
         gpus_held_at_end=held,
-        by_size={size: by_size[size] for size in _SIZES if size in by_size},
-        by_queue=dict(sorted(_grouped(history, lambda job: job.queue).items())),
+        by_queue={name: _sized_figures(team, history.end) for name, team in queues},
         stuck=dict(stuck[:_STUCK_LISTED]),
     )
 
@@ -94,15 +100,23 @@ def _size_of(job: Job) -> str:
     return next(size for size, most in _SIZES.items() if job.milli_gpu <= most)
 
 
-def _grouped(history: History, group_of: Callable[[Job], str]) -> dict[str, Figures]:
+def grouped(stories: Sequence[Story], group_of: Callable[[Job], str]) -> dict[str, list[Story]]:
     groups: dict[str, list[Story]] = {}
-    for story in history.stories:
+    for story in stories:
         groups.setdefault(group_of(story.job), []).append(story)
-    return {name: _figures(stories, history.end) for name, stories in groups.items()}
+    return groups
+
+
+def _sized_figures(stories: Sequence[Story], end: float) -> SizedFigures:
+    sizes = grouped(stories, _size_of)
+    by_size = {size: _figures(sizes[size], end) for size in _SIZES if size in sizes}
+    return SizedFigures(**asdict(_figures(stories, end)), by_size=by_size)
 
 
 def _figures(stories: Sequence[Story], end: float) -> Figures:
     states = Counter(story.state for story in stories)
+    held = _gpu_seconds(stories, end)
+    lost = sum(story.lost * story.job.milli_gpu / CARD for story in stories)
     return Figures(
         jobs=len(stories),
         finished=states["finished"],
@@ -110,7 +124,10 @@ def _figures(stories: Sequence[Story], end: float) -> Figures:
         waiting=states["waiting"],
         dropped=states["dropped"],
         delay=_delay([delay for story in stories if (delay := story.delay) is not None]),
-        gpu_hours=round(_gpu_seconds(stories, end) / 3600, 3),
+        gpu_hours=round(held / 3600, 3),
+        evictions=sum(run.outcome is Outcome.EVICTED for story in stories for run in story.runs),
+        gpu_hours_lost=round(lost / 3600, 3),
+        gpu_time_lost=round(lost / held, 6) if held else 0.0,
     )
 
 
@@ -123,7 +140,5 @@ def _delay(delays: list[float]) -> Delay | None:
 
 def _gpu_seconds(stories: Sequence[Story], end: float) -> float:
     return sum(
-        story.job.milli_gpu / CARD * ((end if run.end is None else run.end) - run.start)
-        for story in stories
-        for run in story.runs
+        story.job.milli_gpu / CARD * run.length(end) for story in stories for run in story.runs
     )

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpuyard.model.nodes import GPU_MODEL, Node
 from gpuyard.model.pods import Shape
+from gpuyard.model.queues import Queue, Settings
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, PODS, Request
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import HOSTNAME, AnyOf, Labels
@@ -27,6 +28,8 @@ class Job(Struct, frozen=True, kw_only=True):
     pods: int = 1
     queue: str = DEFAULT_QUEUE
     priority: int = 0
+    preemptible: bool | None = None
+    expected: float | None = None
 
     @property
     def milli_gpu(self) -> int:
@@ -36,6 +39,10 @@ class Job(Struct, frozen=True, kw_only=True):
 class Scenario(Struct, frozen=True, kw_only=True):
     nodes: list[Node]
     jobs: list[Job]
+    queues: list[Queue] = []
+    checkpoint_interval: float | None = 1800.0
+    restart_cost: float = 60.0
+    settings: Settings = Settings()
 
     @property
     def gpus(self) -> int:

@@ -9,12 +9,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.model.actions import Start
-from gpuyard.model.pods import Gang, Phase, Pod
+from gpuyard.model.actions import Evict, Start
+from gpuyard.model.pods import Phase, Pod
 from gpuyard.replay.devices import Devices
 from gpuyard.replay.history import History, Outcome, Run, Story
 from gpuyard.replay.policies import POLICIES
+from gpuyard.replay.submission import Submitter
 from gpuyard.replay.trace import Scenario
+
+# With no job that ends running or to come, the policy has this long to start one that waits.
+_PATIENCE = 7 * 86_400.0
 
 
 @dataclass(slots=True)
@@ -22,6 +26,11 @@ class _LiveJob:
     number: int
     story: Story
     pods: list[Pod] = field(default_factory=list)
+    saved: float = 0.0
+    """Seconds of work in its last checkpoint."""
+    works_from: float = 0.0
+    """When its current run has done restarting."""
+    ends_at: float | None = None
 
 
 def replay(
@@ -41,98 +50,131 @@ class _World:
         drop_unplaced: bool,
         on_job_done: Callable[[], object],
     ) -> None:
-        self._cluster = Cluster()
+        self._cluster = Cluster(scenario.settings)
         for node in scenario.nodes:
             self._cluster.put_node(node)
         self._policy = POLICIES[policy](self._cluster, scenario)
         self._drop_unplaced, self._on_job_done = drop_unplaced, on_job_done
-        self._devices = Devices(scenario.nodes)
+        self._restart_cost = scenario.restart_cost
+        self._submitter, self._devices = Submitter(scenario), Devices(scenario.nodes)
         self._stories = [Story(job) for job in sorted(scenario.jobs, key=lambda job: job.submit)]
         self._arrivals = deque(enumerate(self._stories))
         self._endings: list[tuple[float, int]] = []
         self._live: dict[int, _LiveJob] = {}
+        self._unfinished = sum(job.duration is not None for job in scenario.jobs)
         self._wake_at: float | None = None
+        self._last_event = self._last_work = self._stories[0].job.submit if self._stories else 0.0
 
     def run(self) -> History:
-        start = now = self._next_moment() if self._stories else 0.0
+        start = now = self._last_event
         while (moment := self._next_moment()) < math.inf:
             now = moment
-            while self._endings and self._endings[0][0] == now:
+            while self._next_ending() == now:
                 self._finish(self._live[heapq.heappop(self._endings)[1]], now)
             arrived = []
             while self._arrivals and self._arrivals[0][1].job.submit == now:
-                arrived.append(self._submit(*self._arrivals.popleft(), now))
+                arrived.append(self._arrive(*self._arrivals.popleft(), now))
             self._decide(now)
             for live in arrived:
                 if self._drop_unplaced and not live.story.runs:
                     self._drop(live, now)
-        reasons = self._policy.waits(now)
+        self._cluster.catch_up()
+        waits = self._policy.waits(now)
         for live in self._live.values():
-            if reason := reasons.get(live.pods[0].uid):
-                live.story.why_waiting = str(reason)
-        return History(self._stories, start, now)
+            if wait := waits.get(live.pods[0].uid):
+                live.story.why_waiting = wait.describe(lambda moment: f"{moment:,.0f} s")
+        return History(self._stories, start, self._last_event)
 
     def _next_moment(self) -> float:
-        return min(
-            self._arrivals[0][1].job.submit if self._arrivals else math.inf,
-            self._endings[0][0] if self._endings else math.inf,
-            math.inf if self._wake_at is None else self._wake_at,
-        )
+        arrival = self._arrivals[0][1].job.submit if self._arrivals else math.inf
+        certain, wake_at = min(arrival, self._next_ending()), self._wake_at or math.inf
+        if certain == math.inf and not (self._unfinished and wake_at < self._last_work + _PATIENCE):
+            return math.inf
+        return min(certain, wake_at)
+
+    def _next_ending(self) -> float:
+        while self._endings:
+            moment, number = self._endings[0]
+            if number in self._live and self._live[number].ends_at == moment:
+                return moment
+            heapq.heappop(self._endings)  # The job was evicted before then.
+        return math.inf
 
     def _decide(self, now: float) -> None:
-        plan = self._policy.plan(now)
-        self._wake_at = plan.wake_at
-        for action in plan.actions:
-            assert isinstance(action, Start), "no gang is ever short of a pod here"
-            self._start(action.pods, now)
+        """Evicted pods stop and are recreated at once, so there is then more to decide."""
+        while True:
+            plan = self._policy.plan(now)
+            self._wake_at = plan.wake_at
+            evicted = [action.pods for action in plan.actions if isinstance(action, Evict)]
+            for action in plan.actions:
+                if isinstance(action, Start):
+                    self._start(self._job_of(action.pods), action.pods, now)
+            for pods in evicted:
+                self._evict(self._job_of(pods), now)
+            if not evicted:
+                return
 
-    def _submit(self, number: int, story: Story, now: float) -> _LiveJob:
-        live = self._live[number] = _LiveJob(number, story)
-        job = story.job
-        gang = Gang(str(number), job.name, job.pods) if job.pods > 1 else None
-        live.pods = [
-            Pod(
-                uid=f"{number}/{rank}",
-                name=f"{job.name}-{rank}",
-                namespace=job.queue,
-                shape=job.shape,
-                created=now,
-                priority=job.priority,
-                gang=gang,
-                owner=str(number),
-                index=str(rank),
-            )
-            for rank in range(job.pods)
-        ]
-        for pod in live.pods:
-            self._cluster.put_pod(pod, now)
+    def _job_of(self, pods: tuple[Pod, ...]) -> _LiveJob:
+        live = self._live[int(pods[0].owner or "")]
+        assert len(pods) == len(live.pods), "a gang starts and stops whole"
         return live
 
-    def _start(self, pods: tuple[Pod, ...], now: float) -> None:
-        live = self._live[int(pods[0].owner or "")]
-        assert len(pods) == len(live.pods), "a gang starts whole"
+    def _arrive(self, number: int, story: Story, now: float) -> _LiveJob:
+        live = self._live[number] = _LiveJob(number, story)
+        self._create_pods(live, now)
+        self._last_event = self._last_work = now
+        return live
+
+    def _create_pods(self, live: _LiveJob, now: float) -> None:
+        live.pods = self._submitter.pods(live.story.job, live.number, len(live.story.runs), now)
+        for pod in live.pods:
+            self._cluster.put_pod(pod, now)
+
+    def _start(self, live: _LiveJob, pods: tuple[Pod, ...], now: float) -> None:
+        story = live.story
         live.pods = sorted(pods, key=lambda pod: int(pod.index or ""))
-        seats = [(pod.seat.node, self._devices.take(pod)) for pod in live.pods if pod.seat]
-        live.story.runs.append(Run(now, seats))
-        if (duration := live.story.job.duration) is None:
+        live.works_from = now + self._restart_cost * bool(story.runs)
+        story.runs.append(Run(now, [(pod.node, self._devices.take(pod)) for pod in live.pods]))
+        self._last_event = now
+        if story.job.duration is not None:
+            live.ends_at = live.works_from + story.job.duration - live.saved
+            heapq.heappush(self._endings, (live.ends_at, live.number))
+        elif len(story.runs) == 1:
             self._on_job_done()
-        else:
-            heapq.heappush(self._endings, (now + duration, live.number))
+
+    def _evict(self, live: _LiveJob, now: float) -> None:
+        worked, interval = max(0.0, now - live.works_from), live.pods[0].terms.checkpoint_interval
+        live.saved += worked // interval * interval if interval else 0.0
+        self._end_run(live, Outcome.EVICTED, now)
+        live.story.lost = sum(run.length(now) for run in live.story.runs) - live.saved
+        self._remove_pods(live, now)
+        self._create_pods(live, now)
 
     def _finish(self, live: _LiveJob, now: float) -> None:
+        self._end_run(live, Outcome.FINISHED, now)
+        live.story.lost += live.works_from - live.story.runs[-1].start
+        for pod in live.pods:
+            self._cluster.put_pod(replace(pod, phase=Phase.SUCCEEDED, ended=now), now)
+        self._retire(live, now)
+
+    def _end_run(self, live: _LiveJob, outcome: Outcome, now: float) -> None:
         run = live.story.runs[-1]
-        run.end, run.outcome = now, Outcome.FINISHED
+        run.end, run.outcome, self._last_event = now, outcome, now
+        if live.ends_at is not None:
+            live.ends_at, self._last_work = None, now
         for pod, (_, devices) in zip(live.pods, run.seats, strict=True):
             self._devices.give_back(pod, devices)
-            self._cluster.put_pod(replace(pod, phase=Phase.SUCCEEDED, ended=now), now)
-        self._remove(live, now)
 
     def _drop(self, live: _LiveJob, now: float) -> None:
         live.story.dropped = True
-        self._remove(live, now)
+        self._retire(live, now)
 
-    def _remove(self, live: _LiveJob, now: float) -> None:
+    def _retire(self, live: _LiveJob, now: float) -> None:
+        self._remove_pods(live, now)
+        del self._live[live.number]
+        self._unfinished -= live.story.job.duration is not None
+        self._on_job_done()
+
+    def _remove_pods(self, live: _LiveJob, now: float) -> None:
         for pod in live.pods:
             self._cluster.remove_pod(pod.uid, now)
-        del self._live[live.number]
-        self._on_job_done()

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.api import Api, ApiError
+from gpuyard.kube.crds import definitions
 from gpuyard.kube.credentials import load_credentials
 from gpuyard.kube.objects import Fields, Object, PodObject
 from gpuyard.sandbox.control_plane import ControlPlane, answers
@@ -112,6 +113,8 @@ async def open_sandbox(programs: Programs) -> AsyncIterator[Sandbox]:
             sandbox = Sandbox(programs, processes, control_plane, api)
             kubelet = asyncio.create_task(sandbox.kubelet.run())
             try:
+                await sandbox.kubectl("create", "-f", "-", given=definitions())
+                await sandbox.kubectl("wait", "--for=condition=Established", "crd", "--all")
                 await sandbox.until_usable("default")
                 yield sandbox
             finally:

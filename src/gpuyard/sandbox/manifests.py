@@ -1,8 +1,9 @@
-"""Pods and Jobs for the sandbox, in few words."""
+"""Objects for the sandbox, in few words."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.translate import SCHEDULER_NAME
 from gpuyard.model.resources import GPU
@@ -56,3 +57,26 @@ def job(template: Manifest, pods: int = 1, **spec: Any) -> Manifest:
         "metadata": {"name": metadata.pop("name")},
         "spec": usual | spec | {"template": {"metadata": metadata, "spec": template["spec"]}},
     }
+
+
+def deployment(template: Manifest, replicas: int) -> Manifest:
+    metadata = dict(template["metadata"])
+    name = metadata.pop("name")
+    metadata["labels"] |= {"app": name}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": name},
+        "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": {"app": name}},
+            "template": {
+                "metadata": metadata,
+                "spec": template["spec"] | {"restartPolicy": "Always"},
+            },
+        },
+    }
+
+
+def queue(name: str, **spec: Any) -> Manifest:
+    return {"apiVersion": API_VERSION, "kind": "GpuQueue", "metadata": {"name": name}, "spec": spec}

@@ -1,0 +1,92 @@
+"""`gpuyard status`"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from gpuyard.cli import options
+from gpuyard.model.units import counted, format_duration
+
+if TYPE_CHECKING:
+    from gpuyard.kube.overview import Overview
+
+_COLUMNS = {
+    "In use": "inUse",
+    "Guarantee": "guaranteed",
+    "Borrowed": "borrowed",
+    "Fair share": "fairShare",
+    "Limit": "limit",
+    "Wanted": "waitingGpus",
+}
+_WAITERS_SHOWN = 20
+
+
+def status(
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    node_selector: options.NodeSelector = "",
+    usage_half_life: options.UsageHalfLife = options.DEFAULT_HALF_LIFE,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
+) -> None:
+    """Show each queue's use against its guarantee, share and limit, then who waits and why."""
+    from gpuyard.kube.api import Api
+    from gpuyard.kube.credentials import load_credentials
+    from gpuyard.kube.overview import overview
+    from gpuyard.kube.survey import survey
+
+    selector, settings = (
+        options.selector_from(node_selector),
+        options.settings_from(usage_half_life),
+    )
+    credentials = load_credentials(kubeconfig, context)
+    logging.getLogger("gpuyard.kube.api").disabled = True  # It would say an outage twice.
+
+    async def look() -> "Overview":
+        async with Api(credentials) as api:
+            return overview(await survey(api, selector, settings), time.time())
+
+    seen = asyncio.run(look())
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(seen)).decode())
+    else:
+        _show(seen)
+
+
+def _show(seen: "Overview") -> None:
+    from gpuyard.cli.console import output, printable, show_table
+
+    title = "{inUse:g} of {total:g} GPUs in use, on ".format(**seen.gpus) + counted(
+        seen.nodes, "node"
+    )
+    show_table(title, ["Queue", *_COLUMNS], _tree_rows(seen.queues, None, ""))
+    for queue in seen.queues:
+        for problem in queue["problems"]:
+            output.print(printable(f"Queue {queue['name']}: {problem}"), style="yellow")
+    if not seen.waiting:
+        output.print("Nothing waits.")
+    alike: dict[tuple[str, str], list[str]] = {}
+    for each in seen.waiting:
+        waited = format_duration(each.waited_seconds)
+        size = f"{counted(each.pods, 'pod')}, {each.gpus:g} GPU{'s' * (each.gpus != 1)}"
+        name = f"{each.namespace}/{each.name} ({size}) has waited {waited}"
+        alike.setdefault((each.queue, each.message), []).append(name)
+    for (_, message), (name, *others) in list(alike.items())[:_WAITERS_SHOWN]:
+        more = f", and {len(others):,} more like it" if others else ""
+        output.print(printable(name + more), style="bold")
+        output.print(f"  {printable(message)}")
+    if rest := sum(map(len, list(alike.values())[_WAITERS_SHOWN:])):
+        output.print(f"{rest:,} more wait. --json lists them all.")
+
+
+def _tree_rows(queues: list[dict[str, Any]], parent: str | None, stem: str) -> Iterator[list[str]]:
+    children = [each for each in queues if each["parent"] == parent]
+    for queue in children:
+        twig, below = ("└─ ", "   ") if queue is children[-1] else ("├─ ", "│  ")
+        figures = ("-" if queue[key] is None else f"{queue[key]:g}" for key in _COLUMNS.values())
+        yield [stem + twig * bool(parent) + queue["name"], *figures]
+        yield from _tree_rows(queues, queue["name"], stem + below * bool(parent))

@@ -1,0 +1,86 @@
+"""The actions of one plan, each applied to the cluster as it is decided."""
+
+from collections import defaultdict
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from gpuyard.engine import tuning
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.holds import Hold, stand_ins
+from gpuyard.engine.shares import Shares, fair_shares
+from gpuyard.engine.takeovers import Takeover
+from gpuyard.engine.workloads import Workload
+from gpuyard.model.actions import Action, Evict, Start
+from gpuyard.model.pods import Phase, Pod
+
+
+class Cycle:
+    def __init__(self, cluster: Cluster, now: float) -> None:
+        self.cluster, self.now = cluster, now
+        self.actions: list[Action] = []
+        self.claimants: set[str] = set()
+        """The workloads that have taken room in this cycle."""
+        self._started: set[str] = set()
+
+    @cached_property
+    def shares(self) -> Shares:
+        return fair_shares(self.cluster)
+
+    def start(self, workload: Workload, seated: list[Pod], is_backfill: bool = False) -> None:
+        if not workload.running:
+            workload.is_protected, workload.is_backfill = workload.terms.protected, is_backfill
+            if workload.has_starved:
+                workload.shielded_until = self.now + tuning.SHIELD
+        self.cluster.release_room(workload)
+        for pod in seated:
+            self.cluster.put_pod(pod, self.now)
+        self._started.update(pod.uid for pod in seated)
+        self.actions.append(Start(tuple(seated)))
+
+    def evict(self, eviction: Evict) -> None:
+        """A pod that this very plan started is simply not started."""
+        unstarted = {pod.uid for pod in eviction.pods} & self._started
+        for pod in eviction.pods:
+            if pod.uid in unstarted:
+                self.cluster.put_pod(replace(pod, seat=None, started=None), self.now)
+                continue
+            self.cluster.workloads.of_pod[pod.uid].was_evicted = True
+            self.cluster.budgets.spend(pod)
+            leaving = replace(pod, phase=Phase.TERMINATING, leaves_by=self.now + pod.terms.grace)
+            self.cluster.put_pod(leaving, self.now)
+        self.actions.append(eviction)
+        if unstarted:
+            self._started -= unstarted
+            trimmed = (
+                replace(action, pods=tuple(p for p in action.pods if p.uid not in unstarted))
+                for action in self.actions
+            )
+            self.actions = [action for action in trimmed if action.pods]
+
+    def take_over(
+        self, workload: Workload, takeover: Takeover, overrides_budgets: bool = False
+    ) -> None:
+        cluster = self.cluster
+        claimant = f"{takeover.seated[0].namespace}/{workload.name} of queue {workload.queue}"
+        for pods, ground, _ in takeover.victims:
+            if ground:
+                message = f"Its room goes to {claimant}, {ground.words}."
+                self.evict(
+                    Evict(tuple(pods), ground.code, message, workload.key, overrides_budgets)
+                )
+        leaving = [cluster.pods[pod.uid] for each in takeover.victims for pod in each.pods]
+        leaving = [pod for pod in leaving if pod.holds_room]
+        awaited = [pod.uid for pod in leaving]
+        deadline = max([self.now, *(pod.leaves_by or 0 for pod in leaving)]) + tuning.OVERDUE_AFTER
+        cluster.keep_room(Hold(workload, stand_ins(takeover.seated, Phase.HELD), deadline, awaited))
+        self.claimants.add(workload.key)
+
+        moved: dict[Workload, list[Pod]] = defaultdict(list)
+        for pod in takeover.moved:
+            moved[cluster.workloads.of_pod[pod.uid]].append(pod)
+        for mover, pods in moved.items():
+            until = deadline + tuning.TIME_TO_RECREATE
+            cluster.keep_room(
+                Hold(mover, stand_ins(pods, Phase.HELD), until, awaited, is_move=True)
+            )

@@ -1,0 +1,246 @@
+"""The rights by which waiting work may take the place of running work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from gpuyard.engine import tuning
+from gpuyard.engine.accounts import Account, ask_of
+from gpuyard.engine.arrays import Mask
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.lines import Demand
+from gpuyard.engine.shares import Shares
+from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.pods import Pod
+from gpuyard.model.queues import GPUS
+from gpuyard.model.resources import CARD, GPU
+
+
+class Ground(ABC):
+    """One claimant's right. Its masks run over the tenancies."""
+
+    code: ClassVar[str]
+    words: ClassVar[str]
+    """To follow `Its GPUs go to <claimant>`."""
+    moves: ClassVar[bool] = False
+    """The victim must be given a place elsewhere."""
+
+    def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
+        self.cluster, self.demand, self.now = cluster, demand, now
+        self.table = cluster.tenancies.table
+        self.account = cluster.room.accounts.leaf(demand.workload.queue)
+        self.priority = demand.workload.priority
+        self.rank = self.account.rank(self.priority)
+
+    @abstractmethod
+    def candidates(self) -> Mask:
+        """Every pod that it could allow, and perhaps more."""
+
+    def allows(self, victims: list[Pod]) -> bool:
+        """Asked of each candidate in turn, since a queue stops borrowing as its pods are taken."""
+        return self._account_of(victims[0]) is self.account or self._is_borrowed(victims[0])
+
+    def could_strike_back(self, victims: list[Pod]) -> bool:
+        """Whether, with all the victims gone, these would be inside a guarantee and reclaim."""
+        workload = self.cluster.workloads.of_pod[victims[0].uid]
+        least = ask_of(victims[: max(1, len(victims) - workload.spare)])
+        model = self.cluster.room.model_under(victims[0])
+        return any(each.covers(least, model) for each in self._apart(victims[0]))
+
+    @property
+    def _evictable(self) -> Mask:
+        return self.table["is_evictable"]
+
+    @property
+    def _is_own(self) -> Mask:
+        return self.table["account"] == self.account.number
+
+    def _outranked(self, or_equal: bool) -> Mask:
+        """Against another queue, both sides' priorities are capped."""
+        own, other = self.table["priority"] - self.priority, self.table["rank"] - self.rank
+        return np.where(self._is_own, own, other) < or_equal
+
+    def _of_accounts(self, test: Callable[[Account], bool]) -> Mask:
+        leaves = self.cluster.room.accounts.leaves.values()
+        passing = np.zeros(max(each.number for each in leaves) + 1, np.bool_)
+        passing[[each.number for each in leaves if test(each)]] = True
+        return passing[self.table["account"]]
+
+    def _may_borrow(self) -> Mask:
+        return self._of_accounts(Account.may_borrow) | (self.table["gpu"] == 0)
+
+    def _is_borrowed(self, pod: Pod) -> bool:
+        """It must be so at every level below the one that it shares with the claimant."""
+        held, model = ask_of([pod]), self.cluster.room.model_under(pod)
+        return all(each.borrows(held, model) for each in self._apart(pod) or [self.account])
+
+    def _apart(self, pod: Pod) -> list[Account]:
+        return [each for each in self._account_of(pod).path if each not in self.account.path]
+
+    def _account_of(self, pod: Pod) -> Account:
+        return self.cluster.room.accounts.leaf(pod.account)
+
+
+def is_guaranteed(account: Account, demand: Demand) -> bool:
+    for each in account.path:
+        for model in each.buckets:
+            if each.covers(demand.ask, model):
+                return True
+    return False
+
+
+class Guarantee(Ground):
+    code = "Reclaimed"
+    words = "which is inside its guarantee, while this pod's queue is above its own"
+
+    def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
+        super().__init__(cluster, demand, now)
+        self._models = cluster.room.fleet.directory.label(GPU_MODEL)
+        # Now, since the claimant's pods are charged to its queue as a search seats them.
+        self._guarantors = {
+            model: next((it for it in self.account.path if it.covers(demand.ask, model)), None)
+            for model in (None, *self._models.values)
+        }
+
+    def nodes(self) -> Mask:
+        """Those whose GPUs the guarantee covers."""
+        return self._models.where(lambda model: self._guarantors[model] is not None)
+
+    def candidates(self) -> Mask:
+        names_models = any(each.models for each in self.account.path)
+        return self._evictable & ~self._is_own & (names_models or self._may_borrow())
+
+    def allows(self, victims: list[Pod]) -> bool:
+        pod, model = victims[0], self.cluster.room.model_under(victims[0])
+        guarantor = self._guarantors[model]
+        if guarantor is None or guarantor in self._account_of(pod).path:
+            return False
+        # A guarantee of this very model goes before one that any model could meet.
+        by_name = model in guarantor.models and all(model not in a.models for a in self._apart(pod))
+        return by_name or self._is_borrowed(pod)
+
+
+class Priority(Ground):
+    code = "Preempted"
+    words = "which has a higher priority"
+
+    def candidates(self) -> Mask:
+        lower = self._evictable & ~self.table["is_serving"] & self._outranked(or_equal=False)
+        return lower & (self._is_own | self._may_borrow())
+
+
+class Serving(Ground):
+    code = "YieldedToServing"
+    words = "which is live inference, while this pod checkpoints or is preemptible"
+
+    def candidates(self) -> Mask:
+        willing = self._evictable & self.table["yields"] & self._outranked(or_equal=True)
+        return willing & (self._is_own | self._may_borrow())
+
+
+class _Gentle(Ground):
+    """A matter of fairness and not of right, so only willing work that has had its turn goes."""
+
+    @property
+    def _willing(self) -> Mask:
+        is_ready = self.table["gentle_from"] <= self.now
+        return self._evictable & is_ready & self._outranked(or_equal=True)
+
+    def allows(self, victims: list[Pod]) -> bool:
+        return self._is_borrowed(victims[0])
+
+
+class FairShare(_Gentle):
+    code = "FairShare"
+    words = "whose queue has stayed far below its fair share, while this pod's is above its own"
+
+    def __init__(self, cluster: Cluster, demand: Demand, now: float, shares: Shares) -> None:
+        super().__init__(cluster, demand, now)
+        self._shares = shares
+
+    def candidates(self) -> Mask:
+        above = self._of_accounts(lambda each: each.used[GPUS] > self._shares.get(each, 0))
+        return self._willing & above & ~self._is_own
+
+    def allows(self, victims: list[Pod]) -> bool:
+        taken = sum(pod.shape.request.milli_gpu for pod in victims)
+        apart = self._apart(victims[0])
+        stays_above = all(each.used[GPUS] - taken >= self._shares.get(each, 0) for each in apart)
+        return stays_above and super().allows(victims)
+
+
+class LeastRun(_Gentle):
+    code = "YieldedToNewerWork"
+    words = "which has run far less than this pod, in the same queue"
+
+    def candidates(self) -> Mask:
+        ran = self.table["ran_before"] + self.now - self.table["since"]
+        has_run_longer = ran >= tuning.RUN_STEPS[self.demand.run_step]
+        return self._willing & self._is_own & has_run_longer
+
+
+class LongWait(_Gentle):
+    code = "YieldedToLargeWork"
+    words = "which is large and has waited long, while this pod is smaller and borrows"
+
+    def candidates(self) -> Mask:
+        # Two workloads of one size would otherwise take the room from each other in turn.
+        is_smaller = self.table["size"] < self.demand.ask[GPUS]
+        return self._willing & is_smaller & self._may_borrow()
+
+
+class Backfill(Ground):
+    code = "BackfillEnded"
+    words = "for which they were reserved when this pod started on them"
+
+    def candidates(self) -> Mask:
+        return self._evictable & self.table["is_backfill"] & self._outranked(or_equal=True)
+
+
+class _Move(Ground):
+    moves = True
+
+    @property
+    def _movable(self) -> Mask:
+        stays = self.table["is_serving"] | self.table["is_last_choice"]
+        return self._evictable & ~stays
+
+    def allows(self, victims: list[Pod]) -> bool:
+        return True
+
+
+class MoveForGuarantee(_Move):
+    code = "Moved"
+    words = "which is inside its guarantee. Room is held for this pod elsewhere"
+
+    def candidates(self) -> Mask:
+        return self._movable & (~self._is_own | self._outranked(or_equal=True))
+
+
+class Defragment(_Move, _Gentle):
+    code = "Moved"
+    words = "since the free GPUs were too scattered for it. Room is held for this pod elsewhere"
+
+    def candidates(self) -> Mask:
+        fleet = self.cluster.room.fleet
+        largest = np.maximum(fleet.free[GPU] * CARD, fleet.largest_share()).max()
+        return self._movable & self._willing & (self.table["gpu"] <= largest)
+
+
+class Ending(Ground):
+    """No right at all, but what will end by itself. Reservations are planned with it."""
+
+    def candidates(self) -> Mask:
+        return self.table["is_running"] & ~self.table["is_endless"]
+
+    def allows(self, victims: list[Pod]) -> bool:
+        return True
+
+
+class KnownEnding(Ending):
+    def candidates(self) -> Mask:
+        return (
+            super().candidates() & np.isfinite(self.table["due"]) & (self.table["due"] > self.now)
+        )

@@ -1,0 +1,44 @@
+"""Room that belongs to a workload before it starts. Stand-ins for its pods occupy it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpuyard.engine.workloads import Workload
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.reasons import Estimate
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    """Room that pods are leaving. Nobody else may enter it."""
+
+    workload: Workload
+    stand_ins: list[Pod]
+    deadline: float
+    awaited: list[str] = field(default_factory=list)
+    """The uids of the pods that must go first."""
+    is_move: bool = False
+    """It is for pods that were evicted, and have yet to be recreated."""
+    tried_at: object = None
+
+
+@dataclass(slots=True, eq=False)
+class Reservation:
+    """Room that will come free as work ends. Work that can be evicted may use it meanwhile."""
+
+    workload: Workload
+    stand_ins: list[Pod]
+    estimate: Estimate | None
+
+
+def stand_ins(seated: Iterable[Pod], phase: Phase) -> list[Pod]:
+    return [replace(pod, uid=f"{_PREFIX}{pod.uid}", phase=phase) for pod in seated]
+
+
+def stood_for(stand_in: Pod) -> str:
+    return stand_in.uid.removeprefix(_PREFIX)
+
+
+_PREFIX = "stand-in/"

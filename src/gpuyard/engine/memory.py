@@ -1,0 +1,92 @@
+"""What the engine knows that no pod shows, and that must therefore outlive the process."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.holds import Hold, stand_ins
+from gpuyard.engine.tuning import OVERDUE_AFTER
+from gpuyard.engine.workloads import Workload
+from gpuyard.model.pods import Phase, Seat
+from gpuyard.model.reasons import Blockage
+
+# Enough for all that is in flight, and well inside the size of one Kubernetes object.
+_WORKLOADS_KEPT = 3000
+
+
+class Past(Struct, rename="camel", omit_defaults=True):
+    submitted: float
+    ran_before: float = 0.0
+    was_evicted: bool = False
+    shielded_until: float = 0.0
+    is_backfill: bool = False
+    was_denied_protection: bool = False
+    blocked_since: float | None = None
+
+
+class Memory(Struct, rename="camel"):
+    """It is stored as it is here, so a field may be added with a default but never changed."""
+
+    as_of: float | None = None
+    recent_use: dict[str, float] = {}
+    """Borrowed milli-GPU by queue, as a decaying mean."""
+    workloads: dict[str, Past] = {}
+
+
+def remember(cluster: Cluster) -> Memory:
+    accounts = cluster.room.accounts
+    pasts = [
+        (_key(each), past) for each in cluster.workloads.by_key.values() if (past := _past(each))
+    ]
+    return Memory(accounts.as_of, accounts.recent_use(), dict(pasts[-_WORKLOADS_KEPT:]))
+
+
+def recall(cluster: Cluster, memory: Memory, now: float) -> None:
+    """Call it once the cluster's pods are known, and before the first plan."""
+    cluster.now, accounts = now, cluster.room.accounts
+    cluster.catch_up()
+    accounts.recall(
+        memory.recent_use, memory.as_of, {it.name: it.borrowed for it in accounts.named()}
+    )
+    for workload in cluster.workloads.by_key.values():
+        if past := memory.workloads.get(_key(workload)):
+            workload.submitted = min(workload.submitted, past.submitted)
+            workload.ran_before, workload.was_evicted = past.ran_before, past.was_evicted
+            workload.shielded_until, workload.is_backfill = past.shielded_until, past.is_backfill
+            workload.was_denied_protection = past.was_denied_protection
+            if past.blocked_since is not None:
+                workload.blockage = Blockage((), past.blocked_since, None)
+            cluster.workloads.touch(workload)
+    for workload in list(cluster.waiting.values()):
+        _hold_nominated_room(cluster, workload, now)
+
+
+def _hold_nominated_room(cluster: Cluster, workload: Workload, now: float) -> None:
+    fleet = cluster.room.fleet
+    nominees = [pod for pod in workload.ready if pod.nominated and fleet.node(pod.nominated)]
+    seated = [replace(pod, seat=Seat(pod.nominated or "")) for pod in nominees]
+    tenants = (pod for each in seated for pod in fleet.residents[fleet.rows[each.node]].values())
+    if leaving := {
+        pod.uid: pod.leaves_by or now for pod in tenants if pod.phase is Phase.TERMINATING
+    }:
+        deadline = max(leaving.values()) + OVERDUE_AFTER
+        cluster.keep_room(Hold(workload, stand_ins(seated, Phase.HELD), deadline, list(leaving)))
+
+
+def _past(workload: Workload) -> Past | None:
+    past = Past(
+        workload.submitted,
+        round(workload.ran_before),
+        workload.was_evicted,
+        workload.shielded_until,
+        workload.is_backfill,
+        workload.was_denied_protection,
+        workload.blockage.since if workload.blockage else None,
+    )
+    return past if workload.has_work_left and past != Past(workload.submitted) else None
+
+
+def _key(workload: Workload) -> str:
+    """A new process knows a pod that inherited its place by that pod's own uid."""
+    is_inherited = workload.key.startswith("pod/") and workload.pods
+    return f"pod/{next(reversed(workload.pods))}" if is_inherited else workload.key

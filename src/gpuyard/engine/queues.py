@@ -1,0 +1,66 @@
+"""The tree of queues: who belongs where, and what a queue takes over from those above it."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from gpuyard.model.queues import Queue
+from gpuyard.model.reasons import NoQueue
+from gpuyard.model.selectors import AnyOf, Selector
+
+
+class QueueTree:
+    """A queue whose parent is missing, or that is its own ancestor, stands at the top."""
+
+    def __init__(self, queues: Iterable[Queue] = ()) -> None:
+        self.queues = {queue.name: queue for queue in sorted(queues, key=lambda each: each.name)}
+        self.faults = {name: fault for name in self.queues if (fault := self._fault(name))}
+        self._listing = lru_cache(4096)(self._find_listing)
+
+    def __bool__(self) -> bool:
+        return bool(self.queues)
+
+    def lineage(self, name: str | None) -> list[Queue]:
+        """The queue and those above it, from the nearest up."""
+        lineage = []
+        while name in self.queues:
+            lineage.append(queue := self.queues[name])
+            name = None if name in self.faults else queue.parent
+        return lineage
+
+    def queue_of(self, namespace: str, named: str | None) -> tuple[str | None, NoQueue | None]:
+        """The queue that a pod counts toward, and why it may not start, if it may not."""
+        listing, nearest = self._listing(namespace)
+        if named in listing:
+            return named, None
+        fallback = nearest[0] if nearest else None
+        if named is None and len(nearest) < 2:
+            return fallback, None
+        return fallback, NoQueue(named, named in self.queues, namespace, listing)
+
+    def pod_defaults(self, name: str | None) -> dict[str, str]:
+        above_first = reversed(self.lineage(name))
+        return {key: value for queue in above_first for key, value in queue.pod_defaults.items()}
+
+    def node_rules(self, name: str | None) -> tuple[AnyOf, ...]:
+        selectors = (queue.node_selector for queue in self.lineage(name))
+        return tuple(AnyOf((Selector.of(selector),)) for selector in selectors if selector)
+
+    def _find_listing(self, namespace: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The queues that list a namespace, and of those, any that do so by its very name."""
+        listing = tuple(
+            name
+            for name, queue in self.queues.items()
+            if any(fnmatchcase(namespace, pattern) for pattern in queue.namespaces)
+        )
+        by_name = tuple(name for name in listing if namespace in self.queues[name].namespaces)
+        return listing, by_name or listing
+
+    def _fault(self, name: str) -> str | None:
+        trail, parent = [name], self.queues[name].parent
+        if parent and parent not in self.queues:
+            return f"Its parent {parent} does not exist"
+        while parent in self.queues and parent not in trail:
+            trail.append(parent)
+            parent = self.queues[parent].parent
+        return f"It is its own ancestor: {' > '.join([*trail, name])}" if parent == name else None

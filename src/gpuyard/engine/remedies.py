@@ -1,0 +1,173 @@
+"""The ways to meet a demand, from the cheapest to the dearest."""
+
+import math
+from collections.abc import Iterator
+
+from gpuyard.engine import grounds, reservations, tuning
+from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.grounds import Ground
+from gpuyard.engine.lines import Demand, Line
+from gpuyard.engine.starting import find_seats
+from gpuyard.engine.takeovers import find_takeover
+from gpuyard.model.queues import GPUS
+from gpuyard.model.reasons import Blockage
+
+
+def meet(cycle: Cycle, line: Line) -> bool:
+    """Start the line's first demand or take room for it. Failing that, it may get a reservation."""
+    cluster, demand, now = cycle.cluster, line.head, cycle.now
+    is_due = line.review_at <= now
+    if _use_free_room(cycle, line) or _take_by_right(cycle, demand):
+        return True
+    if (is_due or line.is_reserved) and _take_gently(cycle, demand, line.is_reserved, is_due):
+        return True
+    line.failed_at = cluster.outlook(line)
+    if is_due:
+        line.review_at = demand.workload.review_at = _next_review(cycle, demand)
+        _reserve(cycle, line)
+    if (blockage := demand.workload.blockage) and blockage.overridden_at is not None:
+        line.review_at = min(line.review_at, blockage.overridden_at)
+    return False
+
+
+def is_hopeful(cycle: Cycle, line: Line, free_gpu: int) -> bool:
+    """A quick test. Most lines fail it in most cycles."""
+    cluster = cycle.cluster
+    if line.review_at <= cycle.now:
+        return True
+    if line.failed_at == cluster.outlook(line):
+        return False
+    return line.least_gpu <= free_gpu or line.is_reserved or bool(_rights(cycle, line.head))
+
+
+def _use_free_room(cycle: Cycle, line: Line) -> bool:
+    cluster, demand, now = cycle.cluster, line.head, cycle.now
+    if line.failed_at == cluster.outlook(line) or line.least_gpu > cluster.room.free_gpu_bound():
+        return False
+    seated = find_seats(cluster, demand, now)
+    if not seated and (yielding := reservations.yielding_to(cluster, demand)):
+        seated = find_seats(cluster, demand, now, yielding)
+    if seated:
+        cycle.start(demand.workload, seated)
+        return True
+    if cluster.reservations and (lent := reservations.open_for_backfill(cluster, demand, now)):
+        ignored = {pod.uid: pod for pod in (*lent, *yielding)}
+        if seated := find_seats(cluster, demand, now, list(ignored.values())):
+            cycle.start(demand.workload, seated, is_backfill=True)
+    return bool(seated)
+
+
+def _rights(cycle: Cycle, demand: Demand) -> list[type[Ground]]:
+    cluster, workload = cycle.cluster, demand.workload
+    if not workload.terms.may_evict or workload.key in cycle.claimants:
+        return []
+    account = cluster.room.accounts.leaf(workload.queue)
+    rights: list[type[Ground]] = []
+    if grounds.is_guaranteed(account, demand):
+        rights.append(grounds.Guarantee)
+    if cluster.tenancies.could_be_outranked(workload.priority):
+        rights.append(grounds.Priority)
+    if workload.terms.serving:
+        rights.append(grounds.Serving)
+    return rights
+
+
+def _take_by_right(cycle: Cycle, demand: Demand) -> bool:
+    cluster, workload, now = cycle.cluster, demand.workload, cycle.now
+    blockage, workload.blockage = workload.blockage, None
+    if not (rights := [right(cluster, demand, now) for right in _rights(cycle, demand)]):
+        return False
+    yielding = reservations.yielding_to(cluster, demand)
+    for stage in _stages(cycle, demand, rights):
+        if takeover := find_takeover(cluster, demand, stage, now, yielding):
+            cycle.take_over(workload, takeover)
+            return True
+    if not (cluster.budgets and isinstance(rights[0], grounds.Guarantee)):
+        return False
+    if takeover := find_takeover(cluster, demand, rights[:1], now, yielding, heeds_budgets=False):
+        evicted = (pod for victim in takeover.victims if victim.ground for pod in victim.pods)
+        since, patience = (
+            blockage.since if blockage else now,
+            cluster.settings.override_budgets_after,
+        )
+        deadline = None if patience is None else since + patience
+        if deadline is not None and deadline <= now:
+            cycle.take_over(workload, takeover, overrides_budgets=True)
+            return True
+        workload.blockage = Blockage(tuple(cluster.budgets.broken_by(evicted)), since, deadline)
+    return False
+
+
+def _stages(cycle: Cycle, demand: Demand, rights: list[Ground]) -> Iterator[list[Ground]]:
+    """A guarantee is met at the borrowers' cost before the queue's own, and by moves last."""
+    if not isinstance(rights[0], grounds.Guarantee):
+        yield rights
+        return
+    yield rights[:1]
+    if rights[1:]:
+        yield rights
+    yield [*rights, grounds.MoveForGuarantee(cycle.cluster, demand, cycle.now)]
+    if rights[1:] and not rights[0].nodes().all():
+        yield rights[1:]
+
+
+def _take_gently(cycle: Cycle, demand: Demand, is_reserved: bool, is_due: bool) -> bool:
+    cluster, workload, now = cycle.cluster, demand.workload, cycle.now
+    may_evict = workload.terms.may_evict and workload.key not in cycle.claimants
+    if not (may_evict and cluster.room.accounts.tree and demand.ask[GPUS]) or demand.is_extra:
+        return False
+    stages: list[list[Ground]] = []
+    if is_due and demand.ask[GPUS] <= cluster.room.free_gpu_bound():
+        stages.append([grounds.Defragment(cluster, demand, now)])
+    if fair := list(_fair_grounds(cycle, demand, is_reserved)):
+        stages.append(fair)
+    for stage in stages:
+        own = cluster.reservations[workload.key].stand_ins if is_reserved else []
+        if takeover := find_takeover(cluster, demand, stage, now, own):
+            cycle.take_over(workload, takeover)
+            return True
+    return False
+
+
+def _fair_grounds(cycle: Cycle, demand: Demand, is_reserved: bool) -> Iterator[Ground]:
+    cluster, now = cycle.cluster, cycle.now
+    account = cluster.room.accounts.leaf(demand.workload.queue)
+    if is_reserved:
+        yield grounds.Backfill(cluster, demand, now)
+    if demand.run_step < len(tuning.RUN_STEPS) and account.borrowed:
+        yield grounds.LeastRun(cluster, demand, now)
+    if now - demand.workload.waiting_since >= tuning.SHARE_PATIENCE:
+        share, used = cycle.shares.get(account, 0), account.used[GPUS]
+        if used < tuning.FAR_BELOW_SHARE * share and used + demand.ask[GPUS] <= share:
+            yield grounds.FairShare(cluster, demand, now, cycle.shares)
+    if _is_starving(cycle, demand):
+        demand.workload.has_starved = True
+        yield grounds.LongWait(cluster, demand, now)
+
+
+def _is_starving(cycle: Cycle, demand: Demand) -> bool:
+    has_waited = cycle.now - demand.workload.waiting_since >= tuning.LARGE_PATIENCE
+    if not (has_waited and reservations.is_large(demand)):
+        return False
+    return reservations.is_starving(cycle.cluster, demand, cycle.now, cycle.shares)
+
+
+def _reserve(cycle: Cycle, line: Line) -> None:
+    cluster, demand = cycle.cluster, line.head
+    reservation = None
+    if _is_starving(cycle, demand) and reservations.may_reserve(cluster, demand):
+        reservation = reservations.find_reservation(cluster, demand, cycle.now)
+    old = cluster.reservations.get(demand.workload.key)
+    if reservation is None:
+        cluster.release_room(demand.workload)
+    elif old and [pod.node for pod in old.stand_ins] == [pod.node for pod in reservation.stand_ins]:
+        old.estimate = reservation.estimate
+    else:
+        cluster.keep_room(reservation)
+
+
+def _next_review(cycle: Cycle, demand: Demand) -> float:
+    """On a common grid, so that one wake-up serves every line."""
+    if not (cycle.cluster.room.accounts.tree or reservations.is_large(demand)):
+        return math.inf
+    return (cycle.now // tuning.REVIEW_EVERY + 1) * tuning.REVIEW_EVERY

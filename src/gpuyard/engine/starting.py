@@ -1,0 +1,102 @@
+"""Starting a demand in room that is free, or that was held for it."""
+
+from collections.abc import Hashable, Sequence
+
+from gpuyard.engine import protection
+from gpuyard.engine.accounts import ask_of
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.holds import Hold, stood_for
+from gpuyard.engine.lines import Demand
+from gpuyard.engine.placement import place, size_of
+from gpuyard.engine.trial import Trial
+from gpuyard.engine.workloads import Workload
+from gpuyard.model.pods import Pod
+from gpuyard.model.queues import GPUS
+from gpuyard.model.reasons import Reason
+
+
+def refusal(
+    cluster: Cluster, workload: Workload, pods: Sequence[Pod], on_trial: Sequence[Pod] = ()
+) -> Reason | None:
+    """Why the workload's queue may not start these pods, whatever room there is."""
+    if workload.terms.protected:
+        milli_gpu = ask_of([*on_trial, *pods])[GPUS]
+        if over := protection.refusal(cluster, workload, milli_gpu):
+            return over
+    account = cluster.room.accounts.leaf(workload.queue)
+    return account.over_limit(ask_of(pods)) if account.limited else None
+
+
+def open_trial(cluster: Cluster, demand: Demand, now: float, without: Sequence[Pod] = ()) -> Trial:
+    trial = Trial(cluster.room, now, without)
+    if demand.workload.terms.protected:
+        trial.confine(protection.open_nodes(cluster, demand.workload, demand.ask[GPUS]))
+    return trial
+
+
+def find_seats(
+    cluster: Cluster, demand: Demand, now: float, without: Sequence[Pod] = ()
+) -> list[Pod]:
+    """Seats for the earliest pods, or else for any that fit, as if `without` were not there."""
+    with open_trial(cluster, demand, now, without) as trial:
+        start = len(trial)
+        if not refusal(cluster, demand.workload, demand.first) and place(trial, demand.first):
+            if demand.is_extra:
+                # Several at a time for speed, yet few enough that other queues get their turn.
+                _seat_any(cluster, trial, demand.workload, demand.pods[1 : len(demand.pods) // 32])
+        elif not demand.is_extra and demand.count < len(demand.pods):
+            pods = sorted(demand.pods, key=size_of)
+            _seat_any(cluster, trial, demand.workload, pods, most=demand.count)
+        return trial.seated if len(trial) - start >= demand.count else []
+
+
+def _seat_any(
+    cluster: Cluster, trial: Trial, workload: Workload, pods: list[Pod], most: int | None = None
+) -> None:
+    refused: set[Hashable] = set()
+    seated = trial.seated
+    for pod in pods:
+        if len(seated) == most:
+            return
+        if (likeness := cluster.room.census.likeness(pod)) in refused:
+            continue
+        # The trial's pods are charged to the queue already, but are not yet known as protected.
+        is_allowed = not refusal(cluster, workload, [pod], seated)
+        if is_allowed and place(trial, [pod]):
+            seated.append(pod)
+        else:
+            refused.add(likeness)
+
+
+def claimants(hold: Hold) -> list[Pod] | None:
+    """A waiting pod for each stand-in: its own, or one like it. None if any is lacking."""
+    ready = {pod.uid: pod for pod in hold.workload.ready}
+    own = [ready.pop(stood_for(stand_in), None) for stand_in in hold.stand_ins]
+    pods = []
+    for stand_in, pod in zip(hold.stand_ins, own, strict=True):
+        request = stand_in.shape.request
+        if not (
+            pod := pod or next((p for p in ready.values() if p.shape.request == request), None)
+        ):
+            return None
+        pods.append(ready.pop(pod.uid, pod))
+    return pods if len(pods) >= hold.workload.missing else None
+
+
+def redeem(cluster: Cluster, hold: Hold, pods: list[Pod], now: float) -> list[Pod]:
+    """Seats in the held room once it is clear, or anywhere else that has come free."""
+    room = cluster.room
+    with Trial(room, now, [*hold.stand_ins, *cluster.reserved()]) as trial:
+        if room.accounts.leaf(hold.workload.queue).over_limit(ask_of(pods)):
+            return []
+        for pod, stand_in in zip(pods, hold.stand_ins, strict=True):
+            row = room.fleet.rows.get(stand_in.node)
+            if row is None or not room.feasible(pod)[row]:
+                break
+            trial.seat(pod, row)
+        else:
+            return trial.seated
+    if hold.workload.terms.protected:
+        return []  # Its cap was checked for the models of the held nodes alone.
+    with Trial(room, now, hold.stand_ins) as trial:
+        return trial.seated if place(trial, pods) else []

@@ -1,0 +1,106 @@
+"""A whole proposal for taking room: who goes, who moves where, and where the claimant sits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuyard.engine import protection
+from gpuyard.engine.accounts import ask_of
+from gpuyard.engine.arrays import Floats
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.grounds import Ground, Guarantee, is_guaranteed
+from gpuyard.engine.lines import Demand
+from gpuyard.engine.placement import place, size_of
+from gpuyard.engine.starting import open_trial
+from gpuyard.engine.trial import Trial
+from gpuyard.engine.victims import Search, Victim
+from gpuyard.model.pods import Pod
+from gpuyard.model.queues import GPUS
+
+_ATTEMPTS = 4
+
+
+@dataclass(slots=True)
+class Takeover:
+    seated: list[Pod]
+    victims: list[Victim]
+    moved: list[Pod] = field(default_factory=list)
+    """Victims, on the seats that they are given in exchange."""
+
+
+def find_takeover(
+    cluster: Cluster,
+    demand: Demand,
+    grounds: Sequence[Ground],
+    now: float,
+    without: Sequence[Pod] = (),
+    heeds_budgets: bool = True,
+) -> Takeover | None:
+    workload = demand.workload
+    if workload.terms.protected and protection.refusal(cluster, workload, demand.ask[GPUS]):
+        return None
+    guarantee = next((ground for ground in grounds if isinstance(ground, Guarantee)), None)
+    confines = guarantee.nodes() if guarantee else None
+    costs = cluster.tenancies.losses(now)
+    # To evict a gang for which others have just been evicted would make that vain.
+    for spared in workload, *(hold.workload for hold in cluster.holds.values()):
+        costs[[cluster.tenancies.slots[pod.uid] for pod in spared.running]] = np.inf
+    for _ in range(_ATTEMPTS):
+        with open_trial(cluster, demand, now, without) as trial:
+            trial.confine(confines)
+            search = Search(cluster, trial, grounds, costs, heeds_budgets)
+            if not search.make_room(demand.first):
+                return None
+            takeover = Takeover(trial.seated, search.victims)
+            cluster.room.confines = None
+            if not guarantee and (owed := _guaranteed_after_all(takeover)):
+                costs[[cluster.tenancies.slots[pod.uid] for pod in owed]] = np.inf
+            elif homeless := _rehouse(cluster, trial, takeover, costs, bool(guarantee)):
+                costs[_as_hard_to_move(cluster, homeless)] = np.inf
+            else:
+                return takeover
+    return None
+
+
+def _guaranteed_after_all(takeover: Takeover) -> list[Pod]:
+    """Each victim was borrowed when it was chosen. It must still be so once all have gone."""
+    return [
+        pod
+        for pods, ground, _ in takeover.victims
+        if ground and not ground.moves and ground.could_strike_back(pods)
+        for pod in pods
+    ]
+
+
+def _rehouse(
+    cluster: Cluster, trial: Trial, takeover: Takeover, costs: Floats, may_reclaim: bool
+) -> Victim | None:
+    """Seat the victims that are owed a place. Returns one for which there is none."""
+    owed = [each for each in takeover.victims if each.ground and each.ground.moves]
+    for victim in sorted(owed, key=lambda each: size_of(each.pods[0]), reverse=True):
+        account = cluster.room.accounts.leaf(victim.pods[0].account)
+        if account.over_limit(ask_of(victim.pods)):
+            return victim
+        if place(trial, victim.pods):
+            continue
+        workload = cluster.workloads.of_pod[victim.pods[0].uid]
+        demand = Demand.of(workload, victim.pods, len(victim.pods))
+        if not (may_reclaim and is_guaranteed(account, demand)):
+            return victim
+        search = Search(cluster, trial, [Guarantee(cluster, demand, trial.now)], costs)
+        if not search.make_room(victim.pods):
+            return victim
+        takeover.victims += search.victims
+    takeover.moved = trial.seated[len(takeover.seated) :]
+    evicted = [pod for each in takeover.victims if each.ground for pod in each.pods]
+    return owed[0] if owed and cluster.budgets.broken_by(evicted) else None
+
+
+def _as_hard_to_move(cluster: Cluster, victim: Victim) -> list[int]:
+    tenancies = cluster.tenancies
+    shape, size = victim.pods[0].shape, ask_of(victim.pods)[GPUS]
+    alike = np.flatnonzero(tenancies.table["size"] >= size).tolist()
+    return [
+        slot for slot in alike if slot in tenancies.pods and tenancies.pods[slot].shape == shape
+    ]

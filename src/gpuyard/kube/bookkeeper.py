@@ -1,0 +1,65 @@
+"""Keeping each GpuQueue's status, and the ledger, in step with the engine."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from gpuyard.engine.memory import remember
+from gpuyard.engine.standings import standings
+from gpuyard.kube.api import Api, RequestFailed
+from gpuyard.kube.events import RightOfWay
+from gpuyard.kube.gpu_queue import QUEUES
+from gpuyard.kube.ledger import Ledger
+from gpuyard.kube.queue_status import status_of
+from gpuyard.kube.view import View
+
+log = logging.getLogger(__name__)
+
+_PAUSE = 1.0
+
+
+class Bookkeeper:
+    def __init__(self, api: Api, view: View, right_of_way: RightOfWay) -> None:
+        self._api, self._view, self._right_of_way = api, view, right_of_way
+        self.ledger = Ledger(api)
+        self.due = asyncio.Event()
+        self._saved: object = ({}, {})
+
+    async def keep_forever(self, catch_up: Callable[[], bool]) -> NoReturn:
+        while True:
+            await self.due.wait()
+            await self._right_of_way.give()
+            self.due.clear()
+            began = time.monotonic()
+            if catch_up() and not all([await self._write_statuses(), await self.save()]):
+                self.due.set()
+            await asyncio.sleep(max(_PAUSE, 5 * (time.monotonic() - began)))
+
+    async def save(self, is_last: bool = False) -> bool:
+        """While what is borrowed stays the same, recent use follows from the time that has passed."""
+        cluster = self._view.cluster
+        memory, accounts = remember(cluster), cluster.room.accounts
+        borrowed = {
+            each.name: each.borrowed for each in accounts if each.borrowed and accounts.tree
+        }
+        if (state := (borrowed, memory.workloads)) != self._saved or (is_last and borrowed):
+            if not await self.ledger.save(memory):
+                return False
+            self._saved = state
+        return True
+
+    async def _write_statuses(self) -> bool:
+        if not self._view.queues:
+            return True
+        found, is_done = standings(self._view.cluster), True
+        for name, queue in list(self._view.queues.items()):
+            if name in found and (status := status_of(queue, found[name])) != queue.status:
+                try:
+                    replacement = [{"op": "add", "path": "/status", "value": status}]
+                    await self._api.patch(f"{QUEUES}/{name}/status", replacement, "json")
+                except RequestFailed as error:
+                    log.debug("Cannot write the status of queue %s: %s", name, error)
+                    is_done = False
+        return is_done

@@ -1,0 +1,7 @@
+"""Our custom resource definitions."""
+
+from importlib.resources import files
+
+
+def definitions() -> str:
+    return files(__package__).joinpath("crds.yaml").read_text("utf-8")

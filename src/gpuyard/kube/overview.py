@@ -1,0 +1,78 @@
+"""What `gpuyard status` shows. Its JSON holds these fields as they are here."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from gpuyard.engine.standings import standings
+from gpuyard.engine.workloads import Workload
+from gpuyard.kube.queue_status import figures, gpus, troubles
+from gpuyard.kube.view import View
+from gpuyard.model.queues import GPUS
+from gpuyard.model.waits import Standing
+
+_UNSEEN = "gpuyard has not looked at it yet. Is `gpuyard run` running?"
+
+
+class Waiter(Struct, rename="camel"):
+    namespace: str
+    name: str
+    queue: str
+    priority: int
+    pods: int
+    gpus: int | float
+    waited_seconds: int
+    reason: str
+    message: str
+
+
+class Overview(Struct):
+    nodes: int
+    gpus: dict[str, int | float]
+    queues: list[dict[str, Any]]
+    """Each parent before its children."""
+    waiting: list[Waiter]
+    """The longest wait first."""
+
+
+def overview(view: View, now: float) -> Overview:
+    room = view.cluster.room
+    found = standings(view.cluster).values()
+    in_use = sum(each.used.get(GPUS, 0) for each in found if not each.parent)
+    waiting = sorted(view.cluster.waiting.values(), key=lambda each: each.waiting_since)
+    return Overview(
+        nodes=int(room.fleet.directory.managed.sum()),
+        gpus={"total": gpus(room.accounts.capacity.get(GPUS, 0)), "inUse": gpus(in_use)},
+        queues=[_queue(view, each) for each in found],
+        waiting=[_waiter(view, each, now) for each in waiting],
+    )
+
+
+def _queue(view: View, standing: Standing) -> dict[str, Any]:
+    declared = view.queues.get(standing.queue)
+    return {
+        "name": standing.queue,
+        "parent": standing.parent,
+        **figures(standing),
+        "limit": gpus(standing.limit[GPUS]) if GPUS in standing.limit else None,
+        "recentlyBorrowed": gpus(round(standing.recent, -2)),
+        "problems": [message for *_, message in troubles(declared, standing)] if declared else [],
+    }
+
+
+def _waiter(view: View, workload: Workload, now: float) -> Waiter:
+    """The reason is the controller's own, as it wrote it on the pod."""
+    pods = workload.waiting
+    conditions = (view.pods[pod.uid].condition("PodScheduled") for pod in pods)
+    condition = next(filter(None, conditions), None)
+    return Waiter(
+        namespace=pods[0].namespace,
+        name=workload.name,
+        queue=workload.queue,
+        priority=workload.priority,
+        pods=len(pods),
+        gpus=gpus(sum(pod.shape.request.milli_gpu for pod in pods)),
+        waited_seconds=max(0, round(now - pods[0].created)),
+        reason=condition.reason if condition else "",
+        message=condition.message if condition else _UNSEEN,
+    )

@@ -1,0 +1,80 @@
+"""A queue's standing, as the status of its GpuQueue."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpuyard.kube.events import timestamp
+from gpuyard.kube.gpu_queue import Fault, QueueObject, to_queue
+from gpuyard.model.queues import GPUS, describe_quota
+from gpuyard.model.resources import CARD, MEMORY
+from gpuyard.model.units import format_bytes, format_milli
+from gpuyard.model.waits import Standing
+
+Trouble = tuple[str, str, str]
+"""The type of a condition that is false, its reason and its message."""
+
+_CONDITIONS = "Ready", "GuaranteeBacked", "Reclaimable"
+
+
+def status_of(queue: QueueObject, standing: Standing) -> dict[str, Any]:
+    return {
+        "observedGeneration": queue.metadata.generation,
+        **figures(standing),
+        "conditions": list(_conditions(queue, standing)),
+    }
+
+
+def figures(standing: Standing) -> dict[str, Any]:
+    return {
+        "inUse": gpus(standing.used.get(GPUS, 0)),
+        "guaranteed": gpus(standing.guarantee.get(GPUS, 0)),
+        "borrowed": gpus(standing.borrowed),
+        "fairShare": gpus(round(standing.share, -2)),
+        "waiting": standing.waiting_pods,
+        "waitingGpus": gpus(standing.waiting_gpu),
+        "used": {
+            key: format_bytes(amount) if key == MEMORY else format_milli(amount)
+            for key, amount in sorted(standing.used.items())
+        },
+    }
+
+
+def gpus(milli_gpu: int) -> int | float:
+    return milli_gpu / CARD if milli_gpu % CARD else milli_gpu // CARD
+
+
+def troubles(queue: QueueObject, standing: Standing) -> Iterator[Trouble]:
+    faults: list[Fault] = []
+    to_queue(queue.metadata.name, queue.spec, faults)
+    if standing.parent_fault:
+        yield "Ready", "BadParent", f"{standing.parent_fault}, so it stands at the top."
+    if faults:
+        listed = "; ".join(f"{'.'.join(steps)}: {problem}" for steps, problem in faults)
+        yield "Ready", "BadField", f"{listed}. The rest of the queue holds."
+    if shrunk := [
+        f"{describe_quota(key, standing.guarantee.get(key, 0))} of {describe_quota(key, amount)}"
+        for key, amount in sorted(standing.promised.items())
+        if standing.guarantee.get(key, 0) < amount
+    ]:
+        backer = f"queue {standing.parent}" if standing.parent else "the cluster"
+        message = f"Guarantees add up to more than {backer} has, so it gets {', '.join(shrunk)}."
+        yield "GuaranteeBacked", "Oversubscribed", message
+    if budgets := ", ".join(standing.blocking_budgets):
+        message = f"The disruption budget {budgets} keeps it from its guarantee."
+        yield "Reclaimable", "BlockedByBudget", message
+
+
+def _conditions(queue: QueueObject, standing: Standing) -> Iterator[dict[str, str]]:
+    found = list(troubles(queue, standing))
+    shown = {each["type"]: each for each in queue.status.get("conditions", [])}
+    for kind in _CONDITIONS:
+        own = [(reason, message) for of, reason, message in found if of == kind]
+        status, before = str(not own), shown.get(kind, {})
+        since = before.get("lastTransitionTime") if before.get("status") == status else None
+        yield {
+            "type": kind,
+            "status": status,
+            "reason": own[0][0] if own else kind,
+            "message": " ".join(message for _, message in own),
+            "lastTransitionTime": since or timestamp(),
+        }

@@ -1,0 +1,37 @@
+"""One look at a live cluster, which changes nothing."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from gpuyard.engine.memory import recall
+from gpuyard.errors import GpuyardError
+from gpuyard.kube.api import Api
+from gpuyard.kube.events import Events, RightOfWay
+from gpuyard.kube.ledger import Ledger
+from gpuyard.kube.objects import Fields
+from gpuyard.kube.tasks import in_background
+from gpuyard.kube.view import View
+from gpuyard.model.queues import Settings
+from gpuyard.model.selectors import Selector
+
+_PATIENCE = 60.0
+
+
+async def survey(api: Api, node_selector: Selector, settings: Settings) -> View:
+    # Watches try for ever, so an absent server or a lack of rights is found out first.
+    for kind in "nodes", "pods":
+        await api.get(f"/api/v1/{kind}", Fields, {"limit": 1})
+    memory, tasks = await Ledger(api).load(), asyncio.TaskGroup()
+    view = View(api, tasks, Events(api, RightOfWay()), node_selector, settings)
+    async with in_background(tasks):
+        view.start()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                await view.until(lambda: view.is_complete)
+    if not view.is_complete:
+        raise GpuyardError(f"could not read all of the cluster in {_PATIENCE:.0f} s")
+    recall(view.cluster, memory, now := time.time())
+    view.cluster.catch_up()
+    view.cluster.room.accounts.pass_time(now, settings.usage_half_life)
+    return view

@@ -1,0 +1,69 @@
+"""All that there is to tell a waiting pod, and how a queue stands."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from gpuyard.model.queues import GPUS, Quota
+from gpuyard.model.reasons import Blockage, Estimate, Reason
+from gpuyard.model.resources import describe_gpus
+from gpuyard.model.units import format_milli
+
+
+class Standing(Struct, frozen=True, kw_only=True):
+    """GPUs are in milli-GPU. A parent's figures include its children's."""
+
+    queue: str
+    parent: str | None
+    is_declared: bool
+    """False for the queue of a namespace that no GpuQueue lists."""
+    used: Quota
+    promised: Quota
+    guarantee: Quota
+    """As much of what was promised as the cluster or the parent can back."""
+    limit: Quota
+    borrowed: int
+    share: int
+    recent: int
+    waiting_pods: int
+    waiting_gpu: int
+    parent_fault: str | None
+    blocking_budgets: tuple[str, ...]
+
+
+class Wait(Struct, frozen=True):
+    reason: Reason
+    standing: Standing | None = None
+    is_reserved: bool = False
+    kept_for_others: int = 0
+    """Idle milli-GPU that it may not use."""
+    blockage: Blockage | None = None
+    estimate: Estimate | None = None
+
+    def describe(self, clock: Callable[[float], str]) -> str:
+        """`clock` words a moment, as in `14:05 UTC`."""
+        sentences = [str(self.reason)]
+        if self.kept_for_others:
+            kept = describe_gpus(self.kept_for_others)
+            sentences.append(f"Work that came before it has a hold on {kept} now idle.")
+        if self.is_reserved:
+            sentences.append("Room is reserved for it as it comes free.")
+        if blockage := self.blockage:
+            until = f" until {clock(blockage.overridden_at)}" if blockage.overridden_at else ""
+            budgets = ", ".join(blockage.budgets)
+            sentences.append(f"The disruption budget {budgets} keeps it from its guarantee{until}.")
+        if estimate := self.estimate:
+            sentences.append(
+                f"There should be room at about {clock(estimate.start)}, "
+                f"when {estimate.pod} ends on {estimate.node}."
+            )
+        if standing := self.standing:
+            figures = {
+                "guarantee": standing.guarantee.get(GPUS),
+                "fair share": standing.share,
+                "limit": standing.limit.get(GPUS),
+            }
+            listed = (f"{name} {format_milli(n)}" for name, n in figures.items() if n is not None)
+            held = describe_gpus(standing.used.get(GPUS, 0))
+            sentences.append(f"Queue {standing.queue} holds {held}: {', '.join(listed)}.")
+        return " ".join(sentences)

@@ -1,0 +1,56 @@
+"""The pods that a job's owner would create."""
+
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from gpuyard.engine.queues import QueueTree
+from gpuyard.kube.keys import Keys
+from gpuyard.kube.terms import stated_terms, within_queue
+from gpuyard.model.pods import Gang, Pod, Shape
+from gpuyard.model.queues import Terms
+from gpuyard.replay.trace import Job, Scenario
+
+
+class Submitter:
+    def __init__(self, scenario: Scenario) -> None:
+        self._tree = QueueTree(scenario.queues)
+        self._checkpoint_interval = scenario.checkpoint_interval
+        self._shape = lru_cache(4096)(self._shape_in_queue)
+        self._terms = lru_cache(4096)(self._terms_in_queue)
+
+    def pods(self, job: Job, number: int, attempt: int, now: float) -> list[Pod]:
+        gang = Gang(str(number), job.name, job.pods) if job.pods > 1 else None
+        return [
+            Pod(
+                uid=f"{number}/{rank}/{attempt}",
+                name=f"{job.name}-{rank}" if gang else job.name,
+                namespace=job.queue,
+                shape=self._shape(job.shape, job.queue),
+                created=now,
+                priority=job.priority,
+                queue=job.queue,
+                terms=self._terms(job.queue, job.preemptible, job.expected),
+                gang=gang,
+                owner=str(number),
+                index=str(rank),
+            )
+            for rank in range(job.pods)
+        ]
+
+    def _shape_in_queue(self, shape: Shape, queue: str) -> Shape:
+        return Shape(shape.request, within_queue(shape.rules, self._tree, queue))
+
+    def _terms_in_queue(
+        self, queue: str, preemptible: bool | None, expected: float | None
+    ) -> Terms:
+        keys = Keys([], [])
+        keys.add_defaults(queue, self._tree.pod_defaults(queue))
+        usual = stated_terms(keys)
+        return replace(
+            usual,
+            preemptible=usual.preemptible if preemptible is None else preemptible,
+            expected_runtime=expected or usual.expected_runtime,
+            checkpoint_interval=self._checkpoint_interval or usual.checkpoint_interval,
+            grace=0.0,
+        )

@@ -1,0 +1,212 @@
+"""Random teams and histories. `Yard.settle` checks limits and protection in every plan."""
+
+import random
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuyard.engine.tuning import RUN_STEPS
+from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.queues import Budget
+from gpuyard.model.selectors import Selector
+from gpuyard.replay.history import Outcome
+from gpuyard.replay.trace import Job, Scenario, machine, shape_of
+from gpuyard.replay.world import replay
+from tests.support.invariants import refusal
+from tests.support.yard import Yard, gang, node, pod, queue
+
+HOUR = 3600
+seeds = st.integers(0, 2**32)
+
+
+def random_queues(dice):
+    def quota():
+        key = dice.choice(["gpu", "gpu", "gpu", "gpu/H100", "cpu"])
+        return {key: dice.choice([2, 4, 8])}
+
+    return [
+        queue(
+            name,
+            quota() if dice.random() < 0.7 else None,
+            limit=dice.choice([None, None, {"gpu": 9}, {"gpu/T4": 3}]),
+            parent=dice.choice([None, "lab"]) if name != "lab" else None,
+            weight=dice.choice([0, 1, 1, 3]),
+            max_priority=dice.choice([None, 0]),
+        )
+        for name in ("lab", "a", "b", "c")
+    ]
+
+
+def random_work(dice):
+    fields = {
+        "queue": dice.choice(["lab", "a", "b", "c", "stranger"]),
+        "gpus": dice.choice([0, 0.5, 1, 1, 1, 2, 4]),
+        "cpu": dice.choice([0, 1, 5]),
+        "priority": dice.choice([0, 0, 0, 1, 2]),
+        "preemptible": dice.choice([None, True, False, None]),
+        "serving": dice.random() < 0.1,
+        "checkpoint_interval": dice.choice([None, 600, 600]),
+        "expected_runtime": dice.choice([None, HOUR]),
+        "labels": {"app": dice.choice("xyz")},
+    }
+    size = dice.choice([1, 1, 2, 3])
+    return gang(size + dice.randint(0, 1), size, **fields) if size > 1 else [pod(**fields)]
+
+
+def random_machines(dice):
+    return [
+        node(
+            f"n{number}",
+            dice.choice([2, 4]),
+            cpu=16,
+            labels={GPU_MODEL: dice.choice(["H100", "T4"])},
+        )
+        for number in range(4)
+    ]
+
+
+def random_history(seed):
+    """Victims stop at once or linger, and budgets, queues and nodes change under them."""
+    dice = random.Random(seed)
+    yard = Yard(random_machines(dice), queues=random_queues(dice))
+    for _ in range(30):
+        running = [each for each in yard.cluster.pods.values() if each.is_running]
+        match dice.randrange(12):
+            case 0 | 1 if running:
+                chosen = yard.cluster.workloads.of_pod[dice.choice(running).uid]
+                yard.delete(list(chosen.pods.values()))
+            case 2:
+                yard.run(dice.choice([700, 700, 1.2 * HOUR]))
+            case 3:
+                yard.wait(60).stop_victims()
+            case 4 if dice.random() < 0.3:
+                yard.cluster.set_queues(random_queues(dice))
+            case 5 if dice.random() < 0.5:
+                covered = {"namespace": "team", "selector": Selector.of({"app": "x"})}
+                yard.cluster.set_budget(
+                    "team", "x", Budget(name="x", allowed=dice.randint(0, 2), **covered)
+                )
+            case 6 if dice.random() < 0.3:
+                yard.add(dice.choice(random_machines(dice)))
+            case _:
+                yard.submit(random_work(dice))
+        yield yard
+
+
+@settings(max_examples=60)
+@given(seeds)
+def test_limits_and_protection_hold_and_the_books_match_the_pods(seed):
+    for yard in random_history(seed):
+        cluster = yard.settle().cluster
+        held = [each for hold in cluster.holds.values() for each in hold.stand_ins]
+        used = Counter()
+        for each in (*held, *(each for each in cluster.pods.values() if each.is_running)):
+            used[each.account] += each.shape.request.milli_gpu
+        assert +used == +Counter(
+            {n: it.used["gpu"] for n, it in cluster.room.accounts.leaves.items()}
+        )
+        assert {each.uid for each in cluster.tenancies.pods.values()} == {
+            uid for uid, each in cluster.pods.items() if each.holds_room
+        }
+
+
+@settings(max_examples=60)
+@given(seeds)
+def test_no_eviction_is_in_vain(seed):
+    """Once its victims have stopped, a claimant starts, or a better claim takes their room."""
+    for yard in random_history(seed):
+        seen, starts = len(yard.evictions), len(yard.starters)
+        evictions = yard.stop_victims().evictions[seen:]
+        started = yard.starters[starts:]
+        for eviction in (each for each in evictions if each.claimant):
+            freed = {victim.node for victim in eviction.pods}
+            assert any(key == eviction.claimant or node in freed for key, node in started)
+
+
+@settings(max_examples=60)
+@given(seeds)
+def test_each_victim_of_a_single_pod_was_in_its_way(seed):
+    dice = random.Random(seed)
+    machines = random_machines(dice)
+    yard = Yard(machines)
+    yard.submit([pod(dice.choice([0, 1, 1, 2, 3]), cpu=dice.choice([1, 5])) for _ in range(14)])
+    yard.wait(HOUR)
+    claimant = yard.submit(pod(dice.choice([1, 2]), cpu=dice.choice([1, 9]), priority=1))
+    victims = [each for eviction in yard.settle().evictions for each in eviction.pods]
+    staying = [each for each in yard.cluster.pods.values() if each.is_running]
+    nodes = {each.name: each for each in machines}
+    for spared in victims:
+        assert refusal(claimant, nodes[spared.node], nodes, [*staying, spared])
+    assert yard.stop_victims().bound(claimant) == 1
+
+
+@settings(max_examples=40)
+@given(seeds)
+def test_guarantee_is_regained_at_once_whatever_the_others_run(seed):
+    dice = random.Random(seed)
+    guarantees = dict(zip("abc", dice.choice([(8, 4, 4), (4, 4, 4), (12, 2, 0)]), strict=True))
+    machines = [node(f"n{number}", gpus=4) for number in range(4)]
+    yard = Yard(machines, queues=[queue(*each) for each in guarantees.items()])
+    for _ in range(14):
+        terms = {"priority": dice.choice([0, 5]), "checkpoint_interval": dice.choice([None, 600])}
+        yard.submit(
+            gang(
+                dice.choice([1, 1, 2]),
+                gpus=dice.choice([1, 1, 2, 4]),
+                queue=dice.choice("bc"),
+                **terms,
+            )
+        )
+        yard.run(dice.choice([1, 1, 700]))
+    size = dice.choice([1, 2, 4])
+    owner = yard.submit(gang(guarantees["a"] // size, gpus=size, queue="a"))
+    assert yard.stop_victims().bound(owner) == len(owner)
+    yard.now += 6 * HOUR
+    assert yard.stop_victims().current(owner)[0].uid == owner[0].uid
+
+
+def random_scenario(seed):
+    dice = random.Random(seed)
+    jobs = [
+        Job(
+            name=str(number),
+            submit=dice.randrange(12 * HOUR),
+            duration=dice.choice([60, HOUR, HOUR, 6 * HOUR]),
+            shape=shape_of(dice.choice([500, 1000, 1000, 2000, 4000])),
+            pods=dice.choice([1, 1, 1, 2, 3]),
+            queue=dice.choice("abc"),
+            priority=dice.choice([0, 0, 1]),
+            preemptible=dice.choice([None, True]),
+        )
+        for number in range(30)
+    ]
+    queues = [
+        queue(name, dice.choice([0, 2, 4]), parent=dice.choice([None, "lab"])) for name in "abc"
+    ]
+    nodes = [machine(name, 4) for name in "xyz"]
+    interval = dice.choice([None, 1800])
+    return Scenario(
+        nodes=nodes, jobs=jobs, queues=[*queues, queue("lab")], checkpoint_interval=interval
+    )
+
+
+@settings(max_examples=20)
+@given(seeds)
+def test_every_job_ends_and_evictions_do_not_loop(seed):
+    stories = replay(random_scenario(seed), "gpuyard").stories
+    assert {story.state for story in stories} == {"finished"}
+    assert sum(len(story.runs) - 1 for story in stories) <= 2 * len(stories)
+    for story in stories:
+        assert all(run.end > run.start for run in story.runs if run.outcome is Outcome.EVICTED)
+
+
+@given(st.sampled_from(["aa", "ab"]), st.sampled_from([0, 4, 8]), st.sampled_from([60, 5 * HOUR]))
+def test_two_gangs_the_size_of_the_cluster_do_not_take_turns_for_ever(teams, guarantee, gap):
+    whole = {"duration": 20 * HOUR, "shape": shape_of(4000), "pods": 2}
+    jobs = [Job(name=str(n), submit=n * gap, queue=team, **whole) for n, team in enumerate(teams)]
+    queues = [queue("a", guarantee), queue("b", guarantee)]
+    scenario = Scenario(nodes=[machine(name, 4) for name in "xy"], jobs=jobs, queues=queues)
+    stories = replay(scenario, "gpuyard").stories
+    assert {story.state for story in stories} == {"finished"}
+    assert all(len(story.runs) <= len(RUN_STEPS) + 1 for story in stories)
