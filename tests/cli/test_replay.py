@@ -43,7 +43,9 @@ def test_runs_and_summary_hold_what_happened(replay, tmp_path):
 def test_example_gives_the_same_files_in_every_process(tmp_path):
     def outputs(seed):
         out = tmp_path / seed
-        done = gpuyard("replay", "--policy", "gpuyard,fifo", "--out", out, PYTHONHASHSEED=seed)
+        done = gpuyard(
+            "replay", "--policy", "gpuyard,fifo,static", "--out", out, PYTHONHASHSEED=seed
+        )
         assert re.search(r"Jobs finished +975 +975", done.stdout)
         return {file.relative_to(out): file.read_bytes() for file in out.rglob("*.*")}
 
@@ -51,9 +53,9 @@ def test_example_gives_the_same_files_in_every_process(tmp_path):
 
 
 def test_report_has_its_charts_and_loads_nothing(replay, tmp_path):
-    replay("name,submit,duration,gpus\na,0,10,2\nb,1,10,2\n", "--policy", "gpuyard,fifo")
+    replay("name,submit,duration,gpus,queue\na,0,10,2,x\nb,1,10,2,y\n", "--policy", "gpuyard,fifo")
     page = (tmp_path / "out/report.html").read_text()
-    assert tags_of(page).count("svg") == 2
+    assert tags_of(page).count("svg") == 4
     assert not {"script", "link", "img"} & set(tags_of(page))
     assert not re.search(r"(src|href)=|url\(|@import", page)
 

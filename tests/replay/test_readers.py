@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from gpuyard.errors import InputError
 from gpuyard.model.nodes import GPU_MODEL
 from gpuyard.model.resources import CPU, GPU, MEMORY
+from gpuyard.replay.manifests import read_queues
 from gpuyard.replay.readers import read_jobs, read_nodes
 from gpuyard.replay.scenario import load_scenario
 from gpuyard.replay.trace import Job, shape_of
@@ -140,3 +143,42 @@ def test_fault_in_a_scenario_is_given_with_its_place(file, text, complaint):
     with pytest.raises(InputError) as raised:
         load_scenario(file(text, "s.yaml"), None, None)
     assert "s.yaml" in str(raised.value) and complaint in str(raised.value)
+
+
+def test_phillys_layout_is_unsorted_and_splits_large_jobs_into_gangs(file):
+    rows = "2017-10-01 00:01:00,66.0,12,792.0,t1\n2017-10-01 00:00:00,5.0,3,15.0,t2\n\n"
+    large, small = read_jobs(file("timestamp,duration,num_gpus,gpu_time,cluster\n" + rows))
+    assert (large.submit, large.duration, large.pods, large.shape) == (60, 66, 3, shape_of(4000))
+    assert (small.submit, small.pods, small.shape, small.queue) == (0, 1, shape_of(3000), "t2")
+
+
+def test_queues_are_read_from_a_folder_that_holds_other_kinds_too():
+    research, vision, speech = read_queues([Path(__file__).parents[2] / "examples"])
+    assert (research.guarantee, vision.limit) == ({"gpu": 24_000}, {"gpu": 48_000})
+    assert (speech.parent, speech.pod_defaults) == ("research", {"preemptible": "false"})
+
+
+QUEUE = "kind: GpuQueue\nmetadata: {name: q}\nspec:\n"
+
+
+def test_queues_are_read_from_what_kubectl_prints(file):
+    item = "{kind: GpuQueue, metadata: {name: q, uid: x}, spec: {limit: {gpu: 0.3}}, status: {}}"
+    (queue,) = read_queues([file(f"kind: List\nitems: [{item}]\n", "q.yaml")])
+    assert queue.limit == {"gpu": 300}
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (QUEUE + "  guarantees: {gpu: 8}\n", ":4:3: spec.guarantees: there is no such field"),
+        (QUEUE + "  limit:\n    gpus: 8\n", ":5:5: spec.limit.gpus: the keys are gpu,"),
+        (QUEUE + "  weight: -1\n", ":4:3: spec.weight: Expected float >= 0"),
+        (QUEUE + "  podDefaults: {serving: maybe}\n", "'maybe' is neither true nor false"),
+        (QUEUE + "---\n" + QUEUE, ":6:12: metadata.name: a second queue named q"),
+        ("name: q\n", ":1:1: a manifest needs a `kind`"),
+    ],
+)
+def test_fault_in_a_queue_is_given_with_its_place(file, text, complaint):
+    with pytest.raises(InputError) as raised:
+        read_queues([file(text, "q.yaml")])
+    assert "q.yaml" in str(raised.value) and complaint in str(raised.value)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from gpuyard.model.queues import Queue
 from gpuyard.replay import timelines
 from gpuyard.replay.devices import Devices, Overcommitted
 from gpuyard.replay.trace import Job, Scenario, machine, shape_of
@@ -97,3 +98,49 @@ def test_every_job_ends_and_the_future_has_no_say_in_the_past(seed):
         return [(name, run.start, run.seats) for name, run in runs if run.start <= 100]
 
     assert past(cut) == past(whole)
+
+
+def team(name, gpus, **fields):
+    return Queue(name=name, guarantee={"gpu": gpus * 1000}, **fields)
+
+
+def shared(*jobs, policy="gpuyard", queues=None, **fields):
+    queues = queues or [team("a", 2), team("b", 2)]
+    return replay(
+        Scenario(nodes=[machine("n", 4)], jobs=list(jobs), queues=queues, **fields), policy
+    )
+
+
+RECLAIMED = job("long", 0, 5000, 4, queue="a"), job("owner", 2000, 100, 2, queue="b")
+
+
+@pytest.mark.parametrize(("interval", "end", "lost"), [(1800, 5360, 260), (None, 7160, 2060)])
+def test_evicted_job_resumes_from_its_checkpoint_after_the_restart_cost(interval, end, lost):
+    story = shared(*RECLAIMED, checkpoint_interval=interval).stories[0]
+    runs = [(run.start, run.end, run.outcome) for run in story.runs]
+    assert runs == [(0, 2000, "evicted"), (2100, end, "finished")]
+    assert (story.lost, story.delay) == (lost, lost + 100)
+
+
+def test_queues_pod_defaults_protect_its_jobs_unless_they_say_otherwise():
+    queues = [team("a", 2, pod_defaults={"preemptible": "false"}), team("b", 0)]
+    urgent = job("urgent", 10, 10, 4, queue="b", priority=1)
+    usual = job("usual", 0, 100, 3, queue="a")
+    assert starts(shared(usual, urgent, queues=queues))["urgent"] == 100
+    assert starts(shared(replace(usual, preemptible=True), urgent, queues=queues))["urgent"] == 10
+
+
+def test_static_pools_lend_nothing_and_run_an_oversized_job_alone():
+    jobs = [job(name, 0, 10, gpus, queue="a") for name, gpus in (("x", 2), ("y", 1), ("huge", 3))]
+    assert starts(shared(*jobs, job("z", 1, 1, 1, queue="b"), policy="static")) == {
+        "x": 0,
+        "z": 1,
+        "y": 10,
+        "huge": 20,
+    }
+
+
+def test_replay_ends_though_jobs_that_never_end_would_take_turns_for_ever():
+    jobs = [job(str(number), 0, None, 1, queue="a") for number in range(6)]
+    history = shared(*jobs, job("stuck", 0, 1, 5, queue="a"))
+    assert history.stories[-1].state == "waiting"

@@ -20,7 +20,7 @@ def run(
         str | None,
         typer.Option(
             metavar="TIME",
-            help="How long a disruption budget may keep a queue from its guarantee. Default: always.",
+            help="How long a disruption budget may block a guarantee. Default: for ever.",
         ),
     ] = None,
     kubeconfig: options.Kubeconfig = None,

@@ -38,7 +38,7 @@ class Bookkeeper:
             await asyncio.sleep(max(_PAUSE, 5 * (time.monotonic() - began)))
 
     async def save(self, is_last: bool = False) -> bool:
-        """While what is borrowed stays the same, recent use follows from the time that has passed."""
+        """While borrowing stays the same, recent use follows from the time that has passed."""
         cluster = self._view.cluster
         memory, accounts = remember(cluster), cluster.room.accounts
         borrowed = {

@@ -39,7 +39,7 @@ class Evictor:
                 return
 
     async def _try(self, uid: str, action: Evict, is_rehearsal: bool) -> str | None:
-        """Returns why it was refused. With no answer it may have worked, so that is tried for ever."""
+        """Returns why it was refused. With no answer it may have worked, so it is tried again."""
         backoff, refusals = Backoff(), 0
         pod = self._view.pods.get(uid)
         while pod and uid in self._view.evicting:

@@ -175,7 +175,7 @@ def _gang(pod: PodObject, owners: Sequence[Source], keys: Keys) -> Gang | None:
 
 
 def _gang_owner(owners: Sequence[Source], stater: Source) -> Source | None:
-    """A gang lasts through a Deployment's updates, but not from one of a CronJob's Jobs to the next."""
+    """A gang lasts through a Deployment's updates, but each Job of a CronJob is a new one."""
     if len(owners) > 1 and owners[1].kind == "Deployment" and stater not in owners[2:]:
         return owners[1]
     if stater in owners and stater.kind != "CronJob":
