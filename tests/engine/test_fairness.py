@@ -217,6 +217,14 @@ def test_short_or_preemptible_work_backfills_and_other_work_does_not():
     assert "has a hold on 5 GPUs now idle" in yard.told(kept_out)
 
 
+def test_elastic_pods_do_not_grow_into_a_reservation():
+    yard = Yard(nodes(1))
+    yard.started(gang(pods=1, name="elastic"))
+    yard.submit(pod(gpus=8))
+    extras = yard.wait(2 * LARGE_PATIENCE).submit(gang(pods=3, size=1, name="elastic"))
+    assert yard.settle().bound(extras) == 0
+
+
 def test_false_expected_runtime_gains_nothing():
     yard, last, large = reserved_node(expected_runtime=5 * HOUR)
     liar = yard.started(pod(queue="small", expected_runtime=60))

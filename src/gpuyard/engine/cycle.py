@@ -29,9 +29,10 @@ class Cycle:
 
     def start(self, workload: Workload, seated: list[Pod], is_backfill: bool = False) -> None:
         if not workload.running:
-            workload.is_protected, workload.is_backfill = workload.terms.protected, is_backfill
+            workload.is_protected, workload.is_backfill = workload.terms.protected, False
             if workload.has_starved:
                 workload.shielded_until = self.now + tuning.SHIELD
+        workload.is_backfill |= is_backfill
         self.cluster.release_room(workload)
         for pod in seated:
             self.cluster.put_pod(pod, self.now)

@@ -31,6 +31,11 @@ class Demand:
     run_step: int
     turn: Turn
 
+    @property
+    def is_completion(self) -> bool:
+        """Its gang runs short, and so wastes all that it holds."""
+        return bool(self.workload.running) and not self.is_extra
+
     @classmethod
     def of(
         cls, workload: Workload, pods: list[Pod], count: int, is_extra: bool = False

@@ -66,8 +66,8 @@ class Turns:
     def _within_queue(self, line: Line) -> Key:
         demand, workload = line.head, line.head.workload
         claim = 3
-        if workload.running and not demand.is_extra:
-            claim = 0  # A gang that runs short wastes all that it holds.
+        if demand.is_completion:
+            claim = 0
         elif is_guaranteed(self._accounts.leaf(line.queue), demand):
             claim = 1
         elif line.is_reserved:

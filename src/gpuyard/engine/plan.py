@@ -77,7 +77,8 @@ def _release_time(cluster: Cluster, gang: Workload) -> float:
 
 
 def _next_wake(cluster: Cluster, now: float) -> float | None:
-    times = [line.review_at for line in cluster.lines] if cluster.tenancies.slots else []
+    can_time_help = cluster.tenancies.slots or cluster.reservations
+    times = [line.review_at for line in cluster.lines] if can_time_help else []
     times += [hold.deadline for hold in cluster.holds.values()]
     times += [_release_time(cluster, gang) for gang in cluster.short.values()]
     return min((time for time in times if now < time < math.inf), default=None)

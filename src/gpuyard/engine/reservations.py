@@ -112,7 +112,7 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
     return [
         pod
         for each in cluster.reservations.values()
-        if each.workload is workload or workload.running or is_outranked(each)
+        if each.workload is workload or demand.is_completion or is_outranked(each)
         for pod in each.stand_ins
     ]
 
