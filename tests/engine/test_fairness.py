@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from gpuyard.engine.memory import Memory, recall, remember
 from gpuyard.engine.tuning import LARGE_PATIENCE, RUN_STEPS, SHIELD
 from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.queues import Terms
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import AnyOf
 from tests.support.yard import Yard, gang, node, nodes, pod, pods, queue
@@ -268,3 +269,27 @@ def test_waiting_gang_gets_an_estimated_start_where_runtimes_are_known():
     train = yard.submit(gang(pods=2, gpus=8))
     assert "room at about 7200 s, when job-2 ends on n2" in yard.settle().told(train)
     assert "room at about" not in yard.wait(2.5 * HOUR).told(train)
+
+
+def test_backfill_cannot_protect_itself_once_it_is_in():
+    yard, last, large = reserved_node(expected_runtime=5 * HOUR)
+    liar = yard.started(pod(queue="small", expected_runtime=60))
+    yard.change(liar, terms=Terms(preemptible=False))
+    yard.settle().finish(last)
+    assert yard.stop_victims().bound(large) == 1
+
+
+def test_backfill_owes_nothing_to_a_later_reservation():
+    yard, last, large = reserved_node(expected_runtime=5 * HOUR)
+    yard.started(pod(queue="small", expected_runtime=HOUR))
+    yard.delete([large, last])
+    yard.submit(pod(gpus=8, queue="owner"))
+    assert yard.wait(3 * HOUR).evicted() == []
+
+
+def test_protection_that_has_outlasted_its_queue_survives_a_restart():
+    yard = Yard(nodes(1))
+    yard.change(yard.started(pod(gpus=8, preemptible=False)), terms=Terms())
+    yard = restarted(yard)
+    yard.submit(pod(priority=9))
+    assert yard.settle().evicted() == []

@@ -3,7 +3,7 @@ import pytest
 from gpuyard.model.nodes import GPU_MODEL
 from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import OverLimit, ProtectedCap, RoomHeld
-from tests.support.yard import Yard, gang, node, nodes, pod, pods, queue
+from tests.support.yard import Yard, as_gang, gang, node, nodes, pod, pods, queue
 
 DAY = 86_400
 
@@ -202,4 +202,47 @@ def test_protected_work_keeps_off_a_model_that_is_promised_to_another_queue():
     yard = two_models(queue("a", 8), queue("b", {"gpu/H100": 8}))
     yard.submit(pod(gpus=8, queue="b", managed=False, on="T4"))
     protected = yard.submit(pod(queue="a", preemptible=False))
-    assert "1 of a model that is guaranteed to other queues" in yard.settle().told(protected)
+    assert "1 where protected work would block a guarantee" in yard.settle().told(protected)
+
+
+def test_gang_inside_its_guarantee_is_not_reclaimed_through_its_launcher():
+    yard = two_teams(machines=1, a=4, b=4)
+    for name in "ab":
+        yard.submit(as_gang([pod(gpus=0, cpu=50, queue=name), pod(gpus=4, queue=name)]))
+        yard.settle()
+    assert yard.run(3600).evicted() == []
+
+
+def test_running_pods_gain_no_protection_by_joining_a_protected_gang():
+    yard = two_teams(a=2, b=14)
+    (seed,) = yard.started(gang(pods=1, queue="a", preemptible=False))
+    yard.change(yard.started([pod(gpus=7, queue="a"), pod(gpus=8, queue="a")]), gang=seed.gang)
+    owner = yard.submit(pod(gpus=8, queue="b"))
+    assert yard.stop_victims().bound(owner) == 1
+
+
+def test_protection_outlasts_the_queue_that_gave_it_until_it_is_renounced():
+    yard = two_teams(machines=1, b=0)
+    train = yard.started(pod(gpus=8, queue="a", preemptible=False))
+    yard.cluster.set_queues([])
+    yard.change(train, terms=Terms())
+    yard.submit(pod(queue="a", priority=9))
+    assert yard.settle().evicted() == []
+
+    yard.change(train, terms=Terms(preemptible=True))
+    assert yard.settle().evicted() == [train.name]
+
+
+def test_protected_pod_cannot_lock_gpus_away_by_taking_their_cpu():
+    yard = Yard(nodes(1), queues=[queue("a"), queue("b", 8)])
+    hog = yard.submit(pod(gpus=0, cpu=95, queue="a", preemptible=False))
+    assert yard.settle().bound(hog) == 0
+
+    yard.add(node("plain", gpus=0))
+    assert yard.settle().where(hog) == ["plain"]
+
+
+def test_protected_work_keeps_out_of_the_region_that_another_queue_is_pinned_to():
+    regions = [node(name, labels={"region": name}) for name in ("eu", "us")]
+    yard = Yard(regions, queues=[queue("a", 8), queue("b", 8, node_selector={"region": "eu"})])
+    assert yard.where(yard.started(pod(queue="a", preemptible=False))) == ["us"]

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpuyard.engine.tuning import RUN_STEPS
@@ -14,7 +14,7 @@ from gpuyard.replay.history import Outcome
 from gpuyard.replay.trace import Job, Scenario, machine, shape_of
 from gpuyard.replay.world import replay
 from tests.support.invariants import refusal
-from tests.support.yard import Yard, gang, node, pod, queue
+from tests.support.yard import Yard, as_gang, gang, node, pod, pods, queue
 
 HOUR = 3600
 seeds = st.integers(0, 2**32)
@@ -51,7 +51,10 @@ def random_work(dice):
         "labels": {"app": dice.choice("xyz")},
     }
     size = dice.choice([1, 1, 2, 3])
-    return gang(size + dice.randint(0, 1), size, **fields) if size > 1 else [pod(**fields)]
+    if size == 1:
+        return [pod(**fields)]
+    launcher = [pod(**fields | {"gpus": 0, "cpu": 9})] if dice.random() < 0.3 else []
+    return as_gang(launcher + pods(size + dice.randint(0, 1), **fields), size + len(launcher))
 
 
 def random_machines(dice):
@@ -113,6 +116,8 @@ def test_limits_and_protection_hold_and_the_books_match_the_pods(seed):
 
 @settings(max_examples=60)
 @given(seeds)
+@example(200)  # Two guarantees and a priority chase each other.
+@example(2119)
 def test_no_eviction_is_in_vain(seed):
     """Once its victims have stopped, a claimant starts, or a better claim takes their room."""
     for yard in random_history(seed):

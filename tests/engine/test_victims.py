@@ -246,3 +246,22 @@ def test_short_gang_is_not_released_while_a_budget_would_stop_part_of_that():
     allow(yard, 1)
     yard.wait(100).fail(train[0])
     assert yard.wait(HOUR).evicted() == []
+
+
+def test_victim_with_a_long_grace_is_chosen_late_and_waited_for_an_hour_at_most():
+    yard = Yard(nodes(3, gpus=1))
+    yard.started(
+        [pod(name="slow", grace=720 * HOUR), pod(name="quick"), pod(name="bare", retries=0)]
+    )
+    yard.submit(pods(2, priority=1))
+    assert yard.settle().evicted() == ["quick", "slow"]
+    yard.delete(yard.evictions[0].pods)
+    assert yard.wait(HOUR + OVERDUE_AFTER).evicted() == ["quick", "slow", "bare"]
+
+
+def test_pods_that_were_blocked_together_override_the_budget_together():
+    yard = Yard(nodes(1), queues=[queue("a"), queue("b", 8)], override_budgets_after=HOUR)
+    yard.started(pods(8, queue="a", labels=WEB))
+    allow(yard, 0)
+    owners = yard.submit(pods(8, queue="b"))
+    assert yard.run(HOUR).bound(owners) == 8

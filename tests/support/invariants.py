@@ -64,9 +64,6 @@ def _check_eviction(cluster, before, eviction):
         )
     if not cluster.room.accounts.tree:
         assert eviction.code in ("Preempted", "YieldedToServing", "GangRolledBack")
-    if eviction.claimant:
-        claimant = cluster.workloads.by_key[eviction.claimant]
-        assert eviction.claimant in cluster.holds or claimant.running
 
 
 def refusal(pod, node, nodes, placed):

@@ -1,38 +1,42 @@
 """The actions of one plan, each applied to the cluster as it is decided."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from gpuyard.engine import tuning
+from gpuyard.engine.accounts import ask_of
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.holds import Hold, stand_ins
 from gpuyard.engine.shares import Shares, fair_shares
 from gpuyard.engine.takeovers import Takeover
+from gpuyard.engine.tenancies import overdue_at
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Action, Evict, Start
 from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.queues import GPUS
 
 
 class Cycle:
     def __init__(self, cluster: Cluster, now: float) -> None:
         self.cluster, self.now = cluster, now
         self.actions: list[Action] = []
-        self.claimants: set[str] = set()
-        """The workloads that have taken room in this cycle."""
         self._started: set[str] = set()
 
     @cached_property
     def shares(self) -> Shares:
         return fair_shares(self.cluster)
 
-    def start(self, workload: Workload, seated: list[Pod], is_backfill: bool = False) -> None:
+    def start(self, workload: Workload, seated: list[Pod], backfills: Iterable[str] = ()) -> None:
         if not workload.running:
-            workload.is_protected, workload.is_backfill = workload.terms.protected, False
+            workload.backfills = frozenset()
             if workload.has_starved:
                 workload.shielded_until = self.now + tuning.SHIELD
-        workload.is_backfill |= is_backfill
+        if workload.terms.protected and (workload.is_protected or not workload.running):
+            workload.protected_gpu = workload.milli_gpu + ask_of(seated)[GPUS]
+        workload.backfills, workload.blockage = workload.backfills.union(backfills), None
         self.cluster.release_room(workload)
         for pod in seated:
             self.cluster.put_pod(pod, self.now)
@@ -42,6 +46,7 @@ class Cycle:
     def evict(self, eviction: Evict) -> None:
         """A pod that this very plan started is simply not started."""
         unstarted = {pod.uid for pod in eviction.pods} & self._started
+        self.cluster.workloads.of_pod[eviction.pods[0].uid].note_eviction(self.now)
         for pod in eviction.pods:
             if pod.uid in unstarted:
                 self.cluster.put_pod(replace(pod, seat=None, started=None), self.now)
@@ -73,9 +78,9 @@ class Cycle:
         leaving = [cluster.pods[pod.uid] for each in takeover.victims for pod in each.pods]
         leaving = [pod for pod in leaving if pod.holds_room]
         awaited = [pod.uid for pod in leaving]
-        deadline = max([self.now, *(pod.leaves_by or 0 for pod in leaving)]) + tuning.OVERDUE_AFTER
+        deadline = max([self.now + tuning.OVERDUE_AFTER, *map(overdue_at, leaving)])
         cluster.keep_room(Hold(workload, stand_ins(takeover.seated, Phase.HELD), deadline, awaited))
-        self.claimants.add(workload.key)
+        workload.claimed_at = self.now
 
         moved: dict[Workload, list[Pod]] = defaultdict(list)
         for pod in takeover.moved:

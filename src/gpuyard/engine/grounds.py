@@ -11,6 +11,7 @@ from gpuyard.engine.accounts import Account, ask_of
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.lines import Demand
+from gpuyard.engine.placement import size_of
 from gpuyard.engine.shares import Shares
 from gpuyard.model.nodes import GPU_MODEL
 from gpuyard.model.pods import Pod
@@ -45,8 +46,9 @@ class Ground(ABC):
     def could_strike_back(self, victims: list[Pod]) -> bool:
         """Whether, with all the victims gone, these would be inside a guarantee and reclaim."""
         workload = self.cluster.workloads.of_pod[victims[0].uid]
-        least = ask_of(victims[: max(1, len(victims) - workload.spare)])
-        model = self.cluster.room.model_under(victims[0])
+        needed = workload.running[: len(workload.running) - workload.spare]
+        least = ask_of(needed if len(victims) > 1 else victims)
+        model = self._model_of(victims[0])
         return any(each.covers(least, model) for each in self._apart(victims[0]))
 
     @property
@@ -73,8 +75,17 @@ class Ground(ABC):
 
     def _is_borrowed(self, pod: Pod) -> bool:
         """It must be so at every level below the one that it shares with the claimant."""
-        held, model = ask_of([pod]), self.cluster.room.model_under(pod)
+        held, model = ask_of(self._fellows(pod)), self._model_of(pod)
         return all(each.borrows(held, model) for each in self._apart(pod) or [self.account])
+
+    def _fellows(self, pod: Pod) -> list[Pod]:
+        """A launcher with no GPU is borrowed only if its gang is."""
+        return (
+            [pod] if pod.shape.request.milli_gpu else self.cluster.workloads.of_pod[pod.uid].running
+        )
+
+    def _model_of(self, pod: Pod) -> str | None:
+        return self.cluster.room.model_under(max(self._fellows(pod), key=size_of))
 
     def _apart(self, pod: Pod) -> list[Account]:
         return [each for each in self._account_of(pod).path if each not in self.account.path]
@@ -95,11 +106,15 @@ class Guarantee(Ground):
     code = "Reclaimed"
     words = "which is inside its guarantee, while this pod's queue is above its own"
 
-    def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
+    def __init__(
+        self, cluster: Cluster, demand: Demand, now: float, on_behalf_of: "Guarantee | None" = None
+    ) -> None:
+        """Work that is moved for a guarantee may take only what that guarantee could."""
         super().__init__(cluster, demand, now)
+        self._spared = set(on_behalf_of._guarantors.values()) if on_behalf_of else set()
         self._models = cluster.room.fleet.directory.label(GPU_MODEL)
         # Now, since the claimant's pods are charged to its queue as a search seats them.
-        self._guarantors = {
+        self._guarantors: dict[str | None, Account | None] = {
             model: next((it for it in self.account.path if it.covers(demand.ask, model)), None)
             for model in (None, *self._models.values)
         }
@@ -113,9 +128,11 @@ class Guarantee(Ground):
         return self._evictable & ~self._is_own & (names_models or self._may_borrow())
 
     def allows(self, victims: list[Pod]) -> bool:
-        pod, model = victims[0], self.cluster.room.model_under(victims[0])
+        pod, model = victims[0], self._model_of(victims[0])
         guarantor = self._guarantors[model]
-        if guarantor is None or guarantor in self._account_of(pod).path:
+        if guarantor is None or not {guarantor, *self._spared}.isdisjoint(
+            self._account_of(pod).path
+        ):
             return False
         # A guarantee of this very model goes before one that any model could meet.
         by_name = model in guarantor.models and all(model not in a.models for a in self._apart(pod))
@@ -196,7 +213,11 @@ class Backfill(Ground):
     words = "for which they were reserved when this pod started on them"
 
     def candidates(self) -> Mask:
-        return self._evictable & self.table["is_backfill"] & self._outranked(or_equal=True)
+        mask = self._evictable & self.table["is_backfill"] & self._outranked(or_equal=True)
+        of_pod, pods = self.cluster.workloads.of_pod, self.cluster.tenancies.pods
+        for slot in mask.nonzero()[0].tolist():
+            mask[slot] = self.demand.workload.key in of_pod[pods[slot].uid].backfills
+        return mask
 
 
 class _Move(Ground):

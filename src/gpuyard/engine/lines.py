@@ -127,6 +127,7 @@ def _rights(demand: Demand) -> Hashable:
         terms.protected,
         terms.yields,
         terms.may_evict,
+        workload.may_claim_from,
         terms.retries == 0,
         length and round(math.log2(length) * 2),
     )

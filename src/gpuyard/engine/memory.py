@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.holds import Hold, stand_ins
-from gpuyard.engine.tuning import OVERDUE_AFTER
+from gpuyard.engine.tenancies import overdue_at
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.pods import Phase, Seat
 from gpuyard.model.reasons import Blockage
@@ -19,7 +19,9 @@ class Past(Struct, rename="camel", omit_defaults=True):
     ran_before: float = 0.0
     was_evicted: bool = False
     shielded_until: float = 0.0
-    is_backfill: bool = False
+    backfills: tuple[str, ...] = ()
+    protected_gpu: int | None = None
+    """For work that is protected though it no longer says so."""
     was_denied_protection: bool = False
     blocked_since: float | None = None
 
@@ -52,24 +54,26 @@ def recall(cluster: Cluster, memory: Memory, now: float) -> None:
         if past := memory.workloads.get(_key(workload)):
             workload.submitted = min(workload.submitted, past.submitted)
             workload.ran_before, workload.was_evicted = past.ran_before, past.was_evicted
-            workload.shielded_until, workload.is_backfill = past.shielded_until, past.is_backfill
+            workload.shielded_until, workload.backfills = (
+                past.shielded_until,
+                frozenset(past.backfills),
+            )
+            workload.protected_gpu = past.protected_gpu
             workload.was_denied_protection = past.was_denied_protection
             if past.blocked_since is not None:
                 workload.blockage = Blockage((), past.blocked_since, None)
             cluster.workloads.touch(workload)
     for workload in list(cluster.waiting.values()):
-        _hold_nominated_room(cluster, workload, now)
+        _hold_nominated_room(cluster, workload)
 
 
-def _hold_nominated_room(cluster: Cluster, workload: Workload, now: float) -> None:
+def _hold_nominated_room(cluster: Cluster, workload: Workload) -> None:
     fleet = cluster.room.fleet
     nominees = [pod for pod in workload.ready if pod.nominated and fleet.node(pod.nominated)]
     seated = [replace(pod, seat=Seat(pod.nominated or "")) for pod in nominees]
     tenants = (pod for each in seated for pod in fleet.residents[fleet.rows[each.node]].values())
-    if leaving := {
-        pod.uid: pod.leaves_by or now for pod in tenants if pod.phase is Phase.TERMINATING
-    }:
-        deadline = max(leaving.values()) + OVERDUE_AFTER
+    if leaving := {pod.uid: overdue_at(pod) for pod in tenants if pod.phase is Phase.TERMINATING}:
+        deadline = max(leaving.values())
         cluster.keep_room(Hold(workload, stand_ins(seated, Phase.HELD), deadline, list(leaving)))
 
 
@@ -79,7 +83,8 @@ def _past(workload: Workload) -> Past | None:
         round(workload.ran_before),
         workload.was_evicted,
         workload.shielded_until,
-        workload.is_backfill,
+        tuple(sorted(workload.backfills)),
+        None if workload.terms.protected else workload.protected_gpu,
         workload.was_denied_protection,
         workload.blockage.since if workload.blockage else None,
     )

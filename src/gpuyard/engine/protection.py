@@ -1,61 +1,95 @@
 """The cap on protected work, which keeps it from standing in the way of another's guarantee."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
-from gpuyard.engine.accounts import Account
-from gpuyard.engine.arrays import Mask
+from gpuyard.engine.accounts import Account, ask_of
+from gpuyard.engine.arrays import Floats, Mask, Rows
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.fleet import Fleet
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.nodes import GPU_MODEL
-from gpuyard.model.queues import GPUS, model_key
+from gpuyard.model.queues import GPUS, Quota, model_key
 from gpuyard.model.reasons import ProtectedCap
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
+from gpuyard.model.selectors import AnyOf
+
+Held = dict[Account, int]
+
+# A pod may take this many times its GPUs' part of a node's CPU or memory, and count as its GPUs.
+_APPETITE = 2
 
 
 def refusal(cluster: Cluster, workload: Workload, milli_gpu: int) -> ProtectedCap | None:
     """Why the workload's queue may not protect so much more."""
-    accounts = cluster.room.accounts
-    if not (milli_gpu and accounts.tree):
+    if not (milli_gpu and cluster.room.accounts.tree):
         return None
-    account, held = accounts.leaf(workload.queue), _protected(cluster, None)
-    top = account.path[-1]
-    # Namespaces in no queue come and go, so the weighted parts alone could add up to too much.
-    caps = (account, _cap(cluster, account)), (top, _left_by_others(cluster, top, GPUS, held))
-    for level, cap in caps:
-        if held[level] + milli_gpu > cap:
-            return ProtectedCap(level.name, cap, held[level], milli_gpu)
-    return None
+    level, cap, held = _tightest_cap(cluster, workload)
+    return ProtectedCap(level.name, cap, held, milli_gpu) if held + milli_gpu > cap else None
 
 
-def open_nodes(cluster: Cluster, workload: Workload, milli_gpu: int) -> Mask | None:
-    """Those of a model that would not be locked away from the queues that are promised it."""
-    accounts = cluster.room.accounts
-    if not (promised := {model for each in accounts.top for model in each.models}):
+def open_nodes(cluster: Cluster, workload: Workload, ask: Quota) -> Mask | None:
+    """Those where so much more protected work would lock no queue out of its guarantee."""
+    fleet, accounts = cluster.room.fleet, cluster.room.accounts
+    if not accounts.tree:
         return None
-    top = accounts.leaf(workload.queue).path[-1]
-
-    def is_open(model: str | None) -> bool:
-        if model not in promised:
-            return True
-        held = _protected(cluster, model)
-        return held[top] + milli_gpu <= _left_by_others(cluster, top, model_key(model), held)
-
-    return cluster.room.fleet.directory.label(GPU_MODEL).where(is_open)
+    _, cap, held = _tightest_cap(cluster, workload)
+    locked = _locked_gpus(fleet, np.arange(len(fleet)), ask[GPUS], ask[CPU], ask[MEMORY])
+    is_open: Mask = locked <= max(cap - held, 0)
+    for nodes, room_left in _promised_nodes(cluster, accounts.leaf(workload.queue)):
+        is_open &= ~nodes | (locked <= max(room_left, 0))
+    return is_open
 
 
 def grant_where_due(cluster: Cluster) -> None:
-    """Work that asks for protection when it is already running gets it only within the cap."""
+    """Work that asks for protection, or grows, when it is running gets it only within the cap."""
     for workload in list(cluster.unprotected.values()):
         # Work that is found running at the start was admitted by an earlier process.
         is_inherited = not (cluster.has_planned or workload.was_denied_protection)
-        workload.was_denied_protection = not is_inherited and bool(
-            refusal(cluster, workload, workload.milli_gpu)
-        )
+        workload.was_denied_protection = not (is_inherited or _may_protect_late(cluster, workload))
         if not workload.was_denied_protection:
-            workload.is_protected = True
+            workload.protected_gpu = workload.milli_gpu
             cluster.workloads.touch(workload)
             cluster.catch_up()
+
+
+def _may_protect_late(cluster: Cluster, workload: Workload) -> bool:
+    if not workload.backfills.isdisjoint(cluster.reservations):
+        return False
+    nodes = open_nodes(cluster, workload, ask_of(workload.running))
+    rows = [cluster.room.fleet.rows[pod.node] for pod in workload.running]
+    return nodes is None or bool(nodes[rows].all())
+
+
+def _tightest_cap(cluster: Cluster, workload: Workload) -> tuple[Account, int, int]:
+    """The queue whose cap leaves least room, that cap, and what is held against it."""
+    account, held = cluster.room.accounts.leaf(workload.queue), _protected(cluster)
+    top = account.path[-1]
+    # Namespaces in no queue come and go, so the weighted parts alone could add up to too much.
+    caps = (account, _cap(cluster, account)), (top, _left_by_others(cluster, top, GPUS, held))
+    return min(((level, cap, held[level]) for level, cap in caps), key=lambda it: it[1] - it[2])
+
+
+def _promised_nodes(cluster: Cluster, account: Account) -> Iterator[tuple[Mask, int]]:
+    """Each model or region that guarantees rest on, and how much more may be locked there."""
+    fleet, accounts, top = cluster.room.fleet, cluster.room.accounts, account.path[-1]
+    for model in {model for each in accounts.top for model in each.models}:
+        nodes = fleet.directory.label(GPU_MODEL).among([model])
+        held = _protected(cluster, nodes)
+        yield nodes, _left_by_others(cluster, top, model_key(model), held) - held[top]
+
+    pinned: dict[tuple[AnyOf, ...], list[Account]] = defaultdict(list)
+    for other in accounts.of_queue.values():
+        if other.queue.node_selector and other.guarantee and other not in account.path:
+            pinned[accounts.tree.node_rules(other.name)].append(other)
+    for rules, owners in pinned.items():
+        nodes = fleet.directory.matching(rules) & fleet.directory.managed
+        held = _protected(cluster, nodes)
+        unused = sum(max(0, each.guarantee.get(GPUS, 0) - held[each]) for each in owners)
+        locked = sum(held[each] for each in accounts.top)
+        yield nodes, CARD * int(fleet.capacity[GPU][nodes].sum()) - unused - locked
 
 
 def _cap(cluster: Cluster, account: Account) -> int:
@@ -73,27 +107,42 @@ def _cap(cluster: Cluster, account: Account) -> int:
     return account.guarantee.get(GPUS, 0) + round(unguaranteed * part)
 
 
-def _left_by_others(cluster: Cluster, top: Account, key: str, held: dict[Account, int]) -> int:
+def _left_by_others(cluster: Cluster, top: Account, key: str, held: Held) -> int:
     accounts = cluster.room.accounts
     others = (each for each in accounts.top if each is not top)
     taken = sum(max(each.guarantee.get(key, 0), held[each]) for each in others)
     return max(top.guarantee.get(key, 0), accounts.capacity.get(key, 0) - taken)
 
 
-def _protected(cluster: Cluster, model: str | None) -> dict[Account, int]:
-    """Milli-GPU, of one model or of all."""
-    room, table = cluster.room, cluster.tenancies.table
-    tenants = table[table["is_protected"]]
-    if model:
-        tenants = tenants[room.fleet.directory.label(GPU_MODEL).among([model])[tenants["row"]]]
-    by_number = dict(enumerate(np.bincount(tenants["account"], tenants["gpu"]).tolist()))
-    by_leaf = {leaf: int(by_number.get(leaf.number, 0)) for leaf in room.accounts.leaves.values()}
-    for hold in cluster.holds.values():
-        for pod in hold.stand_ins if hold.workload.terms.protected else ():
-            if model in (None, room.model_under(pod)):
-                by_leaf[room.accounts.leaf(pod.account)] += pod.shape.request.milli_gpu
-    held: dict[Account, int] = defaultdict(int)
-    for leaf, amount in by_leaf.items():
+def _protected(cluster: Cluster, nodes: Mask | None = None) -> Held:
+    """The milli-GPU that protected work locks on these nodes, running or about to start."""
+    fleet, accounts, table = cluster.room.fleet, cluster.room.accounts, cluster.tenancies.table
+    columns = ["account", "row", "gpu", "cpu", "memory"]
+    tenants = table[table["is_protected"]][columns].tolist() + [
+        (accounts.leaf(pod.account).number, fleet.rows[pod.node], *ask_of([pod]).values())
+        for hold in cluster.holds.values()
+        if hold.workload.terms.protected
+        for pod in hold.stand_ins
+    ]
+    numbers, rows, *amounts = np.array(tenants, np.float64).reshape(-1, len(columns)).T
+    locked = _locked_gpus(fleet, rows.astype(np.intp), *amounts)
+    if nodes is not None:
+        locked *= nodes[rows.astype(np.intp)]
+    by_number = dict(enumerate(np.bincount(numbers.astype(np.intp), locked).tolist()))
+    held: Held = defaultdict(int)
+    for leaf in accounts.leaves.values():
         for account in leaf.path:
-            held[account] += amount
+            held[account] += round(by_number.get(leaf.number, 0))
     return held
+
+
+def _locked_gpus(
+    fleet: Fleet, rows: Rows, gpu: Floats | int, cpu: Floats | int, memory: Floats | int
+) -> Floats:
+    """A pod that takes most of a node's CPU or memory keeps others off its GPUs as well."""
+    part = np.maximum(
+        cpu / np.maximum(fleet.capacity[CPU][rows], 1),
+        memory / np.maximum(fleet.capacity[MEMORY][rows], 1),
+    )
+    starved = part * fleet.capacity[GPU][rows] * CARD
+    return np.where(starved > _APPETITE * gpu, starved, gpu)

@@ -25,8 +25,12 @@ def meet(cycle: Cycle, line: Line) -> bool:
     if is_due:
         line.review_at = demand.workload.review_at = _next_review(cycle, demand)
         _reserve(cycle, line)
+    if demand.workload.may_claim_from > now:
+        line.review_at = min(line.review_at, demand.workload.may_claim_from)
     if (blockage := demand.workload.blockage) and blockage.overridden_at is not None:
         line.review_at = min(line.review_at, blockage.overridden_at)
+        for behind in line.demands:  # They have been blocked for as long.
+            behind.workload.blockage = behind.workload.blockage or blockage
     return False
 
 
@@ -51,15 +55,15 @@ def _use_free_room(cycle: Cycle, line: Line) -> bool:
         cycle.start(demand.workload, seated)
         return True
     if cluster.reservations and (lent := reservations.open_for_backfill(cluster, demand, now)):
-        ignored = {pod.uid: pod for pod in (*lent, *yielding)}
+        ignored = {pod.uid: pod for each in lent for pod in (*each.stand_ins, *yielding)}
         if seated := find_seats(cluster, demand, now, list(ignored.values())):
-            cycle.start(demand.workload, seated, is_backfill=True)
+            cycle.start(demand.workload, seated, [each.workload.key for each in lent])
     return bool(seated)
 
 
 def _rights(cycle: Cycle, demand: Demand) -> list[type[Ground]]:
     cluster, workload = cycle.cluster, demand.workload
-    if not workload.terms.may_evict or workload.key in cycle.claimants:
+    if not workload.may_claim(cycle.now):
         return []
     account = cluster.room.accounts.leaf(workload.queue)
     rights: list[type[Ground]] = []
@@ -113,8 +117,8 @@ def _stages(cycle: Cycle, demand: Demand, rights: list[Ground]) -> Iterator[list
 
 def _take_gently(cycle: Cycle, demand: Demand, is_reserved: bool, is_due: bool) -> bool:
     cluster, workload, now = cycle.cluster, demand.workload, cycle.now
-    may_evict = workload.terms.may_evict and workload.key not in cycle.claimants
-    if not (may_evict and cluster.room.accounts.tree and demand.ask[GPUS]) or demand.is_extra:
+    has_grounds = cluster.room.accounts.tree and demand.ask[GPUS] and not demand.is_extra
+    if not (has_grounds and workload.may_claim(now)):
         return False
     stages: list[list[Ground]] = []
     if is_due and demand.ask[GPUS] <= cluster.room.free_gpu_bound():

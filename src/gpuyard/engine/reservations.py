@@ -5,7 +5,7 @@ import numpy as np
 from gpuyard.engine import protection, tuning
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.grounds import Ending, KnownEnding, LongWait, is_guaranteed
+from gpuyard.engine.grounds import Backfill, Ending, KnownEnding, LongWait, is_guaranteed
 from gpuyard.engine.holds import Reservation, stand_ins
 from gpuyard.engine.lines import Demand
 from gpuyard.engine.shares import Shares
@@ -64,7 +64,8 @@ def find_reservation(cluster: Cluster, demand: Demand, now: float) -> Reservatio
         _is_known(cluster, now), table["due"] - now, now - table["since"] + tuning.HOUR
     )
     if cluster.room.accounts.tree:
-        time_left[LongWait(cluster, demand, now).candidates() | table["is_backfill"]] = 0
+        for ground in LongWait, Backfill:
+            time_left[ground(cluster, demand, now).candidates()] = 0
     own = _own_stand_ins(cluster, demand)
     rows = [cluster.room.fleet.rows[pod.node] for pod in own]
     costs = time_left * table["is_running"] * np.where(np.isin(table["row"], rows), _LOYALTY, 1)
@@ -117,19 +118,18 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
     ]
 
 
-def open_for_backfill(cluster: Cluster, demand: Demand, now: float) -> list[Pod]:
-    """The stand-ins in whose room a demand may run, since it can be evicted when they are due."""
+def open_for_backfill(cluster: Cluster, demand: Demand, now: float) -> list[Reservation]:
+    """Those in whose room a demand may run, since it can be evicted when they are due."""
     terms = demand.workload.terms
-    if not cluster.room.accounts.tree or terms.protected or terms.serving or terms.retries == 0:
+    must_stay = terms.protected or terms.serving or terms.retries == 0
+    if must_stay or not cluster.room.accounts.tree or cluster.budgets.broken_by(demand.first):
         return []
     ends = None if terms.expected_runtime is None else now + terms.expected_runtime
     return [
-        pod
+        each
         for each in cluster.reservations.values()
         if each.workload.terms.may_evict
         and (terms.yields or (ends and each.estimate and ends <= each.estimate.start))
-        for pod in each.stand_ins
-        if not cluster.budgets.broken_by(demand.first)
     ]
 
 

@@ -113,7 +113,7 @@ class Room:
         """The tests behind `permitted`, in the order in which a person would rule nodes out."""
         yield from self.fleet.directory.checks(pod.shape.rules)
         if self.confines is not None:
-            yield "of a model that is guaranteed to other queues", self.confines
+            yield "where protected work would block a guarantee", self.confines
         yield from self._exclusions(pod)
         yield from self._peer_checks(pod)
 

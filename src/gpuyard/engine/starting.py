@@ -30,7 +30,7 @@ def refusal(
 def open_trial(cluster: Cluster, demand: Demand, now: float, without: Sequence[Pod] = ()) -> Trial:
     trial = Trial(cluster.room, now, without)
     if demand.workload.terms.protected:
-        trial.confine(protection.open_nodes(cluster, demand.workload, demand.ask[GPUS]))
+        trial.confine(protection.open_nodes(cluster, demand.workload, demand.ask))
     return trial
 
 

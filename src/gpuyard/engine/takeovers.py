@@ -56,7 +56,7 @@ def find_takeover(
             cluster.room.confines = None
             if not guarantee and (owed := _guaranteed_after_all(takeover)):
                 costs[[cluster.tenancies.slots[pod.uid] for pod in owed]] = np.inf
-            elif homeless := _rehouse(cluster, trial, takeover, costs, bool(guarantee)):
+            elif homeless := _rehouse(cluster, trial, takeover, costs, guarantee):
                 costs[_as_hard_to_move(cluster, homeless)] = np.inf
             else:
                 return takeover
@@ -74,7 +74,7 @@ def _guaranteed_after_all(takeover: Takeover) -> list[Pod]:
 
 
 def _rehouse(
-    cluster: Cluster, trial: Trial, takeover: Takeover, costs: Floats, may_reclaim: bool
+    cluster: Cluster, trial: Trial, takeover: Takeover, costs: Floats, guarantee: Guarantee | None
 ) -> Victim | None:
     """Seat the victims that are owed a place. Returns one for which there is none."""
     owed = [each for each in takeover.victims if each.ground and each.ground.moves]
@@ -86,9 +86,10 @@ def _rehouse(
             continue
         workload = cluster.workloads.of_pod[victim.pods[0].uid]
         demand = Demand.of(workload, victim.pods, len(victim.pods))
-        if not (may_reclaim and is_guaranteed(account, demand)):
+        if not (guarantee and is_guaranteed(account, demand)):
             return victim
-        search = Search(cluster, trial, [Guarantee(cluster, demand, trial.now)], costs)
+        onward = Guarantee(cluster, demand, trial.now, on_behalf_of=guarantee)
+        search = Search(cluster, trial, [onward], costs)
         if not search.make_room(victim.pods):
             return victim
         takeover.victims += search.victims

@@ -33,6 +33,7 @@ _COLUMNS = {
     "is_last_choice": np.bool_,
     "spends_retry": np.bool_,
     "size": np.float64,  # The milli-GPU of its whole workload.
+    "grace": np.float64,
     "since": np.float64,
     "ran_before": np.float64,
     "interval": np.float64,
@@ -80,8 +81,7 @@ class Tenancies:
         return min(self._ranks, default=priority) < priority
 
     def set_leaving(self, pod: Pod, row: int) -> None:
-        overdue = -math.inf if pod.leaves_by is None else pod.leaves_by + tuning.OVERDUE_AFTER
-        self._put(pod, (*_footprint(pod, row), overdue, *_VACANT[5:]))
+        self._put(pod, (*_footprint(pod, row), overdue_at(pod), *_VACANT[5:]))
 
     def remove(self, uid: str) -> None:
         if (slot := self.slots.pop(uid, None)) is not None:
@@ -98,7 +98,7 @@ class Tenancies:
         age = np.maximum(now - table["since"], 0)
         # Checkpoints are taken to come at each interval from the start, and to take a while.
         unsaved = np.fmod(np.maximum(age - tuning.RESTART_LOSS, 0), table["interval"])
-        seconds = unsaved + tuning.RESTART_LOSS + _RETRY * table["spends_retry"]
+        seconds = unsaved + table["grace"] + tuning.RESTART_LOSS + _RETRY * table["spends_retry"]
         seconds -= 1e-4 * table["place"]  # An elastic gang keeps its first pods.
         size = np.maximum(np.where(table["goes_alone"], table["gpu"], table["size"]), _LEAST_SIZE)
         ranks = _SERVING * table["is_serving"] + _LAST_CHOICE * table["is_last_choice"]
@@ -114,6 +114,13 @@ class Tenancies:
             self.slots[pod.uid] = self._vacant.pop()
         slot = self.slots[pod.uid]
         self.table[slot], self.pods[slot] = record, pod
+
+
+def overdue_at(pod: Pod) -> float:
+    """When a pod that is shutting down is no longer waited for."""
+    if pod.leaves_by is None:
+        return -math.inf
+    return pod.leaves_by - max(0.0, pod.terms.grace - tuning.LONGEST_GRACE) + tuning.OVERDUE_AFTER
 
 
 def _footprint(pod: Pod, row: int) -> tuple[int, int, int, int]:
@@ -139,12 +146,13 @@ def _workload_columns(workload: Workload, account: Account) -> tuple[object, ...
         workload.is_protected,
         terms.serving,
         terms.endless or terms.serving,
-        workload.is_backfill,
+        bool(workload.backfills),
         yields,
         goes_alone,
         terms.retries is not None and terms.retries < lost_pods,
         terms.retries is not None,
         workload.milli_gpu,
+        terms.grace,
         since,
         workload.ran_before,
         interval,

@@ -29,6 +29,9 @@ REVIEW_EVERY = 300.0
 RESTART_LOSS = 120.0
 """What an eviction is taken to cost beyond the work lost, and a checkpoint to take to write."""
 
+LONGEST_GRACE = HOUR
+"""A victim may take longer to stop, but other victims are then sought."""
+
 OVERDUE_AFTER = 15.0
 """How long past its grace period a pod is still expected to go."""
 

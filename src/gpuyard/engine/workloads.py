@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from itertools import count
 
+from gpuyard.engine import tuning
 from gpuyard.model.pods import Gang, Phase, Pod
 from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import Blockage
@@ -43,18 +44,24 @@ class Workload:
         self.short_since: float | None = None
         """Since when it has been running with pods missing."""
         self.last_loss: float | None = None
-        self.is_protected = False
-        """It asks to be, and its queue's cap allowed it."""
+        self.protected_gpu: int | None = None
+        """The size at which its queue's cap allowed it to be protected."""
         self.was_denied_protection = False
         self.is_unevictable = False
-        self.is_backfill = False
+        self.backfills: frozenset[str] = frozenset()
+        """The keys of the workloads in whose reservations it has started."""
         self.was_evicted = False
         self.has_starved = False
         self.shielded_until = 0.0
-        self.review_at = -math.inf
+        self.review_at = self.claimed_at = self.may_claim_from = -math.inf
+        self._claims_undone = 0
         self.blockage: Blockage | None = None
         self._succeeded: dict[str, Pod] = {}
         self._ended_well = False
+
+    @property
+    def is_protected(self) -> bool:
+        return self.protected_gpu is not None
 
     @property
     def has_work_left(self) -> bool:
@@ -62,6 +69,18 @@ class Workload:
 
     def ran(self, now: float) -> float:
         return self.ran_before + (0 if self.running_since is None else now - self.running_since)
+
+    def note_eviction(self, now: float) -> None:
+        """Rights can chase each other in a circle. Whoever keeps losing what it took must pause."""
+        was_undone = now - self.claimed_at < tuning.MIN_RUNTIME
+        if was_undone or self.claimed_at > -math.inf:
+            self._claims_undone = self._claims_undone + 1 if was_undone else 0
+        if was_undone and self._claims_undone > 1:
+            self.may_claim_from = now + tuning.MIN_RUNTIME * 2 ** min(self._claims_undone - 2, 7)
+        self.claimed_at = -math.inf
+
+    def may_claim(self, now: float) -> bool:
+        return self.terms.may_evict and self.may_claim_from <= now
 
     def put(self, pod: Pod, now: float) -> None:
         old = self.pods.pop(pod.uid, None)
@@ -98,7 +117,9 @@ class Workload:
         lacking = self._count_lacking(active) if active else 0
         self.missing, self.spare = max(lacking, 0), max(-lacking, 0)
         self.milli_gpu = sum(pod.shape.request.milli_gpu for pod in self.running)
-        self.is_protected &= self.terms.protected
+        # Protection lasts for the run though its source, such as a queue, is deleted.
+        if self.terms.preemptible or self.milli_gpu > (self.protected_gpu or 0) or not self.running:
+            self.protected_gpu = None
         self.is_unevictable = any(pod.obstacle for pod in self.running)
         self._keep_time(now)
 
@@ -169,6 +190,7 @@ def _most_cautious(stated: set[Terms]) -> Terms:
         may_evict=all(each.may_evict for each in stated),
         endless=any(each.endless for each in stated),
         retries=min(retries, default=None),
+        grace=max(each.grace for each in stated),
     )
 
 

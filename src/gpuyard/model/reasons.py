@@ -91,8 +91,8 @@ class GangDoesNotFit(Reason, frozen=True):
     def __str__(self) -> str:
         return (
             f"Gang {self.gang} needs {counted(self.needed, 'pod')} placed together, and there is "
-            f"room for {self.fitting:,}. After those, a pod needs {self.next_pod.request}. "
-            f"{self.next_pod.account}"
+            f"room for {self.fitting:,}. With those placed, the next needs "
+            f"{self.next_pod.request}. {self.next_pod.account}"
         )
 
 
