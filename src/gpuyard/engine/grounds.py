@@ -24,7 +24,7 @@ class Ground(ABC):
 
     code: ClassVar[str]
     words: ClassVar[str]
-    """To follow `Its GPUs go to <claimant>`."""
+    """To follow `Its room goes to <claimant>`."""
     moves: ClassVar[bool] = False
     """The victim must be given a place elsewhere."""
 
@@ -210,7 +210,7 @@ class LongWait(_Gentle):
 
 class Backfill(Ground):
     code = "BackfillEnded"
-    words = "for which they were reserved when this pod started on them"
+    words = "for which it was reserved when this pod started"
 
     def candidates(self) -> Mask:
         mask = self._evictable & self.table["is_backfill"] & self._outranked(or_equal=True)
