@@ -4,8 +4,6 @@ import random
 from itertools import permutations, product
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuyard.engine.room import Room
@@ -14,9 +12,8 @@ from gpuyard.model.pods import Phase, Seat
 from gpuyard.model.rules import Lock, Rules, Toleration
 from gpuyard.model.selectors import HOSTNAME, AnyOf
 from tests.support.invariants import refusal
+from tests.support.seeds import for_seeds
 from tests.support.yard import Yard, as_gang, near, node, pod, spread
-
-seeds = st.integers(0, 2**32)
 
 
 def some(dice, chance, make):
@@ -99,8 +96,7 @@ def by_node(room, column):
     return {name: column[row].tolist() for name, row in room.fleet.rows.items()}
 
 
-@settings(max_examples=120)
-@given(seeds)
+@for_seeds(120)
 def test_no_pod_is_left_waiting_beside_a_node_that_would_take_it(seed):
     for yard in random_history(seed):
         known = yard.cluster.pods.values()
@@ -110,8 +106,7 @@ def test_no_pod_is_left_waiting_beside_a_node_that_would_take_it(seed):
             assert all(refusal(waiting, each, nodes, placed) for each in nodes.values())
 
 
-@settings(max_examples=60)
-@given(seeds)
+@for_seeds(60)
 def test_incremental_state_equals_one_rebuilt_from_scratch(seed):
     for yard in random_history(seed):
         kept, rebuilt = yard.cluster.room, Room()
@@ -131,8 +126,7 @@ def test_incremental_state_equals_one_rebuilt_from_scratch(seed):
             assert np.allclose(cached, kept.packer.costs(each.shape, rows))
 
 
-@settings(max_examples=60)
-@given(seeds)
+@for_seeds(60)
 def test_no_gang_stays_half_running_once_it_has_lost_a_pod(seed):
     *_, yard = random_history(seed)
     for _ in range(3):
@@ -154,8 +148,7 @@ def can_be_placed(members, nodes):
     return False
 
 
-@settings(max_examples=400)
-@given(seeds)
+@for_seeds(400)
 def test_small_gang_is_placed_whenever_brute_force_can_place_it(seed):
     dice = random.Random(seed)
     nodes = {name: random_node(dice, name) for name in "pqr"}

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpuyard.engine.tuning import RUN_STEPS
@@ -14,10 +14,10 @@ from gpuyard.replay.history import Outcome
 from gpuyard.replay.trace import Job, Scenario, machine, shape_of
 from gpuyard.replay.world import replay
 from tests.support.invariants import refusal
+from tests.support.seeds import for_seeds
 from tests.support.yard import Yard, as_gang, gang, node, pod, pods, queue
 
 HOUR = 3600
-seeds = st.integers(0, 2**32)
 
 
 def random_queues(dice):
@@ -97,8 +97,7 @@ def random_history(seed):
         yield yard
 
 
-@settings(max_examples=60)
-@given(seeds)
+@for_seeds(60)
 def test_limits_and_protection_hold_and_the_books_match_the_pods(seed):
     for yard in random_history(seed):
         cluster = yard.settle().cluster
@@ -114,10 +113,10 @@ def test_limits_and_protection_hold_and_the_books_match_the_pods(seed):
         }
 
 
-@settings(max_examples=60)
-@given(seeds)
+@for_seeds(60)
 @example(200)  # Two guarantees and a priority chase each other.
 @example(2119)
+@example(659301964)  # A victim on one model has a guarantee of another.
 def test_no_eviction_is_in_vain(seed):
     """Once its victims have stopped, a claimant starts, or a better claim takes their room."""
     for yard in random_history(seed):
@@ -129,8 +128,7 @@ def test_no_eviction_is_in_vain(seed):
             assert any(key == eviction.claimant or node in freed for key, node in started)
 
 
-@settings(max_examples=60)
-@given(seeds)
+@for_seeds(60)
 def test_each_victim_of_a_single_pod_was_in_its_way(seed):
     dice = random.Random(seed)
     machines = random_machines(dice)
@@ -146,8 +144,7 @@ def test_each_victim_of_a_single_pod_was_in_its_way(seed):
     assert yard.stop_victims().bound(claimant) == 1
 
 
-@settings(max_examples=40)
-@given(seeds)
+@for_seeds(40)
 def test_guarantee_is_regained_at_once_whatever_the_others_run(seed):
     dice = random.Random(seed)
     guarantees = dict(zip("abc", dice.choice([(8, 4, 4), (4, 4, 4), (12, 2, 0)]), strict=True))
@@ -196,8 +193,7 @@ def random_scenario(seed):
     )
 
 
-@settings(max_examples=20)
-@given(seeds)
+@for_seeds(20)
 def test_every_job_ends_and_evictions_do_not_loop(seed):
     stories = replay(random_scenario(seed), "gpuyard").stories
     assert {story.state for story in stories} == {"finished"}

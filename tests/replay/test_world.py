@@ -2,8 +2,6 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuyard.model.queues import Queue
@@ -11,6 +9,7 @@ from gpuyard.replay import timelines
 from gpuyard.replay.devices import Devices, Overcommitted
 from gpuyard.replay.trace import Job, Scenario, machine, shape_of
 from gpuyard.replay.world import replay
+from tests.support.seeds import for_seeds
 from tests.support.yard import pod
 
 
@@ -70,8 +69,7 @@ def test_simulated_kubelet_refuses_what_does_not_fit():
         devices.take(pod(gpus=2, on="n"))
 
 
-@settings(max_examples=30)
-@given(st.integers(0, 2**32))
+@for_seeds(30)
 def test_every_job_ends_and_the_future_has_no_say_in_the_past(seed):
     dice = random.Random(seed)
     sizes = [0, 0.3, 0.5, 1, 2, 4]

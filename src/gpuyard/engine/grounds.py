@@ -43,13 +43,13 @@ class Ground(ABC):
         """Asked of each candidate in turn, since a queue stops borrowing as its pods are taken."""
         return self._account_of(victims[0]) is self.account or self._is_borrowed(victims[0])
 
-    def could_strike_back(self, victims: list[Pod]) -> bool:
+    def could_strike_back(self, victims: list[Pod], seated: list[Pod]) -> bool:
         """Whether, with all the victims gone, these would be inside a guarantee and reclaim."""
         workload = self.cluster.workloads.of_pod[victims[0].uid]
         needed = workload.running[: len(workload.running) - workload.spare]
         least = ask_of(needed if len(victims) > 1 else victims)
-        model = self._model_of(victims[0])
-        return any(each.covers(least, model) for each in self._apart(victims[0]))
+        models = {self._model_of(victims[0]), *map(self.cluster.room.model_under, seated)}
+        return any(each.covers(least, it) for each in self._apart(victims[0]) for it in models)
 
     @property
     def _evictable(self) -> Mask:

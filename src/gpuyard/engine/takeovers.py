@@ -68,7 +68,7 @@ def _guaranteed_after_all(takeover: Takeover) -> list[Pod]:
     return [
         pod
         for pods, ground, _ in takeover.victims
-        if ground and not ground.moves and ground.could_strike_back(pods)
+        if ground and not ground.moves and ground.could_strike_back(pods, takeover.seated)
         for pod in pods
     ]
 
