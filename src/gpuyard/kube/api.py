@@ -93,6 +93,7 @@ class Api:
         # Calls queue here and not in the pool, where watches would hold their places for minutes.
         self._call_slots = asyncio.Semaphore(CONCURRENT_CALLS)
         self._in_outage = False
+        self._recoveries = 0
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -184,6 +185,7 @@ class Api:
         )
         if self._in_outage:
             self._in_outage = False
+            self._recoveries += 1
             log.warning("The API server at %s answers again", self.server)
         if response.status == HTTPStatus.UNAUTHORIZED:
             self._credentials.reject(identity)
@@ -193,12 +195,14 @@ class Api:
 
     @contextmanager
     def _noticing_outages(self) -> Iterator[None]:
+        """A call that began in the last outage can fail after its end, and is no new one."""
+        recoveries = self._recoveries
         try:
             yield
         except (aiohttp.ClientError, OSError, InputError) as error:
             cause = str(error) or f"no answer in {self._timeout:g} s"
             message = f"Cannot reach the API server at {self.server}: {cause}"
-            if not self._in_outage:
+            if not self._in_outage and recoveries == self._recoveries:
                 self._in_outage = True
                 log.warning("%s", message)
             raise Unreachable(message) from error
