@@ -3,7 +3,7 @@
 from collections import Counter
 
 from gpuyard.engine.explain import waits
-from gpuyard.model.actions import Start
+from gpuyard.model.actions import Evict, Start
 from gpuyard.model.nodes import CORDON, GPU_MODEL, Effect
 from gpuyard.model.pods import Phase
 from gpuyard.model.resources import CARD, GPU
@@ -20,7 +20,7 @@ def check_plan(cluster, before, decided):
                 placed.append(pod)
             _check_whole(cluster, action.pods[0])
             _check_limits(cluster, action.pods, nodes, placed)
-        else:
+        elif isinstance(action, Evict):
             _check_eviction(cluster, before, action)
             leaving = {pod.uid for pod in action.pods}
             placed = [cluster.pods[pod.uid] if pod.uid in leaving else pod for pod in placed]

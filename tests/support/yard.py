@@ -8,7 +8,7 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.explain import waits
 from gpuyard.engine.plan import plan
 from gpuyard.engine.standings import standings
-from gpuyard.model.actions import Evict
+from gpuyard.model.actions import Evict, Scale, Start
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Gang, Phase, Pod, Seat, Shape
 from gpuyard.model.queues import GPUS, Queue, Settings, Terms
@@ -90,7 +90,7 @@ class Yard:
         self.cluster.set_queues(queues)
         self.successors = {}
         self.now = 0.0
-        self.evictions, self.starters = [], []
+        self.evictions, self.starters, self.scalings = [], [], []
         self.wake_at = None
         for some in machines:
             self.add(some)
@@ -122,6 +122,7 @@ class Yard:
         """Evicted pods stop, and their owners make new ones, until no more are evicted."""
         evicted = {victim.uid for each in self.settle().evictions for victim in each.pods}
         stopping = [self.cluster.pods[uid] for uid in sorted(evicted) if uid in self.cluster.pods]
+        stopping = [each for each in stopping if not each.service]
         for old in stopping:
             self.cluster.remove_pod(old.uid, self.now)
             fresh = {"phase": Phase.ACTIVE, "seat": None, "started": None, "leaves_by": None}
@@ -161,8 +162,9 @@ class Yard:
         decided = plan(self.cluster, self.now)
         invariants.check_plan(self.cluster, before, decided)
         self.evictions += [each for each in decided.actions if isinstance(each, Evict)]
+        self.scalings += [each for each in decided.actions if isinstance(each, Scale)]
         of_pod = self.cluster.workloads.of_pod
-        starts = (each for each in decided.actions if not isinstance(each, Evict))
+        starts = (each for each in decided.actions if isinstance(each, Start))
         self.starters += [(of_pod[it.uid].key, it.node) for each in starts for it in each.pods]
         self.wake_at = decided.wake_at
         assert self.wake_at is None or self.wake_at > self.now

@@ -20,6 +20,7 @@ Phases = frozenset[Phase]
 Query = tuple[tuple[Peers, ...], Phases]
 
 STAYING = frozenset([Phase.ACTIVE])
+STAYING_OR_COMING = frozenset([Phase.ACTIVE, Phase.HELD, Phase.RESERVED])
 PRESENT = frozenset([Phase.ACTIVE, Phase.TERMINATING])
 # Room that is kept for a pod keeps others away from it, but cannot draw them.
 PRESENT_OR_COMING = frozenset(Phase)

@@ -4,16 +4,18 @@ import math
 from collections.abc import Hashable, Iterable
 
 from gpuyard.engine.budgets import Budgets
-from gpuyard.engine.holds import Hold, Reservation
+from gpuyard.engine.holds import Hold, Reservation, spare_key
 from gpuyard.engine.lines import Line, Lines
 from gpuyard.engine.queues import QueueTree
 from gpuyard.engine.room import Room
+from gpuyard.engine.serving.service import Service
 from gpuyard.engine.tenancies import Tenancies
 from gpuyard.engine.workloads import Workload, Workloads
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import Budget, Queue, Settings
 from gpuyard.model.selectors import Labels
+from gpuyard.model.services import Scaler, Target
 from gpuyard.model.volumes import Claim
 
 
@@ -28,6 +30,7 @@ class Cluster:
         self.budgets = Budgets()
         self.holds: dict[str, Hold] = {}
         self.reservations: dict[str, Reservation] = {}
+        self.services: dict[str, Service] = {}
         self.waiting: dict[str, Workload] = {}
         self.short: dict[str, Workload] = {}
         """The gangs that run with pods missing."""
@@ -37,7 +40,8 @@ class Cluster:
         self.has_planned = False
         self.reliefs = 0
         """It counts the changes that could help whatever waits."""
-        self._arrivals = 0
+        self.arrivals = 0
+        """It counts the pods that have taken room."""
 
     def put_node(self, node: Node) -> None:
         if self.room.fleet.node(node.name) != node:
@@ -70,19 +74,45 @@ class Cluster:
             line.review_at = -math.inf
         self.reliefs += 1
 
+    def set_service(self, scaler: Scaler, target: Target | None) -> Service:
+        """Its pods are those that are then put as `Service.enlist` returns them."""
+        if scaler.key not in self.services:
+            self.services[scaler.key] = Service(scaler, self.room.fleet)
+        self.services[scaler.key].set(scaler, target)
+        return self.services[scaler.key]
+
+    def remove_service(self, key: str) -> None:
+        for workload in self.services.pop(key).wanted:
+            self.dismiss(workload)
+        if spares := self.reservations.get(spare_key(key)):
+            self.release_room(spares.workload)
+
+    def foresee(self, pods: list[Pod], now: float) -> Workload:
+        """Put a replica in line before its pods exist."""
+        for pod in pods:
+            self.put_pod(pod, now)
+        return self.workloads.of_pod[pods[0].uid]
+
+    def dismiss(self, foreseen: Workload) -> None:
+        for uid in list(foreseen.pods):
+            self.remove_pod(uid, self.now)
+        self.release_room(foreseen)
+
     def put_pod(self, pod: Pod, now: float) -> None:
         old = self.pods.get(pod.uid)
         if old == pod:
             return
         self.pods[pod.uid], self.now = pod, now
-        if old is None and pod.managed:
+        if pod.scalers or (old and old.scalers):
+            self._tell_services(old, pod)
+        if old is None and pod.managed and not pod.is_foreseen:
             self.room.packer.observe(pod.shape)
         if old and old.holds_room:
             self._vacate(old)
             self.reliefs += _footprint(old) != _footprint(pod)
         if pod.holds_room:
             self.room.occupy(pod)
-            self._arrivals += 1
+            self.arrivals += 1
             if pod.phase is Phase.TERMINATING:
                 self.tenancies.set_leaving(pod, self.room.fleet.rows[pod.node])
         if self.room.census.learn_keys(pod):
@@ -96,6 +126,8 @@ class Cluster:
         if (old := self.pods.pop(uid, None)) and old.holds_room:
             self._vacate(old)
             self.reliefs += 1
+        if old and old.scalers:
+            self._tell_services(old, None)
         self.workloads.remove(uid, now)
 
     def keep_room(self, kept: Hold | Reservation) -> None:
@@ -125,7 +157,8 @@ class Cluster:
         joined = []
         for workload in self.workloads.refreshed(self.now):
             key = workload.key
-            if key in self.reservations and not 0 < workload.missing <= len(workload.ready):
+            reservation = self.reservations.get(key)
+            if reservation and not (reservation.is_spare or workload.can_start):
                 self.release_room(workload)
             self.lines.withdraw(workload)
             if workload.waiting and key not in self.holds:
@@ -141,7 +174,15 @@ class Cluster:
 
     def outlook(self, line: Line) -> Hashable:
         """A value that stays the same for as long as nothing could have helped the line."""
-        return (self.reliefs, self._arrivals) if line.needs_peers else self.reliefs
+        return (self.reliefs, self.arrivals) if line.needs_peers else self.reliefs
+
+    def _tell_services(self, old: Pod | None, pod: Pod | None) -> None:
+        for key in self.services.keys() & (old.scalers if old else ()):
+            if old and not (pod and key in pod.scalers):
+                self.services[key].remove(old.uid)
+        for key in pod.scalers if pod else ():
+            if pod and key in self.services:
+                self.services[key].put(pod)
 
     def _vacate(self, pod: Pod) -> None:
         self.room.vacate(pod)

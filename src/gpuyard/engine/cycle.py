@@ -14,7 +14,7 @@ from gpuyard.engine.shares import Shares, fair_shares
 from gpuyard.engine.takeovers import Takeover
 from gpuyard.engine.tenancies import overdue_at
 from gpuyard.engine.workloads import Workload
-from gpuyard.model.actions import Action, Evict, Start
+from gpuyard.model.actions import Action, Evict, Scale, Start
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS
 
@@ -30,6 +30,9 @@ class Cycle:
         return fair_shares(self.cluster)
 
     def start(self, workload: Workload, seated: list[Pod], backfills: Iterable[str] = ()) -> None:
+        if seated[0].is_foreseen:
+            self._hold(workload, seated, self.now, [])
+            return
         if not workload.running:
             workload.backfills = frozenset()
             if workload.has_starved:
@@ -58,11 +61,7 @@ class Cycle:
         self.actions.append(eviction)
         if unstarted:
             self._started -= unstarted
-            trimmed = (
-                replace(action, pods=tuple(p for p in action.pods if p.uid not in unstarted))
-                for action in self.actions
-            )
-            self.actions = [action for action in trimmed if action.pods]
+            self.actions = [it for each in self.actions if (it := _without(each, unstarted))]
 
     def take_over(
         self, workload: Workload, takeover: Takeover, overrides_budgets: bool = False
@@ -79,7 +78,7 @@ class Cycle:
         leaving = [pod for pod in leaving if pod.holds_room]
         awaited = [pod.uid for pod in leaving]
         deadline = max([self.now + tuning.OVERDUE_AFTER, *map(overdue_at, leaving)])
-        cluster.keep_room(Hold(workload, stand_ins(takeover.seated, Phase.HELD), deadline, awaited))
+        self._hold(workload, takeover.seated, deadline, awaited)
         workload.claimed_at = self.now
 
         moved: dict[Workload, list[Pod]] = defaultdict(list)
@@ -88,5 +87,22 @@ class Cycle:
         for mover, pods in moved.items():
             until = deadline + tuning.TIME_TO_RECREATE
             cluster.keep_room(
-                Hold(mover, stand_ins(pods, Phase.HELD), until, awaited, is_move=True)
+                Hold(mover, stand_ins(pods, Phase.HELD), until, awaited, awaits_pods=True)
             )
+
+    def _hold(
+        self, workload: Workload, seated: list[Pod], deadline: float, awaited: list[str]
+    ) -> None:
+        hold = Hold(workload, stand_ins(seated, Phase.HELD), deadline, awaited)
+        if seated[0].is_foreseen:
+            self.cluster.dismiss(workload)
+            hold.awaits_pods = True
+            hold.deadline = max(deadline, self.now + tuning.TIME_TO_CREATE)
+        self.cluster.keep_room(hold)
+
+
+def _without(action: Action, uids: set[str]) -> Action | None:
+    if isinstance(action, Scale):
+        return action
+    pods = tuple(pod for pod in action.pods if pod.uid not in uids)
+    return replace(action, pods=pods) if pods else None

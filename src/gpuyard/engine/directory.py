@@ -70,6 +70,10 @@ class Directory:
         return np.array([node is not None and node.managed for node in self._nodes], np.bool_)
 
     @cached_property
+    def is_elastic(self) -> bool:
+        return any(node.is_elastic for node in self._nodes if node and node.managed)
+
+    @cached_property
     def name_order(self) -> Ints:
         """Each node's place by name, which breaks ties whatever order the nodes came in."""
         names = [node.name if node else "" for node in self._nodes]

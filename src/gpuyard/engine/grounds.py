@@ -10,12 +10,13 @@ from gpuyard.engine import tuning
 from gpuyard.engine.accounts import Account, ask_of
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.holds import spare_key
 from gpuyard.engine.lines import Demand
 from gpuyard.engine.placement import size_of
 from gpuyard.engine.shares import Shares
 from gpuyard.model.nodes import GPU_MODEL
 from gpuyard.model.pods import Pod
-from gpuyard.model.queues import GPUS
+from gpuyard.model.queues import GPUS, Terms
 from gpuyard.model.resources import CARD, GPU
 
 
@@ -157,6 +158,13 @@ class Serving(Ground):
         return willing & (self._is_own | self._may_borrow())
 
 
+class Lodgers(Serving):
+    """Those of them that may stay in a service's spare room."""
+
+    def candidates(self) -> Mask:
+        return super().candidates() & (self.table["grace"] <= Terms.SHORT_GRACE)
+
+
 class _Gentle(Ground):
     """A matter of fairness and not of right, so only willing work that has had its turn goes."""
 
@@ -216,8 +224,24 @@ class Backfill(Ground):
         mask = self._evictable & self.table["is_backfill"] & self._outranked(or_equal=True)
         of_pod, pods = self.cluster.workloads.of_pod, self.cluster.tenancies.pods
         for slot in mask.nonzero()[0].tolist():
-            mask[slot] = self.demand.workload.key in of_pod[pods[slot].uid].backfills
+            mask[slot] = self._lender in of_pod[pods[slot].uid].backfills
         return mask
+
+    @property
+    def _lender(self) -> str:
+        return self.demand.workload.key
+
+
+class SpareRoom(Backfill):
+    code = "YieldedToServing"
+    words = "which is live inference, and whose spare room this pod had borrowed"
+
+    @property
+    def _lender(self) -> str:
+        return spare_key(self.demand.pods[0].service)
+
+    def allows(self, victims: list[Pod]) -> bool:
+        return True
 
 
 class _Move(Ground):

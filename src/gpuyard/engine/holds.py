@@ -19,8 +19,8 @@ class Hold:
     deadline: float
     awaited: list[str] = field(default_factory=list)
     """The uids of the pods that must go first."""
-    is_move: bool = False
-    """It is for pods that were evicted, and have yet to be recreated."""
+    awaits_pods: bool = False
+    """It is for pods that have yet to be created: a new replica's, or those that were moved."""
     tried_at: object = None
 
 
@@ -31,6 +31,12 @@ class Reservation:
     workload: Workload
     stand_ins: list[Pod]
     estimate: Estimate | None
+    is_spare: bool = False
+    """It is a service's warm room, which lasts and is lent only to work that leaves at once."""
+
+
+def spare_key(service: str | None) -> str:
+    return f"spare/{service}"
 
 
 def stand_ins(seated: Iterable[Pod], phase: Phase) -> list[Pod]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuyard.engine.arrays import Ints, Mask
-from gpuyard.engine.census import PRESENT_OR_COMING, STAYING, Census
+from gpuyard.engine.census import PRESENT_OR_COMING, STAYING, Census, Phases
 from gpuyard.engine.directory import Check, Directory
 from gpuyard.model.pods import Pod
 from gpuyard.model.rules import Rules, Spread
@@ -71,9 +71,9 @@ def counted_nodes(
     return counted
 
 
-def crowding(census: Census, spread: Spread, counted: Mask) -> Ints:
+def crowding(census: Census, spread: Spread, counted: Mask, phases: Phases = STAYING) -> Ints:
     """How many peers are in each node's domain."""
     if not spread.peers.selector.requirements:
         # kube-scheduler lets an empty selector match the new pod, yet counts no others by it.
         return np.zeros(len(counted), np.int64)
-    return census.near(spread.topology, census.count(spread.peers, phases=STAYING) * counted)
+    return census.near(spread.topology, census.count(spread.peers, phases=phases) * counted)

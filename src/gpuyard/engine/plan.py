@@ -6,6 +6,7 @@ from gpuyard.engine import gangs, protection, remedies
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.order import Turns
+from gpuyard.engine.serving import scaling, spares
 from gpuyard.engine.starting import claimants, redeem
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Plan
@@ -18,7 +19,15 @@ def plan(cluster: Cluster, now: float) -> Plan:
     accounts.pass_time(now, cluster.settings.usage_half_life)
     cluster.catch_up()
     protection.grant_where_due(cluster)
-    while _redeem_holds(cycle) or _serve_lines(cycle) or _release_short_gangs(cycle):
+    steps = (
+        scaling.want_replicas,
+        _redeem_holds,
+        spares.keep_spares,
+        _serve_lines,
+        _release_short_gangs,
+        scaling.set_replicas,
+    )
+    while any(step(cycle) for step in steps):  # A step that changes anything starts them anew.
         cluster.catch_up()
     accounts.pass_time(now, cluster.settings.usage_half_life)
     cluster.has_planned = True
@@ -35,7 +44,7 @@ def _redeem_holds(cycle: Cycle) -> bool:
             cycle.start(hold.workload, seated)
         elif (
             hold.deadline <= cycle.now
-            or not (pods or hold.is_move)
+            or not (pods or hold.awaits_pods)
             or any(uid in cluster.pods and cluster.pods[uid].is_running for uid in hold.awaited)
         ):
             cluster.release_room(hold.workload)

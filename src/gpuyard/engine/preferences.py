@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuyard.engine import neighbours
 from gpuyard.engine.arrays import Floats, Ints, Mask, Rows
+from gpuyard.engine.census import STAYING_OR_COMING
 from gpuyard.engine.room import Room
 from gpuyard.model.pods import Pod
 
@@ -44,7 +45,7 @@ def _scores(room: Room, pod: Pod, rows: Rows) -> Iterator[Floats]:
         pull = np.sum(pulls, axis=0)
         yield _POD_AFFINITY_WEIGHT * _share_of_most(pull - pull.min())
     if rules.preferred_spread:
-        yield _SPREAD_WEIGHT * _evenness(room, pod, rows)
+        yield _SPREAD_WEIGHT * evenness(room, pod, rows)
 
 
 def _pulls(room: Room, pod: Pod) -> Iterator[Ints]:
@@ -57,7 +58,7 @@ def _pulls(room: Room, pod: Pod) -> Iterator[Ints]:
             yield weight * census.near(term.topology, census.column(holders))
 
 
-def _evenness(room: Room, pod: Pod, rows: Rows) -> Floats:
+def evenness(room: Room, pod: Pod, rows: Rows) -> Floats:
     rules, directory = pod.shape.rules, room.fleet.directory
     crowds = np.zeros(len(rows))
     labelled = np.ones(len(rows), np.bool_)
@@ -66,7 +67,9 @@ def _evenness(room: Room, pod: Pod, rows: Rows) -> Floats:
         counted = neighbours.counted_nodes(directory, rules, spread, rules.preferred_spread)
         # A peer weighs more where there are many domains to choose from.
         weight = math.log(len(np.unique(domains.codes[rows])) + 2)
-        crowds += weight * neighbours.crowding(room.census, spread, counted)[rows]
+        crowds += (
+            weight * neighbours.crowding(room.census, spread, counted, STAYING_OR_COMING)[rows]
+        )
         crowds += spread.max_skew - 1
         labelled &= domains.present[rows]
     if not labelled.any():

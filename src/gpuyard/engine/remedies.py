@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gpuyard.engine import grounds, reservations, tuning
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.grounds import Ground
+from gpuyard.engine.holds import spare_key
 from gpuyard.engine.lines import Demand, Line
 from gpuyard.engine.starting import find_seats
 from gpuyard.engine.takeovers import find_takeover
@@ -104,6 +105,8 @@ def _take_by_right(cycle: Cycle, demand: Demand) -> bool:
 
 def _stages(cycle: Cycle, demand: Demand, rights: list[Ground]) -> Iterator[list[Ground]]:
     """A guarantee is met at the borrowers' cost before the queue's own, and by moves last."""
+    if spare_key(demand.pods[0].service) in cycle.cluster.reservations:
+        yield [grounds.SpareRoom(cycle.cluster, demand, cycle.now)]
     if not isinstance(rights[0], grounds.Guarantee):
         yield rights
         return

@@ -1,12 +1,14 @@
 """Keeping room for a large workload as it comes free, so that small ones cannot starve it."""
 
+import math
+
 import numpy as np
 
 from gpuyard.engine import protection, tuning
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.grounds import Backfill, Ending, KnownEnding, LongWait, is_guaranteed
-from gpuyard.engine.holds import Reservation, stand_ins
+from gpuyard.engine.holds import Reservation, spare_key, stand_ins
 from gpuyard.engine.lines import Demand
 from gpuyard.engine.shares import Shares
 from gpuyard.engine.starting import open_trial
@@ -44,7 +46,9 @@ def is_starving(cluster: Cluster, demand: Demand, now: float, shares: Shares) ->
 def may_reserve(cluster: Cluster, demand: Demand) -> bool:
     """One for each queue, and beyond the first, no more than a quarter of the cluster."""
     others = [
-        each for each in cluster.reservations.values() if each.workload is not demand.workload
+        each
+        for each in cluster.reservations.values()
+        if each.workload is not demand.workload and not each.is_spare
     ]
     if any(each.workload.queue == demand.workload.queue for each in others):
         return False
@@ -99,6 +103,7 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
         return []
     workload, accounts = demand.workload, cluster.room.accounts
     account = accounts.leaf(workload.queue)
+    own = workload.key, spare_key(demand.pods[0].service)
 
     def is_outranked(other: Reservation) -> bool:
         theirs, their_account = other.workload.priority, accounts.leaf(other.workload.queue)
@@ -113,7 +118,7 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
     return [
         pod
         for each in cluster.reservations.values()
-        if each.workload is workload or demand.is_completion or is_outranked(each)
+        if each.workload.key in own or demand.is_completion or is_outranked(each)
         for pod in each.stand_ins
     ]
 
@@ -122,14 +127,18 @@ def open_for_backfill(cluster: Cluster, demand: Demand, now: float) -> list[Rese
     """Those in whose room a demand may run, since it can be evicted when they are due."""
     terms = demand.workload.terms
     must_stay = terms.protected or terms.serving or terms.retries == 0
-    if must_stay or not cluster.room.accounts.tree or cluster.budgets.broken_by(demand.first):
+    if must_stay or cluster.budgets.broken_by(demand.first):
         return []
-    ends = None if terms.expected_runtime is None else now + terms.expected_runtime
+    ends = now + (terms.expected_runtime or math.inf)
+
+    def is_open(each: Reservation) -> bool:
+        if each.is_spare:
+            return terms.leaves_at_once
+        ends_in_time = each.estimate is not None and ends <= each.estimate.start
+        return bool(cluster.room.accounts.tree) and (terms.yields or ends_in_time)
+
     return [
-        each
-        for each in cluster.reservations.values()
-        if each.workload.terms.may_evict
-        and (terms.yields or (ends and each.estimate and ends <= each.estimate.start))
+        it for it in cluster.reservations.values() if it.workload.terms.may_evict and is_open(it)
     ]
 
 

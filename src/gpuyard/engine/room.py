@@ -66,7 +66,7 @@ class Room:
 
     def model_under(self, pod: Pod) -> str | None:
         node = self.fleet.node(pod.node)
-        return node.labels.get(GPU_MODEL) if node else None
+        return node.gpu_model if node else None
 
     def free_gpu_bound(self) -> int:
         """No more milli-GPU than this are free, reserved ones included."""

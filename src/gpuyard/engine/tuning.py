@@ -37,3 +37,6 @@ OVERDUE_AFTER = 15.0
 
 TIME_TO_RECREATE = 400.0
 """A Job waits up to six minutes before it replaces a pod."""
+
+TIME_TO_CREATE = 60.0
+"""How long room is held for a replica that its owner has been asked for."""

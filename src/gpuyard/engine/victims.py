@@ -10,11 +10,14 @@ from gpuyard.engine.arrays import Floats, Mask, Rows
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.grounds import Ground
 from gpuyard.engine.placement import hardest_first, place, shared_domains
+from gpuyard.engine.preferences import evenness
 from gpuyard.engine.trial import Trial
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
 
 _NODES_TRIED = 64
+# How many times the loss a replica may cause in order to land where its like are fewest.
+_PRICE_OF_SPREAD = 10.0
 
 
 class Victim(NamedTuple):
@@ -163,6 +166,8 @@ class Search:
             is_hopeless |= np.bincount(rows, held, size)[rows] < lack
         estimates = np.bincount(rows, costs * is_needed, size)
         hopeful = np.unique(rows[~is_hopeless])
+        if pod.service and pod.shape.rules.preferred_spread and len(hopeful):
+            estimates[hopeful] *= _PRICE_OF_SPREAD ** (evenness(self._room, pod, hopeful) < 1)
         lowest = tenants["priority"][order][np.searchsorted(rows, hopeful)]
         by_name = self._room.fleet.directory.name_order[hopeful]
         for row in hopeful[np.lexsort((by_name, lowest, estimates[hopeful]))][:_NODES_TRIED]:

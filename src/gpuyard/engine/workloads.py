@@ -67,6 +67,11 @@ class Workload:
     def has_work_left(self) -> bool:
         return bool(self.pods) or not self._ended_well
 
+    @property
+    def can_start(self) -> bool:
+        """Whether room is all that it lacks."""
+        return 0 < self.missing <= len(self.ready)
+
     def ran(self, now: float) -> float:
         return self.ran_before + (0 if self.running_since is None else now - self.running_since)
 

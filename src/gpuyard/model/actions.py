@@ -20,7 +20,16 @@ class Evict(Struct, frozen=True):
     overrides_budgets: bool = False
 
 
-Action = Start | Evict
+class Scale(Struct, frozen=True):
+    service: str
+    before: int
+    replicas: int
+    leaving: tuple[Pod, ...]
+    """Those that should go, where the target lets us choose."""
+    why: str
+
+
+Action = Start | Evict | Scale
 
 
 class Plan(Struct, frozen=True):

@@ -8,6 +8,14 @@ from msgspec import Struct
 from gpuyard.model.selectors import NODE_NAME, Labels
 
 GPU_MODEL = "nvidia.com/gpu.product"
+ZONE = "topology.kubernetes.io/zone"
+
+_POOL_LABELS = (
+    "karpenter.sh/nodepool",
+    "cloud.google.com/gke-nodepool",
+    "eks.amazonaws.com/nodegroup",
+    "kubernetes.azure.com/agentpool",
+)
 
 
 class Effect(StrEnum):
@@ -39,6 +47,15 @@ class Node(Struct, frozen=True, kw_only=True):
     """False for a node that is not ours to use. Its pods still count for affinity and spread."""
     volume_limits: Mapping[str, int] = {}
     """How many volumes each storage driver can attach."""
+
+    @property
+    def gpu_model(self) -> str | None:
+        return self.labels.get(GPU_MODEL)
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether it is of a cloud's pool, which an autoscaler may grow for a Pending pod."""
+        return any(key in self.labels for key in _POOL_LABELS)
 
     def label(self, key: str) -> str | None:
         return self.name if key == NODE_NAME else self.labels.get(key)

@@ -69,11 +69,25 @@ class Pod(Struct, frozen=True, kw_only=True):
     index: str | None = None
     """What tells it from its siblings, if its replacement will carry the same."""
 
+    service: str | None = None
+    """The key of the scaler for which it is placed."""
+    scalers: tuple[str, ...] = ()
+    """The keys of all that have its owner as their target."""
+    revision: str = ""
+    group: str | None = None
+    """Shared by the pods of a replica that has several."""
+    is_worker: bool = False
+    """Another pod of its group takes the requests."""
+    is_foreseen: bool = False
+    """It stands in line for a replica's pod that does not exist yet."""
+
     phase: Phase = Phase.ACTIVE
     seat: Seat | None = None
     nominated: str | None = None
     """The node that an earlier process held for it."""
     started: float | None = None
+    ready_since: float | None = None
+    """Known for replicas alone."""
     ended: float | None = None
     leaves_by: float | None = None
     """The end of its grace period, once it is shutting down."""

@@ -1,6 +1,7 @@
 """A team's claim on the cluster, and the terms on which its work runs."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -50,6 +51,8 @@ class Queue(Struct, frozen=True, kw_only=True):
 class Terms(Struct, frozen=True, cache_hash=True, kw_only=True):
     """What a pod says about taking room from others, and about giving its own up."""
 
+    SHORT_GRACE: ClassVar[float] = 10.0
+
     preemptible: bool | None = None
     serving: bool = False
     expected_runtime: float | None = None
@@ -70,6 +73,10 @@ class Terms(Struct, frozen=True, cache_hash=True, kw_only=True):
         """Whether it has said that an eviction costs it little."""
         is_willing = self.preemptible or self.checkpoint_interval is not None
         return is_willing and not self.protected and not self.serving
+
+    @property
+    def leaves_at_once(self) -> bool:
+        return self.yields and self.grace <= self.SHORT_GRACE
 
 
 class Budget(Struct, frozen=True, kw_only=True):

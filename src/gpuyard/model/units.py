@@ -63,5 +63,14 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
+def format_figure(number: float) -> str:
+    """Three digits, or all those before the point."""
+    return f"{number:,.0f}" if number >= 100 else f"{round(number, 3):.3g}"
+
+
+def format_latency(seconds: float) -> str:
+    return f"{format_figure(seconds)} s" if seconds >= 1 else f"{format_figure(1000 * seconds)} ms"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,0 +1,1 @@
+"""How many replicas each inference service needs, and the room for them. Start at `scaling.py`."""

@@ -1,0 +1,80 @@
+"""A service's pods as replicas, and the order in which they would be given up."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from gpuyard.engine.fleet import Fleet
+from gpuyard.engine.placement import size_of
+from gpuyard.model.nodes import ZONE, Effect, Node
+from gpuyard.model.pods import Pod
+
+
+class State(IntEnum):
+    """The most useful first."""
+
+    READY = 0
+    STARTING = 1
+    LOST = 2
+    """It was ready and is not, or its node has gone."""
+    PENDING = 3
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    lead: Pod
+    """The pod that takes its requests."""
+    state: State
+    model: str | None
+    """None until it has a node."""
+    zone: str | None
+
+
+def replicas_of(pods: Iterable[Pod], fleet: Fleet, were_ready: Collection[str]) -> list[Replica]:
+    groups: dict[str, list[Pod]] = defaultdict(list)
+    for pod in pods:
+        groups[pod.group or pod.uid].append(pod)
+    return [_replica(members, fleet, were_ready) for members in groups.values()]
+
+
+def model_under(seated: Iterable[Pod], fleet: Fleet) -> str:
+    node = fleet.node(max(seated, key=size_of).node)
+    return (node and node.gpu_model) or ""
+
+
+def _replica(pods: list[Pod], fleet: Fleet, were_ready: Collection[str]) -> Replica:
+    lead = next((pod for pod in pods if not pod.is_worker), pods[0])
+    if not all(pod.seat for pod in pods):
+        return Replica(lead, State.PENDING, None, None)
+    nodes = [fleet.node(pod.node) for pod in pods]
+    if all(pod.ready_since is not None for pod in pods) and not lead.is_worker:
+        state = State.READY
+    else:
+        is_lost = lead.uid in were_ready or any(map(_is_down, nodes))
+        state = State.LOST if is_lost else State.STARTING
+    zone = nodes[0].labels.get(ZONE) if nodes[0] else None
+    return Replica(lead, state, model_under(pods, fleet), zone)
+
+
+def _is_down(node: Node | None) -> bool:
+    return node is None or any(
+        each.effect is Effect.NO_EXECUTE and each.key.startswith("node.kubernetes.io/")
+        for each in node.taints
+    )
+
+
+def by_index(replicas: Iterable[Replica]) -> list[Replica]:
+    return sorted(replicas, key=lambda each: (len(each.lead.name), each.lead.name))
+
+
+def most_needed_first(
+    replicas: Iterable[Replica], busyness: Callable[[Replica], float]
+) -> list[Replica]:
+    """Wherever the list is cut, zones are as even as they can be, and the idlest are left out."""
+    ranks: Counter[tuple[State, str | None]] = Counter()
+    ranked = []
+    for replica in sorted(replicas, key=lambda it: (-busyness(it), it.lead.created, it.lead.name)):
+        ranks[replica.state, replica.zone] += 1
+        ranked.append(((replica.state, ranks[replica.state, replica.zone]), replica))
+    return [replica for _, replica in sorted(ranked, key=lambda each: each[0])]

@@ -1,0 +1,174 @@
+"""A service's figures, and its troubles in words."""
+
+from collections.abc import Callable, Mapping
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.holds import spare_key
+from gpuyard.engine.serving.replicas import State
+from gpuyard.engine.serving.service import Service
+from gpuyard.engine.serving.sizing import MOST_HEADROOM
+from gpuyard.model.readings import Measure, Trouble
+from gpuyard.model.services import ServiceReport
+from gpuyard.model.units import counted, format_duration, format_figure, format_latency
+from gpuyard.model.waits import Wait
+
+Clock = Callable[[float], str]
+
+
+def report(
+    cluster: Cluster, service: Service, waits: Mapping[str, Wait], now: float, clock: Clock
+) -> ServiceReport:
+    sizer, target = service.sizer, service.target
+    spares = cluster.reservations.get(spare_key(service.key))
+    spare = len(spares.stand_ins) // len(target.template) if spares and target else 0
+    current = target.replicas if target else 0
+    size = sizer.work.per_request if sizer.waiting is not None else None
+    return ServiceReport(
+        current=current,
+        ready=len(service.in_state(State.READY)),
+        desired=current if service.desired is None else service.desired,
+        spare=spare,
+        why=explain_size(service, now) if target else "",
+        server=sizer.latest.server if sizer.latest else None,
+        request_rate=sizer.forecast.level / size if size else None,
+        waiting=sizer.waiting,
+        latencies=_latencies(service),
+        capacities=_capacities(service),
+        start_time=sizer.start_time if sizer.starts else None,
+        unable=_unable(service),
+        unknown=_unknown(service, now),
+        held_back=_held_back(service, waits, spare, now, clock),
+        unreachable=_unreachable(service),
+    )
+
+
+def explain_size(service: Service, now: float) -> str:
+    sizer, scaler, desired = service.sizer, service.scaler, service.desired
+    if desired == 0:
+        return f"It has had no traffic for {format_duration(now - (sizer.idle_since or now))}."
+    if not service.replicas and sizer.latest and scaler.can_wake and not scaler.min_replicas:
+        wake = sizer.latest.wake
+        return f"Its wake query gives {'no answer' if wake is None else format_figure(wake)}."
+    sentences = list(_load_in_words(service))
+    if sizer.need.replicas >= max(desired or 0, 2):
+        sentences.append(f"{sizer.need.cause[0].upper()}{sizer.need.cause[1:]}.")
+    if lost := service.in_state(State.LOST):
+        sentences.append(f"{counted(len(lost), 'replica')} stopped being ready.")
+    if service.target and service.target.is_rolling:
+        sentences.append("It does not shrink during a rollout.")
+    if desired == scaler.max_replicas:
+        sentences.append(f"maxReplicas is {desired:,}.")
+    elif desired == scaler.min_replicas:
+        sentences.append(f"minReplicas is {desired:,}.")
+    return " ".join(sentences) or "Its load is not known yet."
+
+
+def _load_in_words(service: Service) -> list[str]:
+    sizer, sentences = service.sizer, []
+    forecast, size = sizer.forecast, sizer.work.per_request
+    if sizer.waiting is None:
+        return []
+    if size:
+        now, then = forecast.level / size, forecast.ahead(sizer.horizon) / size
+        trend = f", heading for {format_figure(then)} in {format_duration(sizer.horizon)}"
+        sentences.append(f"{format_figure(now)} requests/s arrive{trend * (then > 1.02 * now)}.")
+    if capacities := _capacities(service):
+        listed = (f"{format_figure(n)}{f' on {gpu}' * bool(gpu)}" for gpu, n in capacities.items())
+        sentences.append(f"A replica sustains {', '.join(listed)}.")
+    if sizer.waiting >= 1:
+        sentences.append(f"{sizer.waiting:,.0f} are waiting.")
+    slo = service.scaler.slo
+    sentences += [
+        f"p{slo.percentile:g} {measure} is {format_latency(seconds)}, against "
+        f"{format_latency(slo.targets[measure])}."
+        for measure, seconds in _latencies(service).items()
+    ]
+    return sentences
+
+
+def _latencies(service: Service) -> dict[Measure, float]:
+    worst: dict[Measure, float] = {}
+    for verdict in service.sizer.learner.verdicts.values() if service.replicas else ():
+        for measure, seconds in verdict.latencies.items():
+            worst[measure] = max(seconds, worst.get(measure, 0.0))
+    return worst
+
+
+def _capacities(service: Service) -> dict[str, float]:
+    size, models = service.sizer.work.per_request, {it.model for it in service.sizer.learner.curves}
+    found = {model: service.capacity(model) for model in sorted(models)}
+    return {model: each.expected / size for model, each in found.items() if each and size}
+
+
+def _unable(service: Service) -> Trouble | None:
+    scaler, target = service.scaler, service.target
+    if target and target.rival and not scaler.only_recommends:
+        advice = "Delete one of them, or set mode: Recommend."
+        return Trouble(
+            "Conflict", f"{target.rival} also scales the target, so this does not. {advice}"
+        )
+    if not (scaler.min_replicas or scaler.can_wake):
+        message = "Nothing could wake it from zero, so it keeps one replica. Give it a wakeQuery."
+        return Trouble("ZeroRefused", message)
+    return None
+
+
+def _unknown(service: Service, now: float) -> Trouble | None:
+    sizer = service.sizer
+    if not sizer.is_fresh(now):
+        return Trouble("NoMetrics", "Nothing has been read lately. It will not shrink.")
+    if sizer.troubles:
+        return Trouble(sizer.troubles[0].reason, f"{sizer.troubles[0].message} It will not shrink.")
+    if service.replicas and not service.in_state(State.READY):
+        return Trouble("NoReadyReplicas", "No replica is ready to be read.")
+    return None
+
+
+def _held_back(
+    service: Service, waits: Mapping[str, Wait], spare: int, now: float, clock: Clock
+) -> Trouble | None:
+    scaler, target = service.scaler, service.target
+    if target is None:
+        return None
+    pods = service.waiting_pods()
+    stuck = [it for pod in pods if (it := waits.get(pod.uid)) and it.reason.code != "RoomHeld"]
+    pending = service.in_state(State.PENDING)
+    if stuck:
+        count = len(pending) + sum(bool(each.pods) for each in service.wanted)
+        which = "of the rollout " * (target.is_rolling and bool(pending))
+        message = f"{counted(count, 'replica')} {which}cannot start. {stuck[0].describe(clock)}"
+        return Trouble(stuck[0].reason.code, message)
+    if service.acts and (service.desired or 0) > (service.granted or 0):
+        message = "Its queue's limit, or a replica that its own scheduler has not placed, stops it."
+        return Trouble("NoRoom", message)
+    if len(service.replicas) < target.replicas and now - service.changed_at > 60:
+        message = f"Only {len(service.replicas):,} of its {target.replicas:,} replicas have pods."
+        return Trouble("PodsMissing", f"{message} The target's own Events should say why.")
+    if overdue := service.overdue(now):
+        waited = format_duration(now - (overdue[0].lead.started or now))
+        return Trouble("NotStarting", f"{overdue[0].lead.name} is still not ready after {waited}.")
+    if service.wants_more:
+        return Trouble(
+            "MaxReplicas", f"It needs more than its maxReplicas of {scaler.max_replicas:,}."
+        )
+    if spare < service.spares_wanted:
+        return Trouble(
+            "NoSpareRoom", f"There is room for {spare} of {service.spares_wanted} spares."
+        )
+    return None
+
+
+def _unreachable(service: Service) -> Trouble | None:
+    sizer = service.sizer
+    for kind, curve in sizer.learner.curves.items():
+        if curve.best_ease:
+            replica = f"Even an idle replica{f' on {kind.model}' * bool(kind.model)}"
+            message = (
+                f"{replica} takes {format_figure(1 / curve.best_ease)} times the target, so no "
+                "number of them can meet it. It is sized to stay within twice that."
+            )
+            return Trouble("TargetUnreachable", message)
+    if sizer.headroom >= MOST_HEADROOM:
+        message = f"Too many requests miss the target with {MOST_HEADROOM:.0%} of headroom."
+        return Trouble("TargetUnreachable", f"{message} No more is added.")
+    return None

@@ -1,0 +1,140 @@
+"""Services in the plan. A replica waits for room as any pod does, before its own pods exist."""
+
+from msgspec.structs import replace
+
+from gpuyard.engine.accounts import ask_of
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.holds import Hold
+from gpuyard.engine.serving.replicas import State, model_under
+from gpuyard.engine.serving.report import explain_size
+from gpuyard.engine.serving.service import Service
+from gpuyard.engine.starting import refusal
+from gpuyard.engine.workloads import Workload
+from gpuyard.model.actions import Scale
+from gpuyard.model.pods import Pod
+
+
+def want_replicas(cycle: Cycle) -> bool:
+    """Size each service, and make what it lacks a demand. Returns whether anything changed."""
+    changed = False
+    for service in cycle.cluster.services.values():
+        if service.is_stale or service.wanted:
+            changed |= _hand_over_room(cycle.cluster, service)
+            changed |= _want(cycle, service)
+    return changed
+
+
+def set_replicas(cycle: Cycle) -> bool:
+    """Ask each target for the replicas that have room."""
+    cluster, changed = cycle.cluster, False
+    for service in cluster.services.values():
+        if not (service.is_stale or service.wanted):
+            continue
+        service.is_stale, target, desired = False, service.target, service.desired
+        if target is None or desired is None or not service.acts:
+            service.granted = desired
+            continue
+        replicas = service.granted = min(desired, _with_room(cluster, service))
+        if replicas != target.replicas:
+            is_choice = target.lets_us_choose and replicas < target.replicas
+            leaving = tuple(each.lead for each in service.replicas[replicas:] if is_choice)
+            why = explain_size(service, cycle.now)
+            cycle.actions.append(Scale(service.key, target.replicas, replicas, leaving, why))
+            service.set(service.scaler, replace(target, replicas=replicas))
+            service.changed_at, changed = cycle.now, True
+    return changed
+
+
+def _want(cycle: Cycle, service: Service) -> bool:
+    cluster, target = cycle.cluster, service.target
+    held = [each for each in service.wanted if each.key in cluster.holds]
+    waiting = [each for each in service.wanted if each.pods]
+    if waiting and target and not _is_like(waiting[0], service.enlist(target.template[0])):
+        for workload in waiting:
+            cluster.dismiss(workload)
+        waiting = []
+    service.desired, keep_held, keep_waiting = None, 0, 0
+    if target:
+        whole = _whole_holds(cluster, service)
+        models = [model_under(each.stand_ins, cluster.room.fleet) for each in whole]
+        service.desired = service.size(models, cycle.now)
+        if service.acts and target.template[0].managed:
+            lacking = max(0, service.desired - len(service.replicas))
+            keep_held = lacking + len(held) - len(whole)
+            keep_waiting = max(0, min(lacking - len(whole), service.desired - target.replicas))
+    for workload in *held[keep_held:], *waiting[keep_waiting:]:
+        cluster.dismiss(workload)
+    joined = [
+        cluster.foresee(service.next_pods(cycle.now), cycle.now)
+        for _ in range(keep_waiting - len(waiting))
+    ]
+    service.wanted = [*held[:keep_held], *waiting[:keep_waiting], *joined]
+    return len(held) > keep_held or len(waiting) != keep_waiting
+
+
+def _is_like(foreseen: Workload, template: Pod) -> bool:
+    pod = next(iter(foreseen.pods.values()))
+    traits = "shape", "queue", "priority", "terms", "claims", "obstacle"
+    return all(getattr(pod, name) == getattr(template, name) for name in traits)
+
+
+def _whole_holds(cluster: Cluster, service: Service) -> list[Hold]:
+    """The others are for the workers of a group whose leader has come."""
+    assert service.target is not None
+    holds = (cluster.holds.get(each.key) for each in service.wanted)
+    return [it for it in holds if it and len(it.stand_ins) == len(service.target.template)]
+
+
+def _hand_over_room(cluster: Cluster, service: Service) -> bool:
+    """Room that is held for a replica passes to its pods as they appear."""
+    changed = False
+    for pod in [each for each in service.pods.values() if each.managed and not each.seat]:
+        workload = cluster.workloads.of_pod[pod.uid]
+        own = cluster.holds.get(workload.key)
+        if pod.obstacle or (own and len(own.stand_ins) >= len(workload.ready)):
+            continue
+        holds = (cluster.holds[it.key] for it in service.wanted if it.key in cluster.holds)
+        for hold in sorted(holds, key=lambda each: len(each.stand_ins)):
+            if like := [it for it in hold.stand_ins if it.shape.request == pod.shape.request]:
+                _pass_on(cluster, hold, like[0], workload)
+                changed = True
+                break
+    return changed
+
+
+def _pass_on(cluster: Cluster, hold: Hold, stand_in: Pod, heir: Workload) -> None:
+    own = cluster.holds.get(heir.key)
+    cluster.release_room(hold.workload)
+    if rest := [each for each in hold.stand_ins if each is not stand_in]:
+        cluster.keep_room(Hold(hold.workload, rest, hold.deadline, hold.awaited, True))
+    stand_ins = [*own.stand_ins, stand_in] if own else [stand_in]
+    awaited = [*own.awaited, *hold.awaited] if own else hold.awaited
+    cluster.keep_room(Hold(heir, stand_ins, hold.deadline, awaited, bool(heir.gang)))
+
+
+def _with_room(cluster: Cluster, service: Service) -> int:
+    """Those that have room, and as many Pending ones as could be of use to a node autoscaler."""
+    target = service.target
+    assert target is not None and service.desired is not None
+    of_pod = cluster.workloads.of_pod
+    stuck = [
+        each
+        for each in service.in_state(State.PENDING)
+        if not (each.lead.managed and of_pod[each.lead.uid].key in cluster.holds)
+    ]
+    placed = len(service.replicas) - len(stuck) + len(_whole_holds(cluster, service))
+    assured = max(target.replicas, service.scaler.min_replicas, min(placed, service.desired))
+    if assured >= service.desired:
+        return assured
+    is_ours = target.template[0].managed
+    is_open = cluster.room.fleet.directory.is_elastic or not (is_ours or stuck)
+    most = service.desired - placed if is_open else 1
+    account, ask = cluster.room.accounts.leaf(target.template[0].account), ask_of(target.template)
+    waiting = next((each for each in service.wanted if each.pods), None)
+    if waiting and (not waiting.ready or refusal(cluster, waiting, waiting.ready)):
+        return assured
+    allowed = 0
+    while allowed < most and not account.over_limit({k: n * (allowed + 1) for k, n in ask.items()}):
+        allowed += 1
+    return max(assured, placed + allowed)

@@ -1,0 +1,238 @@
+"""One service: its scaler, its pods, and how many replicas its load calls for."""
+
+import math
+from collections.abc import Collection, Sequence
+from itertools import count
+
+from msgspec.structs import replace
+
+from gpuyard.engine.fleet import Fleet
+from gpuyard.engine.serving.curves import Capacity
+from gpuyard.engine.serving.learning import Kind
+from gpuyard.engine.serving.replicas import (
+    Replica,
+    State,
+    by_index,
+    most_needed_first,
+    replicas_of,
+)
+from gpuyard.engine.serving.sizing import Need, Sizer
+from gpuyard.engine.workloads import Workload
+from gpuyard.model.nodes import ZONE
+from gpuyard.model.pods import Gang, Phase, Pod, Shape
+from gpuyard.model.readings import Round
+from gpuyard.model.rules import Peers, Spread
+from gpuyard.model.services import Scaler, Target
+
+_LONGEST_START = 2 * 3600.0
+_OVERDUE_AFTER = 600.0
+_HYSTERESIS, _TOP_UP_SLACK = 0.02, 0.05
+_MOST_UNPROVEN_SHRINK = 0.25
+_WAKE_SIGNAL_LOST_FOR = 60.0
+
+
+class Service:
+    def __init__(self, scaler: Scaler, fleet: Fleet) -> None:
+        self.key, self._fleet = scaler.key, fleet
+        self.sizer = Sizer(scaler)
+        self.target: Target | None = None
+        self.pods: dict[str, Pod] = {}
+        self.wanted: list[Workload] = []
+        """Replicas that have no pods yet. Each waits in a line or has room held."""
+        self.spares_checked: object = None
+        self._serials = count()
+        self.desired: int | None = None
+        self.granted: int | None = None
+        """As many of them as there is room for."""
+        self.wants_more = False
+        """Than `maxReplicas` allows."""
+        self.changed_at = self._wake_known_at = -math.inf
+        self.is_stale = True
+        self._were_ready: set[str] = set()
+        self._replicas: list[Replica] | None = None
+
+    @property
+    def scaler(self) -> Scaler:
+        return self.sizer.scaler
+
+    @property
+    def acts(self) -> bool:
+        return not (self.target is None or self.target.rival or self.scaler.only_recommends)
+
+    def set(self, scaler: Scaler, target: Target | None) -> None:
+        if (scaler.slo, scaler.role) != (self.scaler.slo, self.scaler.role):
+            starts, self.sizer = self.sizer.starts, Sizer(scaler)
+            self.sizer.starts = starts
+        self.sizer.scaler, self.target, self.is_stale = scaler, target, True
+
+    def enlist(self, pod: Pod) -> Pod:
+        """A replica is serving work, and spreads over zones unless it says how itself."""
+        assert self.target is not None
+        pod = replace(pod, scalers=(*pod.scalers, self.key))
+        if self.scaler.only_recommends or not pod.managed or (pod.service and self.target.rival):
+            return pod
+        rules = pod.shape.rules
+        terms = *rules.peer_terms, *rules.preferred_spread, *(it for _, it in rules.preferred_pods)
+        if not (pod.group or any(term.topology == ZONE for term in terms)):
+            spread = Spread(Peers(self.target.selector, frozenset([pod.namespace])), ZONE)
+            rules = replace(rules, preferred_spread=(*rules.preferred_spread, spread))
+        shape, serving = Shape(pod.shape.request, rules), replace(pod.terms, serving=True)
+        return replace(pod, service=self.key, shape=shape, terms=serving)
+
+    @property
+    def spares_wanted(self) -> int:
+        if not (self.acts and self.target and self.target.template[0].managed):
+            return 0
+        room_to_grow = self.scaler.max_replicas - (self.desired or 0)
+        return max(0, min(self.scaler.spare_replicas, room_to_grow))
+
+    def next_pods(self, now: float) -> list[Pod]:
+        """Those of a replica that does not exist yet."""
+        assert self.target is not None
+        template, key = self.target.template, f"wanted/{self.key}/{next(self._serials)}"
+        gang = Gang(key, self.scaler.name, len(template)) if len(template) > 1 else None
+        return [
+            replace(
+                self.enlist(pod),
+                uid=f"{key}/{rank}",
+                name=self.scaler.name,
+                created=now,
+                gang=gang,
+                owner=None,
+                index=None,
+                scalers=(),
+                is_foreseen=True,
+            )
+            for rank, pod in enumerate(template)
+        ]
+
+    def put(self, pod: Pod) -> None:
+        if pod.phase is not Phase.ACTIVE:
+            return self.remove(pod.uid)
+        self.pods[pod.uid], self.is_stale, self._replicas = pod, True, None
+        if pod.ready_since is not None and pod.uid not in self._were_ready:
+            self._were_ready.add(pod.uid)
+            took = pod.ready_since - (pod.created if pod.started is None else pod.started)
+            if 0 <= took <= _LONGEST_START and not pod.is_worker:
+                self.sizer.starts.append(took)
+        return None
+
+    def remove(self, uid: str) -> None:
+        if self.pods.pop(uid, None):
+            self._were_ready.discard(uid)
+            self.is_stale, self._replicas = True, None
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """The most needed first. Any beyond the target's count are on their way out, or surge."""
+        if self._replicas is None:
+            found = replicas_of(self.pods.values(), self._fleet, self._were_ready)
+            is_ours_to_say = self.target is None or self.target.lets_us_choose
+            self._replicas = (
+                most_needed_first(found, self._busyness) if is_ours_to_say else by_index(found)
+            )
+        return self._replicas
+
+    def waiting_pods(self) -> list[Pod]:
+        """Those that exist, and then those that are foreseen."""
+        foreseen = (pod for workload in self.wanted for pod in workload.pods.values())
+        return [*(pod for pod in self.pods.values() if not pod.seat), *foreseen]
+
+    def in_state(self, state: State) -> list[Replica]:
+        return [each for each in self.replicas if each.state is state]
+
+    def observe(self, seen: Round, asked: Collection[str] | None = None) -> None:
+        """`asked` has the replicas that were ready when the round began, if any has become so."""
+        ready = [it for it in self.in_state(State.READY) if asked is None or it.lead.uid in asked]
+        is_growing = self.target is not None and self.target.replicas > len(ready)
+        is_held = not self.acts or self.wants_more or self.desired != self.granted
+        is_held |= any(each.state > State.STARTING for each in self.replicas)
+        self.sizer.observe(seen, ready, is_growing and self.acts, is_held)
+        if seen.wake is not None or self._wake_known_at == -math.inf:
+            self._wake_known_at = seen.at
+        self.is_stale, self._replicas = True, None
+
+    def capacity(self, model: str | None, revision: str | None = None) -> Capacity | None:
+        """Without a model, that of the best. More are then wanted if they land on lesser GPUs."""
+        learner = self.sizer.learner
+        if revision is None:
+            newest = max(self.pods.values(), key=lambda pod: pod.created, default=None)
+            revision = newest.revision if newest else ""
+        models = {kind.model for kind in learner.curves} if model is None else [model]
+        found = [it for each in models if (it := learner.capacity(Kind(revision, each)))]
+        return max(found, default=None)
+
+    def size(self, coming: Sequence[str], now: float) -> int:
+        """`coming` has the GPU model of the room that is held for each further replica."""
+        assert self.target is not None
+        scaler, sizer, current = self.scaler, self.sizer, self.target.replicas
+        least = self._least(now)
+        kept = self.replicas[:current]
+        useful = [each for each in kept if each.state is not State.LOST]
+        capacities = [self.capacity(each.model, each.lead.revision) for each in useful]
+        capacities += map(self.capacity, coming)
+        need = sizer.need if sizer.is_fresh(now) else Need()
+        enough = self._enough(capacities, need, least)
+        if enough > current > len(self.in_state(State.READY)) and not coming:
+            # An order that is on its way is not topped up for mere noise.
+            slack = need._replace(work=need.work * (1 - _TOP_UP_SLACK))
+            enough = enough if self._enough(capacities, slack, least) > current else current
+        # Replicas that keep failing must not be replaced without end.
+        desired = enough + min(len(kept) - len(useful), enough)
+        if desired < current:
+            desired = max(desired, self._shrunk(kept, least, now))
+        self.wants_more = desired > max(scaler.max_replicas, current)
+        return min(max(desired, least), scaler.max_replicas)
+
+    def overdue(self, now: float) -> list[Replica]:
+        patience = max(3 * self.sizer.start_time, _OVERDUE_AFTER)
+        starting = self.in_state(State.STARTING)
+        return [each for each in starting if now - (each.lead.started or now) > patience]
+
+    def _least(self, now: float) -> int:
+        assert self.target is not None
+        scaler, sizer = self.scaler, self.sizer
+        if scaler.min_replicas or not scaler.can_wake:
+            return max(scaler.min_replicas, 1)
+        if self.target.replicas:
+            is_idle = sizer.idle_since is not None and now - sizer.idle_since >= scaler.zero_after
+            return int(not (is_idle and sizer.latest and sizer.latest.wake is not None))
+        latest = sizer.latest
+        if latest is None:
+            return 0
+        return int(bool(latest.wake) or latest.at - self._wake_known_at > _WAKE_SIGNAL_LOST_FOR)
+
+    def _shrunk(self, kept: list[Replica], least: int, now: float) -> int:
+        assert self.target is not None
+        current, need = self.target.replicas, self.sizer.lasting_need(now)
+        is_settled = len(self.in_state(State.STARTING)) == len(self.overdue(now))
+        is_settled &= now - self.changed_at >= self.sizer.scale_down_delay / 2
+        if need is None or self.target.is_rolling or not is_settled:
+            return current
+        if not least:
+            return 0
+        none = Capacity(0.0, 0.0)
+        capacities = [
+            self.capacity(each.model, each.lead.revision) if each.state is State.READY else none
+            for each in kept
+        ]
+        enough = self._enough(capacities, need._replace(work=need.work * (1 + _HYSTERESIS)), least)
+        if sum(each.proven for each in capacities[:enough] if each) < self.sizer.forecast.level:
+            enough = max(enough, current - max(1, int(current * _MOST_UNPROVEN_SHRINK)))
+        return min(enough, current)
+
+    def _enough(self, capacities: Sequence[Capacity | None], need: Need, least: int) -> int:
+        """How many of these in turn, and then of new replicas, meet the need."""
+        new = self.capacity(None)
+        work, replicas, taken = need.work if new else 0.0, max(need.replicas, least), 0
+        for each in capacities:
+            if work <= 0 and replicas <= 0:
+                return taken
+            work -= each.expected if each else 0.0
+            replicas -= each is None or each.expected > 0
+            taken += 1
+        return taken + max(0, replicas, math.ceil(work / new.expected) if new else 0)
+
+    def _busyness(self, replica: Replica) -> float:
+        activity = self.sizer.logbook.activities.get(replica.lead.uid)
+        return activity.waiting + activity.running if activity else 0.0

@@ -1,0 +1,217 @@
+"""From rounds of readings to the capacity that a service needs."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from gpuyard.engine.serving.activity import FRESH_FOR, Activity, Logbook
+from gpuyard.engine.serving.forecast import Forecast
+from gpuyard.engine.serving.learning import Kind, Learner
+from gpuyard.engine.serving.replicas import Replica
+from gpuyard.engine.serving.work import Work
+from gpuyard.model.readings import Round, Totals, Trouble
+from gpuyard.model.services import Role, Scaler
+
+USUAL_START = 60.0
+_TIME_TO_NOTICE = 10.0
+_FIRST_HEADROOM, _LEAST_HEADROOM, MOST_HEADROOM = 0.08, 0.0, 0.6
+_HEADROOM_AN_HOUR = 0.02
+_SWAMPED_AT = 1.5
+_BUDGET_SPENT = 0.5
+_LEAST_BACKLOG, _BACKLOG_CLEARED_IN = 0.5, 60.0
+"""Seconds."""
+_MOST_FOR_A_BACKLOG = 0.25
+_KV_CEILINGS = {Role.UNIFIED: 0.85, Role.DECODE: 0.8, Role.PREFILL: math.inf}
+_SHORTEST_DELAY, _LONGEST_DELAY = 60.0, 900.0
+
+
+class Need(NamedTuple):
+    work: float = 0.0
+    """A second, with headroom."""
+    replicas: int = 0
+    """The fewest that the gauges allow, whatever each sustains."""
+    cause: str = ""
+    """Which gauge."""
+
+
+class Sizer:
+    def __init__(self, scaler: Scaler) -> None:
+        self.scaler, self._slo = scaler, scaler.slo.for_role(scaler.role)
+        self.logbook, self.forecast = Logbook(), Forecast()
+        self.work, self.learner = Work(scaler.role), Learner(self._slo)
+        self.starts: deque[float] = deque(maxlen=9)
+        self.headroom = _FIRST_HEADROOM
+        self.latest: Round | None = None
+        self.troubles: Sequence[Trouble] = ()
+        self.waiting: float | None = None
+        self.need = Need()
+        self.idle_since: float | None = None
+        self._needs: deque[tuple[float, Need]] = deque()
+        self._calm_since: float | None = None
+        """Since when all has been known, and within the target."""
+        self._sampled_at = -math.inf
+        self._for_backlog, self._standing_rounds = 0.0, 0
+
+    @property
+    def start_time(self) -> float:
+        return median(self.starts) if self.starts else USUAL_START
+
+    @property
+    def horizon(self) -> float:
+        return self.start_time + _TIME_TO_NOTICE
+
+    @property
+    def scale_down_delay(self) -> float:
+        """The slower a replica is to get back, the longer it is kept."""
+        stated = self.scaler.scale_down_delay
+        return (
+            min(max(self.start_time, _SHORTEST_DELAY), _LONGEST_DELAY) if stated is None else stated
+        )
+
+    def is_fresh(self, now: float) -> bool:
+        return self.latest is not None and now - self.latest.at <= FRESH_FOR
+
+    def lasting_need(self, now: float) -> Need | None:
+        """The most that was needed over the delay. None while it is not safe to shrink."""
+        latest, since = self.latest, self._calm_since
+        if latest is None or since is None or not self.is_fresh(now):
+            return None
+        if latest.at - since < self.scale_down_delay:
+            return None
+        needs = [need for _, need in self._needs]
+        return Need(max(it.work for it in needs), max(it.replicas for it in needs))
+
+    def observe(self, seen: Round, ready: list[Replica], is_growing: bool, is_held: bool) -> None:
+        known = self._activities(seen, ready)
+        self.latest = seen
+        is_whole = not self.troubles and len(known) == len(ready)
+        if known and (at := max(each.at for each in known.values())) > self._sampled_at:
+            self._learn(known, seen.totals, is_held)
+            if not self.logbook.newcomers or at - self._sampled_at > _SHORTEST_DELAY / 2:
+                self._sample(at, list(known.values()), len(ready), seen.totals)
+        self.need = self._need(seen, list(known.values()), ready, is_growing)
+        is_missing = any(map(self.learner.is_missing, self.learner.verdicts))
+        # Some servers count a request only when it ends, so work in flight may show no flow.
+        is_unmeasured = not self.forecast.level and any(it.running for it in known.values())
+        if self.troubles or not ready or is_unmeasured:
+            self._calm_since = None
+        elif self._calm_since is None or (is_missing and self.waiting):
+            self._calm_since = seen.at if is_whole else None
+        is_busy = seen.wake or any(
+            self.work.served(it) or it.waiting or it.running for it in known.values()
+        )
+        if is_busy or self.troubles or self.need.replicas > 1:
+            self.idle_since = None
+        elif self.idle_since is None:
+            self.idle_since = seen.at
+        self._needs.append((seen.at, self.need))
+        while self._needs[0][0] < seen.at - self.scale_down_delay:
+            self._needs.popleft()
+
+    def _activities(self, seen: Round, ready: list[Replica]) -> dict[Replica, Activity]:
+        if seen.readings is not None:
+            names = {each.lead.uid: each.lead.name for each in ready}
+            self.troubles = [*seen.troubles, *self.logbook.record(seen, names)]
+            found = self.logbook.activities
+            return {each: found[each.lead.uid] for each in ready if each.lead.uid in found}
+        # With only totals to go by, each replica is taken to do an equal part.
+        self.troubles, totals = seen.troubles, seen.totals
+        if seen.troubles or not (ready and self.latest and seen.at > self.latest.at):
+            return {}
+        part = Activity(
+            seen.at,
+            seen.at - self.latest.at,
+            finished=(totals.request_rate or 0.0) / len(ready),
+            is_queued=bool(totals.waiting and self.latest.totals.waiting),
+        )
+        return dict.fromkeys(ready, part)
+
+    def _learn(self, known: dict[Replica, Activity], totals: Totals, is_held: bool) -> None:
+        self.work.learn_sizes(list(known.values()))
+        by_kind: dict[Kind, list[Activity]] = defaultdict(list)
+        for replica, activity in known.items():
+            by_kind[Kind(replica.lead.revision, replica.model or "")].append(activity)
+        for kind, activities in by_kind.items():
+            loads = list(map(self.work.served, activities))
+            self.learner.observe(kind, activities, loads, totals.latency)
+        self.learner.keep_only(by_kind)
+        verdicts, activities = self.learner.verdicts, list(known.values())
+        served = sum(map(self.work.served, activities))
+        is_swamped = sum(map(self.work.arriving, activities)) > _SWAMPED_AT * served
+        # Misses that no headroom would have spared must not raise it.
+        if verdicts and self.learner.is_sure and not (is_held or is_swamped):
+            missed = sum(it.missed * len(by_kind[kind]) for kind, it in verdicts.items())
+            self._spend_budget(missed / len(known), max(it.seconds for it in known.values()))
+
+    def _spend_budget(self, missed: float, seconds: float) -> None:
+        """Headroom settles where misses use their part of the budget, whatever causes them."""
+        excess = missed / (_BUDGET_SPENT * self._slo.budget) - 1
+        headroom = self.headroom + _HEADROOM_AN_HOUR * excess * seconds / 3600
+        self.headroom = min(max(headroom, _LEAST_HEADROOM), MOST_HEADROOM)
+
+    def _sample(self, at: float, known: list[Activity], ready: int, totals: Totals) -> None:
+        size = self.work.per_request or 0.0
+        arriving = max(0.0, sum(map(self.work.arriving, known))) * ready / len(known)
+        arriving = max(arriving, (totals.request_rate or 0.0) * size)
+        self.forecast.add(at, arriving, size / known[0].seconds, self.horizon)
+        self._sampled_at = at
+
+    def _need(
+        self, seen: Round, known: list[Activity], ready: list[Replica], is_growing: bool
+    ) -> Need:
+        self.waiting = sum(each.waiting for each in known) + (seen.totals.waiting or 0.0)
+        gauges = [Need(), *self._gauges(seen, known, ready)]
+        if not known:
+            self.waiting = seen.totals.waiting
+            return max(gauges)
+        is_standing = not is_growing and len(known) == len(ready) and self._is_queue_steady(known)
+        self._standing_rounds = (self._standing_rounds + 1) * is_standing
+        if self._standing_rounds > 1:
+            running = max(sum(each.running for each in known), len(known))
+            count = math.ceil(len(ready) * min(1 + self.waiting / running, 2))
+            gauges.append(Need(0, count, "every replica has a queue that does not clear"))
+        work = self.forecast.ahead(self.horizon) * (1 + self.headroom)
+        work += self.forecast.noise / math.sqrt(self.learner.rounds_a_sample)
+        if not is_growing:  # What is on its way was ordered with the backlog foreseen.
+            self._for_backlog = self._allowance_for_backlog(known, len(ready))
+        return max(gauges)._replace(work=work + self._for_backlog)
+
+    def _allowance_for_backlog(self, known: list[Activity], ready: int) -> float:
+        """Enough to clear what will have piled up by the time that new replicas are ready."""
+        level, served = self.forecast.level, sum(map(self.work.served, known)) * ready / len(known)
+        backlog = (self.waiting or 0.0) * (self.work.per_request or 0.0)
+        if backlog < _LEAST_BACKLOG * served:
+            return 0.0
+        backlog += max(0.0, level - served) * self.horizon
+        return min(backlog / _BACKLOG_CLEARED_IN, _MOST_FOR_A_BACKLOG * level)
+
+    def _gauges(self, seen: Round, known: list[Activity], ready: list[Replica]) -> list[Need]:
+        scaler = self.scaler
+        gpus = [seen.gpus[each.lead.uid] for each in ready if each.lead.uid in seen.gpus]
+        gauges = {
+            "KV cache": ([it.kv_cache for it in known], _KV_CEILINGS[scaler.role]),
+            "tensor activity": (
+                [it.tensor_activity or 0 for it in gpus],
+                scaler.most_tensor_activity,
+            ),
+            "GPU memory": ([it.memory or 0 for it in gpus], scaler.most_gpu_memory),
+        }
+        return [
+            Need(
+                0, count, f"{name} is at {sum(uses) / len(uses):.0%}, and is kept under {most:.0%}"
+            )
+            for name, (uses, most) in gauges.items()
+            if most and (count := math.ceil(sum(uses) / most - 1e-9)) > 0
+        ]
+
+    def _is_queue_steady(self, known: list[Activity]) -> bool:
+        """Callers that wait for each answer send no more than is served, which hides the demand."""
+        is_missing = all(map(self.learner.is_missing, self.learner.verdicts))
+        if not (is_missing and all(each.is_queued for each in known)):
+            return False
+        size, seconds = self.work.per_request, known[0].seconds
+        growth = abs(sum(each.waiting_growth for each in known))
+        finished = sum(each.finished or 0.0 for each in known)
+        return size is None or growth <= 0.05 * finished + math.sqrt(self.waiting or 0) / seconds
