@@ -5,7 +5,7 @@ import pytest
 from gpuyard.errors import InputError
 from gpuyard.model.nodes import GPU_MODEL
 from gpuyard.model.resources import CPU, GPU, MEMORY
-from gpuyard.replay.manifests import read_queues
+from gpuyard.replay.manifests import read_manifests
 from gpuyard.replay.readers import read_jobs, read_nodes
 from gpuyard.replay.scenario import load_scenario
 from gpuyard.replay.trace import Job, shape_of
@@ -153,7 +153,7 @@ def test_phillys_layout_is_unsorted_and_splits_large_jobs_into_gangs(file):
 
 
 def test_queues_are_read_from_a_folder_that_holds_other_kinds_too():
-    research, vision, speech = read_queues([Path(__file__).parents[2] / "examples"])
+    (research, vision, speech), _ = read_manifests([Path(__file__).parents[2] / "examples"])
     assert (research.guarantee, vision.limit) == ({"gpu": 24_000}, {"gpu": 48_000})
     assert (speech.parent, speech.pod_defaults) == ("research", {"preemptible": "false"})
 
@@ -163,7 +163,7 @@ QUEUE = "kind: GpuQueue\nmetadata: {name: q}\nspec:\n"
 
 def test_queues_are_read_from_what_kubectl_prints(file):
     item = "{kind: GpuQueue, metadata: {name: q, uid: x}, spec: {limit: {gpu: 0.3}}, status: {}}"
-    (queue,) = read_queues([file(f"kind: List\nitems: [{item}]\n", "q.yaml")])
+    (queue,), _ = read_manifests([file(f"kind: List\nitems: [{item}]\n", "q.yaml")])
     assert queue.limit == {"gpu": 300}
 
 
@@ -180,5 +180,5 @@ def test_queues_are_read_from_what_kubectl_prints(file):
 )
 def test_fault_in_a_queue_is_given_with_its_place(file, text, complaint):
     with pytest.raises(InputError) as raised:
-        read_queues([file(text, "q.yaml")])
+        read_manifests([file(text, "q.yaml")])
     assert "q.yaml" in str(raised.value) and complaint in str(raised.value)

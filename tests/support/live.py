@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from gpuyard.kube.api import ApiError
-from gpuyard.kube.gpu_queue import QUEUES
+from gpuyard.kube.gpu_queue import API_VERSION, QUEUES
 from gpuyard.kube.ledger import LEDGERS
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import pod, queue
@@ -139,7 +139,8 @@ class Live:
         scope, at_once = f"namespaces/{self.namespace}", {"gracePeriodSeconds": 0}
         orphaning = {"propagationPolicy": "Background"}
         await self.api.delete(f"/apis/batch/v1/{scope}/jobs", orphaning)
-        for kind in "deployments", "replicasets":
+        await self.api.delete(f"/apis/{API_VERSION}/{scope}/inferencescalers")
+        for kind in "deployments", "replicasets", "statefulsets":
             await self.api.delete(f"/apis/apps/v1/{scope}/{kind}", orphaning)
 
         async def is_empty():

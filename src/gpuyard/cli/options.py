@@ -1,9 +1,11 @@
 """Flags that several commands share."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from yarl import URL
 
 from gpuyard.errors import InputError
 from gpuyard.kube.label_selector import parse_selector
@@ -37,6 +39,21 @@ def settings_from(usage_half_life: str, override_budgets_after: str | None = Non
         raise InputError("--usage-half-life: it must be above zero")
     patience = _seconds("--override-budgets-after", override_budgets_after)
     return Settings(usage_half_life=half_life, override_budgets_after=patience)
+
+
+def scrape_interval_from(text: str) -> float:
+    if not 0.25 <= (seconds := _seconds("--scrape-interval", text) or 0) <= 60:
+        raise InputError("--scrape-interval: it must be from 250ms to 1m")
+    return seconds
+
+
+def url_from(flag: str, text: str | None) -> URL | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if (url := URL(text)).scheme in ("http", "https") and url.host:
+            return url
+    raise InputError(f"{flag}: it is not a URL such as http://prometheus.monitoring:9090")
 
 
 def _seconds(flag: str, text: str | None) -> float | None:

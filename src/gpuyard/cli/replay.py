@@ -19,10 +19,13 @@ def replay(
     jobs: Annotated[Path | None, typer.Option(help="The jobs, as CSV.")] = None,
     manifests: Annotated[
         list[Path] | None,
-        typer.Option("--filename", "-f", metavar="MANIFESTS", help="GpuQueues, as for kubectl."),
+        typer.Option(
+            "--filename", "-f", metavar="MANIFESTS", help="Queues and scalers, as for kubectl."
+        ),
     ] = None,
     policy: Annotated[
-        str, typer.Option(metavar="A,B", help="The policies to compare: gpuyard, fifo, static.")
+        str,
+        typer.Option(metavar="A,B", help="The policies to compare: gpuyard, fifo, static, hpa."),
     ] = "gpuyard",
     drop_unplaced: Annotated[
         bool, typer.Option("--drop-unplaced", help="Drop a job that does not fit on arrival.")
@@ -32,7 +35,7 @@ def replay(
         bool, typer.Option("--json", help="Print summary.json in place of the table.")
     ] = False,
 ) -> None:
-    """Run a history of jobs through the engine and through baselines.
+    """Run a history of jobs and requests through the engine and through baselines.
 
     With no input it replays a made-up week, and leaves that in DIR/example.
     """
@@ -56,7 +59,8 @@ def replay(
     histories = {}
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
         for name in policies:
-            advance = partial(progress.advance, progress.add_task(name, total=len(scenario.jobs)))
+            total = len(scenario.jobs) + world.STEPS_A_SERVICE * len(scenario.services)
+            advance = partial(progress.advance, progress.add_task(name, total=total))
             histories[name] = world.replay(scenario, name, drop_unplaced, advance)
     summary = summarise(scenario, histories)
     write_outputs(out, summary, histories)

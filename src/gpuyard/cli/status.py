@@ -23,6 +23,13 @@ _COLUMNS = {
     "Limit": "limit",
     "Wanted": "waitingGpus",
 }
+_SERVICE_COLUMNS = {
+    "Replicas": "currentReplicas",
+    "Ready": "readyReplicas",
+    "Desired": "desiredReplicas",
+    "Spare": "spareReplicas",
+    "Requests/s": "requestsPerSecond",
+}
 _WAITERS_SHOWN = 20
 
 
@@ -33,7 +40,7 @@ def status(
     usage_half_life: options.UsageHalfLife = options.DEFAULT_HALF_LIFE,
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
 ) -> None:
-    """Show each queue's use against its guarantee, share and limit, then who waits and why."""
+    """Show each queue's use against its guarantee, each service, and who waits and why."""
     from gpuyard.kube.api import Api
     from gpuyard.kube.credentials import load_credentials
     from gpuyard.kube.overview import overview
@@ -67,6 +74,12 @@ def _show(seen: "Overview") -> None:
     for queue in seen.queues:
         for problem in queue["problems"]:
             output.print(printable(f"Queue {queue['name']}: {problem}"), style="yellow")
+    if seen.services:
+        show_table("Services", ["Scaler", *_SERVICE_COLUMNS, "Latency"], map(_row, seen.services))
+    for service in seen.services:
+        for problem in service["problems"]:
+            name = "{namespace}/{name}".format(**service)
+            output.print(printable(f"Scaler {name}: {problem}"), style="yellow")
     if not seen.waiting:
         output.print("Nothing waits.")
     alike: dict[tuple[str, str], list[str]] = {}
@@ -81,6 +94,14 @@ def _show(seen: "Overview") -> None:
         output.print(f"  {printable(message)}")
     if rest := sum(map(len, list(alike.values())[_WAITERS_SHOWN:])):
         output.print(f"{rest:,} more wait. --json lists them all.")
+
+
+def _row(service: dict[str, Any]) -> list[str]:
+    figures = (
+        "-" if service[key] is None else f"{service[key]:g}" for key in _SERVICE_COLUMNS.values()
+    )
+    latency = ", ".join(f"{name} {time}" for name, time in (service["latency"] or {}).items())
+    return ["{namespace}/{name}".format(**service), *figures, latency or "-"]
 
 
 def _tree_rows(queues: list[dict[str, Any]], parent: str | None, stem: str) -> Iterator[list[str]]:

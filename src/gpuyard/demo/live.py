@@ -9,11 +9,15 @@ from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.amounts import pod_amounts
+from gpuyard.kube.gpu_queue import API_VERSION
+from gpuyard.kube.inference_scaler import ScalerObject
 from gpuyard.kube.objects import Fields, PodObject
 from gpuyard.model.resources import GPU
+from gpuyard.sandbox.callers import calling
 from gpuyard.sandbox.cluster import Sandbox, open_sandbox
 from gpuyard.sandbox.machines import gpu_nodes
-from gpuyard.sandbox.manifests import deployment, job, pod, queue
+from gpuyard.sandbox.manifests import deployment, job, pod, queue, scaler
+from gpuyard.sandbox.model_server import SERVE
 from gpuyard.sandbox.programs import Programs
 
 T = TypeVar("T")
@@ -26,8 +30,8 @@ async def tell(narrator: Narrator, programs: Programs) -> None:
     narrator.aside(f"Starting etcd, Kubernetes and gpuyard, with {NODES} simulated GPU nodes...")
     async with open_sandbox(programs) as sandbox:
         await sandbox.add_nodes(*gpu_nodes(NODES, GPUS))
-        await sandbox.start_controller()
-        for scene in _gang_scene, _teams_scene:
+        await sandbox.start_controller("--scrape-interval=1s")
+        for scene in _gang_scene, _teams_scene, _scaling_scene:
             await scene(narrator, _Stage(sandbox, narrator))
     narrator.say("To try it with your own kubectl: gpuyard sandbox")
 
@@ -81,33 +85,67 @@ async def _teams_scene(narrator: Narrator, stage: "_Stage") -> None:
     narrator.say(script.PROTECTED)
 
 
+async def _scaling_scene(narrator: Narrator, stage: "_Stage") -> None:
+    sandbox = stage.sandbox
+    narrator.scene(script.SCALING)
+    await sandbox.kubectl("delete", "-n", "nlp", "job/finetune", "deployment/chat")
+    server = pod("answer", gpus=2, annotations={SERVE: script.PROFILE})
+    stated = {"slo": {"latency": f"{script.LATENCY}s"}, "maxReplicas": 8, "scaleDownDelay": "2s"}
+    await sandbox.create(deployment(server, 1), scaler("answer", **stated), namespace="nlp")
+    url = await sandbox.expose("answer", "nlp")
+
+    async with calling(f"{url}/v2/models/answer/infer", script.QUIET_RATE) as callers:
+        narrator.say(script.QUIET)
+        await stage.show(pretrain=1, answer=1, sweep=11)
+        await _until(lambda: stage.capacity("nlp", "answer"), "the scaler's first figures")
+
+        narrator.say(script.SPIKE)
+        callers.rate = script.SPIKE_RATE
+        narrator.quote("answer", await stage.event("nlp", "ScaledUp"))
+        await stage.show_when(lambda pods: pods["answer"] > 3 and pods.total() == 13, "growth")
+        narrator.say(script.GROWN)
+
+        narrator.say(script.CALM)
+        callers.rate = script.QUIET_RATE
+        await stage.show(pretrain=1, answer=1, sweep=11)
+
+
 class _Stage:
     def __init__(self, sandbox: Sandbox, narrator: Narrator) -> None:
         self.sandbox, self._narrator = sandbox, narrator
 
     async def show(self, *, quietly: bool = False, **running: int) -> None:
         """Wait until just these workloads run, with this many pods each."""
+        wanted = f"these pods to run: {running}"
+        await self.show_when(lambda pods: pods == Counter(running), wanted, quietly)
 
+    async def show_when(
+        self, is_so: Callable[[Counter[str]], bool], what: str, quietly: bool = False
+    ) -> None:
         async def holdings() -> list[Holding] | None:
             held = [
                 Holding(each.spec.node_name, _job_of(each), pod_amounts(each, [])[GPU])
-                for each in await self.sandbox.all_pods()
+                for each in await self.sandbox.pods()
                 if each.status.phase == "Running"
             ]
-            return held if Counter(each.job for each in held) == Counter(running) else None
+            return held if is_so(Counter(each.job for each in held)) else None
 
-        held = await _until(holdings, f"these pods to run: {running}")
+        held = await _until(holdings, what)
         if not quietly:
             self._narrator.show(held)
             await asyncio.sleep(_TIME_TO_READ)
 
     async def message(self, name: str, reason: str) -> str:
         async def said() -> str | None:
-            pods = await self.sandbox.all_pods()
+            pods = await self.sandbox.pods()
             shown = (each.condition("PodScheduled") for each in pods if _job_of(each) == name)
             return next((each.message for each in shown if each and each.reason == reason), None)
 
         return await _until(said, f"{name} to be {reason}")
+
+    async def capacity(self, namespace: str, name: str) -> object:
+        path = f"/apis/{API_VERSION}/namespaces/{namespace}/inferencescalers/{name}"
+        return (await self.sandbox.api.get(path, ScalerObject)).status.get("capacity") or None
 
     async def event(self, namespace: str, reason: str) -> str:
         async def said() -> str | None:

@@ -1,15 +1,20 @@
 """The story in virtual time, for a machine that cannot run the sandbox."""
 
+import numpy as np
 from msgspec.structs import replace
 
 from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
 from gpuyard.model.queues import Queue
+from gpuyard.model.readings import Measure
 from gpuyard.model.resources import CARD
+from gpuyard.model.services import Scaler, Slo
 from gpuyard.model.units import format_duration
 from gpuyard.replay.history import History
-from gpuyard.replay.trace import Job, Scenario, machine, shape_of
+from gpuyard.replay.services.traffic import Rates
+from gpuyard.replay.trace import Job, Scenario, ServiceTrace, machine, shape_of
 from gpuyard.replay.world import replay
+from gpuyard.simulation.profiles import shipped
 
 _NODES = [machine(f"gpu-{number + 1}", GPUS) for number in range(NODES)]
 
@@ -17,6 +22,7 @@ _NODES = [machine(f"gpu-{number + 1}", GPUS) for number in range(NODES)]
 def tell(narrator: Narrator) -> None:
     _gang_scene(narrator)
     _teams_scene(narrator)
+    _scaling_scene(narrator)
     narrator.say("To replay a longer history: gpuyard replay --policy gpuyard,fifo --out report")
 
 
@@ -68,11 +74,32 @@ def _teams_scene(narrator: Narrator) -> None:
     narrator.say(script.PROTECTED)
 
 
+def _scaling_scene(narrator: Narrator) -> None:
+    quiet, spike = script.QUIET_RATE, script.SPIKE_RATE
+    times = np.array([0, 300, 301, 600, 601, 900], float)
+    rates = np.array([quiet, quiet, spike, spike, quiet, quiet], float)
+    slo = Slo({Measure.LATENCY: script.LATENCY})
+    answer = ServiceTrace(
+        scaler=Scaler(namespace="nlp", name="answer", slo=slo, max_replicas=8),
+        traffic=Rates(times, rates, 1, 1),
+        profile=shipped()[script.PROFILE],
+        shape=shape_of(2 * CARD),
+    )
+    sweep = Job(name="sweep", submit=0, duration=None, shape=shape_of(2 * CARD))
+    history = replay(Scenario(nodes=_NODES, jobs=[sweep] * 15, services=[answer]), "gpuyard")
+    narrator.scene(script.SCALING)
+    for line, moment in (script.QUIET, 290), (script.SPIKE, 400), (script.CALM, 890):
+        narrator.say(line)
+        narrator.show(_holdings(history, moment))
+
+
 def _holdings(history: History, now: float) -> list[Holding]:
+    runs = [(story.job.name, story.runs) for story in history.stories]
+    runs += [(story.service.scaler.name, story.runs) for story in history.services]
     return [
-        Holding(node, story.job.name.partition("-")[0], len(devices))
-        for story in history.stories
-        for run in story.runs
+        Holding(node, name.partition("-")[0], len(devices))
+        for name, own in runs
+        for run in own
         if run.start <= now and (run.end is None or now < run.end)
         for node, devices in run.seats
     ]

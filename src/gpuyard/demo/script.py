@@ -14,3 +14,13 @@ BORROWING = (
 OWNER_RETURNS = "nlp returns with a fine-tune, and has its 8 GPUs back at once."
 INFERENCE = "Inference arrives. It is above any guarantee, but the sweep checkpoints, so it yields."
 PROTECTED = "Through all of this, pretrain was never touched."
+
+SCALING = "Inference grows to its latency target, and gives the room back"
+QUIET = (
+    "answer is a model server. Its scaler states a latency of 250 ms, and no threshold. "
+    "At 5 requests a second one replica is enough, and a sweep has the rest."
+)
+SPIKE = "Traffic leaps to 70 requests a second."
+GROWN = "The room was freed in the same plan that sized the service."
+CALM = "The spike passes. The idlest replicas go, and the sweep resumes."
+QUIET_RATE, SPIKE_RATE, PROFILE, LATENCY = 5, 70, "triton-50ms", 0.25

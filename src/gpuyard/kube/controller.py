@@ -11,28 +11,41 @@ from typing import NoReturn
 from gpuyard.engine.explain import waits
 from gpuyard.engine.memory import recall
 from gpuyard.engine.plan import plan
+from gpuyard.engine.serving.service import Service
 from gpuyard.kube.api import Api
 from gpuyard.kube.binder import Binder
 from gpuyard.kube.bookkeeper import Bookkeeper
+from gpuyard.kube.endpoints import SignalSettings
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.evictor import Evictor
 from gpuyard.kube.reporter import Reporter
+from gpuyard.kube.scalers import Scalers
 from gpuyard.kube.tasks import in_background
+from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
-from gpuyard.model.actions import Action, Evict
+from gpuyard.model.actions import Action, Evict, Scale
 from gpuyard.model.queues import Settings
 from gpuyard.model.selectors import Selector
 from gpuyard.model.waits import Wait
+from gpuyard.signals.collector import Collector
 
 log = logging.getLogger(__name__)
 
 # Well inside the 30 s that Kubernetes gives a pod to stop.
 _TIME_TO_FINISH = 10.0
 _EVENT_SENDERS = 4
+_EXPLAINED_FOR = 2.0
 
 
 class Controller:
-    def __init__(self, api: Api, node_selector: Selector, settings: Settings) -> None:
+    def __init__(
+        self,
+        api: Api,
+        node_selector: Selector,
+        settings: Settings,
+        collector: Collector,
+        signal_settings: SignalSettings,
+    ) -> None:
         self._api = api
         self._tasks = asyncio.TaskGroup()
         right_of_way = RightOfWay()
@@ -42,6 +55,9 @@ class Controller:
         self._evictor = Evictor(api, self._view, self._events)
         self._reporter = Reporter(api, self._view, self._events, right_of_way)
         self._bookkeeper = Bookkeeper(api, self._view, right_of_way)
+        means = Means(api, self._view, self._events, collector, signal_settings, self._plan_for)
+        self._scalers = Scalers(means, self._tasks)
+        self._explained: tuple[float, dict[str, Wait]] = 0.0, {}
         self._under_way: set[asyncio.Task[None]] = set()
         self._alarm: asyncio.TimerHandle | None = None
         self._changed = self._view.listen()
@@ -66,11 +82,14 @@ class Controller:
             log.info("Stopping")
             for task in deciding:
                 task.cancel()
+            self._scalers.stop()
             await self._finish()
 
     async def _plan_forever(self) -> NoReturn:
         memory = await self._bookkeeper.ledger.load()
         await self._view.until(lambda: self._view.is_complete)
+        await self._scalers.until_all_have_looked()
+        self._view.catch_up()
         recall(self._view.cluster, memory, time.time())
         log.info("Ready: managing the cluster at %s", self._api.server)
         while True:
@@ -83,6 +102,7 @@ class Controller:
     def _cycle(self) -> bool:
         """Nothing is decided from a view with a part missing."""
         view = self._view
+        self._scalers.catch_up()
         view.catch_up()
         if not view.is_complete:
             return False
@@ -102,6 +122,8 @@ class Controller:
             if isinstance(action, Evict):
                 view.evicting.update((pod.uid, view.cluster.pods[pod.uid]) for pod in action.pods)
                 evictions[action.claimant or id(action)].append(action)
+            elif isinstance(action, Scale):
+                self._set_going(self._scalers.scale(action))
             else:
                 view.seating.update((pod.uid, pod) for pod in action.pods)
                 self._set_going(self._binder.start(action.pods))
@@ -113,7 +135,17 @@ class Controller:
         if not self._cycle():
             return {}
         binding = {uid: Wait(reason) for uid, reason in self._binder.waits.items()}
-        return waits(self._view.cluster, time.time()) | binding
+        self._explained = time.monotonic(), waits(self._view.cluster, time.time()) | binding
+        return self._explained[1]
+
+    def _plan_for(self, service: Service) -> dict[str, Wait]:
+        """Explaining is dear, so many services share the latest reasons."""
+        self._cycle()
+        if not (waiting := {pod.uid for pod in service.waiting_pods() if pod.managed}):
+            return {}
+        at, known = self._explained
+        is_current = time.monotonic() - at < _EXPLAINED_FOR and waiting <= known.keys()
+        return known if is_current else self._waits()
 
     def _set_going(self, work: Coroutine[object, object, None]) -> None:
         task = self._tasks.create_task(work)

@@ -142,3 +142,186 @@ spec:
           type: object
           properties:
             memory: {type: object, x-kubernetes-preserve-unknown-fields: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: inferencescalers.gpuyard.io
+spec:
+  group: gpuyard.io
+  scope: Namespaced
+  names: {kind: InferenceScaler, plural: inferencescalers, singular: inferencescaler, shortNames: [isc]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      additionalPrinterColumns:
+        - {name: Target, type: string, jsonPath: .spec.scaleTargetRef.name}
+        - {name: Replicas, type: integer, jsonPath: .status.currentReplicas}
+        - {name: Serving, type: integer, jsonPath: .status.readyReplicas}
+        - {name: Desired, type: integer, jsonPath: .status.desiredReplicas}
+        - {name: Requests/s, type: number, jsonPath: .status.requestsPerSecond}
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+        - {name: Trouble, type: string, jsonPath: '.status.conditions[?(@.status=="False")].reason'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: Keeps as many replicas of a model server as its latency target needs.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [scaleTargetRef, maxReplicas, slo]
+              properties:
+                scaleTargetRef:
+                  description: A Deployment, StatefulSet or LeaderWorkerSet in its namespace.
+                  type: object
+                  required: [kind, name]
+                  properties:
+                    apiVersion: {type: string, maxLength: 253}
+                    kind: {type: string, maxLength: 63}
+                    name: {type: string, maxLength: 253, pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'}
+                minReplicas:
+                  description: Default 1. Zero needs a wakeQuery.
+                  type: integer
+                  minimum: 0
+                  maximum: 5000
+                maxReplicas: {type: integer, minimum: 1, maximum: 5000}
+                slo:
+                  description: What requests should stay within. Any of the three may be given.
+                  type: object
+                  properties:
+                    ttft:
+                      description: Time to the first token.
+                      type: string
+                      maxLength: 64
+                      pattern: '^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$'
+                    itl:
+                      description: Time between tokens.
+                      type: string
+                      maxLength: 64
+                      pattern: '^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$'
+                    latency:
+                      description: Time to the whole answer.
+                      type: string
+                      maxLength: 64
+                      pattern: '^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$'
+                    percentile:
+                      description: Default 99.
+                      type: number
+                      minimum: 50
+                      maximum: 99.99
+                metrics:
+                  type: object
+                  properties:
+                    port:
+                      description: A number or a name. Default, the port named metrics, or else the first.
+                      x-kubernetes-int-or-string: true
+                      anyOf: [{type: integer}, {type: string}]
+                      minimum: 1
+                      maximum: 65535
+                      maxLength: 15
+                      pattern: '^[a-z0-9-]+$'
+                    path:
+                      description: Default /metrics.
+                      type: string
+                      maxLength: 253
+                      pattern: '^/[A-Za-z0-9._~/-]*$'
+                    source:
+                      description: Where the servers' own metrics are read. Default Pods.
+                      type: string
+                      enum: [Pods, Prometheus, None]
+                    queries:
+                      description: PromQL about the whole service, as a gateway sees it.
+                      type: object
+                      properties:
+                        requestRate: {type: string, maxLength: 4096}
+                        waiting: {type: string, maxLength: 4096}
+                        latency:
+                          description: Seconds, at the percentile, for the first target in slo.
+                          type: string
+                          maxLength: 4096
+                    dcgm:
+                      description: Shares to keep the GPUs under. Left empty, tensorActivity is 0.6.
+                      type: object
+                      properties:
+                        tensorActivity: {type: number, minimum: 0.01, maximum: 1}
+                        memory: {type: number, minimum: 0.01, maximum: 1}
+                role:
+                  description: Default unified.
+                  type: string
+                  enum: [unified, prefill, decode]
+                mode:
+                  description: Recommend writes the status and changes nothing. Default Scale.
+                  type: string
+                  enum: [Scale, Recommend]
+                spareReplicas:
+                  description: Room kept for a burst, and lent to work that leaves at once.
+                  type: integer
+                  minimum: 0
+                  maximum: 5000
+                scaleDownDelay:
+                  description: How long fewer replicas must have been enough. Default, the start time, from 1m to 15m.
+                  type: string
+                  maxLength: 64
+                  pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
+                wakeQuery:
+                  description: PromQL that is above zero while anybody wants the service.
+                  type: string
+                  maxLength: 4096
+                zeroAfter:
+                  description: How long without traffic before the last replica goes. Default 15m.
+                  type: string
+                  maxLength: 64
+                  pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
+            status:
+              type: object
+              properties:
+                observedGeneration: {type: integer, format: int64}
+                currentReplicas: {type: integer}
+                readyReplicas: {type: integer}
+                desiredReplicas:
+                  description: What the load calls for, whether or not there is room.
+                  type: integer
+                spareReplicas: {type: integer}
+                message:
+                  description: Why that many.
+                  type: string
+                server: {type: string}
+                requestsPerSecond: {type: number}
+                waiting: {type: number}
+                latency:
+                  description: At the percentile, for each target.
+                  type: object
+                  additionalProperties: {type: string}
+                capacity:
+                  description: The requests a second that one replica sustains, by GPU model.
+                  type: object
+                  additionalProperties: {type: number}
+                startSeconds: {type: number}
+                lastScale:
+                  type: object
+                  properties:
+                    time: {type: string, format: date-time}
+                    from: {type: integer}
+                    to: {type: integer}
+                    message: {type: string}
+                learned:
+                  description: What gpuyard must remember across a restart.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                conditions:
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string}
+                      reason: {type: string}
+                      message: {type: string}
+                      lastTransitionTime: {type: string, format: date-time}

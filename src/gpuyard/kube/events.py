@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import NoReturn
 
 from gpuyard.kube.api import Api, RequestFailed
+from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.objects import Metadata
 
 log = logging.getLogger(__name__)
@@ -18,6 +20,11 @@ _LONGEST_MESSAGE = 1024
 
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def moment_in_words(moment: float) -> str:
+    # A tenant may state any runtime, and the calendar ends.
+    return time.strftime("%b %d %H:%M UTC", time.gmtime(min(moment, time.time() + 1e9)))
 
 
 class RightOfWay:
@@ -75,7 +82,7 @@ class Events:
         event = {
             "metadata": {"generateName": f"{about.name[:200].rstrip('.-')}-"},
             "involvedObject": {
-                "apiVersion": "v1",
+                "apiVersion": "v1" if kind in ("Pod", "Node") else API_VERSION,
                 "kind": kind,
                 "namespace": about.namespace,
                 "name": about.name,

@@ -125,6 +125,8 @@ class Toleration(Fields):
 
 
 class Port(Fields):
+    name: str = ""
+    container_port: int = 0
     host_port: int = 0
     host_ip: str = field(default="", name="hostIP")
     protocol: str = "TCP"
@@ -132,6 +134,7 @@ class Port(Fields):
 
 class Resources(Fields):
     requests: Quantities = {}
+    limits: Quantities = {}
 
 
 class Container(Fields):
@@ -184,7 +187,9 @@ class PodSpec(Fields):
     resources: Resources | None = None
     scheduler_name: str = ""
     node_name: str = ""
+    host_network: bool = False
     priority: int = 0
+    priority_class_name: str = ""
     preemption_policy: str = ""
     restart_policy: str = "Always"
     termination_grace_period_seconds: int = 30
@@ -224,6 +229,7 @@ class PodStatus(Fields):
     phase: Literal["Pending", "Running", "Succeeded", "Failed", "Unknown"] = "Pending"
     reason: str = ""
     nominated_node_name: str = ""
+    pod_ip: str = field(default="", name="podIP")
     conditions: list[Condition] = []
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []

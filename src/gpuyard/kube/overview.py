@@ -6,12 +6,24 @@ from msgspec import Struct
 
 from gpuyard.engine.standings import standings
 from gpuyard.engine.workloads import Workload
+from gpuyard.kube.inference_scaler import ScalerObject
 from gpuyard.kube.queue_status import figures, gpus, troubles
+from gpuyard.kube.scaler_status import failures_in
 from gpuyard.kube.view import View
 from gpuyard.model.queues import GPUS
 from gpuyard.model.waits import Standing
 
 _UNSEEN = "gpuyard has not looked at it yet. Is `gpuyard run` running?"
+_SERVICE_FIGURES = (
+    "currentReplicas",
+    "readyReplicas",
+    "desiredReplicas",
+    "spareReplicas",
+    "requestsPerSecond",
+    "latency",
+    "capacity",
+    "message",
+)
 
 
 class Waiter(Struct, rename="camel"):
@@ -31,6 +43,7 @@ class Overview(Struct):
     gpus: dict[str, int | float]
     queues: list[dict[str, Any]]
     """Each parent before its children."""
+    services: list[dict[str, Any]]
     waiting: list[Waiter]
     """The longest wait first."""
 
@@ -44,6 +57,7 @@ def overview(view: View, now: float) -> Overview:
         nodes=int(room.fleet.directory.managed.sum()),
         gpus={"total": gpus(room.accounts.capacity.get(GPUS, 0)), "inUse": gpus(in_use)},
         queues=[_queue(view, each) for each in found],
+        services=[_service(each) for _, each in sorted(view.scalers.items())],
         waiting=[_waiter(view, each, now) for each in waiting],
     )
 
@@ -57,6 +71,18 @@ def _queue(view: View, standing: Standing) -> dict[str, Any]:
         "limit": gpus(standing.limit[GPUS]) if GPUS in standing.limit else None,
         "recentlyBorrowed": gpus(round(standing.recent, -2)),
         "problems": [message for *_, message in troubles(declared, standing)] if declared else [],
+    }
+
+
+def _service(scaler: ScalerObject) -> dict[str, Any]:
+    """The figures are the controller's own, as it wrote them in the status."""
+    status = scaler.status
+    return {
+        "namespace": scaler.metadata.namespace,
+        "name": scaler.metadata.name,
+        "mode": scaler.spec.mode,
+        **{key: status.get(key) for key in _SERVICE_FIGURES},
+        "problems": list(failures_in(status).values()) if status else [_UNSEEN],
     }
 
 

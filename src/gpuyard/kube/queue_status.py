@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpuyard.kube.events import timestamp
+from gpuyard.kube.conditions import Failure, conditions
 from gpuyard.kube.gpu_queue import Fault, QueueObject, to_queue
 from gpuyard.model.queues import GPUS, describe_quota
 from gpuyard.model.resources import CARD, MEMORY
 from gpuyard.model.units import format_bytes, format_milli
 from gpuyard.model.waits import Standing
-
-Trouble = tuple[str, str, str]
-"""The type of a condition that is false, its reason and its message."""
 
 _CONDITIONS = "Ready", "GuaranteeBacked", "Reclaimable"
 
@@ -20,7 +17,7 @@ def status_of(queue: QueueObject, standing: Standing) -> dict[str, Any]:
     return {
         "observedGeneration": queue.metadata.generation,
         **figures(standing),
-        "conditions": list(_conditions(queue, standing)),
+        "conditions": conditions(_CONDITIONS, list(troubles(queue, standing)), queue.status),
     }
 
 
@@ -43,7 +40,7 @@ def gpus(milli_gpu: int) -> int | float:
     return milli_gpu / CARD if milli_gpu % CARD else milli_gpu // CARD
 
 
-def troubles(queue: QueueObject, standing: Standing) -> Iterator[Trouble]:
+def troubles(queue: QueueObject, standing: Standing) -> Iterator[Failure]:
     faults: list[Fault] = []
     to_queue(queue.metadata.name, queue.spec, faults)
     if standing.parent_fault:
@@ -62,19 +59,3 @@ def troubles(queue: QueueObject, standing: Standing) -> Iterator[Trouble]:
     if budgets := ", ".join(standing.blocking_budgets):
         message = f"The disruption budget {budgets} keeps it from its guarantee."
         yield "Reclaimable", "BlockedByBudget", message
-
-
-def _conditions(queue: QueueObject, standing: Standing) -> Iterator[dict[str, str]]:
-    found = list(troubles(queue, standing))
-    shown = {each["type"]: each for each in queue.status.get("conditions", [])}
-    for kind in _CONDITIONS:
-        own = [(reason, message) for of, reason, message in found if of == kind]
-        status, before = str(not own), shown.get(kind, {})
-        since = before.get("lastTransitionTime") if before.get("status") == status else None
-        yield {
-            "type": kind,
-            "status": status,
-            "reason": own[0][0] if own else kind,
-            "message": " ".join(message for _, message in own),
-            "lastTransitionTime": since or timestamp(),
-        }

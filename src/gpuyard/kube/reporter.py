@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
 from gpuyard.kube.api import Api, RequestFailed
-from gpuyard.kube.events import Events, RightOfWay, timestamp
+from gpuyard.kube.events import Events, RightOfWay, moment_in_words, timestamp
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.view import View
 from gpuyard.model.reasons import Gated, Obstacle, RoomHeld
@@ -84,7 +84,9 @@ class Reporter:
                 continue
             # Node autoscalers buy a node for any pod that is called unschedulable.
             code = "Unschedulable" if reason.wants_node else reason.code
-            message = wordings.get(id(wait)) or wordings.setdefault(id(wait), wait.describe(_clock))
+            message = wordings.get(id(wait)) or wordings.setdefault(
+                id(wait), wait.describe(moment_in_words)
+            )
             node = reason.node if isinstance(reason, RoomHeld) else ""
             shown = pod.condition("PodScheduled")
             if shown is None or shown.reason != code or pod.status.nominated_node_name != node:
@@ -122,8 +124,3 @@ class Reporter:
         if notice.is_news:
             self._events.warn("Pod", pod.metadata, "FailedScheduling", notice.message)
         return True
-
-
-def _clock(moment: float) -> str:
-    # A tenant may state any runtime, and the calendar ends.
-    return time.strftime("%b %d %H:%M UTC", time.gmtime(min(moment, time.time() + 1e9)))

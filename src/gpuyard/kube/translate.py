@@ -93,6 +93,12 @@ def to_node(
     )
 
 
+def ready_since(pod: PodObject) -> float | None:
+    if not (ready := pod.condition("Ready")) or ready.status != "True":
+        return None
+    return _seconds(ready.last_transition_time or pod.metadata.creation_timestamp)
+
+
 @lru_cache(maxsize=4096)
 def _shared(shape: Shape) -> Shape:
     """One object for equal shapes: it saves memory, and caches then compare by identity."""

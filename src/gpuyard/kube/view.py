@@ -2,19 +2,23 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.serving.service import Service
 from gpuyard.kube import volumes
 from gpuyard.kube.api import Api
 from gpuyard.kube.budgets import BudgetObject
 from gpuyard.kube.events import Events
 from gpuyard.kube.gpu_queue import QUEUES, QueueObject, to_queue
+from gpuyard.kube.inference_scaler import SCALERS, ScalerObject
 from gpuyard.kube.objects import NodeObject, Object, PodObject
 from gpuyard.kube.owners import Owners
+from gpuyard.kube.targets import TargetObject
 from gpuyard.kube.translate import is_ours, to_node, to_pod
 from gpuyard.kube.volumes import ByKey, Volumes
 from gpuyard.kube.watch import follow
@@ -22,6 +26,7 @@ from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import Settings
 from gpuyard.model.reasons import OwnerUnknown, Reason
 from gpuyard.model.selectors import Selector
+from gpuyard.model.services import Scaler, Target
 
 T = TypeVar("T", bound=Object)
 
@@ -48,6 +53,10 @@ class View:
         """Pods that the engine has evicted, and that the watch does not show as stopping yet."""
         self.queues = ByKey[QueueObject]()
         self._queues_changed = False
+        self.scalers = ByKey[ScalerObject]()
+        self._changed_scalers: dict[str, None] = {}
+        self._targets: dict[str, dict[str, TargetObject]] = defaultdict(dict)
+        """By namespace, and then by their scaler's key."""
         self._obstacles: dict[str, Reason] = {}
         self._nodes = ByKey[NodeObject]()
         self._csi_nodes = ByKey[volumes.CsiNodeObject]()
@@ -67,6 +76,8 @@ class View:
         )
         self._follow("/apis/policy/v1/poddisruptionbudgets", BudgetObject, self._budget_changed)
         self._follow(QUEUES, QueueObject, self._queue_changed, optional=True)
+        # An installation that has no scalers need not have been given the right to read them.
+        self._follow(SCALERS, ScalerObject, self._scaler_changed, optional=True, if_allowed=True)
         kept, note = self.volumes, self.volumes.note
         self._keep("/api/v1/persistentvolumeclaims", volumes.ClaimObject, kept.claims, note)
         self._keep("/api/v1/persistentvolumes", volumes.VolumeObject, kept.volumes, note)
@@ -111,6 +122,29 @@ class View:
         finally:
             self._listeners.remove(changed)
 
+    def changed_scalers(self) -> list[str]:
+        """The keys of those that have changed since the last call."""
+        changed, self._changed_scalers = list(self._changed_scalers), {}
+        return changed
+
+    def set_service(
+        self, scaler: Scaler, target: Target | None, found: TargetObject | None
+    ) -> Service:
+        before = self.cluster.services.get(scaler.key)
+        old = self._targets[scaler.namespace].pop(scaler.key, None)
+        if found:
+            self._targets[scaler.namespace][scaler.key] = found
+        is_same = before is not None and before.scaler.only_recommends == scaler.only_recommends
+        if not (is_same and (old and old.identity) == (found and found.identity)):
+            self._touch_namespace(scaler.namespace)
+        return self.cluster.set_service(scaler, target)
+
+    def remove_service(self, key: str) -> None:
+        namespace = self.cluster.services[key].scaler.namespace
+        self.cluster.remove_service(key)
+        self._targets[namespace].pop(key, None)
+        self._touch_namespace(namespace)
+
     def unseat(self, uid: str) -> None:
         if self.seating.pop(uid, None):
             self._touch(uid)
@@ -144,6 +178,9 @@ class View:
             pod = replace(pod, obstacle=owner or self._obstacles.get(uid))
         if (evicted := self.evicting.get(uid)) and pod.phase is Phase.ACTIVE:
             pod = replace(pod, phase=Phase.TERMINATING, leaves_by=evicted.leaves_by)
+        for key, target in self._targets.get(pod.namespace, {}).items():
+            if target.owns(given.metadata):
+                pod = self.cluster.services[key].enlist(target.as_replica(pod, given))
         self.cluster.put_pod(pod, now)
 
     def _pod_changed(self, old: PodObject | None, new: PodObject | None) -> None:
@@ -178,6 +215,10 @@ class View:
         self.queues.apply(old, new)
         self._queues_changed |= (old and old.spec) != (new and new.spec)
 
+    def _scaler_changed(self, old: ScalerObject | None, new: ScalerObject | None) -> None:
+        self.scalers.apply(old, new)
+        self._changed_scalers |= {each.metadata.key: None for each in (old, new) if each}
+
     def _budget_changed(self, old: BudgetObject | None, new: BudgetObject | None) -> None:
         if changed := new or old:
             about = changed.metadata
@@ -205,6 +246,7 @@ class View:
         kind: type[T],
         handle: Callable[[T | None, T | None], object],
         optional: bool = False,
+        if_allowed: bool = False,
     ) -> None:
         def on_change(old: T | None, new: T | None) -> None:
             handle(old, new)
@@ -216,8 +258,14 @@ class View:
 
         self._unsynced.add(path)
         self._tasks.create_task(
-            follow(self._api, path, kind, on_change, on_synced, optional=optional)
+            follow(self._api, path, kind, on_change, on_synced, None, optional, if_allowed)
         )
+
+    def _touch_namespace(self, name: str) -> None:
+        self._stale |= {
+            uid: None for uid, pod in self.pods.items() if pod.metadata.namespace == name
+        }
+        self._announce()
 
     def _touch(self, uid: str) -> None:
         self._stale[uid] = None

@@ -77,13 +77,16 @@ async def follow(
     on_synced: Callable[[bool], object],
     params: Params | None = None,
     optional: bool = False,
+    if_allowed: bool = False,
 ) -> NoReturn:
     """Report every change to the objects at `path` as `on_change(old, new)`, until cancelled.
 
     `on_synced` hears each time that the picture becomes whole, or stops being current. With
-    `optional`, a kind that is not installed counts as empty until it is.
+    `optional`, a kind that is not installed counts as empty until it is. With `if_allowed`, so
+    does one that we may not read.
     """
-    await _Follower(api, path, kind, on_change, on_synced, params or {}, optional).run()
+    empty = [HTTPStatus.NOT_FOUND] * optional + [HTTPStatus.FORBIDDEN] * if_allowed
+    await _Follower(api, path, kind, on_change, on_synced, params or {}, empty).run()
 
 
 class _Follower(Generic[T]):
@@ -95,9 +98,9 @@ class _Follower(Generic[T]):
         on_change: Callable[[T | None, T | None], object],
         on_synced: Callable[[bool], object],
         params: Params,
-        optional: bool,
+        means_empty: list[HTTPStatus],
     ) -> None:
-        self._api, self._path, self._params, self._optional = api, path, params, optional
+        self._api, self._path, self._params, self._means_empty = api, path, params, means_empty
         self._on_change, self._on_synced = on_change, on_synced
         self._decoder = msgspec.json.Decoder(kind)
         self._known: dict[str, T] = {}  # By uid, so a name used again is another object.
@@ -123,13 +126,13 @@ class _Follower(Generic[T]):
         status = error.status if isinstance(error, ApiError) else None
         if status in _MUST_RELIST:
             self._version = None
-        if status == HTTPStatus.NOT_FOUND and self._optional:
+        if is_empty := status in self._means_empty:
+            self._version = None
             self._replace_all({})
-            self._set_synced(True)
-            return
-        self._set_synced(False)
-        if status == HTTPStatus.GONE or isinstance(error, Unreachable):
-            return  # The first is routine, and `Api` has told of the second.
+        self._set_synced(is_empty)
+        is_routine = status == HTTPStatus.GONE or (is_empty and status == HTTPStatus.NOT_FOUND)
+        if is_routine or isinstance(error, Unreachable):
+            return  # `Api` has told of an outage.
         if self._complaint != (complaint := status or str(error)):
             self._complaint = complaint
             log.warning("Cannot follow %s, and will keep trying: %s", self._path, error)

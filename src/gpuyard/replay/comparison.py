@@ -4,9 +4,19 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpuyard.model.units import counted, format_duration
+from gpuyard.replay.services.figures import ServiceFigures
 from gpuyard.replay.summary import Figures, PolicySummary, Summary
 
 _NONE = "-"
+_SERVICE_MEASURES: dict[str, Callable[[ServiceFigures], str]] = {
+    "requests": lambda service: f"{service.requests:,}",
+    "within the target": lambda service: f"{service.attainment:.2%}",
+    "dropped": lambda service: f"{service.dropped:,}",
+    "GPU-hours": lambda service: f"{service.gpu_hours:,.1f}",
+    "mean replicas": lambda service: f"{service.mean_replicas:,.1f}",
+    "changes of size": lambda service: f"{service.changes:,}",
+    "replicas evicted": lambda service: f"{service.evictions:,}",
+}
 
 
 class Comparison(NamedTuple):
@@ -32,7 +42,18 @@ def overview(summary: Summary) -> Comparison:
     }
     rows = [[name, *map(measure, summary.policies.values())] for name, measure in measures.items()]
     jobs, nodes = counted(summary.jobs, "job"), counted(summary.nodes, "node")
-    title = f"{jobs} on {nodes} with {counted(summary.gpus, 'GPU')}"
+    where = f"{nodes} with {counted(summary.gpus, 'GPU')}"
+    title = f"{jobs} on {where}"
+    if services := next(iter(summary.policies.values())).services:
+        title = (
+            f"{counted(len(services), 'service')}{f' and {jobs}' * bool(summary.jobs)} on {where}"
+        )
+        rows = rows if summary.jobs else []
+    for name in services:
+        for what, show in _SERVICE_MEASURES.items():
+            rows.append(
+                [f"{name}: {what}", *(show(it.services[name]) for it in summary.policies.values())]
+            )
     return Comparison(title, ["", *summary.policies], [r for r in rows if set(r[1:]) != {"0"}])
 
 

@@ -1,9 +1,11 @@
-"""What happened to every job under one policy."""
+"""What happened to every job and service under one policy."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
-from gpuyard.replay.trace import Job
+from gpuyard.engine.arrays import Ints
+from gpuyard.replay.trace import Job, ServiceTrace
 
 
 class Outcome(StrEnum):
@@ -52,8 +54,29 @@ class Story:
         return max(0.0, end - self.job.submit - duration)
 
 
+class Glance(NamedTuple):
+    """A service's counts, from its start up to a moment."""
+
+    at: float
+    requests: int
+    answered: int
+    met: int
+    fine: Ints
+    """A histogram of each measure."""
+
+
+@dataclass(slots=True)
+class ServiceStory:
+    service: ServiceTrace
+    runs: list[Run] = field(default_factory=list)
+    """One for each replica."""
+    glances: list[Glance] = field(default_factory=list)
+    changes: int = 0
+
+
 @dataclass(slots=True)
 class History:
     stories: list[Story]
     start: float
     end: float
+    services: list[ServiceStory] = field(default_factory=list)

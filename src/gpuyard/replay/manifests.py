@@ -1,4 +1,4 @@
-"""Queues from the very files that the cluster takes."""
+"""Queues and scalers from the very files that the cluster takes."""
 
 import logging
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from gpuyard.documents import Document, read_documents
 from gpuyard.engine.queues import QueueTree
 from gpuyard.errors import InputError
 from gpuyard.kube.gpu_queue import API_VERSION, Fault, QueueSpec, to_queue
+from gpuyard.kube.inference_scaler import ScalerSpec, to_scaler
 from gpuyard.kube.objects import Fields, Named
 from gpuyard.model.queues import Queue
 
@@ -28,21 +29,29 @@ class _Manifest(Fields, forbid_unknown_fields=True):
     status: object = field(default=None)
 
 
-def read_queues(paths: Iterable[Path]) -> list[Queue]:
+class _ScalerManifest(Fields):
+    metadata: Named
+    spec: ScalerSpec
+
+
+def read_manifests(paths: Iterable[Path]) -> tuple[list[Queue], dict[str, ScalerSpec]]:
     """A folder stands for the manifests in it, as with kubectl. Other kinds are passed over."""
     queues: dict[str, Queue] = {}
+    scalers: dict[str, ScalerSpec] = {}
     for path in dict.fromkeys(file.resolve() for given in paths for file in _files(given)):
         documents = [each for document in read_documents(path) for each in _objects(document)]
         wanted = [each for each in documents if each.data["kind"] == "GpuQueue"]
-        if not wanted:
-            log.warning("%s: there is no GpuQueue in it.", path)
+        scaling = [each for each in documents if each.data["kind"] == "InferenceScaler"]
+        if not (wanted or scaling):
+            log.warning("%s: there is no GpuQueue or InferenceScaler in it.", path)
+        scalers.update(map(_scaler, scaling))
         for document in wanted:
             queue = _queue(document)
             if queues.setdefault(queue.name, queue) is not queue:
                 raise document.error(f"a second queue named {queue.name}", "metadata", "name")
     for name, fault in QueueTree(queues.values()).faults.items():
         log.warning("Queue %s: %s, so it stands at the top.", name, fault)
-    return list(queues.values())
+    return list(queues.values()), scalers
 
 
 def _files(path: Path) -> list[Path]:
@@ -76,3 +85,12 @@ def _queue(document: Document) -> Queue:
     for steps, problem in faults:
         raise document.error(problem, "spec", *steps)
     return queue
+
+
+def _scaler(document: Document) -> tuple[str, ScalerSpec]:
+    manifest = document.parse(_ScalerManifest)
+    faults: list[Fault] = []
+    to_scaler("", manifest.metadata.name, manifest.spec, faults)
+    for steps, problem in faults:
+        raise document.error(problem, "spec", *steps)
+    return manifest.metadata.name, manifest.spec

@@ -1,7 +1,7 @@
 """The files that a replay leaves."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import msgspec
 
 from gpuyard.errors import InputError
 from gpuyard.replay import report
-from gpuyard.replay.history import History
+from gpuyard.replay.history import History, Run
 from gpuyard.replay.summary import Summary
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -29,24 +29,31 @@ def writing_to(directory: Path) -> Iterator[None]:
 def write_outputs(directory: Path, summary: Summary, histories: dict[str, History]) -> None:
     for policy, history in histories.items():
         with writing_to(directory / policy):
-            _write_runs(directory / policy / "runs.csv", history)
+            jobs = ((run, it.job.name, 0) for it in history.stories for run in it.runs)
+            _write_runs(directory / policy / "runs.csv", "job", jobs)
+            replicas = [
+                (run, story.service.scaler.name, number)
+                for story in history.services
+                for number, run in enumerate(story.runs)
+            ]
+            if history.services:
+                _write_runs(directory / policy / "replicas.csv", "service", replicas)
     with writing_to(directory):
         figures = msgspec.json.format(msgspec.json.encode(summary))
         (directory / "summary.json").write_bytes(figures + b"\n")
         (directory / "report.html").write_text(report.render(summary, histories), "utf-8")
 
 
-def _write_runs(path: Path, history: History) -> None:
-    runs = [(run, story.job) for story in history.stories for run in story.runs]
-    runs.sort(key=lambda each: each[0].start)
+def _write_runs(path: Path, kind: str, runs: Iterable[tuple[Run, str, int]]) -> None:
+    """Each run comes with its owner's name, and the number of its first pod."""
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["job", "pod", "node", "devices", "start", "end", "outcome"])
-        for run, job in runs:
-            name, times = _as_text(job.name), (_seconds(run.start), _seconds(run.end))
+        writer.writerow([kind, "pod", "node", "devices", "start", "end", "outcome"])
+        for run, owner, first in sorted(runs, key=lambda each: each[0].start):
+            name, times = _as_text(owner), (_seconds(run.start), _seconds(run.end))
             writer.writerows(
                 [name, rank, _as_text(node), ";".join(map(str, devices)), *times, run.outcome]
-                for rank, (node, devices) in enumerate(run.seats)
+                for rank, (node, devices) in enumerate(run.seats, first)
             )
 
 

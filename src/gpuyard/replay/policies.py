@@ -30,6 +30,8 @@ class Gpuyard:
 
 POLICIES: dict[str, Callable[[Cluster, Scenario], Policy]] = {
     "gpuyard": Gpuyard,
+    "hpa": Gpuyard,
     "fifo": Fifo,
     "static": Static,
 }
+"""What places the pods. Under all but the first, an HPA sets the replicas of each service."""

@@ -42,7 +42,7 @@ def _own_nodes(table: Table) -> list[Node]:
     return [
         machine(
             name,
-            _at_most(row, "gpus", MOST_GPUS_A_NODE),
+            at_most(row, "gpus", MOST_GPUS_A_NODE),
             row.optional("model", str, None),
             row.optional("cpu", table.notation.cpu, None),
             row.optional("memory", table.notation.memory, None),
@@ -71,7 +71,7 @@ def _own_jobs(table: Table) -> list[Job]:
             preemptible=row.optional("preemptible", notation.truth, None),
             expected=row.optional("expected", notation.seconds, None),
         )
-        for (name, row), submit in zip(_named(table, "name"), _clock(table, "submit"), strict=True)
+        for (name, row), submit in zip(_named(table, "name"), clock(table, "submit"), strict=True)
     ]
 
 
@@ -79,7 +79,7 @@ def _alibaba_nodes(table: Table) -> list[Node]:
     return [
         machine(
             name,
-            _at_most(row, "gpu", MOST_GPUS_A_NODE),
+            at_most(row, "gpu", MOST_GPUS_A_NODE),
             row.optional("model", str, None),
             row.required("cpu_milli", table.notation.count),
             row.required("memory_mib", table.notation.count) * _MIB,
@@ -98,7 +98,7 @@ def _alibaba_jobs(table: Table) -> list[Job]:
         deleted = row.optional("deletion_time", notation.seconds, None)
         if deleted is not None and deleted < started:
             raise row.error("deletion_time", "it is before the pod started")
-        cards, each = row.required("num_gpu", notation.count), _at_most(row, "gpu_milli", CARD)
+        cards, each = row.required("num_gpu", notation.count), at_most(row, "gpu_milli", CARD)
         if cards > 1 and each != CARD:
             raise row.error("gpu_milli", "a pod with several GPUs must take all of each")
         shape = shape_of(
@@ -115,10 +115,8 @@ def _alibaba_jobs(table: Table) -> list[Job]:
 def _philly_jobs(table: Table) -> list[Job]:
     """The trace gives a job's GPUs alone. One above 8 is a gang of pods that divide a node."""
     jobs = []
-    for number, (row, submit) in enumerate(
-        zip(table.rows, _clock(table, "timestamp"), strict=True)
-    ):
-        gpus = _at_most(row, "num_gpus", MOST_PODS_A_JOB)
+    for number, (row, submit) in enumerate(zip(table.rows, clock(table, "timestamp"), strict=True)):
+        gpus = at_most(row, "num_gpus", MOST_PODS_A_JOB)
         each = gpus if gpus <= _PHILLY_NODE else math.gcd(gpus, _PHILLY_NODE)
         jobs.append(
             Job(
@@ -142,7 +140,7 @@ def _named(table: Table, column: str) -> Iterator[tuple[str, Row]]:
         yield name, row
 
 
-def _clock(table: Table, column: str) -> list[float]:
+def clock(table: Table, column: str) -> list[float]:
     """Seconds as they are given, or since the earliest timestamp."""
     moments = [row.required(column, table.notation.moment) for row in table.rows]
     for row, moment in zip(table.rows, moments, strict=True):
@@ -166,7 +164,7 @@ def _could_be_a_spreadsheet_date(number: float) -> bool:
     return 40_000 < number < 55_000  # The years 2009 to 2050.
 
 
-def _at_most(row: Row, column: str, most: int) -> int:
+def at_most(row: Row, column: str, most: int) -> int:
     if (count := row.required(column, row.table.notation.count)) > most:
         raise row.error(column, f"{count:,} is more than {most:,}")
     return count

@@ -1,6 +1,7 @@
 """`report.html`: one page that needs nothing from the network."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib.resources import files
 
 import jinja2
@@ -10,11 +11,14 @@ from markupsafe import Markup
 
 from gpuyard.engine.arrays import Floats
 from gpuyard.replay import comparison, timelines
-from gpuyard.replay.history import History, Story
+from gpuyard.replay.history import History, ServiceStory, Story
+from gpuyard.replay.services import figures
 from gpuyard.replay.summary import Summary, grouped
 
 _POINTS = 240
 _QUEUES_CHARTED = 16
+_TARGETS_CHARTED = 3
+"""A latency above so many times its target is drawn at the top."""
 _TIME_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
@@ -39,33 +43,59 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
         series = {name: timelines.gpus_in_use(each[queue], edges) for name, each in teams.items()}
         return _chart(f"queue-{number}", edges, series, None, size=(470, 200))
 
+    job_charts = {
+        "GPUs in use by jobs": chart("gpus", timelines.gpus_in_use, summary.gpus),
+        "Jobs waiting": chart("waiting", timelines.jobs_waiting),
+    }
     source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
     return page.render(
         colours=dict(zip(histories, _COLOURS, strict=False)),
         overview=comparison.overview(summary),
-        charts={
-            "GPUs in use": chart("gpus", timelines.gpus_in_use, summary.gpus),
-            "Jobs waiting": chart("waiting", timelines.jobs_waiting),
-        },
-        breakdowns=[comparison.by_size(summary), comparison.by_queue(summary)],
+        has_jobs=bool(summary.jobs),
+        charts=dict(_service_charts(histories)) | (job_charts if summary.jobs else {}),
+        breakdowns=[comparison.by_size(summary), comparison.by_queue(summary)] * bool(summary.jobs),
         details=comparison.by_queue_and_size(summary),
         queue_charts={name: queue_chart(n, name) for n, name in enumerate(busiest) if len(use) > 1},
         policies=summary.policies,
     )
 
 
+def _service_charts(histories: dict[str, History]) -> Iterator[tuple[str, Markup]]:
+    for number, first in enumerate(next(iter(histories.values())).services):
+        stories = {policy: each.services[number] for policy, each in histories.items()}
+        name, slo, traffic = (
+            first.service.scaler.name,
+            first.service.scaler.slo,
+            first.service.traffic,
+        )
+        edges = np.linspace(traffic.begin, max(traffic.end, traffic.begin + 1), _POINTS + 1)
+        plots: dict[str, Callable[[ServiceStory, Floats], Floats]] = {
+            "requests a second": figures.load,
+            "replicas, starting and draining ones included": timelines.replicas,
+        }
+        tops: dict[str, float] = {}
+        for measure, target in slo.targets.items():
+            title = f"p{slo.percentile:g} {measure} in seconds, for a target of {target:g}"
+            plots[title] = partial(figures.latency, measure)
+            tops[title] = _TARGETS_CHARTED * target
+        for index, (title, plot) in enumerate(plots.items()):
+            series = {policy: plot(story, edges) for policy, story in stories.items()}
+            chart = _chart(f"service-{number}-{index}", edges, series, tops.get(title), (960, 220))
+            yield f"{name}: {title}", chart
+
+
 def _chart(
     name: str,
     edges: Floats,
     series: dict[str, Floats],
-    top: int | None,
+    top: float | None,
     size: tuple[int, int] = (960, 300),
 ) -> Markup:
     span = edges[-1] - edges[0]
     unit = next((unit for unit, long in _TIME_UNITS.items() if span >= 3 * long), "seconds")
     times = ((edges[:-1] + edges[1:]) / 2 - edges[0]) / _TIME_UNITS[unit]
-    highest = max(float(values.max()) for values in series.values())
+    highest = max(float(np.nan_to_num(values).max()) for values in series.values())
     style = pygal.style.Style(
         background="transparent",
         colors=_COLOURS,
@@ -83,7 +113,7 @@ def _chart(
         js=[],
         range=(0, top or max(highest, 1)),
         xrange=(0, span / _TIME_UNITS[unit]),
-        x_title=f"{unit} since the first job",
+        x_title=f"{unit} since the start",
         show_dots=False,
         show_legend=False,
         stroke_style={"width": 2},
@@ -92,7 +122,8 @@ def _chart(
     )
     chart.uuid = name  # Random by default, and the same replay should give the same page.
     for label, values in series.items():
-        chart.add(label, list(zip(times.round(4).tolist(), values.round(2).tolist(), strict=True)))
+        points = np.stack([times, values.clip(max=top or np.inf)], axis=1)[~np.isnan(values)]
+        chart.add(label, list(map(tuple, points.round(4).tolist())))
     drawing = chart.render_tree()
     for parent in drawing.iter():
         # Its settings for a tooltip script that the page does not load, and a dated comment.

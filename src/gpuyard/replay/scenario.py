@@ -1,27 +1,24 @@
 """The scenario file, and the flags that stand in for its parts."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpuyard.documents import Document, Step, read_documents
+from gpuyard.documents import Document, read_documents
 from gpuyard.errors import InputError
 from gpuyard.model.nodes import Node
 from gpuyard.model.queues import Settings
-from gpuyard.replay.cells import Notation
-from gpuyard.replay.manifests import read_queues
+from gpuyard.replay.fields import NOTATION, beside, value
+from gpuyard.replay.manifests import read_manifests
 from gpuyard.replay.readers import read_jobs, read_nodes
+from gpuyard.replay.services.stated import StatedService, read_services
 from gpuyard.replay.trace import MOST_GPUS_A_NODE, Scenario, machine
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-_NOTATION = Notation(",", [])
 
 
 class _NodeGroup(Struct, forbid_unknown_fields=True):
@@ -36,6 +33,7 @@ class _NodeGroup(Struct, forbid_unknown_fields=True):
 class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
     nodes: str | list[_NodeGroup] | None = None
     jobs: str | None = None
+    services: list[StatedService] = []
     manifests: list[str] | str = []
     checkpoint_interval: str | int | float | None = "30m"
     restart_cost: str | int | float = "60s"
@@ -49,27 +47,31 @@ def load_scenario(
     document = _only_document(path) if path else None
     stated = document.parse(_ScenarioFile) if document else _ScenarioFile()
     if document and isinstance(stated.nodes, str):
-        nodes = nodes or _beside(document, stated.nodes, "nodes")
+        nodes = nodes or beside(document, stated.nodes, "nodes")
     if document and stated.jobs:
-        jobs = jobs or _beside(document, stated.jobs, "jobs")
+        jobs = jobs or beside(document, stated.jobs, "jobs")
 
     machines = read_nodes(nodes) if nodes else []
     if document and not nodes and isinstance(stated.nodes, list):
         machines = _machines(document, stated.nodes)
-    if not machines or jobs is None:
+    if not machines or not (jobs or stated.services):
         what = "jobs" if machines else "nodes"
         raise InputError(f"there are no {what} to replay. Give --{what}, or `{what}` in a scenario")
     if document:
         names = [stated.manifests] if isinstance(stated.manifests, str) else stated.manifests
-        manifests = [*(_beside(document, name, "manifests") for name in names), *manifests]
-    scenario = Scenario(nodes=machines, jobs=read_jobs(jobs), queues=read_queues(manifests))
+        manifests = [*(beside(document, name, "manifests") for name in names), *manifests]
+    listed, (queues, scalers) = read_jobs(jobs) if jobs else [], read_manifests(manifests)
+    scenario = Scenario(nodes=machines, jobs=listed, queues=queues)
+    if document:
+        services = read_services(document, stated.services, scalers, scenario.gpus)
+        scenario = replace(scenario, services=services)
     _warn_of_undeclared_queues(scenario)
     return _with_times(scenario, document, stated) if document else scenario
 
 
 def _with_times(scenario: Scenario, document: Document, stated: _ScenarioFile) -> Scenario:
     def seconds(given: object, field: str) -> float | None:
-        return _value(document, _NOTATION.seconds, None if given == "never" else given, field)
+        return value(document, NOTATION.seconds, None if given == "never" else given, field)
 
     half_life = seconds(stated.usage_half_life, "usageHalfLife")
     if half_life == 0:
@@ -84,7 +86,8 @@ def _with_times(scenario: Scenario, document: Document, stated: _ScenarioFile) -
 
 def _warn_of_undeclared_queues(scenario: Scenario) -> None:
     declared = {queue.name for queue in scenario.queues}
-    if declared and (others := sorted({job.queue for job in scenario.jobs} - declared)):
+    used = {each.queue for each in scenario.jobs} | {each.queue for each in scenario.services}
+    if declared and (others := sorted(used - declared)):
         listed = ", ".join(map(repr, others[:10]))
         log.warning("No GpuQueue is named %s. Each gets weight 1 and no guarantee.", listed)
 
@@ -99,29 +102,15 @@ def _only_document(path: Path) -> Document:
     return documents[0]
 
 
-def _beside(document: Document, name: str, *field: Step) -> Path:
-    path = document.path.parent / Path(name).expanduser()
-    if not path.exists():
-        raise document.error(f"there is no file {path}", *field)
-    return path
-
-
 def _machines(document: Document, groups: list[_NodeGroup]) -> list[Node]:
     width = len(str(sum(group.count for group in groups)))
     machines: list[Node] = []
     for index, group in enumerate(groups):
-        cpu = _value(document, _NOTATION.cpu, group.cpu, "nodes", index, "cpu")
-        memory = _value(document, _NOTATION.memory, group.memory, "nodes", index, "memory")
+        cpu = value(document, NOTATION.cpu, group.cpu, "nodes", index, "cpu")
+        memory = value(document, NOTATION.memory, group.memory, "nodes", index, "memory")
         model = None if group.model is None else str(group.model)
         labels = {key: str(value) for key, value in group.labels.items()}
         for _ in range(group.count):
             name = f"node-{len(machines) + 1:0{width}}"
             machines.append(machine(name, group.gpus, model, cpu, memory, labels))
     return machines
-
-
-def _value(document: Document, parse: Callable[[str], T], given: object, *field: Step) -> T | None:
-    try:
-        return None if given in (None, "") else parse(str(given).strip())
-    except ValueError as error:
-        raise document.error(str(error), *field) from None

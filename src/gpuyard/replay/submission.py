@@ -1,4 +1,4 @@
-"""The pods that a job's owner would create."""
+"""The pods that a job's owner, or a service's, would create."""
 
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ from gpuyard.kube.keys import Keys
 from gpuyard.kube.terms import stated_terms, within_queue
 from gpuyard.model.pods import Gang, Pod, Shape
 from gpuyard.model.queues import Terms
-from gpuyard.replay.trace import Job, Scenario
+from gpuyard.replay.trace import Job, Scenario, ServiceTrace
 
 
 class Submitter:
@@ -37,6 +37,21 @@ class Submitter:
             )
             for rank in range(job.pods)
         ]
+
+    def template(self, service: ServiceTrace) -> Pod:
+        name, usual = service.scaler.name, self._terms(service.queue, None, None)
+        return Pod(
+            uid=name,
+            name=name,
+            namespace=service.queue,
+            shape=self._shape(service.shape, service.queue),
+            created=0.0,
+            labels={"app": name},
+            priority=service.priority,
+            queue=service.queue,
+            terms=Terms(preemptible=usual.preemptible, endless=True, grace=service.grace),
+            owner=f"service/{name}",
+        )
 
     def _shape_in_queue(self, shape: Shape, queue: str) -> Shape:
         return Shape(shape.request, within_queue(shape.rules, self._tree, queue))

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from gpuyard.model.resources import CARD
 from gpuyard.replay.history import History, Outcome, Story
+from gpuyard.replay.services.figures import ServiceFigures, figures_of
 from gpuyard.replay.trace import Job, Scenario
 
 FORMAT_VERSION = 1
@@ -55,11 +56,12 @@ class SizedFigures(Figures, rename="camel", kw_only=True):
 class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     makespan: float
     gpu_use: float
-    """The share of all GPU time that jobs held, from the first event to the last."""
+    """The share of all GPU time that jobs and replicas held, from the first event to the last."""
     gpus_held_at_end: float
     by_queue: dict[str, SizedFigures]
     stuck: dict[str, str]
     """Some of the jobs that were left waiting, and why."""
+    services: dict[str, ServiceFigures]
 
 
 class Summary(Struct, rename="camel", kw_only=True):
@@ -85,7 +87,9 @@ def _policy(history: History, gpus: int) -> PolicySummary:
     queues = sorted(grouped(stories, lambda job: job.queue).items())
     held = sum(story.job.milli_gpu for story in stories if story.state == "running") / CARD
     stuck = [(story.job.name, story.why_waiting) for story in stories if story.why_waiting]
-    used = _gpu_seconds(stories, history.end) / makespan if makespan else held
+    services = {each.service.scaler.name: figures_of(each) for each in history.services}
+    serving = 3600 * sum(each.gpu_hours for each in services.values())
+    used = (_gpu_seconds(stories, history.end) + serving) / makespan if makespan else held
     return PolicySummary(
         **asdict(_sized_figures(stories, history.end)),
         makespan=round(makespan, 3),
@@ -93,6 +97,7 @@ def _policy(history: History, gpus: int) -> PolicySummary:
         gpus_held_at_end=held,
         by_queue={name: _sized_figures(team, history.end) for name, team in queues},
         stuck=dict(stuck[:_STUCK_LISTED]),
+        services=services,
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuyard.engine.arrays import Floats
 from gpuyard.model.resources import CARD
-from gpuyard.replay.history import Story
+from gpuyard.replay.history import ServiceStory, Story
 
 Span = tuple[float, float | None, float]
 """From when, until when or for ever, and how much."""
@@ -15,6 +15,10 @@ Span = tuple[float, float | None, float]
 def gpus_in_use(stories: Iterable[Story], edges: Floats) -> Floats:
     spans = [(run.start, run.end, s.job.milli_gpu / CARD) for s in stories for run in s.runs]
     return _means(spans, edges)
+
+
+def replicas(story: ServiceStory, edges: Floats) -> Floats:
+    return _means([(run.start, run.end, 1) for run in story.runs], edges)
 
 
 def jobs_waiting(stories: Iterable[Story], edges: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""What a replay is given: machines, and jobs with the ends that the engine never sees."""
+"""What a replay is given: machines, jobs and services, with a future hidden from the engine."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,10 @@ from gpuyard.model.queues import Queue, Settings
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, PODS, Request
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import HOSTNAME, AnyOf, Labels
+from gpuyard.model.services import Scaler
 from gpuyard.model.units import LARGEST_QUANTITY
+from gpuyard.replay.services.traffic import Traffic
+from gpuyard.simulation.profiles import Profile
 
 DEFAULT_QUEUE = "default"
 
@@ -36,9 +39,26 @@ class Job(Struct, frozen=True, kw_only=True):
         return self.pods * self.shape.request.milli_gpu
 
 
+class ServiceTrace(Struct, frozen=True, kw_only=True):
+    scaler: Scaler
+    traffic: Traffic
+    profile: Profile
+    shape: Shape
+    queue: str = DEFAULT_QUEUE
+    priority: int = 0
+    replicas: int | None = None
+    """Ready at the first request. None is as many as its first minutes need."""
+    start_time: float = 60.0
+    grace: float = 120.0
+    timeout: float = 60.0
+    is_balanced_at_random: bool = False
+    hpa_target: float | None = None
+
+
 class Scenario(Struct, frozen=True, kw_only=True):
     nodes: list[Node]
     jobs: list[Job]
+    services: list[ServiceTrace] = []
     queues: list[Queue] = []
     checkpoint_interval: float | None = 1800.0
     restart_cost: float = 60.0

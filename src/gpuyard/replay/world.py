@@ -5,17 +5,24 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.model.actions import Evict, Start
+from gpuyard.model.actions import Action, Evict, Scale, Start
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.replay.devices import Devices
 from gpuyard.replay.history import History, Outcome, Run, Story
 from gpuyard.replay.policies import POLICIES
 from gpuyard.replay.submission import Submitter
 from gpuyard.replay.trace import Scenario
+
+if TYPE_CHECKING:
+    from gpuyard.replay.services.deployment import Deployment
+
+STEPS_A_SERVICE = 1000
+"""Of progress. A job is one."""
 
 # With no job that ends running or to come, the policy has this long to start one that waits.
 _PATIENCE = 7 * 86_400.0
@@ -37,9 +44,9 @@ def replay(
     scenario: Scenario,
     policy: str,
     drop_unplaced: bool = False,
-    on_job_done: Callable[[], object] = lambda: None,
+    on_progress: Callable[[], object] = lambda: None,
 ) -> History:
-    return _World(scenario, policy, drop_unplaced, on_job_done).run()
+    return _World(scenario, policy, drop_unplaced, on_progress).run()
 
 
 class _World:
@@ -48,13 +55,13 @@ class _World:
         scenario: Scenario,
         policy: str,
         drop_unplaced: bool,
-        on_job_done: Callable[[], object],
+        on_progress: Callable[[], object],
     ) -> None:
         self._cluster = Cluster(scenario.settings)
         for node in scenario.nodes:
             self._cluster.put_node(node)
         self._policy = POLICIES[policy](self._cluster, scenario)
-        self._drop_unplaced, self._on_job_done = drop_unplaced, on_job_done
+        self._drop_unplaced, self._on_progress = drop_unplaced, on_progress
         self._restart_cost = scenario.restart_cost
         self._submitter, self._devices = Submitter(scenario), Devices(scenario.nodes)
         self._stories = [Story(job) for job in sorted(scenario.jobs, key=lambda job: job.submit)]
@@ -63,7 +70,23 @@ class _World:
         self._live: dict[int, _LiveJob] = {}
         self._unfinished = sum(job.duration is not None for job in scenario.jobs)
         self._wake_at: float | None = None
-        self._last_event = self._last_work = self._stories[0].job.submit if self._stories else 0.0
+        self._deployments = self._deploy(scenario, policy) if scenario.services else {}
+        starts = [each.job.submit for each in self._stories[:1]]
+        starts += [each.traffic.begin for each in scenario.services]
+        self._last_event = self._last_work = min(starts, default=0.0)
+
+    def _deploy(self, scenario: Scenario, policy: str) -> dict[str, "Deployment"]:
+        # Numba takes a moment to load, which a replay of jobs alone need not spend.
+        from gpuyard.replay.services.autoscalers import ByGpuyard, ByHpa
+        from gpuyard.replay.services.deployment import Deployment
+
+        autoscaler = ByGpuyard if policy == "gpuyard" else ByHpa
+        return {
+            each.scaler.key: Deployment(
+                each, self._submitter.template(each), autoscaler, self._cluster, self._devices
+            )
+            for each in scenario.services
+        }
 
     def run(self) -> History:
         start = now = self._last_event
@@ -74,6 +97,9 @@ class _World:
             arrived = []
             while self._arrivals and self._arrivals[0][1].job.submit == now:
                 arrived.append(self._arrive(*self._arrivals.popleft(), now))
+            for deployment in self._deployments.values():
+                if deployment.next_moment == now:
+                    self._advance(deployment, now)
             self._decide(now)
             for live in arrived:
                 if self._drop_unplaced and not live.story.runs:
@@ -83,11 +109,20 @@ class _World:
         for live in self._live.values():
             if wait := waits.get(live.pods[0].uid):
                 live.story.why_waiting = wait.describe(lambda moment: f"{moment:,.0f} s")
-        return History(self._stories, start, self._last_event)
+        services = [each.story for each in self._deployments.values()]
+        return History(self._stories, start, self._last_event, services)
+
+    def _advance(self, deployment: "Deployment", now: float) -> None:
+        steps = int(STEPS_A_SERVICE * deployment.progress)
+        deployment.advance(now)
+        for _ in range(int(STEPS_A_SERVICE * deployment.progress) - steps):
+            self._on_progress()
+        self._last_event = self._last_work = max(self._last_event, now)
 
     def _next_moment(self) -> float:
         arrival = self._arrivals[0][1].job.submit if self._arrivals else math.inf
-        certain, wake_at = min(arrival, self._next_ending()), self._wake_at or math.inf
+        traffic = (each.next_moment for each in self._deployments.values())
+        certain, wake_at = min(arrival, self._next_ending(), *traffic), self._wake_at or math.inf
         if certain == math.inf and not (self._unfinished and wake_at < self._last_work + _PATIENCE):
             return math.inf
         return min(certain, wake_at)
@@ -101,18 +136,27 @@ class _World:
         return math.inf
 
     def _decide(self, now: float) -> None:
-        """Evicted pods stop and are recreated at once, so there is then more to decide."""
+        """New replicas and evicted pods are created at once, so there is then more to decide."""
         while True:
             plan = self._policy.plan(now)
             self._wake_at = plan.wake_at
-            evicted = [action.pods for action in plan.actions if isinstance(action, Evict)]
-            for action in plan.actions:
-                if isinstance(action, Start):
-                    self._start(self._job_of(action.pods), action.pods, now)
-            for pods in evicted:
-                self._evict(self._job_of(pods), now)
-            if not evicted:
+            for action in sorted(plan.actions, key=lambda each: not isinstance(each, Start)):
+                self._carry_out(action, now)
+            if all(isinstance(action, Start) for action in plan.actions):
                 return
+
+    def _carry_out(self, action: Action, now: float) -> None:
+        match action:
+            case Scale(service=key):
+                self._deployments[key].scale(action, now)
+            case Start(pods=[Pod(service=str(key)) as replica]):
+                self._deployments[key].start(replica, now)
+            case Evict(pods=[Pod(service=str(key)) as replica]):
+                self._deployments[key].evict(replica, now)
+            case Start(pods=pods):
+                self._start(self._job_of(pods), pods, now)
+            case Evict(pods=pods):
+                self._evict(self._job_of(pods), now)
 
     def _job_of(self, pods: tuple[Pod, ...]) -> _LiveJob:
         live = self._live[int(pods[0].owner or "")]
@@ -140,7 +184,7 @@ class _World:
             live.ends_at = live.works_from + story.job.duration - live.saved
             heapq.heappush(self._endings, (live.ends_at, live.number))
         elif len(story.runs) == 1:
-            self._on_job_done()
+            self._on_progress()
 
     def _evict(self, live: _LiveJob, now: float) -> None:
         worked, interval = max(0.0, now - live.works_from), live.pods[0].terms.checkpoint_interval
@@ -173,7 +217,7 @@ class _World:
         self._remove_pods(live, now)
         del self._live[live.number]
         self._unfinished -= live.story.job.duration is not None
-        self._on_job_done()
+        self._on_progress()
 
     def _remove_pods(self, live: _LiveJob, now: float) -> None:
         for pod in live.pods:

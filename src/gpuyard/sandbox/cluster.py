@@ -20,6 +20,7 @@ from gpuyard.sandbox.kubelet import Kubelet
 from gpuyard.sandbox.machines import Manifest, SimulatedNode
 from gpuyard.sandbox.processes import Process, Processes, free_ports
 from gpuyard.sandbox.programs import Programs
+from gpuyard.sandbox.service_proxy import ServiceProxy
 
 _FIRST_NODE_ADDRESS = IPv4Address("127.64.0.1")
 
@@ -58,11 +59,16 @@ class Sandbox:
 
         await self.control_plane.running["kube-controller-manager"].until(has_account)
 
-    async def pods(self, namespace: str) -> list[PodObject]:
-        return (await self.api.get(f"/api/v1/namespaces/{namespace}/pods", _Pods)).items
+    async def pods(self, namespace: str | None = None) -> list[PodObject]:
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return (await self.api.get(f"/api/v1{scope}/pods", _Pods)).items
 
-    async def all_pods(self) -> list[PodObject]:
-        return (await self.api.get("/api/v1/pods", _Pods)).items
+    async def expose(self, app: str, namespace: str, port: int = 8000) -> str:
+        """Give a Deployment a Service. Returns its URL."""
+        spec = {"selector": {"app": app}, "ports": [{"port": port}]}
+        path = f"/api/v1/namespaces/{namespace}/services"
+        made = json.loads(await self.api.post(path, {"metadata": {"name": app}, "spec": spec}))
+        return f"http://{made['spec']['clusterIP']}:{port}"
 
     async def kubectl(self, *arguments: str, given: str = "") -> str:
         pipe = asyncio.subprocess.PIPE
@@ -104,6 +110,12 @@ class Sandbox:
             await asyncio.sleep(1)
 
 
+async def _run_machines(sandbox: Sandbox) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(sandbox.kubelet.run())
+        tasks.create_task(ServiceProxy(sandbox.api, sandbox.kubelet.ready_pods).run())
+
+
 @asynccontextmanager
 async def open_sandbox(programs: Programs) -> AsyncIterator[Sandbox]:
     with Processes() as processes:
@@ -111,13 +123,13 @@ async def open_sandbox(programs: Programs) -> AsyncIterator[Sandbox]:
         await control_plane.start()
         async with Api(load_credentials(control_plane.kubeconfig)) as api:
             sandbox = Sandbox(programs, processes, control_plane, api)
-            kubelet = asyncio.create_task(sandbox.kubelet.run())
+            machines = asyncio.create_task(_run_machines(sandbox))
             try:
                 await sandbox.kubectl("create", "-f", "-", given=definitions())
                 await sandbox.kubectl("wait", "--for=condition=Established", "crd", "--all")
                 await sandbox.until_usable("default")
                 yield sandbox
             finally:
-                if not kubelet.cancel():
-                    kubelet.result()  # It has crashed.
-                await asyncio.wait([kubelet])
+                if not machines.cancel():
+                    machines.result()  # It has crashed.
+                await asyncio.wait([machines])

@@ -1,11 +1,12 @@
-"""The kubelet of every simulated node. It runs no containers, but reports as if it did."""
+"""The kubelet of every simulated node. It runs no images, but reports as if it did."""
 
 import asyncio
 import math
+import random
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from ipaddress import IPv4Address
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from ipaddress import IPv4Network
 from itertools import count
 from typing import NoReturn
 
@@ -13,16 +14,23 @@ from gpuyard.kube.amounts import pod_amounts, read_amounts
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.events import timestamp
 from gpuyard.kube.objects import NodeObject, PodObject
+from gpuyard.kube.translate import ready_since
 from gpuyard.kube.watch import follow
+from gpuyard.model.nodes import GPU_MODEL
 from gpuyard.model.resources import GPU, PODS
 from gpuyard.model.units import parse_duration
 from gpuyard.sandbox.machines import Manifest
+from gpuyard.sandbox.model_server import SERVE, model_server
 
 RUN_FOR = "sandbox.gpuyard.io/run-for"
 EXIT_CODE = "sandbox.gpuyard.io/exit-code"
 STOP_AFTER = "sandbox.gpuyard.io/stop-after"
+START_AFTER = "sandbox.gpuyard.io/start-after"
 
-_FIRST_POD_ADDRESS = IPv4Address("127.128.0.1")
+Program = Callable[[PodObject, str, str], AbstractAsyncContextManager[object]]
+"""What runs in a pod, given its address and GPU model. It is ready once it has been entered."""
+
+_POD_ADDRESSES = IPv4Network("127.128.0.0/9")
 _TERMINATED, _KILLED = 143, 137
 _TIME_TO_STOP = 0.5
 
@@ -32,6 +40,7 @@ class _Life:
         self.pod = pod
         self.deleted = asyncio.Event()
         self.holds: Counter[str] = Counter()
+        self.gpu_model = ""
         self.task: asyncio.Task[None] | None = None
 
 
@@ -41,7 +50,10 @@ class Kubelet:
         self._lives: dict[str, _Life] = {}
         self._used: dict[str, Counter[str]] = defaultdict(Counter)
         self._admitting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._addresses = (_FIRST_POD_ADDRESS + number % 2**22 for number in count())
+        # From anywhere in the range, so that two sandboxes' servers do not meet.
+        numbers = count(random.randrange(size := _POD_ADDRESSES.num_addresses - 2))
+        self._addresses = (str(_POD_ADDRESSES[1 + number % size]) for number in numbers)
+        self.images: dict[str, Program] = {}
         self._tasks = asyncio.TaskGroup()
         self.refusals: list[str] = []
         """One line for each pod that was bound to a node with no room for it."""
@@ -50,6 +62,10 @@ class Kubelet:
         async with self._tasks:
             bound = {"fieldSelector": "spec.nodeName!="}
             await follow(self._api, "/api/v1/pods", PodObject, self._changed, lambda _: None, bound)
+
+    def ready_pods(self) -> list[PodObject]:
+        pods = (life.pod for life in self._lives.values() if not life.deleted.is_set())
+        return [pod for pod in pods if ready_since(pod) is not None]
 
     def _changed(self, old: PodObject | None, new: PodObject | None) -> None:
         if new is None:
@@ -69,11 +85,17 @@ class Kubelet:
     async def _live(self, life: _Life) -> None:
         if not life.pod.has_ended and await self._admit(life):
             began = timestamp()
-            address = {"podIP": str(next(self._addresses)), "startTime": began}
-            await self._report(life, _status(life.pod, {"running": {"startedAt": began}}) | address)
-            code = await self._run_containers(life)
+            try:
+                code, message = await self._run_containers(life, began), ""
+            except (ValueError, OSError) as error:
+                code, message = 1, str(error)
             self._release(life)
-            end = {"exitCode": code, "startedAt": began, "finishedAt": timestamp()}
+            end = {
+                "exitCode": code,
+                "startedAt": began,
+                "finishedAt": timestamp(),
+                "message": message,
+            }
             end["reason"] = "Error" if code else "Completed"
             await self._report(life, _status(life.pod, {"terminated": end}))
         await life.deleted.wait()
@@ -87,6 +109,7 @@ class Kubelet:
 
         async def look_at_node() -> None:
             node = await self._api.get(f"/api/v1/nodes/{name}", NodeObject)
+            life.gpu_model = node.metadata.labels.get(GPU_MODEL, "")
             offered.update(read_amounts(node.status.allocatable, []))
 
         async with self._admitting[name]:
@@ -107,21 +130,42 @@ class Kubelet:
             await self._report(life, {"phase": "Failed", "reason": reason, "message": message})
         return False
 
-    async def _run_containers(self, life: _Life) -> int:
+    async def _run_containers(self, life: _Life, began: str) -> int:
         """Returns their exit code."""
+        pod, address, stated = life.pod, next(self._addresses), life.pod.metadata.annotations
+        program = self.images.get(pod.spec.containers[0].image)
+        program = program or (model_server if SERVE in stated else None)
+
+        async def report(is_ready: bool) -> None:
+            status = _status(pod, {"running": {"startedAt": began}}, is_ready)
+            await self._report(life, status | {"podIP": address, "startTime": began})
+
+        if (loading := _duration(stated.get(START_AFTER), 0)) or program:
+            await report(is_ready=False)
+            await _unless_deleted(life, loading)
+        async with AsyncExitStack() as running:
+            if not life.deleted.is_set():
+                if program:
+                    await running.enter_async_context(program(pod, address, life.gpu_model))
+                await report(is_ready=True)
+                await _unless_deleted(life, _run_time(pod))
+            if life.deleted.is_set():
+                return await self._stop_containers(life, running)
+        code = stated.get(EXIT_CODE, "0")
+        return int(code) if code.isdecimal() and len(code) < 4 else 1
+
+    async def _stop_containers(self, life: _Life, running: AsyncExitStack) -> int:
         stated = life.pod.metadata.annotations
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_run_time(life.pod)):
-                await life.deleted.wait()
-        if not life.deleted.is_set():
-            code = stated.get(EXIT_CODE, "0")
-            return int(code) if code.isdecimal() and len(code) < 4 else 1
         needed = _duration(stated.get(STOP_AFTER), _TIME_TO_STOP)
         if needed == math.inf:
             await asyncio.Future()  # A node that has hung.
         grace = life.pod.metadata.deletion_grace_period_seconds
-        await asyncio.sleep(min(needed, grace))
-        return _TERMINATED if needed <= grace else _KILLED
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                await asyncio.sleep(needed)
+                await running.aclose()
+                return _TERMINATED
+        return _KILLED
 
     def _release(self, life: _Life) -> None:
         self._used[life.pod.spec.node_name].subtract(life.holds)
@@ -132,13 +176,19 @@ class Kubelet:
         await _persistently(lambda: self._api.patch(f"{life.pod.path}/status", patch, "strategic"))
 
 
-def _run_time(pod: PodObject) -> float | None:
+async def _unless_deleted(life: _Life, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None if seconds == math.inf else seconds):
+            await life.deleted.wait()
+
+
+def _run_time(pod: PodObject) -> float:
     """What the annotation says, or else a command of the form `sleep 60`."""
     main = pod.spec.containers[0]
     words = " ".join([*main.command, *main.args]).split()
     slept = words[-1] if words[-2:-1] == ["sleep"] else None
     seconds = _duration(pod.metadata.annotations.get(RUN_FOR, slept), math.inf)
-    return None if seconds == math.inf or pod.spec.restart_policy == "Always" else seconds
+    return math.inf if pod.spec.restart_policy == "Always" else seconds
 
 
 def _duration(text: str | None, default: float) -> float:
@@ -150,17 +200,17 @@ def _duration(text: str | None, default: float) -> float:
         return default
 
 
-def _status(pod: PodObject, state: Manifest) -> Manifest:
+def _status(pod: PodObject, state: Manifest, is_ready: bool = False) -> Manifest:
     is_running = "running" in state
     phase = (
         "Running" if is_running else "Failed" if state["terminated"]["exitCode"] else "Succeeded"
     )
-    ready = {"status": str(is_running), "lastTransitionTime": timestamp()}
+    ready = {"status": str(is_ready), "lastTransitionTime": timestamp()}
     return {
         "phase": phase,
         "conditions": [{"type": kind, **ready} for kind in ("ContainersReady", "Ready")],
         "containerStatuses": [
-            {"name": each.name, "image": each.image, "ready": is_running, "state": state}
+            {"name": each.name, "image": each.image, "ready": is_ready, "state": state}
             for each in pod.spec.containers
         ],
     }

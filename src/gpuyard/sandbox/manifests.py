@@ -80,3 +80,13 @@ def deployment(template: Manifest, replicas: int) -> Manifest:
 
 def queue(name: str, **spec: Any) -> Manifest:
     return {"apiVersion": API_VERSION, "kind": "GpuQueue", "metadata": {"name": name}, "spec": spec}
+
+
+def scaler(name: str, **spec: Any) -> Manifest:
+    """For the Deployment of the same name."""
+    usual = {
+        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": name},
+        "metrics": {"port": 8000},
+    }
+    kind = {"apiVersion": API_VERSION, "kind": "InferenceScaler"}
+    return kind | {"metadata": {"name": name}, "spec": usual | spec}

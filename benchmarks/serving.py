@@ -1,0 +1,113 @@
+"""GPU-hours and attainment of one service, beside an HPA and beside the best HPA in hindsight."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuyard.model.readings import Measure
+from gpuyard.model.resources import CARD
+from gpuyard.model.services import Scaler, Slo
+from gpuyard.replay.services.figures import ServiceFigures, figures_of
+from gpuyard.replay.services.load_test import load_test
+from gpuyard.replay.services.readers import read_rates, read_requests
+from gpuyard.replay.services.traffic import Rates, Traffic
+from gpuyard.replay.trace import Scenario, ServiceTrace, machine, shape_of
+from gpuyard.replay.world import replay
+from gpuyard.simulation.profiles import shipped
+
+DAY = 86_400
+SMALL, LARGE = "llama-3.1-8b-h200", "llama-2-70b-4xh100"
+# The HPA's target, as a share of the most that a replica sustains.
+USUAL_SHARE, SHARES = 0.7, (0.1, 0.15, 0.175, 0.2, 0.225, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85, 1.0)
+
+
+class Case(NamedTuple):
+    name: str
+    service: ServiceTrace
+
+
+def service_of(traffic: Traffic, profile: str, ttft: float, itl: float) -> ServiceTrace:
+    slo, model = Slo({Measure.TTFT: ttft, Measure.ITL: itl}), shipped()[profile]
+    scaler = Scaler(namespace="default", name="chat", slo=slo, max_replicas=40)
+    return ServiceTrace(
+        scaler=scaler, traffic=traffic, profile=model, shape=shape_of(model.gpus * CARD)
+    )
+
+
+def servegen(data: Path, day: int, spread: float = 0.0) -> ServiceTrace:
+    times, rates = read_rates(data / "servegen" / "m-large-rates.csv")
+    chosen = ((day - 1) * DAY <= times) & (times <= day * DAY)
+    return service_of(Rates(times[chosen], rates[chosen], 1000, 200, spread, day), SMALL, 0.5, 0.05)
+
+
+def cases(data: Path, part: str, days: list[int]) -> Iterator[Case]:
+    if part == "servegen":
+        yield from (Case(f"Day {day}", servegen(data, day)) for day in days)
+    elif part == "starts":
+        for seconds in 15, 180, 600:
+            yield Case(f"Start {seconds} s", replace(servegen(data, days[0]), start_time=seconds))
+    elif part == "variants":
+        yield Case("Lengths vary", servegen(data, days[0], spread=1.0))
+        yield Case("Random balancer", replace(servegen(data, days[0]), is_balanced_at_random=True))
+    else:
+        azure = read_requests(data / "azure-llm-2023" / "AzureLLMInferenceTrace_conv.csv")
+        mooncake = read_requests(data / "mooncake" / "conversation_trace.jsonl")
+        yield Case("Azure, 8B", service_of(azure, SMALL, 0.5, 0.05))
+        yield Case("Azure, 70B", service_of(azure, LARGE, 1.0, 0.075))
+        yield Case("Mooncake, 8B", service_of(mooncake, SMALL, 10.0, 0.1))
+
+
+def run(service: ServiceTrace, policy: str) -> tuple[ServiceFigures, float]:
+    nodes = [machine(f"node-{number:03}", 8) for number in range(5 * service.profile.gpus)]
+    began = time.perf_counter()
+    history = replay(Scenario(nodes=nodes, jobs=[], services=[service]), policy)
+    return figures_of(history.services[0]), time.perf_counter() - began
+
+
+def compare(case: Case) -> str:
+    ours, seconds = run(case.service, "gpuyard")
+    most = load_test(case.service, None).in_flight
+    hpas = {it: run(replace(case.service, hpa_target=it * most), "hpa")[0] for it in SHARES}
+
+    def cheapest(attainment: float) -> str:
+        good = [share for share, each in hpas.items() if each.attainment >= attainment]
+        if (best := min(good, key=lambda it: hpas[it].gpu_hours, default=None)) is None:
+            return "none"
+        return f"{hpas[best].gpu_hours:,.1f} at {best:.0%}"
+
+    usual = hpas[USUAL_SHARE]
+    cells = [
+        case.name,
+        *(f"{each.attainment:.2%} | {each.gpu_hours:,.1f}" for each in (ours, usual)),
+        f"{1 - ours.gpu_hours / usual.gpu_hours:.0%}",
+        cheapest(0.99),
+        cheapest(ours.attainment),
+        f"{seconds:.0f} s",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="with servegen/, azure-llm-2023/ and mooncake/")
+    parts = ["servegen", "starts", "variants", "requests"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--days", type=int, nargs="+", default=[2, 4, 7, 9, 12])
+    parser.add_argument("--processes", type=int, default=2)
+    arguments = parser.parse_args()
+    chosen = [it for part in arguments.parts for it in cases(arguments.data, part, arguments.days)]
+    columns = "Case", "Met", "GPU-hours", "`hpa` met", "`hpa` GPU-hours", "Saved"
+    columns += "Best HPA that meets 99%", "Best HPA that meets as many", "Replay time"
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    with ProcessPoolExecutor(arguments.processes) as pool:
+        for row in pool.map(compare, chosen):
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""The conditions in the status of our resources. True is well."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gpuyard.kube.events import timestamp
+
+Failure = tuple[str, str, str]
+"""The type of a condition that is false, its reason and its message."""
+
+
+def conditions(
+    kinds: Iterable[str], failures: Sequence[Failure], shown: Mapping[str, Any]
+) -> list[dict[str, str]]:
+    """`shown` is the status as it stands."""
+    before = {each["type"]: each for each in shown.get("conditions", [])}
+    found = []
+    for kind in kinds:
+        own = [(reason, message) for of, reason, message in failures if of == kind]
+        status, old = str(not own), before.get(kind, {})
+        since = old.get("lastTransitionTime") if old.get("status") == status else None
+        found.append(
+            {
+                "type": kind,
+                "status": status,
+                "reason": own[0][0] if own else kind,
+                "message": " ".join(message for _, message in own),
+                "lastTransitionTime": since or timestamp(),
+            }
+        )
+    return found

@@ -1,0 +1,167 @@
+"""The workloads that a scaler can set, and the pods that they own."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from msgspec import field
+from msgspec.structs import replace
+
+from gpuyard.engine.queues import QueueTree
+from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.constraints import selector_of
+from gpuyard.kube.inference_scaler import API_VERSIONS, TargetReference
+from gpuyard.kube.keys import Source
+from gpuyard.kube.objects import Fields, LabelSelector, Metadata, Object, PodObject, PodSpec
+from gpuyard.kube.translate import ready_since, to_pod
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.selectors import Selector
+
+_LWS = "leaderworkerset.sigs.k8s.io/"
+_LARGEST_GROUP = 1024
+_QUANTITIES = "requests", "limits", "overhead"
+_REVISION_LABELS = {
+    "Deployment": "pod-template-hash",
+    "StatefulSet": "controller-revision-hash",
+    "LeaderWorkerSet": f"{_LWS}template-revision-hash",
+}
+
+
+class _Template(Fields):
+    spec: PodSpec
+    metadata: Metadata = field(default_factory=Metadata)
+
+
+class _GroupTemplate(Fields):
+    worker_template: _Template
+    leader_template: _Template | None = None
+    size: int = 1
+
+
+class _Spec(Fields):
+    replicas: int = 1
+    selector: LabelSelector | None = None
+    template: _Template | None = None
+    leader_worker_template: _GroupTemplate | None = None
+
+
+class _Status(Fields):
+    replicas: int = 0
+    updated_replicas: int = 0
+
+
+class _PriorityClass(Fields):
+    value: int
+
+
+class TargetObject(Object):
+    kind: str
+    spec: _Spec
+    status: _Status = field(default_factory=_Status)
+
+    @property
+    def selector(self) -> Selector:
+        stated = self.spec.selector
+        return selector_of(stated) if stated else Selector.of({f"{_LWS}name": self.metadata.name})
+
+    @property
+    def identity(self) -> object:
+        """All that bears on which pods are its own, and on how they form replicas."""
+        return self.metadata.uid, len(self.templates)
+
+    @property
+    def is_rolling(self) -> bool:
+        return self.status.updated_replicas < self.status.replicas
+
+    @property
+    def templates(self) -> list[_Template]:
+        if group := self.spec.leader_worker_template:
+            workers = [group.worker_template] * (min(group.size, _LARGEST_GROUP) - 1)
+            return [group.leader_template or group.worker_template, *workers]
+        return [self.spec.template] if self.spec.template else []
+
+    def owns(self, pod: Metadata) -> bool:
+        """Selectors often overlap, as a canary's does with its main Deployment's."""
+        if pod.namespace != self.metadata.namespace or not self.selector.matches(pod.labels):
+            return False
+        if not (owner := pod.controller) or self.kind == "LeaderWorkerSet":
+            return True
+        stem = owner.name.removesuffix(f"-{pod.labels.get(_REVISION_LABELS[self.kind])}")
+        return owner.uid == self.metadata.uid or stem == self.metadata.name[:242]
+
+    def as_replica(self, pod: Pod, given: PodObject) -> Pod:
+        labels = pod.labels
+        is_grouped = len(self.templates) > 1
+        return replace(
+            pod,
+            revision=labels.get(_REVISION_LABELS[self.kind], ""),
+            group=labels.get(f"{_LWS}group-index") if is_grouped else None,
+            is_worker=is_grouped and labels.get(f"{_LWS}worker-index", "0") != "0",
+            ready_since=ready_since(given),
+        )
+
+
+async def read_target(api: Api, reference: TargetReference, namespace: str) -> TargetObject:
+    data = await api.get(path_of(reference, namespace), dict[str, Any])
+    try:
+        return msgspec.convert(_with_quantities_as_text(data), TargetObject)
+    except msgspec.ValidationError as error:
+        raise RequestFailed(str(error)) from None
+
+
+def _with_quantities_as_text(data: object, is_quantities: bool = False) -> object:
+    """A custom resource keeps `nvidia.com/gpu: 8` as the number that was typed."""
+    if isinstance(data, list):
+        return list(map(_with_quantities_as_text, data))
+    if not isinstance(data, dict):
+        return data
+    return {
+        key: str(it) if is_quantities else _with_quantities_as_text(it, key in _QUANTITIES)
+        for key, it in data.items()
+    }
+
+
+def path_of(reference: TargetReference, namespace: str) -> str:
+    kind, name = reference.kind, quote(reference.name, safe="")
+    return f"/apis/{API_VERSIONS[kind]}/namespaces/{namespace}/{kind.lower()}s/{name}"
+
+
+async def next_replica(
+    api: Api, target: TargetObject, pods: Iterable[Pod], tree: QueueTree
+) -> tuple[Pod, ...]:
+    """Its newest pod shows best what admission will make of the next. A group's pods differ."""
+    templates, newest = target.templates, max(pods, key=lambda pod: pod.created, default=None)
+    if newest is None or len(templates) > 1:
+        distinct = [await _admitted(api, target, each, tree) for each in templates[:2]]
+        return *distinct, *distinct[1:] * (len(templates) - 2)
+    shared = {
+        f"{newest.namespace}/{volume.persistent_volume_claim.claim_name}"
+        for volume in templates[0].spec.volumes
+        if volume.persistent_volume_claim
+    }
+    unborn = replace(newest, phase=Phase.ACTIVE, seat=None, started=None, ready_since=None)
+    claims = tuple(claim for claim in newest.claims if claim in shared)
+    obstacle = None if newest.seat else newest.obstacle
+    return (replace(unborn, nominated=None, claims=claims, obstacle=obstacle),)
+
+
+async def _admitted(api: Api, target: TargetObject, template: _Template, tree: QueueTree) -> Pod:
+    """With the defaults that the API server gives a pod and not a template."""
+    spec = template.spec
+    for container in *spec.containers, *spec.init_containers:
+        container.resources.requests = container.resources.limits | container.resources.requests
+    if spec.priority_class_name:
+        with suppress(ApiError):
+            name = quote(spec.priority_class_name, safe="")
+            path = f"/apis/scheduling.k8s.io/v1/priorityclasses/{name}"
+            spec.priority = (await api.get(path, _PriorityClass)).value
+    spec.volumes = [each for each in spec.volumes if each.ephemeral is None]
+    labels = template.metadata.labels
+    if target.kind == "LeaderWorkerSet":
+        labels = labels | {f"{_LWS}name": target.metadata.name}
+    about = target.metadata
+    metadata = replace(template.metadata, name=about.name, namespace=about.namespace, labels=labels)
+    pod = to_pod(PodObject(metadata=metadata, spec=spec), [Source(target.kind, about)], tree)
+    return replace(pod, seat=None, started=None)

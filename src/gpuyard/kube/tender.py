@@ -1,0 +1,227 @@
+"""Tending one InferenceScaler: reading its target and its metrics, scaling, and its status."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from gpuyard.engine.serving import memory
+from gpuyard.engine.serving.replicas import State
+from gpuyard.engine.serving.report import report
+from gpuyard.engine.serving.service import Service
+from gpuyard.kube import scaler_status
+from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.endpoints import SignalSettings, endpoint_of, exporters_among, wishes_of
+from gpuyard.kube.events import Events, moment_in_words, timestamp
+from gpuyard.kube.gpu_queue import Fault
+from gpuyard.kube.inference_scaler import ScalerObject, to_scaler
+from gpuyard.kube.rivals import rival_of
+from gpuyard.kube.targets import TargetObject, next_replica, path_of, read_target
+from gpuyard.kube.view import View
+from gpuyard.model.actions import Scale
+from gpuyard.model.readings import Trouble
+from gpuyard.model.services import Target
+from gpuyard.model.waits import Wait
+from gpuyard.signals.collector import Collector
+
+log = logging.getLogger(__name__)
+
+_DELETION_COST, _CHEAPEST = "controller.kubernetes.io/pod-deletion-cost", "-2000000000"
+_ROUNDS_A_REFRESH = 3
+_KIND = "InferenceScaler"
+
+
+@dataclass(frozen=True)
+class Means:
+    api: Api
+    view: View
+    events: Events
+    collector: Collector
+    settings: SignalSettings
+    plan: Callable[[Service], Mapping[str, Wait]]
+    """Decides now, and gives the reasons for which the service's pods wait."""
+
+
+class Tender:
+    def __init__(self, means: Means, given: ScalerObject) -> None:
+        self._means, self._api, self._view = means, means.api, means.view
+        self.given = given
+        self.has_looked, self.due = asyncio.Event(), asyncio.Event()
+        self._service = self._view.set_service(to_scaler(*self._names, given.spec, []), None, None)
+        memory.recall(self._service, scaler_status.learned_in(given.status))
+        self._status, self._written_at = given.status, 0.0
+        self._last_scale = given.status.get("lastScale")
+        self._fault: Trouble | None = None
+        self._refusal: Trouble | None = None
+        self._writing = asyncio.Lock()
+        self._asked = self._answered = self._tried_by_last_look = 0
+
+    async def tend_forever(self) -> NoReturn:
+        interval = self._means.settings.scrape_interval
+        while True:
+            began = time.monotonic()
+            self.due.clear()
+            is_current = await self._look()
+            self.has_looked.set()
+            await self._read(is_current)
+            await self._write_status()
+            # Rounds that come too close together would show only noise.
+            await asyncio.sleep(began + interval / 2 - time.monotonic())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(began + interval - time.monotonic()):
+                    await self.due.wait()
+
+    def expect_change(self) -> None:
+        """Until it has been made, the target as it is read is older than the engine's picture."""
+        self._asked += 1
+
+    async def scale(self, change: Scale) -> None:
+        reference = self.given.spec.scale_target_ref
+        what = f"{reference.kind} {reference.name} from {change.before} to {change.replicas}"
+        try:
+            async with self._writing:
+                await self._mark_leavers(change)
+                path = f"{path_of(reference, self.given.metadata.namespace)}/scale"
+                await self._api.patch(path, {"spec": {"replicas": change.replicas}})
+        except RequestFailed as error:
+            self._refusal = Trouble("ScaleFailed", f"Cannot scale {what}: {error}")
+            return
+        finally:
+            self._answered += 1
+        self._refusal, message = None, f"Scaled {what}. {change.why}"
+        counts = {"from": change.before, "to": change.replicas}
+        self._last_scale = {"time": timestamp(), **counts, "message": change.why}
+        reason = "ScaledUp" if change.replicas > change.before else "ScaledDown"
+        self._means.events.note(_KIND, self.given.metadata, reason, message)
+        log.info("%s: %s", change.service, message)
+
+    @property
+    def _names(self) -> tuple[str, str]:
+        return self.given.metadata.namespace, self.given.metadata.name
+
+    async def _look(self) -> bool:
+        """Returns False if the API server did not answer, and all stands as it was."""
+        faults: list[Fault] = []
+        given, answered = self.given, self._answered
+        scaler, found, target = to_scaler(*self._names, given.spec, faults), None, None
+        reference = given.spec.scale_target_ref
+        named, self._fault = f"{reference.kind} {reference.name}", _fault_among(faults)
+        try:
+            if not self._fault:
+                found = await read_target(self._api, reference, scaler.namespace)
+                target = await self._target_of(found)
+        except ApiError as error:
+            if error.may_pass:
+                return False
+            found, self._fault = None, Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
+            if error.status == HTTPStatus.NOT_FOUND:
+                self._fault = Trouble("TargetNotFound", f"There is no {named} in its namespace.")
+        except RequestFailed as error:
+            self._fault = Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
+            return False
+        if self._tried_by_last_look == self._asked:  # It is no longer being asked for.
+            self._refusal = None
+        self._tried_by_last_look = self._asked
+        if target and self._service.target and self._asked != answered:
+            target = replace(target, replicas=self._service.target.replicas)
+        self._view.set_service(scaler, target, found)
+        return True
+
+    async def _target_of(self, found: TargetObject) -> Target:
+        if not found.templates:
+            raise RequestFailed("it has no pod template")
+        rival = await rival_of(self._api, self.given, self._view.scalers.values())
+        pods = [pod for pod in self._service.pods.values() if found.selector.matches(pod.labels)]
+        return Target(
+            selector=found.selector,
+            replicas=found.spec.replicas,
+            template=await next_replica(
+                self._api, found, pods, self._view.cluster.room.accounts.tree
+            ),
+            lets_us_choose=found.kind == "Deployment",
+            is_rolling=found.is_rolling,
+            rival=rival,
+        )
+
+    async def _read(self, is_current: bool) -> None:
+        view, service = self._view, self._service
+        if service.target is None:
+            return
+        view.catch_up()
+        wishes, port = wishes_of(self.given, service.scaler), self.given.spec.metrics.port
+        dcgm_namespace = (
+            self._means.settings.dcgm_namespace if self.given.spec.metrics.dcgm else None
+        )
+        exporters = exporters_among(view.pods.values(), dcgm_namespace)
+        ready = [each.lead for each in service.in_state(State.READY)]
+        endpoints = [endpoint_of(pod, view.pods[pod.uid], port, exporters) for pod in ready]
+        seen = await self._means.collector.collect(wishes, endpoints)
+        if not is_current:
+            outage = Trouble(
+                "TargetUnreadable", "The API server did not say how the target stands."
+            )
+            seen = replace(seen, troubles=(outage, *seen.troubles))
+        service.observe(seen, {pod.uid for pod in ready})
+
+    async def _mark_leavers(self, change: Scale) -> None:
+        """A mark that is left from a change that failed would choose for the next."""
+        leaving, pods = {pod.uid for pod in change.leaving}, self._view.pods
+
+        async def mark(uid: str) -> None:
+            cost = _CHEAPEST if uid in leaving else None
+            is_marked = pods[uid].metadata.annotations.get(_DELETION_COST) == _CHEAPEST
+            if is_marked != bool(cost):
+                patch = {"metadata": {"uid": uid, "annotations": {_DELETION_COST: cost}}}
+                with suppress(RequestFailed):  # Its owner will then choose by itself.
+                    await self._api.patch(pods[uid].path, patch)
+
+        await asyncio.gather(*(mark(uid) for uid in self._service.pods if leaving and uid in pods))
+
+    async def _write_status(self) -> None:
+        means, service, now = self._means, self._service, time.time()
+        if not self._view.cluster.has_planned:
+            return
+        waits = means.plan(service)
+        found = report(self._view.cluster, service, waits, now, moment_in_words)
+        await asyncio.sleep(
+            0
+        )  # A change that has just been decided goes first, and is then told of.
+        async with self._writing:
+            shown = self._status | {"lastScale": self._last_scale}
+        fault = self._fault or self._refusal
+        status = scaler_status.status_of(found, memory.remember(service), fault, shown)
+        status["observedGeneration"] = self.given.metadata.generation
+        is_news = scaler_status.gist_of(status) != scaler_status.gist_of(self._status)
+        is_old = now - self._written_at >= _ROUNDS_A_REFRESH * means.settings.scrape_interval
+        if status == self._status or not (is_news or is_old):
+            return
+        try:
+            replacement = [{"op": "add", "path": "/status", "value": status}]
+            await self._api.patch(f"{self.given.path}/status", replacement, "json")
+        except RequestFailed as error:
+            log.debug("Cannot write the status of scaler %s: %s", service.key, error)
+            return
+        self._tell_of_changes(self._status, status)
+        self._status, self._written_at = status, now
+
+    def _tell_of_changes(self, before: scaler_status.Status, status: scaler_status.Status) -> None:
+        events, about = self._means.events, self.given.metadata
+        known = scaler_status.failures_in(before)
+        for (kind, reason), message in scaler_status.failures_in(status).items():
+            if (kind, reason) not in known:
+                events.warn(_KIND, about, reason, message)
+        desired = status["desiredReplicas"]
+        is_new = desired != before.get("desiredReplicas", status["currentReplicas"])
+        if self._service.scaler.only_recommends and is_new:
+            events.note(_KIND, about, "Recommended", f"It would run {desired}. {status['message']}")
+
+
+def _fault_among(faults: list[Fault]) -> Trouble | None:
+    listed = "; ".join(f"{'.'.join(steps)}: {problem}" for steps, problem in faults)
+    return Trouble("BadField", f"{listed}.") if faults else None

@@ -1,0 +1,68 @@
+"""Whatever sets a replayed service's replicas: gpuyard's engine, or the HPA."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.model.actions import Scale
+from gpuyard.model.pods import Pod
+from gpuyard.model.readings import Round
+from gpuyard.model.services import Target
+from gpuyard.replay.services import hpa
+from gpuyard.replay.services.load_test import Sustained
+from gpuyard.replay.trace import ServiceTrace
+
+
+class Autoscaler(Protocol):
+    def __init__(
+        self, cluster: Cluster, service: ServiceTrace, target: Target, sustained: Sustained
+    ) -> None: ...
+
+    def enlist(self, pod: Pod) -> Pod: ...
+
+    def observe(self, seen: Round, pods: Collection[Pod], in_flight: list[int]) -> Scale | None:
+        """Returns a change, unless that comes as a part of the plan."""
+
+    def close(self) -> None: ...
+
+
+class ByGpuyard:
+    def __init__(
+        self, cluster: Cluster, service: ServiceTrace, target: Target, sustained: Sustained
+    ) -> None:
+        self._cluster, self._service = cluster, cluster.set_service(service.scaler, target)
+
+    def enlist(self, pod: Pod) -> Pod:
+        return self._service.enlist(pod)
+
+    def observe(self, seen: Round, pods: Collection[Pod], in_flight: list[int]) -> None:
+        self._service.observe(seen)
+
+    def close(self) -> None:
+        self._cluster.remove_service(self._service.key)
+
+
+class ByHpa:
+    def __init__(
+        self, cluster: Cluster, service: ServiceTrace, target: Target, sustained: Sustained
+    ) -> None:
+        self._scaler, self._synced_at = service.scaler, -float("inf")
+        threshold = service.hpa_target or hpa.OF_THE_MOST_SUSTAINED * sustained.in_flight
+        limits = self._scaler.min_replicas, self._scaler.max_replicas
+        self._hpa = hpa.Hpa(max(threshold, 0.001), *limits)
+
+    def enlist(self, pod: Pod) -> Pod:
+        return replace(pod, service=self._scaler.key, terms=replace(pod.terms, serving=True))
+
+    def observe(self, seen: Round, pods: Collection[Pod], in_flight: list[int]) -> Scale | None:
+        if seen.at - self._synced_at < hpa.SYNC_EVERY - 1e-6:
+            return None
+        self._synced_at, pending = seen.at, sum(pod.seat is None for pod in pods)
+        missing = len(pods) - pending - len(in_flight)
+        replicas = self._hpa.replicas(seen.at, len(pods), in_flight, missing, pending)
+        return Scale(self._scaler.key, len(pods), replicas, (), "")
+
+    def close(self) -> None:
+        pass

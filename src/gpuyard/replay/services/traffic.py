@@ -1,0 +1,116 @@
+"""The requests that reach a service: listed one by one, or drawn from rates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuyard.engine.arrays import Floats, Ints
+
+MOST_TOKENS = 10_000_000
+# Arrivals are drawn a stretch at a time, so that every policy sees the very same ones.
+_STRETCH = 5.0
+
+Arrivals = tuple[Floats, Ints, Ints]
+"""Times in order, with the tokens of each prompt and answer."""
+
+
+class Traffic(Protocol):
+    @property
+    def begin(self) -> float: ...
+    @property
+    def end(self) -> float: ...
+
+    def rate(self, since: float, until: float) -> float: ...
+    def sizes(self, count: int, dice: np.random.Generator) -> tuple[Ints, Ints]: ...
+
+    def stream(self) -> Callable[[float], Arrivals]:
+        """A function that gives all that have arrived by a time, and that it has not given yet."""
+
+
+@dataclass(frozen=True, eq=False)
+class Requests:
+    times: Floats
+    prompts: Ints
+    outputs: Ints
+
+    @property
+    def begin(self) -> float:
+        return float(self.times[0])
+
+    @property
+    def end(self) -> float:
+        return float(self.times[-1])
+
+    def rate(self, since: float, until: float) -> float:
+        return np.count_nonzero((since <= self.times) & (self.times <= until)) / max(
+            until - since, 1
+        )
+
+    def sizes(self, count: int, dice: np.random.Generator) -> tuple[Ints, Ints]:
+        drawn = dice.integers(len(self.times), size=count)
+        return self.prompts[drawn], self.outputs[drawn]
+
+    def stream(self) -> Callable[[float], Arrivals]:
+        given = 0
+
+        def until(moment: float) -> Arrivals:
+            nonlocal given
+            fresh = slice(given, given := int(self.times.searchsorted(moment, "right")))
+            return self.times[fresh], self.prompts[fresh], self.outputs[fresh]
+
+        return until
+
+
+@dataclass(frozen=True, eq=False)
+class Rates:
+    """Poisson arrivals, at a rate that runs straight from each point to the next."""
+
+    times: Floats
+    rates: Floats
+    prompt: int
+    output: int
+    spread: float = 0.0
+    """The standard deviation of the lengths, which are log-normal, over their mean."""
+    seed: int = 0
+
+    @property
+    def begin(self) -> float:
+        return float(self.times[0])
+
+    @property
+    def end(self) -> float:
+        return float(self.times[-1])
+
+    def rate(self, since: float, until: float) -> float:
+        return float(np.interp(np.linspace(since, until, 1000), self.times, self.rates).mean())
+
+    def sizes(self, count: int, dice: np.random.Generator) -> tuple[Ints, Ints]:
+        lengths: NDArray[np.float64] = np.full((2, count), [[self.prompt], [self.output]], float)
+        if self.spread:
+            sigma = np.sqrt(np.log1p(self.spread**2))
+            lengths *= np.exp(sigma * dice.standard_normal((2, count)) - sigma**2 / 2)
+        prompts, outputs = lengths.round().clip(1, MOST_TOKENS).astype(np.int64)
+        return prompts, outputs
+
+    def stream(self) -> Callable[[float], Arrivals]:
+        dice, drawn_to = np.random.default_rng(self.seed), self.begin
+        left: Arrivals = np.zeros(0), *self.sizes(0, dice)
+
+        def until(moment: float) -> Arrivals:
+            nonlocal drawn_to, left
+            parts = [left]
+            while drawn_to < min(moment, self.end):
+                length = min(_STRETCH, self.end - drawn_to)
+                rate = np.interp(drawn_to + length / 2, self.times, self.rates)
+                times = drawn_to + length * np.sort(dice.random(dice.poisson(rate * length)))
+                parts.append((times, *self.sizes(len(times), dice)))
+                drawn_to += length
+            times, prompts, outputs = map(np.concatenate, zip(*parts, strict=True))
+            cut = times.searchsorted(moment, "right")
+            left = times[cut:], prompts[cut:], outputs[cut:]
+            return times[:cut], prompts[:cut], outputs[:cut]
+
+        return until

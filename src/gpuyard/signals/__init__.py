@@ -1,0 +1,1 @@
+"""Metrics of model servers and GPUs, as the model's readings. Start at `collector.py`."""

@@ -1,0 +1,154 @@
+"""One round of reading all that a scaler has asked for."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from typing import Literal, NamedTuple
+
+from yarl import URL
+
+from gpuyard.model.readings import GpuUse, Reading, Round, Totals, Trouble
+from gpuyard.signals import dcgm
+from gpuyard.signals.dialects import NAMES
+from gpuyard.signals.fetching import Fetcher
+from gpuyard.signals.prometheus import SCRAPED_AT, Prometheus
+from gpuyard.signals.series import Sample, SignalFault, by_name, parse_page
+from gpuyard.signals.servers import read_server
+
+WAKE = "wakeQuery"
+
+
+class Endpoint(NamedTuple):
+    """A ready replica."""
+
+    uid: str
+    name: str
+    address: str
+    port: int | None
+    ready_since: float
+    exporter: str | None = None
+    """The address of the DCGM exporter on its node, where the operator lets us read that."""
+
+
+class Wishes(NamedTuple):
+    namespace: str
+    source: Literal["Pods", "Prometheus", "None"]
+    path: str
+    queries: Mapping[str, str]
+    """By their field's name."""
+    tensor_activity: bool = False
+    gpu_memory: bool = False
+
+
+@dataclass
+class _Findings:
+    server: str | None = None
+    readings: dict[str, Reading] = field(default_factory=dict)
+    gpus: dict[str, GpuUse] = field(default_factory=dict)
+    answers: dict[str, float] = field(default_factory=dict)
+    troubles: list[Trouble] = field(default_factory=list)
+
+    @contextmanager
+    def about(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except SignalFault as fault:
+            self.troubles.append(fault.about(subject))
+
+
+class Collector:
+    def __init__(self, fetcher: Fetcher, prometheus: Prometheus | None) -> None:
+        self._fetcher, self._configured = fetcher, prometheus
+
+    async def collect(self, wishes: Wishes, replicas: Sequence[Endpoint]) -> Round:
+        """Whatever cannot be read is left out, and named among the round's troubles."""
+        found = _Findings()
+        work: list[Awaitable[None]] = [self._ask(found, *each) for each in wishes.queries.items()]
+        if wishes.source == "Pods":
+            work += [self._scrape(found, each, wishes.path) for each in replicas]
+        elif wishes.source == "Prometheus" and replicas:
+            work.append(self._look_up(found, wishes.namespace, replicas))
+        if replicas and (wishes.tensor_activity or wishes.gpu_memory):
+            work.append(self._read_gpus(found, wishes, replicas))
+        await asyncio.gather(*work)
+        return Round(
+            at=time.time(),
+            server=found.server,
+            readings=None if wishes.source == "None" else found.readings,
+            gpus=found.gpus,
+            totals=Totals(*map(found.answers.get, ("requestRate", "waiting", "latency"))),
+            wake=found.answers.get(WAKE),
+            troubles=tuple(sorted(found.troubles, key=lambda each: each.message)),
+        )
+
+    @property
+    def _prometheus(self) -> Prometheus:
+        if self._configured is None:
+            raise SignalFault("NoPrometheus", "needs `gpuyard run` to be given --prometheus")
+        return self._configured
+
+    async def _ask(self, found: _Findings, name: str, query: str) -> None:
+        with found.about(f"The {name}" if name == WAKE else f"The {name} query"):
+            values = await self._prometheus.values(query)
+            found.answers[name] = max(values) if name == "latency" else sum(values)
+
+    async def _scrape(self, found: _Findings, replica: Endpoint, path: str) -> None:
+        port = "" if replica.port is None else f":{replica.port}{path}"
+        with found.about(f"Pod {replica.name}{port}"):
+            page = await self._fetcher.page(_url(replica.address, replica.port, path))
+            at, series = time.time(), by_name(parse_page(page, NAMES))
+            found.server, found.readings[replica.uid] = read_server(series, at)
+
+    async def _look_up(
+        self, found: _Findings, namespace: str, replicas: Sequence[Endpoint]
+    ) -> None:
+        with found.about("The query for its pods' metrics"):
+            samples = await self._prometheus.servers(namespace, (each.name for each in replicas))
+            for replica in replicas:
+                with found.about(f"Prometheus, for pod {replica.name},"):
+                    series = by_name(samples.get(replica.name, ()))
+                    at = series[SCRAPED_AT][0].value if SCRAPED_AT in series else None
+                    # What is older was scraped from an earlier pod of the same name.
+                    if not series or (at is not None and at < replica.ready_since):
+                        raise SignalFault("EmptyResult", "has no samples of a model server")
+                    found.server, found.readings[replica.uid] = read_server(series, at or 0.0)
+
+    async def _read_gpus(
+        self, found: _Findings, wishes: Wishes, replicas: Sequence[Endpoint]
+    ) -> None:
+        samples: list[Sample] = []
+
+        async def scrape(exporter: str) -> None:
+            with found.about("A DCGM exporter"):
+                page = await self._fetcher.page(_url(exporter, dcgm.PORT, "/metrics"))
+                samples.extend(parse_page(page, dcgm.NAMES))
+
+        if exporters := {each.exporter for each in replicas if each.exporter}:
+            await asyncio.gather(*map(scrape, exporters))
+        else:
+            with found.about("Without a DCGM exporter to read, the query for its metrics"):
+                samples = await self._prometheus.gpus(
+                    wishes.namespace, (it.name for it in replicas)
+                )
+        for replica in replicas if not found.troubles or samples else ():
+            with found.about(f"DCGM, for pod {replica.name},"):
+                use = found.gpus[replica.uid] = dcgm.use_of(samples, wishes.namespace, replica.name)
+                if wishes.tensor_activity and use.tensor_activity is None:
+                    raise SignalFault("EmptyResult", f"has no {dcgm.TENSOR_ACTIVITY}")
+                if wishes.gpu_memory and use.memory is None:
+                    raise SignalFault("EmptyResult", f"has no {dcgm.MEMORY_USED}")
+
+
+def _url(address: str, port: int | None, path: str) -> URL:
+    if port is None:
+        raise SignalFault("NoSuchPort", "declares no such port as metrics.port names")
+    try:
+        host = ip_address(address)
+    except ValueError:
+        raise SignalFault("ScrapeFailed", "has no address") from None
+    if host.is_link_local or host.is_unspecified or host.is_multicast:
+        raise SignalFault("ScrapeFailed", "has an address that no pod can have")
+    return URL.build(scheme="http", host=str(host), port=port, path=path)

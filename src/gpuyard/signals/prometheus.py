@@ -1,0 +1,103 @@
+"""Queries to the one Prometheus that the operator names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from yarl import URL
+
+from gpuyard.signals import dcgm
+from gpuyard.signals.dialects import DIALECTS, NAMES
+from gpuyard.signals.fetching import Fetcher
+from gpuyard.signals.series import Sample, SignalFault
+
+SCRAPED_AT = "scraped_at"
+
+
+class _Data(Struct, rename="camel"):
+    result_type: str
+    result: Any
+
+
+class _Answer(Struct):
+    status: str
+    data: _Data | None = None
+    error: str = ""
+
+
+class _Instant(Struct):
+    metric: dict[str, str]
+    value: tuple[float, str]
+
+
+class Prometheus:
+    def __init__(self, fetcher: Fetcher, url: URL, token_file: Path | None) -> None:
+        self._fetcher, self._token_file = fetcher, token_file
+        self._url = url / "api" / "v1" / "query"
+
+    async def values(self, query: str) -> list[float]:
+        if not (samples := await self._query(query)):
+            raise SignalFault("EmptyResult", "matches no series")
+        return [each.sound for each in samples]
+
+    async def servers(self, namespace: str, pods: Iterable[str]) -> dict[str, list[Sample]]:
+        """Each pod's latest samples, among them one that says when they were scraped."""
+        of_pods = f'namespace="{namespace}",pod=~"{_any_of(pods)}"'
+        queues = _any_of(each.prefix + each.waiting[0] for each in DIALECTS)
+        when = f'max by (pod, job, instance) (timestamp({{__name__=~"{queues}",{of_pods}}}))'
+        marked = f'label_replace({when}, "__name__", "{SCRAPED_AT}", "", "")'
+        by_scraper: dict[tuple[str, ...], list[Sample]] = defaultdict(list)
+        for it in await self._query(f'{{__name__=~"{_any_of(NAMES)}",{of_pods}}} or {marked}'):
+            by_scraper[tuple(it.labels.get(key, "") for key in ("pod", "job", "instance"))].append(
+                it
+            )
+        # Where two jobs scrape one pod, their sum would double its load.
+        return {pod: samples for (pod, *_), samples in sorted(by_scraper.items())}
+
+    async def gpus(self, namespace: str, pods: Iterable[str]) -> list[Sample]:
+        names, among = f'__name__=~"{_any_of(dcgm.NAMES)}"', _any_of(pods)
+        holders = (f'{it}namespace="{namespace}",{it}pod=~"{among}"' for it in ("", "exported_"))
+        either = " or ".join(f"{{{names},{holder}}}" for holder in holders)
+        return await self._query(either)
+
+    async def _query(self, query: str) -> list[Sample]:
+        try:
+            status, body = await self._fetcher.call(
+                "POST", self._url, self._headers, {"query": query}
+            )
+        except SignalFault as fault:
+            raise SignalFault("PrometheusError", f"failed: Prometheus {fault}") from None
+        try:
+            answer = msgspec.json.decode(body, type=_Answer)
+            if answer.status == "success" and answer.data:
+                return _samples(answer.data)
+            problem = answer.error[:300]
+        except ValueError:
+            problem = f"Prometheus answers {status}, and not as its API does"
+        raise SignalFault("PrometheusError", f"failed: {problem}")
+
+    @property
+    def _headers(self) -> dict[str, str]:
+        """The token is read each time, since Kubernetes rotates it."""
+        try:
+            token = self._token_file.read_text().strip() if self._token_file else ""
+        except (OSError, UnicodeError):
+            raise SignalFault("PrometheusError", "has a token file that cannot be read") from None
+        return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _samples(data: _Data) -> list[Sample]:
+    if data.result_type not in ("vector", "scalar"):
+        raise SignalFault("PrometheusError", f"gives a {data.result_type[:20]}, and not a number")
+    listed = [{"metric": {}, "value": data.result}] if data.result_type == "scalar" else data.result
+    instants = msgspec.convert(listed, list[_Instant])
+    return [Sample(it.metric.get("__name__", ""), it.metric, float(it.value[1])) for it in instants]
+
+
+def _any_of(names: Iterable[str]) -> str:
+    """A dot is the one character in a Kubernetes name that a pattern gives a meaning."""
+    return "|".join(re.sub(r"\.", "[.]", name) for name in sorted(names))

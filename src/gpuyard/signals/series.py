@@ -1,0 +1,63 @@
+"""Samples, from a page of metrics or from Prometheus."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpuyard.model.readings import Trouble
+
+_LARGEST = 1e18
+_MOST_SAMPLES = 20_000
+
+
+class SignalFault(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+    def about(self, subject: str) -> Trouble:
+        return Trouble(self.reason, f"{subject} {self}.")
+
+
+class Sample(NamedTuple):
+    name: str
+    labels: Mapping[str, str]
+    value: float
+
+    @property
+    def sound(self) -> float:
+        if not (math.isfinite(self.value) and 0 <= self.value < _LARGEST):
+            value = "NaN" if math.isnan(self.value) else f"{self.value:g}"
+            raise SignalFault("BadValue", f"gives {value}{f' for {self.name}' * bool(self.name)}")
+        return self.value
+
+
+Series = Mapping[str, list[Sample]]
+"""By name."""
+
+
+def by_name(samples: Iterable[Sample]) -> Series:
+    series = defaultdict(list)
+    for sample in samples:
+        series[sample.name].append(sample)
+    return dict(series)
+
+
+def parse_page(page: bytes, names: Collection[str]) -> list[Sample]:
+    """The samples with these names. Most of a page is of no use, and parsing is slow."""
+    try:
+        lines = [line.strip() for line in page.decode("utf-8-sig").split("\n")]
+        wanted = [it for it in lines if it.partition("{")[0].partition(" ")[0] in names]
+        if len(wanted) > _MOST_SAMPLES:
+            raise SignalFault("ReplyTooLarge", f"has more than {_MOST_SAMPLES:,} samples to read")
+        if not wanted:  # So that a page of something else is told from another server's metrics.
+            wanted = [line for line in lines if line and not line.startswith("#")][:3]
+        families = list(text_string_to_metric_families("\n".join(wanted)))
+    except (ValueError, IndexError) as error:
+        said = "it is not text" if isinstance(error, UnicodeError) else f"{str(error)[:80]!r}"
+        raise SignalFault("GarbledReply", f"is not in Prometheus's format: {said}") from None
+    samples = (each for family in families for each in family.samples)
+    return [Sample(each.name, each.labels, float(each.value)) for each in samples]

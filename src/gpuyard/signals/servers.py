@@ -1,0 +1,100 @@
+"""A model server's samples, as a reading."""
+
+import math
+from collections import defaultdict
+
+from gpuyard.model.readings import Reading, Timing
+from gpuyard.signals.dialects import DIALECTS, Dialect, Names
+from gpuyard.signals.series import Sample, Series, SignalFault
+
+# Series that differ in any other label, such as a tensor-parallel rank, repeat one another.
+_OWN_QUEUES = "engine", "dp_rank", "model_name", "model", "version"
+
+
+def read_server(series: Series, at: float) -> tuple[str, Reading]:
+    """Returns the server's name too."""
+    for dialect in DIALECTS:
+        if dialect.prefix + dialect.waiting[0] in series:
+            return dialect.server, _Reader(dialect, series).reading(at)
+    for dialect in DIALECTS:
+        if any(name.startswith(dialect.prefix) for name in series):
+            lacking = dialect.prefix + dialect.waiting[0]
+            raise SignalFault("MetricMissing", f"has {dialect.server}'s metrics, but no {lacking}")
+    *others, last = dict.fromkeys(dialect.server for dialect in DIALECTS)
+    raise SignalFault("UnknownServer", f"has no metrics of {', '.join(others)} or {last}")
+
+
+class _Reader:
+    def __init__(self, dialect: Dialect, series: Series) -> None:
+        self._dialect, self._series = dialect, series
+
+    def reading(self, at: float) -> Reading:
+        dialect = self._dialect
+        running, caches = self._gauges(dialect.running), self._gauges(dialect.kv_cache)
+        timings = {
+            measure: timing
+            for measure, names in dialect.histograms.items()
+            if (timing := self._histogram(names))
+        }
+        for measure, mean in dialect.means.items():
+            count, total = self._counter((mean.counted,)), self._counter((mean.total,))
+            if count is not None and total is not None:
+                timings[measure] = Timing(count, total * mean.unit)
+        finished, abandoned = self._counter(dialect.finished), self._abandoned()
+        if finished and dialect.abandoned and dialect.abandoned.name in dialect.finished:
+            finished -= abandoned
+        return Reading(
+            at=at,
+            waiting=sum(sum(self._gauges((name,))) for name in dialect.waiting),
+            running=sum(running) if running else None,
+            kv_cache=min(sum(caches) / len(caches), 1.0) if caches else None,
+            finished=finished,
+            abandoned=abandoned,
+            prompt_tokens=self._counter(dialect.prompt_tokens),
+            output_tokens=self._counter(dialect.output_tokens),
+            timings=timings,
+        )
+
+    def _samples(self, names: Names) -> list[Sample]:
+        found = (self._series.get(self._dialect.prefix + name) for name in names)
+        return next(filter(None, found), [])
+
+    def _counter(self, names: Names) -> float | None:
+        samples = self._samples(names)
+        return sum(each.sound for each in samples) if samples else None
+
+    def _gauges(self, names: Names) -> list[float]:
+        """One for each engine or model."""
+        gauges: dict[object, float] = defaultdict(float)
+        for sample in self._samples(names):
+            own = tuple(map(sample.labels.get, _OWN_QUEUES))
+            gauges[own] = max(gauges[own], sample.sound)
+        return list(gauges.values())
+
+    def _abandoned(self) -> float:
+        if not (stated := self._dialect.abandoned):
+            return 0.0
+        samples = self._samples((stated.name,))
+        return sum(it.sound for it in samples if it.labels.get(stated.label) == stated.value)
+
+    def _histogram(self, names: Names) -> Timing | None:
+        counts = {name: self._counter((f"{name}_count",)) for name in names}
+        present = {name: count for name, count in counts.items() if count is not None}
+        if not present:
+            return None
+        name = next((name for name, count in present.items() if count), next(iter(present)))
+        buckets: dict[float, float] = defaultdict(float)
+        for sample in self._samples((f"{name}_bucket",)):
+            buckets[_bound(sample)] += sample.sound
+        bounds = tuple(sorted(buckets.keys() - {math.inf}))
+        within = tuple(min(buckets[bound], present[name]) for bound in bounds)
+        return Timing(present[name], self._counter((f"{name}_sum",)) or 0.0, bounds, within)
+
+
+def _bound(bucket: Sample) -> float:
+    try:
+        if (bound := float(bucket.labels["le"])) >= 0:
+            return bound
+    except (KeyError, ValueError):
+        pass
+    raise SignalFault("GarbledReply", f"has a {bucket.name} with no sound bound")
