@@ -23,7 +23,7 @@ from gpuyard.simulation.profiles import shipped
 DAY = 86_400
 SMALL, LARGE = "llama-3.1-8b-h200", "llama-2-70b-4xh100"
 # The HPA's target, as a share of the most that a replica sustains.
-USUAL_SHARE, SHARES = 0.7, (0.1, 0.15, 0.175, 0.2, 0.225, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85, 1.0)
+USUAL_SHARE, FIRST_SHARE, STEP = 0.7, 0.2, 1.12
 
 
 class Case(NamedTuple):
@@ -69,10 +69,27 @@ def run(service: ServiceTrace, policy: str) -> tuple[ServiceFigures, float]:
     return figures_of(history.services[0]), time.perf_counter() - began
 
 
+def sweep(service: ServiceTrace, attainment: float) -> dict[float, ServiceFigures]:
+    """Up until two targets running miss 99%, and down until one reaches `attainment`."""
+    most, found = load_test(service, None).in_flight, {}
+
+    def attained(share: float) -> float:
+        found[share] = run(replace(service, hpa_target=share * most), "hpa")[0]
+        return found[share].attainment
+
+    share, misses = FIRST_SHARE, 0
+    while misses < 2 and share < 2:
+        misses, share = (misses + 1) * (attained(share) < 0.99), share * STEP
+    share = FIRST_SHARE
+    while max(each.attainment for each in found.values()) < attainment and share > 0.08:
+        attained(share := share / STEP)
+    attained(USUAL_SHARE)
+    return found
+
+
 def compare(case: Case) -> str:
     ours, seconds = run(case.service, "gpuyard")
-    most = load_test(case.service, None).in_flight
-    hpas = {it: run(replace(case.service, hpa_target=it * most), "hpa")[0] for it in SHARES}
+    hpas = sweep(case.service, max(ours.attainment, 0.99))
 
     def cheapest(attainment: float) -> str:
         good = [share for share, each in hpas.items() if each.attainment >= attainment]

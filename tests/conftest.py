@@ -1,12 +1,11 @@
-import os
 from itertools import count
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from gpuyard.sandbox.cluster import open_sandbox
-from gpuyard.sandbox.programs import ProgramsMissing, find_programs
-from tests.support.live import Live
+from gpuyard.sandbox.programs import find_programs
+from tests.support.live import Live, or_left_out
 from tests.support.proxy import open_proxy
 
 settings.register_profile(
@@ -24,11 +23,7 @@ _namespaces = (f"test-{number}" for number in count())
 
 @pytest.fixture(scope="session")
 def programs():
-    try:
-        return find_programs("kube-scheduler")
-    except ProgramsMissing as missing:
-        leave_out = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
-        leave_out(str(missing))
+    return or_left_out(lambda: find_programs("kube-scheduler"))
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 from contextlib import suppress
 
 import pytest
@@ -11,8 +12,19 @@ from gpuyard.kube.gpu_queue import API_VERSION, QUEUES
 from gpuyard.kube.ledger import LEDGERS
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import pod, queue
+from gpuyard.sandbox.programs import ProgramsMissing
 
 PATIENCE = 30
+FAST = ["--scrape-interval=500ms"]
+
+
+def or_left_out(find):
+    """A test whose programs cannot be had is left out, though never in CI."""
+    try:
+        return find()
+    except ProgramsMissing as missing:
+        leave_out = pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip
+        leave_out(str(missing))
 
 
 async def eventually(probe, expected=True, patience=PATIENCE):
@@ -41,6 +53,7 @@ class Live:
     def __init__(self, sandbox, namespace):
         self.sandbox, self.api, self.namespace = sandbox, sandbox.api, namespace
         self.path = f"/api/v1/namespaces/{namespace}"
+        self.scalers = f"/apis/{API_VERSION}/namespaces/{namespace}/inferencescalers"
         self.controllers, self._others = [], []
 
     async def start(self, *machines, flags=(), kubeconfig=None):
@@ -72,6 +85,30 @@ class Live:
 
     async def queue_status(self, name):
         return (await self.get(f"{QUEUES}/{name}")).get("status", {})
+
+    async def scaler_status(self, name):
+        return (await self.get(f"{self.scalers}/{name}")).get("status", {})
+
+    async def until_scaler(self, name, field, value):
+        async def shown():
+            return (await self.scaler_status(name)).get(field)
+
+        await eventually(shown, value)
+        return await self.scaler_status(name)
+
+    async def until_trouble(self, name, reason, saying=""):
+        """With no reason, it waits until there is none."""
+
+        async def verdict():
+            status = await self.scaler_status(name)
+            failing = [it for it in status.get("conditions", []) if it["status"] == "False"]
+            is_there = any(it["reason"] == reason and saying in it["message"] for it in failing)
+            return "as expected" if is_there or (status and not (reason or failing)) else failing
+
+        await eventually(verdict, "as expected")
+
+    async def has_grown(self, prefix, count):
+        return await self.running(prefix) >= count
 
     async def running(self, prefix=""):
         pods = await self.pods(prefix)
@@ -139,7 +176,7 @@ class Live:
         scope, at_once = f"namespaces/{self.namespace}", {"gracePeriodSeconds": 0}
         orphaning = {"propagationPolicy": "Background"}
         await self.api.delete(f"/apis/batch/v1/{scope}/jobs", orphaning)
-        await self.api.delete(f"/apis/{API_VERSION}/{scope}/inferencescalers")
+        await self.api.delete(self.scalers)
         for kind in "deployments", "replicasets", "statefulsets":
             await self.api.delete(f"/apis/apps/v1/{scope}/{kind}", orphaning)
 

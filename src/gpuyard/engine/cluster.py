@@ -7,10 +7,11 @@ from gpuyard.engine.budgets import Budgets
 from gpuyard.engine.holds import Hold, Reservation, spare_key
 from gpuyard.engine.lines import Line, Lines
 from gpuyard.engine.queues import QueueTree
+from gpuyard.engine.registry import Workloads
 from gpuyard.engine.room import Room
 from gpuyard.engine.serving.service import Service
 from gpuyard.engine.tenancies import Tenancies
-from gpuyard.engine.workloads import Workload, Workloads
+from gpuyard.engine.workloads import Workload
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import Budget, Queue, Settings

@@ -286,6 +286,4 @@ class Ending(Ground):
 
 class KnownEnding(Ending):
     def candidates(self) -> Mask:
-        return (
-            super().candidates() & np.isfinite(self.table["due"]) & (self.table["due"] > self.now)
-        )
+        return super().candidates() & self.cluster.tenancies.end_is_known(self.now)

@@ -24,7 +24,7 @@ _APPETITE = 2
 
 def refusal(cluster: Cluster, workload: Workload, milli_gpu: int) -> ProtectedCap | None:
     """Why the workload's queue may not protect so much more."""
-    if not (milli_gpu and cluster.room.accounts.tree):
+    if not (workload.terms.protected and milli_gpu and cluster.room.accounts.tree):
         return None
     level, cap, held = _tightest_cap(cluster, workload)
     return ProtectedCap(level.name, cap, held, milli_gpu) if held + milli_gpu > cap else None

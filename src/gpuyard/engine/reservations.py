@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from gpuyard.engine import protection, tuning
-from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.grounds import Backfill, Ending, KnownEnding, LongWait, is_guaranteed
 from gpuyard.engine.holds import Reservation, spare_key, stand_ins
@@ -61,11 +60,11 @@ def may_reserve(cluster: Cluster, demand: Demand) -> bool:
 def find_reservation(cluster: Cluster, demand: Demand, now: float) -> Reservation | None:
     """The room that is likely to be clear soonest."""
     workload, table = demand.workload, cluster.tenancies.table
-    if workload.terms.protected and protection.refusal(cluster, workload, demand.ask[GPUS]):
+    if protection.refusal(cluster, workload, demand.ask[GPUS]):
         return None
     # Work of unknown length is likely to go on for about as long as it has.
     time_left = np.where(
-        _is_known(cluster, now), table["due"] - now, now - table["since"] + tuning.HOUR
+        cluster.tenancies.end_is_known(now), table["due"] - now, now - table["since"] + tuning.HOUR
     )
     if cluster.room.accounts.tree:
         for ground in LongWait, Backfill:
@@ -85,7 +84,7 @@ def find_reservation(cluster: Cluster, demand: Demand, now: float) -> Reservatio
 
 def estimate_start(cluster: Cluster, demand: Demand, now: float) -> Estimate | None:
     """When enough work of known length will have ended, if nothing else takes the room."""
-    if not (known := _is_known(cluster, now)).any():
+    if not (known := cluster.tenancies.end_is_known(now)).any():
         return None
     # The last to end is what counts, so one late pod must outweigh many early ones.
     costs = np.where(known, cluster.tenancies.table["due"] - now, 0) ** 4
@@ -147,16 +146,10 @@ def _own_stand_ins(cluster: Cluster, demand: Demand) -> list[Pod]:
     return own.stand_ins if own else []
 
 
-def _is_known(cluster: Cluster, now: float) -> Mask:
-    """Work that has overrun its word is of unknown length again."""
-    due = cluster.tenancies.table["due"]
-    return np.isfinite(due) & (due > now)
-
-
 def _last_to_end(cluster: Cluster, awaited: list[Victim], now: float) -> Estimate | None:
     tenancies, pods = cluster.tenancies, [each.pods[0] for each in awaited]
     slots = [tenancies.slots[pod.uid] for pod in pods]
-    if not slots or not _is_known(cluster, now)[slots].all():
+    if not slots or not cluster.tenancies.end_is_known(now)[slots].all():
         return None
     dues = tenancies.table["due"][slots]
     last = pods[int(dues.argmax())]

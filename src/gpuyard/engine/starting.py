@@ -19,7 +19,7 @@ def refusal(
     cluster: Cluster, workload: Workload, pods: Sequence[Pod], on_trial: Sequence[Pod] = ()
 ) -> Reason | None:
     """Why the workload's queue may not start these pods, whatever room there is."""
-    if workload.terms.protected:
+    if workload.terms.protected:  # Else the sum is not worth its time.
         milli_gpu = ask_of([*on_trial, *pods])[GPUS]
         if over := protection.refusal(cluster, workload, milli_gpu):
             return over

@@ -38,7 +38,7 @@ def find_takeover(
     heeds_budgets: bool = True,
 ) -> Takeover | None:
     workload = demand.workload
-    if workload.terms.protected and protection.refusal(cluster, workload, demand.ask[GPUS]):
+    if protection.refusal(cluster, workload, demand.ask[GPUS]):
         return None
     guarantee = next((ground for ground in grounds if isinstance(ground, Guarantee)), None)
     confines = guarantee.nodes() if guarantee else None

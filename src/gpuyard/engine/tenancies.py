@@ -92,6 +92,10 @@ class Tenancies:
     def leaving(self, now: float) -> Mask:
         return self.table["leaves_by"] > now
 
+    def end_is_known(self, now: float) -> Mask:
+        """Work that has overrun its word is of unknown length again."""
+        return np.isfinite(self.table["due"]) & (self.table["due"] > now)
+
     def losses(self, now: float) -> Floats:
         """What evicting each pod would cost, with all that must go with it, in GPU-seconds."""
         table = self.table

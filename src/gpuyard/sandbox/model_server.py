@@ -35,7 +35,9 @@ async def model_server(pod: PodObject, address: str, gpu_model: str) -> AsyncIte
     if (server := stated.get(METRICS, profile.server)) not in FORMATS:
         raise ValueError(f"{METRICS} is none of {', '.join(FORMATS)}")
     batcher = Batcher(profile, _speeds(stated.get(SPEED, "")).get(gpu_model, 1.0))
-    runner = web.AppRunner(_app(batcher, profile, server), access_log=None)
+    runner = web.AppRunner(
+        _app(batcher, profile, server), access_log=None, handler_cancellation=True
+    )
     await runner.setup()
     work = asyncio.create_task(batcher.work_forever())
     try:

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import subprocess
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuyard.errors import GpuyardError
@@ -25,23 +26,41 @@ class ProgramsMissing(GpuyardError):
 
 def find_programs(*more: str) -> Programs:
     names = (*_NEEDED, *more)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuyard"
-    prefix = cache / f"kubernetes-{_KUBERNETES}"
-    if found := _all_in(os.environ.get("PATH", ""), names) or _installed(prefix, names):
+    if found := _all_in(os.environ.get("PATH", ""), names):
         return found
-    if not (client := _conda_client()):
+    try:
+        prefix = conda_environment(f"kubernetes-{_KUBERNETES}", _PACKAGES)
+    except ProgramsMissing as missing:
+        needs = f"The sandbox needs {', '.join(names)}. They are not on PATH"
+        raise ProgramsMissing(f"{needs}, and {missing}") from None
+    if not (found := _all_in(str(prefix / "bin"), names)):
         raise ProgramsMissing(
-            f"The sandbox needs {', '.join(names)}. They are not on PATH, and there is no "
-            "micromamba, mamba or conda to install them with."
+            f"Some of {', '.join(names)} are not in {prefix}. Delete that folder."
         )
+    return found
+
+
+def conda_environment(
+    name: str, packages: Sequence[str], finish: Callable[[Path], object] = lambda _: None
+) -> Path:
+    """It is made once, in the user's cache."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuyard"
+    prefix = cache / name
+    if (complete := prefix / "complete").exists():
+        return prefix
+    if not (client := _conda_client()):
+        raise ProgramsMissing(f"there is no micromamba, mamba or conda to install {name} with.")
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with (cache / "install.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            found = _installed(prefix, names) or _install(client, prefix, names)
+            if not complete.exists():
+                _install(client, prefix, packages)
+                finish(prefix)
+                complete.touch()
     except OSError as error:
-        raise ProgramsMissing(f"Cannot install the sandbox into {prefix}: {error}") from None
-    return found
+        raise ProgramsMissing(f"{name} cannot be installed into {prefix}: {error}") from None
+    return prefix
 
 
 def _conda_client() -> str | None:
@@ -55,22 +74,16 @@ def _all_in(path: str, names: tuple[str, ...]) -> Programs | None:
     return found if len(found) == len(names) else None
 
 
-def _installed(prefix: Path, names: tuple[str, ...]) -> Programs | None:
-    return _all_in(str(prefix / "bin"), names) if (prefix / "complete").exists() else None
-
-
-def _install(client: str, prefix: Path, names: tuple[str, ...]) -> Programs:
-    log.warning("Installing etcd and Kubernetes into %s. This happens once.", prefix)
+def _install(client: str, prefix: Path, packages: Sequence[str]) -> None:
+    log.warning("Installing %s into %s. This happens once.", ", ".join(packages), prefix)
     shutil.rmtree(prefix, ignore_errors=True)  # What an interrupted install left.
     channel = "--override-channels", "--channel", "conda-forge"
     done = subprocess.run(
-        [client, "create", "--yes", "--quiet", "--prefix", prefix, *channel, *_PACKAGES],
+        [client, "create", "--yes", "--quiet", "--prefix", prefix, *channel, *packages],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
-    if done.returncode or not (found := _all_in(str(prefix / "bin"), names)):
+    if done.returncode:
         said = "\n".join((done.stdout + done.stderr).strip().splitlines()[-8:])
-        raise ProgramsMissing(f"{Path(client).name} could not install the sandbox:\n{said}")
-    (prefix / "complete").touch()
-    return found
+        raise ProgramsMissing(f"{Path(client).name} could not install {prefix.name}:\n{said}")

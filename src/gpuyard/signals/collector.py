@@ -144,7 +144,9 @@ class Collector:
 
 def _url(address: str, port: int | None, path: str) -> URL:
     if port is None:
-        raise SignalFault("NoSuchPort", "declares no such port as metrics.port names")
+        raise SignalFault(
+            "NoSuchPort", "declares no port that will do. Set metrics.port to a number"
+        )
     try:
         host = ip_address(address)
     except ValueError:

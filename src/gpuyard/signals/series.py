@@ -60,4 +60,4 @@ def parse_page(page: bytes, names: Collection[str]) -> list[Sample]:
         said = "it is not text" if isinstance(error, UnicodeError) else f"{str(error)[:80]!r}"
         raise SignalFault("GarbledReply", f"is not in Prometheus's format: {said}") from None
     samples = (each for family in families for each in family.samples)
-    return [Sample(each.name, each.labels, float(each.value)) for each in samples]
+    return [Sample(each.name, each.labels, float(str(each.value))) for each in samples]

@@ -28,6 +28,13 @@ class Activity:
     is_queued: bool = False
     """Requests waited at both ends of the interval."""
     timings: dict[Measure, Timing] = field(default_factory=dict)
+    shows_queue: bool = True
+
+    @property
+    def in_flight(self) -> float:
+        """By Little's law where that gives more, since a gauge shows just one instant."""
+        whole = self.timings.get(Measure.LATENCY)
+        return max(self.waiting + self.running, whole.total / self.seconds if whole else 0.0)
 
     @classmethod
     def between(cls, before: Reading, now: Reading) -> "Activity | None":

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+SATURATED = 1e-6
+"""The ease of a replica whose queue has run away, which says nothing but that."""
+
 _BIN_WIDTH = 0.03
 _MOST_WEIGHT = 30.0
 _MOST_BINS = 80
@@ -18,7 +21,9 @@ _FORGOTTEN_BELOW = 0.4
 # A load that failed is not tried again, so the memory of it must fade.
 _FAILURE_HALF_LIFE = 3600.0
 _GREATEST_EASE = 16.0
-_SATURATED_BELOW = 0.05
+_CLIFF_BELOW = 0.05
+_ALONE_BELOW = 0.25
+_LONGEST_PROBE, _MOST_REACH = 1.15, 4.0
 _OF_AN_OVERLOAD = 0.75
 _LEAST_SPAN = 1.5
 _NEAR_MISS, _LEAST_WEIGHT_OF_A_MISS = 0.25, 2.0
@@ -53,6 +58,7 @@ class Curve:
         self.best_ease: float | None = None
         """Where even an idle replica would miss the target, how near it would come."""
         self.capacity = Capacity(0.0, 0.0)
+        self._assured = 0.0
         if self._bins:
             self._work_out()
 
@@ -65,9 +71,10 @@ class Curve:
         """In place of a target that is out of reach, twice the latency of an idle replica."""
         return 1.0 if self.best_ease is None else self.best_ease * _OF_THE_BEST_EASE
 
-    def learn(self, load: float, ease: float, seconds: float, was_alone: bool) -> None:
+    def learn(self, load: float, ease: float, seconds: float, in_flight: float) -> None:
         ease, index, goal = min(ease, _GREATEST_EASE), _bin_of(load), self.goal
-        if was_alone:
+        self._assured += (load * _reach_of_a_queue(ease / goal, in_flight) - self._assured) / 2
+        if in_flight < _ALONE_BELOW:
             self.ease_alone = ease if self.ease_alone is None else (3 * self.ease_alone + ease) / 4
         fading = 0.5 ** (seconds / _FAILURE_HALF_LIFE)
         for other, point in list(self._bins.items()):
@@ -95,19 +102,21 @@ class Curve:
             self.capacity = Capacity(falling[0].load * share, 0.0)
         elif len(good) == len(falling):
             top = points[-1].load
-            self.capacity = Capacity(max(top, good[-1].load * _reach(good[-1].ease / goal)), top)
+            # Coarse buckets make plateaus, which only a little more load can show the end of.
+            probe = top * min(math.pow(good[-1].ease / goal, 0.35), _LONGEST_PROBE)
+            self.capacity = Capacity(max(probe, self._assured, _beyond(good, goal)), top)
         else:
             last, first_bad = good[-1], falling[len(good)]
             part = (last.ease - goal) / (last.ease - first_bad.ease)
             load = last.load + part * (first_bad.load - last.load)
-            if first_bad.ease < _SATURATED_BELOW:  # Somewhere between them is a cliff.
+            if first_bad.ease < _CLIFF_BELOW * goal:  # Somewhere between them is a cliff.
                 load = min(load, max(last.load, _OF_AN_OVERLOAD * first_bad.load))
             self.capacity = Capacity(load, load)
 
     def _out_of_reach(self, points: list[Point]) -> float | None:
         if self.ease_alone is not None and self.ease_alone < 1:
             return self.ease_alone
-        points = [each for each in points if each.ease > _SATURATED_BELOW * points[0].ease]
+        points = [each for each in points if each.ease > 2 * SATURATED]
         if not points or points[-1].load < _LEAST_SPAN * points[0].load:
             return None
         loads, eases, weights = np.array([(it.load, it.ease, it.weight) for it in points]).T
@@ -116,9 +125,23 @@ class Curve:
         return best if best < 1 else None
 
 
-def _reach(ease: float) -> float:
-    """How many times its load a replica is trusted with. There may be a cliff ahead."""
-    return max(math.pow(ease, 0.35), min(ease / 2.5, 4.0))
+def _beyond(good: list[Point], goal: float) -> float:
+    """The load that a replica is trusted with though it has never met it. A cliff may lie ahead."""
+    first, last = good[0], good[-1]
+    ease = last.ease / goal
+    load = last.load * max(math.pow(ease, 0.25), min(ease / 2.5, _MOST_REACH))
+    if last.load < _LEAST_SPAN * first.load or last.ease >= first.ease:
+        return load
+    fall = (first.ease - last.ease) / (last.load - first.load)
+    return min(load, last.load + (last.ease - goal) / fall)
+
+
+def _reach_of_a_queue(ease: float, in_flight: float) -> float:
+    """How many times its load would meet the goal, were it to serve one request at a time."""
+    if ease <= 1:
+        return 0.0
+    busy = in_flight / (1 + in_flight)
+    return min((1 - (1 - busy) / ease) / busy, _MOST_REACH) if busy else _MOST_REACH
 
 
 def _bin_of(load: float) -> int:

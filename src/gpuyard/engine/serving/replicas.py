@@ -51,7 +51,8 @@ def _replica(pods: list[Pod], fleet: Fleet, were_ready: Collection[str]) -> Repl
     if all(pod.ready_since is not None for pod in pods) and not lead.is_worker:
         state = State.READY
     else:
-        is_lost = lead.uid in were_ready or any(map(_is_down, nodes))
+        has_failed = lead.uid in were_ready and lead.ready_since is None
+        is_lost = has_failed or any(map(_is_down, nodes))
         state = State.LOST if is_lost else State.STARTING
     zone = nodes[0].labels.get(ZONE) if nodes[0] else None
     return Replica(lead, state, model_under(pods, fleet), zone)

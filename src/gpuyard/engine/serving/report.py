@@ -88,7 +88,9 @@ def _load_in_words(service: Service) -> list[str]:
 
 def _latencies(service: Service) -> dict[Measure, float]:
     worst: dict[Measure, float] = {}
-    for verdict in service.sizer.learner.verdicts.values() if service.replicas else ():
+    for verdict in (
+        service.sizer.learner.verdicts.values() if service.sizer.waiting is not None else ()
+    ):
         for measure, seconds in verdict.latencies.items():
             worst[measure] = max(seconds, worst.get(measure, 0.0))
     return worst

@@ -81,9 +81,11 @@ class Service:
 
     @property
     def spares_wanted(self) -> int:
-        if not (self.acts and self.target and self.target.template[0].managed):
+        target = self.target
+        if not (self.scaler.spare_replicas and self.acts and target and target.template[0].managed):
             return 0
-        room_to_grow = self.scaler.max_replicas - (self.desired or 0)
+        with_room = len(self.replicas) + sum(not each.pods for each in self.wanted)
+        room_to_grow = self.scaler.max_replicas - max(target.replicas, with_room)
         return max(0, min(self.scaler.spare_replicas, room_to_grow))
 
     def next_pods(self, now: float) -> list[Pod]:

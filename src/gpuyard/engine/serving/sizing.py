@@ -51,7 +51,7 @@ class Sizer:
         self._needs: deque[tuple[float, Need]] = deque()
         self._calm_since: float | None = None
         """Since when all has been known, and within the target."""
-        self._sampled_at = -math.inf
+        self._sampled_at = self._known_until = -math.inf
         self._for_backlog, self._standing_rounds = 0.0, 0
 
     @property
@@ -75,10 +75,10 @@ class Sizer:
 
     def lasting_need(self, now: float) -> Need | None:
         """The most that was needed over the delay. None while it is not safe to shrink."""
-        latest, since = self.latest, self._calm_since
-        if latest is None or since is None or not self.is_fresh(now):
+        since = self._calm_since
+        if since is None or not self.is_fresh(now):
             return None
-        if latest.at - since < self.scale_down_delay:
+        if self._known_until - since < self.scale_down_delay:
             return None
         needs = [need for _, need in self._needs]
         return Need(max(it.work for it in needs), max(it.replicas for it in needs))
@@ -86,6 +86,7 @@ class Sizer:
     def observe(self, seen: Round, ready: list[Replica], is_growing: bool, is_held: bool) -> None:
         known = self._activities(seen, ready)
         self.latest = seen
+        self._known_until = min((each.at for each in known.values()), default=self._known_until)
         is_whole = not self.troubles and len(known) == len(ready)
         if known and (at := max(each.at for each in known.values())) > self._sampled_at:
             self._learn(known, seen.totals, is_held)
@@ -107,7 +108,9 @@ class Sizer:
         elif self.idle_since is None:
             self.idle_since = seen.at
         self._needs.append((seen.at, self.need))
-        while self._needs[0][0] < seen.at - self.scale_down_delay:
+        while (
+            self._needs[0][0] < max(self._known_until, seen.at - FRESH_FOR) - self.scale_down_delay
+        ):
             self._needs.popleft()
 
     def _activities(self, seen: Round, ready: list[Replica]) -> dict[Replica, Activity]:
@@ -125,6 +128,7 @@ class Sizer:
             seen.at - self.latest.at,
             finished=(totals.request_rate or 0.0) / len(ready),
             is_queued=bool(totals.waiting and self.latest.totals.waiting),
+            shows_queue=totals.waiting is not None,
         )
         return dict.fromkeys(ready, part)
 
@@ -134,8 +138,8 @@ class Sizer:
         for replica, activity in known.items():
             by_kind[Kind(replica.lead.revision, replica.model or "")].append(activity)
         for kind, activities in by_kind.items():
-            loads = list(map(self.work.served, activities))
-            self.learner.observe(kind, activities, loads, totals.latency)
+            load = sum(map(self.work.served, activities)) / len(activities)
+            self.learner.observe(kind, activities, load, totals.latency)
         self.learner.keep_only(by_kind)
         verdicts, activities = self.learner.verdicts, list(known.values())
         served = sum(map(self.work.served, activities))

@@ -15,6 +15,13 @@ from gpuyard.replay.services.load_test import Sustained
 from gpuyard.replay.trace import ServiceTrace
 
 
+class Metrics(Protocol):
+    def round(self, now: float) -> Round: ...
+
+    def in_flight(self) -> list[int]:
+        """The requests that run or wait on each ready replica."""
+
+
 class Autoscaler(Protocol):
     def __init__(
         self, cluster: Cluster, service: ServiceTrace, target: Target, sustained: Sustained
@@ -22,7 +29,7 @@ class Autoscaler(Protocol):
 
     def enlist(self, pod: Pod) -> Pod: ...
 
-    def observe(self, seen: Round, pods: Collection[Pod], in_flight: list[int]) -> Scale | None:
+    def observe(self, now: float, pods: Collection[Pod], metrics: Metrics) -> Scale | None:
         """Returns a change, unless that comes as a part of the plan."""
 
     def close(self) -> None: ...
@@ -37,8 +44,8 @@ class ByGpuyard:
     def enlist(self, pod: Pod) -> Pod:
         return self._service.enlist(pod)
 
-    def observe(self, seen: Round, pods: Collection[Pod], in_flight: list[int]) -> None:
-        self._service.observe(seen)
+    def observe(self, now: float, pods: Collection[Pod], metrics: Metrics) -> None:
+        self._service.observe(metrics.round(now))
 
     def close(self) -> None:
         self._cluster.remove_service(self._service.key)
@@ -56,12 +63,13 @@ class ByHpa:
     def enlist(self, pod: Pod) -> Pod:
         return replace(pod, service=self._scaler.key, terms=replace(pod.terms, serving=True))
 
-    def observe(self, seen: Round, pods: Collection[Pod], in_flight: list[int]) -> Scale | None:
-        if seen.at - self._synced_at < hpa.SYNC_EVERY - 1e-6:
+    def observe(self, now: float, pods: Collection[Pod], metrics: Metrics) -> Scale | None:
+        if now - self._synced_at < hpa.SYNC_EVERY - 1e-6:
             return None
-        self._synced_at, pending = seen.at, sum(pod.seat is None for pod in pods)
+        self._synced_at, pending = now, sum(pod.seat is None for pod in pods)
+        in_flight = metrics.in_flight()
         missing = len(pods) - pending - len(in_flight)
-        replicas = self._hpa.replicas(seen.at, len(pods), in_flight, missing, pending)
+        replicas = self._hpa.replicas(now, len(pods), in_flight, missing, pending)
         return Scale(self._scaler.key, len(pods), replicas, (), "")
 
     def close(self) -> None:

@@ -106,6 +106,22 @@ class Deployment:
         for replica in sorted(self._live.values(), key=worth)[:surplus]:
             self._delete(replica, Outcome.FINISHED, now)
 
+    def round(self, now: float) -> Round:
+        backend = self._backend
+        return Round(
+            at=now,
+            server=self._service.profile.server,
+            readings={uid: backend.read(slot) for uid, slot in self._slots.items()},
+            wake=backend.requests - self._seen_requests + len(backend.unrouted),
+        )
+
+    def in_flight(self) -> list[int]:
+        return list(map(self._backend.in_flight, self._slots.values()))
+
+    @property
+    def _slots(self) -> dict[str, int]:
+        return {uid: each.slot for uid, each in self._live.items() if each.slot is not None}
+
     @property
     def _all(self) -> list[_Replica]:
         return [*self._live.values(), *self._draining]
@@ -151,21 +167,11 @@ class Deployment:
 
     def _scrape(self, now: float) -> None:
         assert self._autoscaler is not None
-        backend = self._backend
-        slots = {uid: each.slot for uid, each in self._live.items() if each.slot is not None}
-        seen = Round(
-            at=now,
-            server=self._service.profile.server,
-            readings={uid: backend.read(slot) for uid, slot in slots.items()},
-            wake=backend.requests - self._seen_requests + len(backend.unrouted),
-        )
         if self._scrapes % self._glance_every == 0:
             self._glance(now)
-        self._scrapes, self._seen_requests = self._scrapes + 1, backend.requests
-        pods = [each.pod for each in self._live.values()]
-        if change := self._autoscaler.observe(
-            seen, pods, list(map(backend.in_flight, slots.values()))
-        ):
+        change = self._autoscaler.observe(now, [each.pod for each in self._live.values()], self)
+        self._scrapes, self._seen_requests = self._scrapes + 1, self._backend.requests
+        if change:
             self.scale(change, now)
 
     def _glance(self, now: float) -> None:

@@ -1,0 +1,60 @@
+# The first agent that a message meets: it decides who should answer.
+apiVersion: gpuyard.io/v1alpha1
+kind: InferenceScaler
+metadata: {name: intent}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: intent}
+  minReplicas: 3 # One in each zone.
+  maxReplicas: 12
+  slo: {latency: 100ms}
+  metrics: {port: metrics}
+  spareReplicas: 2 # A burst reaches it first.
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: intent}
+spec: # No `replicas`, so that applying it again does not undo the scaler's work.
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {app: intent}
+  template:
+    metadata:
+      labels: {app: intent}
+      annotations:
+        sandbox.gpuyard.io/serve: triton-20ms
+        sandbox.gpuyard.io/speed: NVIDIA-L4=0.5,NVIDIA-A10G=0.7
+    spec:
+      schedulerName: gpuyard
+      terminationGracePeriodSeconds: 45 # The pause below, and Triton's 30 s to drain.
+      containers:
+        - name: triton
+          image: nvcr.io/nvidia/tritonserver:25.08-py3
+          args: [tritonserver, --model-repository=s3://support-models/intent]
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 8002}
+          readinessProbe:
+            httpGet: {path: /v2/health/ready, port: http}
+            periodSeconds: 2
+          lifecycle:
+            preStop: # Until the Service has stopped sending it requests.
+              sleep: {seconds: 5}
+          resources:
+            requests: {cpu: "4", memory: 8Gi}
+            limits: {nvidia.com/gpu: 1}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: intent}
+spec:
+  selector: {app: intent}
+  ports: [{port: 8000, targetPort: http}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: intent}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: intent}
