@@ -1,6 +1,6 @@
 import pytest
 
-from gpuyard.engine.workloads import REMEMBERED_FOR
+from gpuyard.engine.registry import REMEMBERED_FOR
 from tests.support.yard import Yard, gang, nodes, pod
 
 RECREATED = {

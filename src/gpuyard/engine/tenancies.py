@@ -94,7 +94,8 @@ class Tenancies:
 
     def end_is_known(self, now: float) -> Mask:
         """Work that has overrun its word is of unknown length again."""
-        return np.isfinite(self.table["due"]) & (self.table["due"] > now)
+        due: Floats = self.table["due"]
+        return np.isfinite(due) & (due > now)
 
     def losses(self, now: float) -> Floats:
         """What evicting each pod would cost, with all that must go with it, in GPU-seconds."""

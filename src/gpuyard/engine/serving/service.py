@@ -173,7 +173,7 @@ class Service:
         useful = [each for each in kept if each.state is not State.LOST]
         capacities = [self.capacity(each.model, each.lead.revision) for each in useful]
         capacities += map(self.capacity, coming)
-        need = sizer.need if sizer.is_fresh(now) else Need()
+        need = sizer.need if least and sizer.is_fresh(now) else Need()
         enough = self._enough(capacities, need, least)
         if enough > current > len(self.in_state(State.READY)) and not coming:
             # An order that is on its way is not topped up for mere noise.
