@@ -1,5 +1,7 @@
 """How many replicas a service gets, with room to spare for all of them."""
 
+import random
+from collections import Counter
 from itertools import pairwise
 
 import msgspec
@@ -8,8 +10,9 @@ from msgspec.structs import replace
 
 from gpuyard.engine.serving import memory
 from gpuyard.model.nodes import GPU_MODEL, ZONE, Effect, Taint
-from gpuyard.model.readings import GpuUse, Measure, Totals, Trouble
+from gpuyard.model.readings import GpuUse, Measure, Reading, Timing, Totals, Trouble
 from gpuyard.model.services import Role, Slo
+from tests.support.seeds import for_seeds
 from tests.support.serving import Deployed
 from tests.support.yard import Yard, node, nodes
 
@@ -332,3 +335,91 @@ def test_tensor_activity_alone_sizes_a_server_that_cannot_be_read():
     assert chat.run(120).sizes == [4]
     chat.load = 0.9
     assert chat.run(120).sizes == [4, 2]
+
+
+def test_replicas_that_all_stop_being_ready_are_all_replaced():
+    chat = Deployed(roomy(), replicas=4, load=300).run(50)
+    chat.yard.change(chat.ready, ready_since=None)
+    assert chat.run(10).replicas == 8
+
+
+@pytest.mark.parametrize("growth", [0, 200])
+def test_queue_at_the_gateway_stops_shrinking_and_its_growth_is_arriving_work(growth):
+    chat = Deployed(roomy(), replicas=4, load=280)
+    chat.tamper = lambda seen: replace(seen, totals=Totals(waiting=500 + growth * seen.at))
+    assert chat.run(50).replicas >= 4 + growth / 100
+    chat.load = 10
+    assert chat.run(600).replicas >= 4
+
+
+def test_latency_that_only_a_query_shows_is_not_shrunk_into():
+    chat = Deployed(roomy(), replicas=4, most_tensor_activity=0.6)
+    use, slow = GpuUse(0.2), Totals(latency=5.0)
+    chat.tamper = lambda it: replace(
+        it, readings=None, gpus=dict.fromkeys(it.readings, use), totals=slow
+    )
+    assert 4 <= chat.run(900).replicas <= 8 and chat.status.unreachable
+
+
+@pytest.mark.parametrize(
+    "gauges", [{"waiting": 3, "running": 4}, {"waiting": 1, "running": 8}, {"kv_cache": 0.9}]
+)
+def test_servers_that_hang_are_not_chased(gauges):
+    chat = Deployed(roomy(), replicas=2, start=5)
+    chat.tamper = with_readings(lambda reading: replace(reading, **gauges))
+    assert 2 < chat.run(900).replicas <= 16
+    assert "has not helped" in chat.status.unreachable.message
+
+
+def test_one_swamped_replica_among_idle_ones_is_not_blamed_on_the_target():
+    chat = Deployed(roomy(), replicas=2, start=5)
+
+    def all_go_to_the_first(seen):
+        uid, timings = (
+            next(iter(seen.readings)),
+            {Measure.LATENCY: Timing(9 * seen.at, 27 * seen.at)},
+        )
+        swamped = replace(seen.readings[uid], waiting=40, finished=9 * seen.at, timings=timings)
+        return replace(seen, readings={**seen.readings, uid: swamped})
+
+    chat.tamper = all_go_to_the_first
+    assert chat.run(900).replicas <= 16 and "idle replica" not in str(chat.status.unreachable)
+
+
+def test_a_smoke_test_within_the_target_adds_no_replica():
+    chat = Deployed(roomy(), rates=15).run(30)
+    chat.load = 0.2
+    chat.run(5).load = 0
+    assert chat.run(120).changes == []
+
+
+def test_requests_that_run_while_no_counter_moves_are_reported_and_not_shrunk_under():
+    chat = Deployed(roomy(), replicas=4)
+    chat.tamper = with_readings(lambda reading: replace(reading, running=5))
+    assert chat.run(600).changes == [] and chat.status.unknown.reason == "NoFlow"
+
+
+@for_seeds(30)
+def test_no_figure_that_a_server_may_show_makes_the_plan_fail(seed):
+    dice, totals = random.Random(seed), Counter()
+
+    def any_figure():
+        return dice.choice([0, 0, 1e-9, 1e-3, 1, 7, 1e6, 1e17])
+
+    def growing(*key):
+        totals[key] += any_figure()
+        return totals[key]
+
+    def garbled(seen):
+        def reading(uid):
+            within = tuple(growing(uid, bound) for bound in "ab")
+            timing = Timing(growing(uid, "count"), growing(uid, "sum"), (0.05, 0.5), within)
+            flows = {it: growing(uid, it) for it in ("finished", "prompt_tokens", "output_tokens")}
+            gauges = {"waiting": any_figure(), "running": any_figure(), "kv_cache": dice.random()}
+            return Reading(at=seen.at, timings={Measure.LATENCY: timing}, **flows, **gauges)
+
+        return replace(seen, readings={uid: reading(uid) for uid in seen.readings})
+
+    chat = Deployed(roomy(), start=5, max_replicas=3)
+    chat.tamper = garbled
+    assert 1 <= chat.run(200).status.desired <= 3

@@ -18,7 +18,7 @@ from tests.support.pages import answering, serving
 from tests.support.real_servers import loopback_address
 
 PODS = Wishes("nlp", "Pods", "/metrics", {})
-PAGE = "vllm:num_requests_waiting 3\n"
+PAGE = "vllm:num_requests_waiting 3\nvllm:num_requests_running 1\n"
 
 
 def replica(port, name="chat-0", **fields):

@@ -60,7 +60,9 @@ def test_vllm_is_summed_over_its_engines_and_aborts_are_not_answers():
 def test_vllms_old_names_are_read_and_never_added_to_the_new(with_new_names):
     old = "vllm:gpu_cache_usage_perc 0.4\n" + histogram("vllm:time_per_output_token_seconds")
     new = "vllm:kv_cache_usage_perc 0.4\n" + histogram("vllm:inter_token_latency_seconds")
-    _, reading = read(f"vllm:num_requests_waiting 0\n{old}{new * with_new_names}")
+    _, reading = read(
+        f"vllm:num_requests_waiting 0\nvllm:num_requests_running 0\n{old}{new * with_new_names}"
+    )
     assert reading.kv_cache == 0.4 and reading.timings[Measure.ITL] == TIMED
 
 
@@ -140,6 +142,9 @@ def test_tritons_microseconds_are_seconds_and_its_tail_is_estimated_from_its_que
         ("vllm:num_requests_waiting +Inf", "BadValue", "gives inf"),
         ("vllm:num_requests_waiting -1", "BadValue", "gives -1"),
         ("vllm:num_requests_waiting " + "9" * 400, "BadValue", "gives inf"),
+        ("vllm:num_requests_waiting 1 " + "9" * 400, "GarbledReply", "not in Prometheus's format"),
+        ("vllm:num_requests_waiting{" + 'a="b",' * 9999 + "} 1", "GarbledReply", "a line has over"),
+        ("vllm:num_requests_waiting 0", "MetricMissing", "says nothing of the requests"),
         ("vllm:num_requests_waiting many", "GarbledReply", "not in Prometheus's format"),
         ('vllm:num_requests_waiting{a="', "GarbledReply", "not in Prometheus's format"),
         ("<html><body>It works!</body></html>", "GarbledReply", "not in Prometheus's format"),
@@ -149,7 +154,7 @@ def test_tritons_microseconds_are_seconds_and_its_tail_is_estimated_from_its_que
             "GarbledReply",
             "bound",
         ),
-        ("tgi_queue_size 0\n" * 30_000, "ReplyTooLarge", "more than 20,000 samples"),
+        ("tgi_queue_size 0\n" * 30_000, "ReplyTooLarge", "more than 5,000 samples"),
     ],
     ids=lambda given: str(given)[:30],
 )

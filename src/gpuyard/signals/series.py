@@ -10,7 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from gpuyard.model.readings import Trouble
 
 _LARGEST = 1e18
-_MOST_SAMPLES = 20_000
+_SMALLEST = 1e-9
+# Parsing holds up everything else, at about a second for each MiB.
+_MOST_SAMPLES, _LONGEST_LINE, _MOST_PARSED = 5000, 4096, 2**19
 
 
 class SignalFault(Exception):
@@ -32,7 +34,7 @@ class Sample(NamedTuple):
         if not (math.isfinite(self.value) and 0 <= self.value < _LARGEST):
             value = "NaN" if math.isnan(self.value) else f"{self.value:g}"
             raise SignalFault("BadValue", f"gives {value}{f' for {self.name}' * bool(self.name)}")
-        return self.value
+        return self.value if self.value >= _SMALLEST else 0.0
 
 
 Series = Mapping[str, list[Sample]]
@@ -51,12 +53,15 @@ def parse_page(page: bytes, names: Collection[str]) -> list[Sample]:
     try:
         lines = [line.strip() for line in page.decode("utf-8-sig").split("\n")]
         wanted = [it for it in lines if it.partition("{")[0].partition(" ")[0] in names]
-        if len(wanted) > _MOST_SAMPLES:
-            raise SignalFault("ReplyTooLarge", f"has more than {_MOST_SAMPLES:,} samples to read")
         if not wanted:  # So that a page of something else is told from another server's metrics.
             wanted = [line for line in lines if line and not line.startswith("#")][:3]
+        if max(map(len, wanted), default=0) > _LONGEST_LINE:
+            raise ValueError(f"a line has over {_LONGEST_LINE:,} characters")
+        if len(wanted) > _MOST_SAMPLES or sum(map(len, wanted)) > _MOST_PARSED:
+            most = f"{_MOST_SAMPLES:,} samples or {_MOST_PARSED >> 10} KiB"
+            raise SignalFault("ReplyTooLarge", f"has more than {most} of the metrics that are read")
         families = list(text_string_to_metric_families("\n".join(wanted)))
-    except (ValueError, IndexError) as error:
+    except (ValueError, LookupError, ArithmeticError) as error:
         said = "it is not text" if isinstance(error, UnicodeError) else f"{str(error)[:80]!r}"
         raise SignalFault("GarbledReply", f"is not in Prometheus's format: {said}") from None
     samples = (each for family in families for each in family.samples)

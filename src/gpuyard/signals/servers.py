@@ -15,7 +15,15 @@ def read_server(series: Series, at: float) -> tuple[str, Reading]:
     """Returns the server's name too."""
     for dialect in DIALECTS:
         if dialect.prefix + dialect.waiting[0] in series:
-            return dialect.server, _Reader(dialect, series).reading(at)
+            reading = _Reader(dialect, series).reading(at)
+            if {
+                reading.running,
+                reading.finished,
+                reading.output_tokens,
+                reading.prompt_tokens,
+            } == {None}:
+                raise SignalFault("MetricMissing", "says nothing of the requests that it serves")
+            return dialect.server, reading
     for dialect in DIALECTS:
         if any(name.startswith(dialect.prefix) for name in series):
             lacking = dialect.prefix + dialect.waiting[0]

@@ -49,9 +49,10 @@ class Activity:
             for measure, timing in now.timings.items()
         }
         changes = [*filter(None, flows), *(each.count for each in timings.values())]
+        changes += [each.total + 1e-6 for each in timings.values()]
         if min(changes, default=0) < 0:
             return None
-        finished, abandoned, prompt_tokens, output_tokens = flows
+        finished, abandoned, prompt_tokens, output_tokens = (it and round(it, 6) for it in flows)
         is_queued = bool(before.waiting and now.waiting)
         running = _in_service(timings, seconds) if now.running is None else now.running
         return cls(

@@ -72,7 +72,7 @@ class Curve:
         return 1.0 if self.best_ease is None else self.best_ease * _OF_THE_BEST_EASE
 
     def learn(self, load: float, ease: float, seconds: float, in_flight: float) -> None:
-        ease, index, goal = min(ease, _GREATEST_EASE), _bin_of(load), self.goal
+        ease, index, goal = min(max(ease, SATURATED), _GREATEST_EASE), _bin_of(load), self.goal
         self._assured += (load * _reach_of_a_queue(ease / goal, in_flight) - self._assured) / 2
         if in_flight < _ALONE_BELOW:
             self.ease_alone = ease if self.ease_alone is None else (3 * self.ease_alone + ease) / 4
@@ -120,7 +120,7 @@ class Curve:
         if not points or points[-1].load < _LEAST_SPAN * points[0].load:
             return None
         loads, eases, weights = np.array([(it.load, it.ease, it.weight) for it in points]).T
-        when_idle = float(np.polyfit(loads, eases, 1, w=np.sqrt(weights))[1])
+        when_idle = float(np.polyfit(loads / loads[-1], eases, 1, w=np.sqrt(weights))[1])
         best = max(when_idle, float(np.average(eases, weights=weights)))
         return best if best < 1 else None
 

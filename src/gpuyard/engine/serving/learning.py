@@ -78,6 +78,10 @@ class Learner:
         is_known = all(it and it.capacity.proven and it.best_ease is None for it in curves)
         return is_known and not any(each.echoes for each in self._before.values())
 
+    @property
+    def knows_a_limit(self) -> bool:
+        return any(each.ease < 1 for curve in self.curves.values() for each in curve.points)
+
     def capacity(self, kind: Kind) -> Capacity | None:
         """Until a kind has shown its own: an earlier revision's, or else the least of any."""
         if curve := self.curves.get(kind):
@@ -126,7 +130,10 @@ class Learner:
         state = self._before[kind] = _State(load, len(activities))
         in_flight = sample.in_flight / sample.seconds
         may_queue = all(each.is_queued or not each.shows_queue for each in activities)
-        if may_queue and in_flight > 1 and ease < _FAR_MISS * self._goal(kind):
+        is_swamped = (may_queue and in_flight > 1) or any(
+            each.is_queued and each.waiting > max(each.running, 1) for each in activities
+        )
+        if is_swamped and ease < _FAR_MISS * self._goal(kind):
             ease = SATURATED
         if before and was_missing and self.is_missing(kind):
             is_recovering = len(activities) > before.replicas or _is_draining(activities)

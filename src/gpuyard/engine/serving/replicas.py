@@ -9,6 +9,7 @@ from gpuyard.engine.fleet import Fleet
 from gpuyard.engine.placement import size_of
 from gpuyard.model.nodes import ZONE, Effect, Node
 from gpuyard.model.pods import Pod
+from gpuyard.model.resources import GPU
 
 
 class State(IntEnum):
@@ -29,6 +30,14 @@ class Replica:
     model: str | None
     """None until it has a node."""
     zone: str | None
+    rent: float = 0.0
+    """Above zero on a pool's node, and the higher the emptier that is."""
+    is_displaced: bool = False
+    """Its node is being given back, and it serves until another has taken its place."""
+
+    @property
+    def serves_on(self) -> bool:
+        return self.state is State.READY and not self.is_displaced
 
 
 def replicas_of(pods: Iterable[Pod], fleet: Fleet, were_ready: Collection[str]) -> list[Replica]:
@@ -55,7 +64,14 @@ def _replica(pods: list[Pod], fleet: Fleet, were_ready: Collection[str]) -> Repl
         is_lost = has_failed or any(map(_is_down, nodes))
         state = State.LOST if is_lost else State.STARTING
     zone = nodes[0].labels.get(ZONE) if nodes[0] else None
-    return Replica(lead, state, model_under(pods, fleet), zone)
+    replica = Replica(lead, state, model_under(pods, fleet), zone)
+    if (node := nodes[0]) and node.group:
+        row = fleet.rows[node.name]
+        replica.rent = (
+            1 + float(fleet.free[GPU][row] / max(fleet.capacity[GPU][row], 1)) + row / 1e6
+        )
+        replica.is_displaced = node.is_barred
+    return replica
 
 
 def _is_down(node: Node | None) -> bool:
@@ -72,10 +88,18 @@ def by_index(replicas: Iterable[Replica]) -> list[Replica]:
 def most_needed_first(
     replicas: Iterable[Replica], busyness: Callable[[Replica], float]
 ) -> list[Replica]:
-    """Wherever the list is cut, zones are as even as they can be, and the idlest are left out."""
-    ranks: Counter[tuple[State, str | None]] = Counter()
+    """Wherever the list is cut, zones are as even as they can be, and the idlest are left out.
+
+    Those that would leave a pool's node empty go before the idlest, since that saves its price.
+    """
+
+    def worth(replica: Replica) -> tuple[float, float, float, str]:
+        return replica.rent, -busyness(replica), replica.lead.created, replica.lead.name
+
+    ranks: Counter[object] = Counter()
     ranked = []
-    for replica in sorted(replicas, key=lambda it: (-busyness(it), it.lead.created, it.lead.name)):
-        ranks[replica.state, replica.zone] += 1
-        ranked.append(((replica.state, ranks[replica.state, replica.zone]), replica))
+    for replica in sorted(replicas, key=worth):
+        standing = replica.is_displaced, replica.state
+        ranks[standing, replica.zone] += 1
+        ranked.append(((standing, ranks[standing, replica.zone]), replica))
     return [replica for _, replica in sorted(ranked, key=lambda each: each[0])]

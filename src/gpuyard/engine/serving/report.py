@@ -72,6 +72,8 @@ def _load_in_words(service: Service) -> list[str]:
         now, then = forecast.level / size, forecast.ahead(sizer.horizon) / size
         trend = f", heading for {format_figure(then)} in {format_duration(sizer.horizon)}"
         sentences.append(f"{format_figure(now)} requests/s arrive{trend * (then > 1.02 * now)}.")
+    elif sizer.running:
+        sentences.append(f"{sizer.running:,.0f} requests are running.")
     if capacities := _capacities(service):
         listed = (f"{format_figure(n)}{f' on {gpu}' * bool(gpu)}" for gpu, n in capacities.items())
         sentences.append(f"A replica sustains {', '.join(listed)}.")
@@ -121,6 +123,8 @@ def _unknown(service: Service, now: float) -> Trouble | None:
         return Trouble("NoMetrics", "Nothing has been read lately. It will not shrink.")
     if sizer.troubles:
         return Trouble(sizer.troubles[0].reason, f"{sizer.troubles[0].message} It will not shrink.")
+    if sizer.is_unmeasured:
+        return Trouble("NoFlow", "Requests run, and no counter has moved. It will not shrink.")
     if service.replicas and not service.in_state(State.READY):
         return Trouble("NoReadyReplicas", "No replica is ready to be read.")
     return None
@@ -170,6 +174,12 @@ def _unreachable(service: Service) -> Trouble | None:
                 "number of them can meet it. It is sized to stay within twice that."
             )
             return Trouble("TargetUnreachable", message)
+    if sizer.futility.is_sure and sizer.futility.since:
+        message = (
+            f"Growing from {counted(sizer.futility.since.replicas, 'replica')} has not helped, so "
+            "no more are added. Do they wait for something else, or get uneven shares of requests?"
+        )
+        return Trouble("TargetUnreachable", message)
     if sizer.headroom >= MOST_HEADROOM:
         message = f"Too many requests miss the target with {MOST_HEADROOM:.0%} of headroom."
         return Trouble("TargetUnreachable", f"{message} No more is added.")

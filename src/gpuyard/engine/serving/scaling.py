@@ -128,13 +128,10 @@ def _with_room(cluster: Cluster, service: Service) -> int:
     if assured >= service.desired:
         return assured
     is_ours = target.template[0].managed
-    is_open = cluster.room.fleet.directory.is_elastic or not (is_ours or stuck)
+    is_open = cluster.node_autoscaler is not None or not (is_ours or stuck)
     most = service.desired - placed if is_open else 1
     account, ask = cluster.room.accounts.leaf(target.template[0].account), ask_of(target.template)
     waiting = next((each for each in service.wanted if each.pods), None)
     if waiting and (not waiting.ready or refusal(cluster, waiting, waiting.ready)):
         return assured
-    allowed = 0
-    while allowed < most and not account.over_limit({k: n * (allowed + 1) for k, n in ask.items()}):
-        allowed += 1
-    return max(assured, placed + allowed)
+    return max(assured, placed + account.times_allowed(ask, most))

@@ -26,6 +26,7 @@ from gpuyard.model.services import Scaler, Target
 
 _LONGEST_START = 2 * 3600.0
 _OVERDUE_AFTER = 600.0
+_FAR_TOO_MANY = 1e6
 _HYSTERESIS, _TOP_UP_SLACK = 0.02, 0.05
 _MOST_UNPROVEN_SHRINK = 0.25
 _WAKE_SIGNAL_LOST_FOR = 60.0
@@ -57,13 +58,19 @@ class Service:
 
     @property
     def acts(self) -> bool:
-        return not (self.target is None or self.target.rival or self.scaler.only_recommends)
+        target = self.target
+        return not (not target or target.rival or target.is_halted or self.scaler.only_recommends)
 
     def set(self, scaler: Scaler, target: Target | None) -> None:
         if (scaler.slo, scaler.role) != (self.scaler.slo, self.scaler.role):
-            starts, self.sizer = self.sizer.starts, Sizer(scaler)
-            self.sizer.starts = starts
+            self.sizer.scaler = scaler
+            self.forget()
         self.sizer.scaler, self.target, self.is_stale = scaler, target, True
+
+    def forget(self) -> None:
+        """All but how long a replica takes to start."""
+        starts, self.sizer = self.sizer.starts, Sizer(self.scaler)
+        self.sizer.starts = starts
 
     def enlist(self, pod: Pod) -> Pod:
         """A replica is serving work, and spreads over zones unless it says how itself."""
@@ -170,17 +177,22 @@ class Service:
         scaler, sizer, current = self.scaler, self.sizer, self.target.replicas
         least = self._least(now)
         kept = self.replicas[:current]
-        useful = [each for each in kept if each.state is not State.LOST]
+        useful = [each for each in kept if each.state is not State.LOST and not each.is_displaced]
         capacities = [self.capacity(each.model, each.lead.revision) for each in useful]
         capacities += map(self.capacity, coming)
-        need = sizer.need if least and sizer.is_fresh(now) else Need()
+        need = sizer.need if least and current and sizer.is_fresh(now) else Need()
         enough = self._enough(capacities, need, least)
+        if sizer.futility.is_likely:
+            enough = min(enough, max(current, least))
         if enough > current > len(self.in_state(State.READY)) and not coming:
             # An order that is on its way is not topped up for mere noise.
             slack = need._replace(work=need.work * (1 - _TOP_UP_SLACK))
             enough = enough if self._enough(capacities, slack, least) > current else current
         # Replicas that keep failing must not be replaced without end.
-        desired = enough + min(len(kept) - len(useful), enough)
+        idle = sum(each.state is State.LOST for each in kept)
+        if sum(each.state is State.READY for each in useful) < enough:
+            idle = len(kept) - len(useful)
+        desired = enough + min(idle, enough)
         if desired < current:
             desired = max(desired, self._shrunk(kept, least, now))
         self.wants_more = desired > max(scaler.max_replicas, current)
@@ -215,7 +227,7 @@ class Service:
             return 0
         none = Capacity(0.0, 0.0)
         capacities = [
-            self.capacity(each.model, each.lead.revision) if each.state is State.READY else none
+            self.capacity(each.model, each.lead.revision) if each.serves_on else none
             for each in kept
         ]
         enough = self._enough(capacities, need._replace(work=need.work * (1 + _HYSTERESIS)), least)
@@ -233,7 +245,9 @@ class Service:
             work -= each.expected if each else 0.0
             replicas -= each is None or each.expected > 0
             taken += 1
-        return taken + max(0, replicas, math.ceil(work / new.expected) if new else 0)
+        return taken + max(
+            0, replicas, math.ceil(min(work / new.expected, _FAR_TOO_MANY)) if new else 0
+        )
 
     def _busyness(self, replica: Replica) -> float:
         activity = self.sizer.logbook.activities.get(replica.lead.uid)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuyard.engine.serving.activity import FRESH_FOR, Activity, Logbook
 from gpuyard.engine.serving.forecast import Forecast
+from gpuyard.engine.serving.futility import Futility, Strain
 from gpuyard.engine.serving.learning import Kind, Learner
 from gpuyard.engine.serving.replicas import Replica
 from gpuyard.engine.serving.work import Work
@@ -18,6 +19,7 @@ USUAL_START = 60.0
 _TIME_TO_NOTICE = 10.0
 _FIRST_HEADROOM, _LEAST_HEADROOM, MOST_HEADROOM = 0.08, 0.0, 0.6
 _HEADROOM_AN_HOUR = 0.02
+_LIGHT_IN_FLIGHT = 1.0
 _SWAMPED_AT = 1.5
 _BUDGET_SPENT = 0.5
 _LEAST_BACKLOG, _BACKLOG_CLEARED_IN = 0.5, 60.0
@@ -46,13 +48,16 @@ class Sizer:
         self.latest: Round | None = None
         self.troubles: Sequence[Trouble] = ()
         self.waiting: float | None = None
-        self.need = Need()
+        self.running, self.is_unmeasured = 0.0, False
+        self.need, self.futility = Need(), Futility()
         self.idle_since: float | None = None
         self._needs: deque[tuple[float, Need]] = deque()
         self._calm_since: float | None = None
         """Since when all has been known, and within the target."""
         self._sampled_at = self._known_until = -math.inf
         self._for_backlog, self._standing_rounds = 0.0, 0
+        self._unused_margin = 0.0
+        """What it would keep if it has it, but would not grow for."""
 
     @property
     def start_time(self) -> float:
@@ -84,34 +89,47 @@ class Sizer:
         return Need(max(it.work for it in needs), max(it.replicas for it in needs))
 
     def observe(self, seen: Round, ready: list[Replica], is_growing: bool, is_held: bool) -> None:
-        known = self._activities(seen, ready)
-        self.latest = seen
-        self._known_until = min((each.at for each in known.values()), default=self._known_until)
-        is_whole = not self.troubles and len(known) == len(ready)
-        if known and (at := max(each.at for each in known.values())) > self._sampled_at:
-            self._learn(known, seen.totals, is_held)
+        by_replica, before = self._activities(seen, ready), self.latest
+        known, self.latest = list(by_replica.values()), seen
+        self._known_until = min((each.at for each in known), default=self._known_until)
+        if known and (at := max(each.at for each in known)) > self._sampled_at:
+            self._learn(by_replica, seen.totals, is_held)
             if not self.logbook.newcomers or at - self._sampled_at > _SHORTEST_DELAY / 2:
-                self._sample(at, list(known.values()), len(ready), seen.totals)
-        self.need = self._need(seen, list(known.values()), ready, is_growing)
-        is_missing = any(map(self.learner.is_missing, self.learner.verdicts))
+                self._sample(at, known, len(ready), _totals_growth(before, seen))
+        # With no replica to read, as when a zone is lost, the load is taken to be what it was.
+        self.need = self._need(seen, known, ready, is_growing) if ready else self.need
+        self.waiting = self.waiting if ready else None
+        self._note_state(seen, known, len(ready), is_queued=bool(before and before.totals.waiting))
+        self._needs.append((seen.at, self.need._replace(work=self.need.work + self._unused_margin)))
+        oldest = max(self._known_until, seen.at - FRESH_FOR) - self.scale_down_delay
+        while self._needs[0][0] < oldest:
+            self._needs.popleft()
+
+    def _note_state(self, seen: Round, known: list[Activity], ready: int, is_queued: bool) -> None:
+        """`is_queued` is of the gateway, in the round before."""
+        learner, served = self.learner, sum(map(self.work.served, known))
+        is_missing = any(map(learner.is_missing, learner.verdicts))
+        self.running = sum(each.running for each in known)
         # Some servers count a request only when it ends, so work in flight may show no flow.
-        is_unmeasured = not self.forecast.level and any(it.running for it in known.values())
-        if self.troubles or not ready or is_unmeasured:
+        self.is_unmeasured = self.running > 0 and not (self.forecast.level or served)
+        is_whole = 0 < ready == len(known) and not self.troubles
+        is_strained = (is_missing and self.waiting) or (is_queued and seen.totals.waiting)
+        is_strained = is_strained or (is_missing and seen.totals.latency is not None)
+        if self.troubles or not ready or self.is_unmeasured or is_strained:
             self._calm_since = None
-        elif self._calm_since is None or (is_missing and self.waiting):
-            self._calm_since = seen.at if is_whole else None
-        is_busy = seen.wake or any(
-            self.work.served(it) or it.waiting or it.running for it in known.values()
-        )
-        if is_busy or self.troubles or self.need.replicas > 1:
+        elif self._calm_since is None and is_whole:
+            self._calm_since = seen.at
+        if is_whole:
+            ease = min((each.ease for each in learner.verdicts.values()), default=1.0)
+            # Behind a gateway's timeout, any overload shows the same latency and no queue.
+            is_blind = bool(served) and not all(each.shows_queue for each in known)
+            is_pressed = (is_missing and not is_blind) or self.need.replicas > ready
+            self.futility.observe(Strain.of(known, served, ease) if is_pressed else None)
+        is_busy = seen.wake or served or self.waiting or self.running or seen.totals.request_rate
+        if is_busy or self.troubles or (ready and self.need.replicas > 1):
             self.idle_since = None
         elif self.idle_since is None:
             self.idle_since = seen.at
-        self._needs.append((seen.at, self.need))
-        while (
-            self._needs[0][0] < max(self._known_until, seen.at - FRESH_FOR) - self.scale_down_delay
-        ):
-            self._needs.popleft()
 
     def _activities(self, seen: Round, ready: list[Replica]) -> dict[Replica, Activity]:
         if seen.readings is not None:
@@ -158,6 +176,7 @@ class Sizer:
     def _sample(self, at: float, known: list[Activity], ready: int, totals: Totals) -> None:
         size = self.work.per_request or 0.0
         arriving = max(0.0, sum(map(self.work.arriving, known))) * ready / len(known)
+        arriving += (totals.waiting or 0.0) * size
         arriving = max(arriving, (totals.request_rate or 0.0) * size)
         self.forecast.add(at, arriving, size / known[0].seconds, self.horizon)
         self._sampled_at = at
@@ -172,12 +191,21 @@ class Sizer:
             return max(gauges)
         is_standing = not is_growing and len(known) == len(ready) and self._is_queue_steady(known)
         self._standing_rounds = (self._standing_rounds + 1) * is_standing
+        is_missing = any(map(self.learner.is_missing, self.learner.verdicts))
+        if is_missing and seen.totals.latency and not (self.learner.curves or is_growing):
+            gauges.append(Need(0, len(ready) + 1, "the latency query is above the target"))
         if self._standing_rounds > 1:
             running = max(sum(each.running for each in known), len(known))
             count = math.ceil(len(ready) * min(1 + self.waiting / running, 2))
             gauges.append(Need(0, count, "every replica has a queue that does not clear"))
         work = self.forecast.ahead(self.horizon) * (1 + self.headroom)
-        work += self.forecast.noise / math.sqrt(self.learner.rounds_a_sample)
+        margin = self.forecast.noise / math.sqrt(self.learner.rounds_a_sample)
+        self._unused_margin = 0.0
+        if not self.learner.knows_a_limit:
+            # Capacity is then only a guess from the load itself, and no ground for growing.
+            is_light = sum(each.in_flight for each in known) <= _LIGHT_IN_FLIGHT * len(known)
+            self._unused_margin = margin + work * is_light
+        work += margin - self._unused_margin
         if not is_growing:  # What is on its way was ordered with the backlog foreseen.
             self._for_backlog = self._allowance_for_backlog(known, len(ready))
         return max(gauges)._replace(work=work + self._for_backlog)
@@ -219,3 +247,11 @@ class Sizer:
         growth = abs(sum(each.waiting_growth for each in known))
         finished = sum(each.finished or 0.0 for each in known)
         return size is None or growth <= 0.05 * finished + math.sqrt(self.waiting or 0) / seconds
+
+
+def _totals_growth(before: Round | None, seen: Round) -> Totals:
+    """The gateway's rate, and how fast its queue grows."""
+    then, now = before.totals.waiting if before else None, seen.totals.waiting
+    if before is None or then is None or now is None or seen.at <= before.at:
+        return Totals(seen.totals.request_rate)
+    return Totals(seen.totals.request_rate, (now - then) / (seen.at - before.at))

@@ -5,6 +5,8 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.holds import Reservation, spare_key, stand_ins
 from gpuyard.engine.lines import Demand
+from gpuyard.engine.pools import orders
+from gpuyard.engine.pools.buying import find_purchase
 from gpuyard.engine.serving.service import Service
 from gpuyard.engine.starting import find_seats
 from gpuyard.engine.takeovers import find_takeover
@@ -39,7 +41,8 @@ def _arrange(cycle: Cycle, service: Service, wanted: int, kept: Reservation | No
         for pod in pods:
             workload.put(pod, cycle.now)
         workload.refresh(cycle.now)
-        if not (workload.ready and (seated := _find_room(cycle, workload, pods))):
+        lacking = wanted - len(spares) // size
+        if not (workload.ready and (seated := _find_room(cycle, workload, pods, lacking))):
             break
         for pod in pods:
             workload.remove(pod.uid, cycle.now)
@@ -69,7 +72,7 @@ def _still_warm(
         if pod.phase is Phase.TERMINATING or _lodges(cluster, pod, key)
     ]
     requests = [pod.shape.request for pod in service.target.template] if service.target else []
-    with Trial(room, now, [*spares, *going]) as trial:
+    with room.admitting_orders(), Trial(room, now, [*spares, *going]) as trial:
         for start in range(0, len(spares), size):
             replica, mark = spares[start : start + size], len(trial)
             for pod in replica:
@@ -87,14 +90,20 @@ def _lodges(cluster: Cluster, pod: Pod, key: str) -> bool:
     return bool(workload and key in workload.backfills and workload.terms.leaves_at_once)
 
 
-def _find_room(cycle: Cycle, workload: Workload, pods: list[Pod]) -> list[Pod]:
-    """Work that would yield to a replica stays if it is quick to leave, and otherwise goes now."""
+def _find_room(cycle: Cycle, workload: Workload, pods: list[Pod], lacking: int) -> list[Pod]:
     cluster, now, demand = cycle.cluster, cycle.now, Demand.of(workload, pods, len(pods))
-    if seated := find_seats(cluster, demand, now):
+    if seated := find_seats(cluster, demand, now) or _take_from_batch(cycle, demand):
         return seated
-    if not workload.may_claim(now) or cluster.room.accounts.leaf(workload.queue).over_limit(
-        demand.ask
-    ):
+    if purchase := find_purchase(cluster, demand, lacking, now):
+        orders.place(cycle, purchase.nodes, f"{pods[0].service} needs spare room")
+    return purchase.seated if purchase else []
+
+
+def _take_from_batch(cycle: Cycle, demand: Demand) -> list[Pod]:
+    """Work that would yield to a replica stays if it is quick to leave, and otherwise goes now."""
+    cluster, now, workload = cycle.cluster, cycle.now, demand.workload
+    is_over = cluster.room.accounts.leaf(workload.queue).over_limit(demand.ask)
+    if is_over or not workload.may_claim(now):
         return []
     for ground in grounds.Lodgers, grounds.Serving:
         if takeover := find_takeover(cluster, demand, [ground(cluster, demand, now)], now):
@@ -105,8 +114,8 @@ def _find_room(cycle: Cycle, workload: Workload, pods: list[Pod]) -> list[Pod]:
                     cluster.workloads.touch(tenant)
                 else:
                     message = (
-                        f"Its room is kept spare for {pods[0].service}. Only pods with a grace "
-                        f"period of at most {tenant.terms.SHORT_GRACE:g} s may borrow that."
+                        f"Its room is kept spare for {demand.pods[0].service}. Only pods with a "
+                        f"grace period of at most {tenant.terms.SHORT_GRACE:g} s may borrow that."
                     )
                     cycle.evict(Evict(tuple(victim.pods), ground.code, message, workload.key))
             return takeover.seated

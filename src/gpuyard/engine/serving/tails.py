@@ -51,7 +51,7 @@ class Tail:
         for source in measure, *stand_ins[is_whole:]:
             if timing := timings.get(source):
                 parts = {} if measure is Measure.ITL else timings
-                return cls(timing, parts, budget) if timing.count > 0 else None
+                return cls(timing, parts, budget) if timing.count >= 1e-6 else None
         return None
 
     def percentile(self) -> float:
@@ -62,7 +62,8 @@ class Tail:
         if index == len(bounds):
             return max(self._mean, 1.5 * bounds[-1])
         start, end, before, after = self._bucket(index)
-        part = math.log(before / self._budget) / math.log(before / after)
+        fall = math.log(before / after)
+        part = min(max(math.log(before / self._budget) / fall, 0.0), 1.0) if fall > 0 else 1.0
         return max(self._mean, start + (end - start) * part)
 
     def share_above(self, target: float) -> float:
@@ -86,4 +87,4 @@ class Tail:
         return start, bounds[index], before, max(self._above(index), unseen)
 
     def _above(self, index: int) -> float:
-        return max(0.0, 1 - self._timing.within[index] / self._timing.count)
+        return min(max(0.0, 1 - self._timing.within[index] / self._timing.count), 1.0)
