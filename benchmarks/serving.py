@@ -112,7 +112,7 @@ def compare(case: Case) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="with servegen/, azure-llm-2023/ and mooncake/")
-    parts = ["servegen", "starts", "variants", "requests"]
+    parts = ["servegen", "requests", "starts", "variants"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--days", type=int, nargs="+", default=[2, 4, 7, 9, 12])
     parser.add_argument("--processes", type=int, default=2)

@@ -80,4 +80,4 @@ def test_bad_file_exits_2_with_its_line_and_column_and_writes_nothing(replay, tm
 
 def test_unknown_policy_is_refused_with_the_choices(replay):
     refused = replay("name,submit,duration,gpus\na,0,1,1\n", "--policy", "lifo")
-    assert refused.returncode == 2 and "Choose from gpuyard, fifo" in refused.stderr
+    assert refused.returncode == 2 and "Choose from gpuyard, hpa" in refused.stderr

@@ -58,13 +58,15 @@ def _kubectl(programs, kubeconfig, *arguments):
 def check_story(told):
     assert told.returncode == 0, told.stderr
     assert "needs 4 pods placed together, and there is room for 3" in told.stdout
-    assert told.stdout.count("T T T T T T T T  train") == 4
+    assert told.stdout.count("T T T T T T T T  train") >= 4
     assert told.stdout.count("P P P P P P P P  pretrain") >= 3
     assert told.stdout.count("F F F F F F F F  finetune") == 2
     assert told.stdout.count("C ") == 4
-    scaling = told.stdout.partition("Inference grows")[2]
-    quiet, spike, calm = (each.count("A A ") for each in scaling.split("gpu-1")[1:])
-    assert quiet == calm == 1 and spike >= 4
+    pictures = told.stdout.partition("Inference grows")[2].split("gpu-1")[1:]
+    replicas = [each.count("A A ") for each in pictures]
+    assert replicas[0] == replicas[2] == replicas[3] == replicas[5] == 1
+    assert replicas[1] >= 4 and replicas[4] >= 4
+    assert ["new-1" in each for each in pictures] == [False] * 4 + [True, False]
 
 
 def test_demo_tells_its_story_on_the_sandbox(programs):

@@ -1,6 +1,5 @@
 """InferenceScalers on the real API server, with simulated servers."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,11 @@ from gpuyard.model.nodes import ZONE
 from gpuyard.sandbox.callers import calling
 from gpuyard.sandbox.kubelet import START_AFTER
 from gpuyard.sandbox.machines import SimulatedNode
-from gpuyard.sandbox.manifests import container, deployment, pod, scaler
+from gpuyard.sandbox.manifests import container, deployment, loose_definition, pod, scaler
 from gpuyard.sandbox.model_server import SERVE
 from tests.support.command import gpuyard
 from tests.support.live import FAST, eventually, nodes
+from tests.support.proxy import refusal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SLO = {"slo": {"latency": "250ms"}, "maxReplicas": 8, "scaleDownDelay": "1s"}
@@ -107,6 +107,29 @@ async def test_each_fault_is_a_condition_and_nothing_shrinks(live):
     await live.until_running("port", 1)
 
 
+async def test_scaler_that_cannot_act_still_shields_its_replicas_and_evicts_nobody(live, proxy):
+    await live.start(*nodes(1, gpus=3), flags=FAST, kubeconfig=proxy.kubeconfig)
+    await live.create(server(replicas=2), scaler("chat", **SLO, minReplicas=2))
+    await live.until_scaler("chat", "readyReplicas", 2)
+    await live.create(deployment(pod("sweep", keys={"preemptible": "true"}), 1))
+    await live.until_running("sweep")
+
+    async def refuse_scaling(call):
+        return refusal(403) if call.path.endswith("/scale") else None
+
+    proxy.intercept = refuse_scaling
+    await live.api.patch(f"{live.scalers}/chat", {"spec": {"minReplicas": 3}})
+    await live.until_trouble("chat", "ScaleFailed", "Cannot scale Deployment chat from 2 to 3")
+    await eventually(lambda: live.events("YieldedToServing"))
+    await live.until_running("sweep")
+
+    await live.api.patch(f"{live.scalers}/chat", {"spec": {"minReplicas": 9}})
+    await live.until_trouble("chat", "BadField")
+    await live.create(pod("urgent", gpus=2, priorityClassName="system-cluster-critical"))
+    await live.until_waiting("urgent")
+    assert await live.running("chat") == 2 and len(await live.events("YieldedToServing")) == 1
+
+
 @pytest.mark.parametrize("metrics", [{"path": "http://127.0.0.1/"}, {"path": "/a?b"}, {"url": "x"}])
 async def test_scaler_cannot_name_a_url(live, metrics):
     with pytest.raises(GpuyardError, match=r"spec\.metrics"):
@@ -139,15 +162,15 @@ async def test_stateful_set_is_scaled_and_what_was_learned_is_read_back_whole(li
 
 
 async def test_leader_worker_set_grows_by_whole_groups_with_room_held_for_them(live):
-    await live.sandbox.kubectl("apply", "-f", "-", given=json.dumps(LEADER_WORKER_SETS))
-    await live.sandbox.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    kind = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet"}
+    scale = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
+    await live.sandbox.define(loose_definition(*kind.values(), subresources={"scale": scale}))
     await live.start(*nodes(3), flags=FAST)
     await live.create(deployment(pod("sweep", gpus=8, keys={"preemptible": "true"}), 3))
     await live.until_running("sweep", 3)
 
     main = container() | {"resources": {"limits": {"nvidia.com/gpu": 8}}}
     template = {"spec": pod("big", containers=[main])["spec"]}
-    kind = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet"}
     spec = {"replicas": 0, "leaderWorkerTemplate": {"size": 2, "workerTemplate": template}}
     await live.create(kind | {"metadata": {"name": "big"}, "spec": spec})
     await live.create(scaler("big", **SLO, scaleTargetRef=kind | {"name": "big"}))
@@ -176,34 +199,3 @@ async def test_support_example_runs_in_three_zones_on_mixed_gpus(live):
         await live.until_scaler(name, "readyReplicas", 3)
         await live.until_trouble(name, None)
         assert len(set(await live.where(name))) == 3
-
-
-LEADER_WORKER_SETS = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "leaderworkersets.leaderworkerset.x-k8s.io"},
-    "spec": {
-        "group": "leaderworkerset.x-k8s.io",
-        "scope": "Namespaced",
-        "names": {"kind": "LeaderWorkerSet", "plural": "leaderworkersets"},
-        "versions": [
-            {
-                "name": "v1",
-                "served": True,
-                "storage": True,
-                "subresources": {
-                    "scale": {
-                        "specReplicasPath": ".spec.replicas",
-                        "statusReplicasPath": ".status.replicas",
-                    }
-                },
-                "schema": {
-                    "openAPIV3Schema": {
-                        "type": "object",
-                        "x-kubernetes-preserve-unknown-fields": True,
-                    }
-                },
-            }
-        ],
-    },
-}

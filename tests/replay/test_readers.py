@@ -153,7 +153,7 @@ def test_phillys_layout_is_unsorted_and_splits_large_jobs_into_gangs(file):
 
 
 def test_queues_are_read_from_a_folder_that_holds_other_kinds_too():
-    (research, vision, speech), _ = read_manifests([Path(__file__).parents[2] / "examples"])
+    (research, vision, speech), *_ = read_manifests([Path(__file__).parents[2] / "examples"])
     assert (research.guarantee, vision.limit) == ({"gpu": 24_000}, {"gpu": 48_000})
     assert (speech.parent, speech.pod_defaults) == ("research", {"preemptible": "false"})
 
@@ -163,7 +163,7 @@ QUEUE = "kind: GpuQueue\nmetadata: {name: q}\nspec:\n"
 
 def test_queues_are_read_from_what_kubectl_prints(file):
     item = "{kind: GpuQueue, metadata: {name: q, uid: x}, spec: {limit: {gpu: 0.3}}, status: {}}"
-    (queue,), _ = read_manifests([file(f"kind: List\nitems: [{item}]\n", "q.yaml")])
+    (queue,), *_ = read_manifests([file(f"kind: List\nitems: [{item}]\n", "q.yaml")])
     assert queue.limit == {"gpu": 300}
 
 

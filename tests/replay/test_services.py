@@ -246,6 +246,7 @@ DAY = "time,requests_per_second\n0,20\n10m,90\n"
     ("old", "new", "saying"),
     [
         ("8b-h200", "9b", r"6:5: profile: it is neither a file nor one of llama-3\.1-8b-h200"),
+        ("llama-3.1-8b-h200", '"~nobody-at-all/x"', "it is neither a file"),
         ("500ms", "soon", r"7:11: slo\.ttft: 'soon' is not a duration"),
         ("ttft", "tftt", r"slo\.tftt: there is no such field"),
         ("    slo: {ttft: 500ms, itl: 50ms}\n", "", "slo: it needs a ttft"),

@@ -8,6 +8,8 @@ from gpuyard.model.nodes import CORDON, GPU_MODEL, Effect
 from gpuyard.model.pods import Phase
 from gpuyard.model.resources import CARD, GPU
 
+_OF_POOLS = "Consolidated", "SpotInterrupted"
+
 
 def check_plan(cluster, before, decided):
     nodes = {node.name: node for node in cluster.room.fleet.nodes if node}
@@ -63,7 +65,7 @@ def _check_eviction(cluster, before, eviction):
             or (cluster.workloads.of_pod[pod.uid].was_denied_protection)
         )
     if not cluster.room.accounts.tree:
-        assert eviction.code in ("Preempted", "YieldedToServing", "GangRolledBack")
+        assert eviction.code in ("Preempted", "YieldedToServing", "GangRolledBack", *_OF_POOLS)
 
 
 def refusal(pod, node, nodes, placed):
@@ -98,6 +100,8 @@ def _lacks_room(pod, node, here):
 
 def _breaks_node_rule(pod, node, here):
     rules = pod.shape.rules
+    if node.is_ordered or (node.is_spot and not (pod.terms.preemptible or pod.terms.yields)):
+        return "pool"
     if not node.managed or not _selects(rules, node):
         return "selector"
     barring = [taint for taint in node.taints if taint.effect is not Effect.PREFER_NO_SCHEDULE]

@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from gpuyard.kube.api import ApiError
+from gpuyard.kube.gpu_pool import POOLS
 from gpuyard.kube.gpu_queue import API_VERSION, QUEUES
 from gpuyard.kube.ledger import LEDGERS
 from gpuyard.sandbox.machines import SimulatedNode
@@ -177,7 +178,7 @@ class Live:
         orphaning = {"propagationPolicy": "Background"}
         await self.api.delete(f"/apis/batch/v1/{scope}/jobs", orphaning)
         await self.api.delete(self.scalers)
-        for kind in "deployments", "replicasets", "statefulsets":
+        for kind in "deployments", "replicasets", "statefulsets", "daemonsets":
             await self.api.delete(f"/apis/apps/v1/{scope}/{kind}", orphaning)
 
         async def is_empty():
@@ -185,6 +186,6 @@ class Live:
             return not await self.pods()
 
         await eventually(is_empty)
-        for path in "/api/v1/nodes", "/apis/storage.k8s.io/v1/csinodes", QUEUES, LEDGERS:
+        for path in "/api/v1/nodes", "/apis/storage.k8s.io/v1/csinodes", QUEUES, LEDGERS, POOLS:
             with suppress(ApiError):
                 await self.api.delete(path)

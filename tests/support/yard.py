@@ -166,7 +166,7 @@ class Yard:
         of_pod = self.cluster.workloads.of_pod
         starts = (each for each in decided.actions if isinstance(each, Start))
         self.starters += [(of_pod[it.uid].key, it.node) for each in starts for it in each.pods]
-        self.wake_at = decided.wake_at
+        self.wake_at, self.actions = decided.wake_at, decided.actions
         assert self.wake_at is None or self.wake_at > self.now
         for _ in range(5):
             assert plan(self.cluster, self.now).actions == []

@@ -20,12 +20,14 @@ def replay(
     manifests: Annotated[
         list[Path] | None,
         typer.Option(
-            "--filename", "-f", metavar="MANIFESTS", help="Queues and scalers, as for kubectl."
+            "--filename", "-f", metavar="MANIFESTS", help="Our resources, as for kubectl."
         ),
     ] = None,
     policy: Annotated[
         str,
-        typer.Option(metavar="A,B", help="The policies to compare: gpuyard, fifo, static, hpa."),
+        typer.Option(
+            metavar="A,B", help="The policies to compare: gpuyard, hpa, stack, fifo, static."
+        ),
     ] = "gpuyard",
     drop_unplaced: Annotated[
         bool, typer.Option("--drop-unplaced", help="Drop a job that does not fit on arrival.")

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from gpuyard.cli import options
 from gpuyard.cli.signals import on_stop_signal
+from gpuyard.model.nodes import Autoscaler
 
 
 def run(
@@ -40,6 +42,10 @@ def run(
     scrape_interval: Annotated[
         str, typer.Option(metavar="TIME", help="How often each service's metrics are read.")
     ] = "5s",
+    node_autoscaler: Annotated[
+        Autoscaler | None,
+        typer.Option(help="Somebody else's, that adds nodes. Default: by the nodes' labels."),
+    ] = None,
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log every bind.")] = False,
@@ -56,6 +62,7 @@ def run(
 
     selector = options.selector_from(node_selector)
     settings = options.settings_from(usage_half_life, override_budgets_after)
+    settings = replace(settings, node_autoscaler=node_autoscaler)
     url = options.url_from("--prometheus", prometheus)
     signal_settings = SignalSettings(options.scrape_interval_from(scrape_interval), dcgm_namespace)
     host, port = parse_address(listen)

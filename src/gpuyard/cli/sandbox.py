@@ -1,5 +1,6 @@
 """`gpuyard sandbox`"""
 
+import asyncio
 import shlex
 from typing import Annotated
 
@@ -7,16 +8,25 @@ import typer
 
 from gpuyard.cli.signals import run_interruptibly
 
+_START_TIME = 10.0
+
 
 def sandbox(
     nodes: Annotated[int, typer.Option(min=0, max=5000, help="How many GPU nodes.")] = 4,
     gpus: Annotated[int, typer.Option(min=0, max=1024, help="GPUs on each node.")] = 8,
     controller: Annotated[bool, typer.Option(help="Run gpuyard in it too.")] = True,
+    cluster_api: Annotated[
+        bool,
+        typer.Option(
+            "--cluster-api", help="Add the MachineDeployment default/burst, for a GpuPool."
+        ),
+    ] = False,
 ) -> None:
     """Start a real control plane with simulated GPU nodes, and leave it running until Ctrl-C."""
     from gpuyard.cli.console import output
     from gpuyard.sandbox.cluster import open_sandbox
-    from gpuyard.sandbox.machines import gpu_nodes
+    from gpuyard.sandbox.cluster_api import MachineDeployment
+    from gpuyard.sandbox.machines import SimulatedNode, gpu_nodes
     from gpuyard.sandbox.programs import find_programs
 
     programs = find_programs()
@@ -24,6 +34,9 @@ def sandbox(
     async def keep_open() -> None:
         async with open_sandbox(programs) as box:
             await box.add_nodes(*gpu_nodes(nodes, gpus))
+            burst = MachineDeployment(box, "default", "burst", SimulatedNode("", gpus), _START_TIME)
+            if cluster_api:
+                await burst.create()
             if controller:
                 await box.start_controller()
             output.print(
@@ -33,6 +46,6 @@ def sandbox(
                 "  kubectl get nodes\n\n"
                 f"Logs are in {box.directory}. Ctrl-C stops it and removes everything."
             )
-            await box.until_failure()
+            await asyncio.gather(box.until_failure(), *([burst.run()] if cluster_api else []))
 
     run_interruptibly(keep_open, exit_code=0)

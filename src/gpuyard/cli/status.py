@@ -30,6 +30,13 @@ _SERVICE_COLUMNS = {
     "Spare": "spareReplicas",
     "Requests/s": "requestsPerSecond",
 }
+_POOL_COLUMNS = {
+    "Pool": "name",
+    "Nodes": "nodes",
+    "Arriving": "arriving",
+    "Leaving": "leaving",
+    "Cost/h": "hourlyCost",
+}
 _WAITERS_SHOWN = 20
 
 
@@ -40,7 +47,7 @@ def status(
     usage_half_life: options.UsageHalfLife = options.DEFAULT_HALF_LIFE,
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
 ) -> None:
-    """Show each queue's use against its guarantee, each service, and who waits and why."""
+    """Show each queue's use against its guarantee, each service and pool, and who waits and why."""
     from gpuyard.kube.api import Api
     from gpuyard.kube.credentials import load_credentials
     from gpuyard.kube.overview import overview
@@ -80,6 +87,15 @@ def _show(seen: "Overview") -> None:
         for problem in service["problems"]:
             name = "{namespace}/{name}".format(**service)
             output.print(printable(f"Scaler {name}: {problem}"), style="yellow")
+    if seen.pools:
+        rows = (
+            ["-" if it[key] is None else str(it[key]) for key in _POOL_COLUMNS.values()]
+            for it in seen.pools
+        )
+        show_table("Pools", list(_POOL_COLUMNS), rows)
+    for pool in seen.pools:
+        for problem in pool["problems"]:
+            output.print(printable(f"Pool {pool['name']}: {problem}"), style="yellow")
     if not seen.waiting:
         output.print("Nothing waits.")
     alike: dict[tuple[str, str], list[str]] = {}

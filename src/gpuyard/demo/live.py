@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
@@ -12,11 +12,13 @@ from gpuyard.kube.amounts import pod_amounts
 from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.inference_scaler import ScalerObject
 from gpuyard.kube.objects import Fields, PodObject
+from gpuyard.kube.tasks import in_background
 from gpuyard.model.resources import GPU
 from gpuyard.sandbox.callers import calling
 from gpuyard.sandbox.cluster import Sandbox, open_sandbox
-from gpuyard.sandbox.machines import gpu_nodes
-from gpuyard.sandbox.manifests import deployment, job, pod, queue, scaler
+from gpuyard.sandbox.cluster_api import MachineDeployment
+from gpuyard.sandbox.machines import SimulatedNode, gpu_nodes
+from gpuyard.sandbox.manifests import deployment, job, pod, pool, queue, scaler
 from gpuyard.sandbox.model_server import SERVE
 from gpuyard.sandbox.programs import Programs
 
@@ -31,8 +33,9 @@ async def tell(narrator: Narrator, programs: Programs) -> None:
     async with open_sandbox(programs) as sandbox:
         await sandbox.add_nodes(*gpu_nodes(NODES, GPUS))
         await sandbox.start_controller("--scrape-interval=1s")
-        for scene in _gang_scene, _teams_scene, _scaling_scene:
-            await scene(narrator, _Stage(sandbox, narrator))
+        stage = _Stage(sandbox, narrator)
+        for scene in _gang_scene, _teams_scene, _scaling_scene, _burst_scene:
+            await scene(narrator, stage)
     narrator.say("To try it with your own kubectl: gpuyard sandbox")
 
 
@@ -92,9 +95,9 @@ async def _scaling_scene(narrator: Narrator, stage: "_Stage") -> None:
     server = pod("answer", gpus=2, annotations={SERVE: script.PROFILE})
     stated = {"slo": {"latency": f"{script.LATENCY}s"}, "maxReplicas": 8, "scaleDownDelay": "2s"}
     await sandbox.create(deployment(server, 1), scaler("answer", **stated), namespace="nlp")
-    url = await sandbox.expose("answer", "nlp")
+    stage.answer_url = f"{await sandbox.expose('answer', 'nlp')}/v2/models/answer/infer"
 
-    async with calling(f"{url}/v2/models/answer/infer", script.QUIET_RATE) as callers:
+    async with calling(stage.answer_url, script.QUIET_RATE) as callers:
         narrator.say(script.QUIET)
         await stage.show(pretrain=1, answer=1, sweep=11)
         await _until(lambda: stage.capacity("nlp", "answer"), "the scaler's first figures")
@@ -110,9 +113,42 @@ async def _scaling_scene(narrator: Narrator, stage: "_Stage") -> None:
         await stage.show(pretrain=1, answer=1, sweep=11)
 
 
+async def _burst_scene(narrator: Narrator, stage: "_Stage") -> None:
+    sandbox, tasks = stage.sandbox, asyncio.TaskGroup()
+    narrator.scene(script.BURST)
+    machines = MachineDeployment(sandbox, "default", "burst", SimulatedNode("", GPUS))
+    await machines.create()
+    group = {
+        "name": "h100",
+        "clusterAPI": {"namespace": "default", "machineDeployment": "burst"},
+        "maxNodes": 4,
+        "pricePerHour": "55.04",
+        "node": {"allocatable": {GPU: GPUS}},
+    }
+    await sandbox.kubectl("delete", "-n", "vision", "deployment/sweep")
+    await sandbox.create(job(pod("train", gpus=2), pods=11), namespace="vision")
+    await sandbox.create(pool("burst", group, queues=["nlp"], consolidateAfter="1s"))
+
+    async with in_background(tasks), calling(stage.answer_url, script.QUIET_RATE) as callers:
+        tasks.create_task(machines.run())
+        narrator.say(script.FULL)
+        await stage.show(pretrain=1, answer=1, train=11)
+
+        narrator.say(script.BURSTS)
+        callers.rate = script.SPIKE_RATE
+        narrator.quote("burst", await stage.event("default", "Ordered"))
+        await stage.show_when(lambda pods: pods["answer"] > 3, "growth")
+
+        callers.rate = script.QUIET_RATE
+        narrator.say(script.BACK)
+        await _until(stage.has_only_its_own_nodes, "the pool to empty")
+        await stage.show(pretrain=1, answer=1, train=11)
+
+
 class _Stage:
     def __init__(self, sandbox: Sandbox, narrator: Narrator) -> None:
         self.sandbox, self._narrator = sandbox, narrator
+        self.answer_url = ""
 
     async def show(self, *, quietly: bool = False, **running: int) -> None:
         """Wait until just these workloads run, with this many pods each."""
@@ -142,6 +178,10 @@ class _Stage:
             return next((each.message for each in shown if each and each.reason == reason), None)
 
         return await _until(said, f"{name} to be {reason}")
+
+    async def has_only_its_own_nodes(self) -> bool | None:
+        nodes = await self.sandbox.api.get("/api/v1/nodes", dict[str, Any])
+        return len(nodes["items"]) == NODES or None
 
     async def capacity(self, namespace: str, name: str) -> object:
         path = f"/apis/{API_VERSION}/namespaces/{namespace}/inferencescalers/{name}"

@@ -38,9 +38,12 @@ class Narrator:
     def show(self, holdings: Iterable[Holding]) -> None:
         held = sorted(holdings)
         self._console.print()
-        for node in (f"gpu-{number + 1}" for number in range(NODES)):
+        owned = [f"gpu-{number + 1}" for number in range(NODES)]
+        bought = dict.fromkeys(each.node for each in held if each.node not in owned)
+        labels = {it: it for it in owned} | {it: f"new-{n}" for n, it in enumerate(bought, start=1)}
+        for node, label in labels.items():
             cards = [each.job for each in held if each.node == node for _ in range(each.gpus)]
-            line = Text(f"  {node}  ")
+            line = Text(f"  {label}  ")
             for job in cards:
                 line.append(f"{job[0].upper()} ", self._colour(job))
             line.append(". " * (GPUS - len(cards)) + " ", "dim")

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
+from gpuyard.model.pools import NodeGroup, Pool
 from gpuyard.model.queues import Queue
 from gpuyard.model.readings import Measure
 from gpuyard.model.resources import CARD
@@ -12,7 +13,7 @@ from gpuyard.model.services import Scaler, Slo
 from gpuyard.model.units import format_duration
 from gpuyard.replay.history import History
 from gpuyard.replay.services.traffic import Rates
-from gpuyard.replay.trace import Job, Scenario, ServiceTrace, machine, shape_of
+from gpuyard.replay.trace import Job, Scenario, ServiceTrace, Supply, machine, shape_of
 from gpuyard.replay.world import replay
 from gpuyard.simulation.profiles import shipped
 
@@ -23,6 +24,7 @@ def tell(narrator: Narrator) -> None:
     _gang_scene(narrator)
     _teams_scene(narrator)
     _scaling_scene(narrator)
+    _burst_scene(narrator)
     narrator.say("To replay a longer history: gpuyard replay --policy gpuyard,fifo --out report")
 
 
@@ -75,22 +77,45 @@ def _teams_scene(narrator: Narrator) -> None:
 
 
 def _scaling_scene(narrator: Narrator) -> None:
+    sweep = Job(name="sweep", submit=0, duration=None, shape=shape_of(2 * CARD))
+    narrator.scene(script.SCALING)
+    scenario = Scenario(nodes=_NODES, jobs=[sweep] * 15, services=[_answer()])
+    _tell_of_the_spike(narrator, scenario, script.QUIET, script.SPIKE, script.CALM)
+
+
+def _burst_scene(narrator: Narrator) -> None:
+    train = Job(name="train", submit=0, duration=None, shape=shape_of(2 * CARD))
+    group = NodeGroup(name="h100", max_nodes=4, shape=machine("", GPUS))
+    scenario = Scenario(
+        nodes=_NODES,
+        jobs=[train] * 15,
+        services=[_answer()],
+        pools=[Pool(name="burst", consolidate_after=60, groups=(group,))],
+        supplies={"burst/h100": Supply(start_time=20)},
+        checkpoint_interval=None,
+    )
+    narrator.scene(script.BURST)
+    _tell_of_the_spike(narrator, scenario, script.FULL, script.BURSTS, script.BACK)
+
+
+def _tell_of_the_spike(narrator: Narrator, scenario: Scenario, *lines: str) -> None:
+    history = replay(scenario, "gpuyard")
+    for line, moment in zip(lines, (290, 400, 890), strict=True):
+        narrator.say(line)
+        narrator.show(_holdings(history, moment))
+
+
+def _answer() -> ServiceTrace:
     quiet, spike = script.QUIET_RATE, script.SPIKE_RATE
     times = np.array([0, 300, 301, 600, 601, 900], float)
     rates = np.array([quiet, quiet, spike, spike, quiet, quiet], float)
     slo = Slo({Measure.LATENCY: script.LATENCY})
-    answer = ServiceTrace(
+    return ServiceTrace(
         scaler=Scaler(namespace="nlp", name="answer", slo=slo, max_replicas=8),
         traffic=Rates(times, rates, 1, 1),
         profile=shipped()[script.PROFILE],
         shape=shape_of(2 * CARD),
     )
-    sweep = Job(name="sweep", submit=0, duration=None, shape=shape_of(2 * CARD))
-    history = replay(Scenario(nodes=_NODES, jobs=[sweep] * 15, services=[answer]), "gpuyard")
-    narrator.scene(script.SCALING)
-    for line, moment in (script.QUIET, 290), (script.SPIKE, 400), (script.CALM, 890):
-        narrator.say(line)
-        narrator.show(_holdings(history, moment))
 
 
 def _holdings(history: History, now: float) -> list[Holding]:

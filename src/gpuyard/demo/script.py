@@ -24,3 +24,8 @@ SPIKE = "Traffic leaps to 70 requests a second."
 GROWN = "The room was freed in the same plan that sized the service."
 CALM = "The spike passes. The idlest replicas go, and the sweep resumes."
 QUIET_RATE, SPIKE_RATE, PROFILE, LATENCY = 5, 70, "triton-50ms", 0.25
+
+BURST = "With no room to take, a pool grows from zero, and returns to zero"
+FULL = "Now training that does not checkpoint fills the cluster. The pool burst has no nodes."
+BURSTS = "Traffic leaps again. Nodes are ordered before the replicas' pods exist."
+BACK = "The spike passes, the new nodes empty, and they are given back. Training was never touched."

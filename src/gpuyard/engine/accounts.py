@@ -100,6 +100,16 @@ class Account:
         """False if none of its GPU work runs above the guarantee."""
         return bool(self.models or self._others) or self.spare_gpus(None) < 0
 
+    def times_allowed(self, ask: Quota, most: int) -> int:
+        """How many times so much more would stay within the limits."""
+        left = (
+            (limit - each.used[key] - each.pending[key]) // ask[key]
+            for each in self.limited
+            for key, limit in each.queue.limit.items()
+            if ask.get(key)
+        )
+        return max(0, min([most, *left]))
+
     def over_limit(self, ask: Quota) -> OverLimit | None:
         for account in self.limited:
             for key, limit in account.queue.limit.items():

@@ -6,13 +6,14 @@ from collections.abc import Hashable, Iterable
 from gpuyard.engine.budgets import Budgets
 from gpuyard.engine.holds import Hold, Reservation, spare_key
 from gpuyard.engine.lines import Line, Lines
+from gpuyard.engine.pools.market import Market
 from gpuyard.engine.queues import QueueTree
 from gpuyard.engine.registry import Workloads
 from gpuyard.engine.room import Room
 from gpuyard.engine.serving.service import Service
 from gpuyard.engine.tenancies import Tenancies
 from gpuyard.engine.workloads import Workload
-from gpuyard.model.nodes import Node
+from gpuyard.model.nodes import Autoscaler, Node
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import Budget, Queue, Settings
 from gpuyard.model.selectors import Labels
@@ -31,6 +32,7 @@ class Cluster:
         self.budgets = Budgets()
         self.holds: dict[str, Hold] = {}
         self.reservations: dict[str, Reservation] = {}
+        self.market = Market()
         self.services: dict[str, Service] = {}
         self.waiting: dict[str, Workload] = {}
         self.short: dict[str, Workload] = {}
@@ -45,13 +47,46 @@ class Cluster:
         """It counts the pods that have taken room."""
 
     def put_node(self, node: Node) -> None:
-        if self.room.fleet.node(node.name) != node:
-            self.room.set_node(node.name, node)
-            self.reliefs += 1
+        market, old = self.market, self.market.nodes.get(node.name)
+        market.nodes[node.name] = node
+        if old is None and (ordering := {key for key, it in market.groups.items() if it.orders}):
+            market.strangers[node.name] = ordering
+        if old != node:
+            self._note_change_of(node.name, node.has_notice and not (old and old.has_notice))
 
     def remove_node(self, name: str) -> None:
-        self.room.set_node(name, None)
-        self.reliefs += 1
+        self.market.nodes.pop(name, None)
+        self.market.strangers.pop(name, None)
+        self._note_change_of(name, is_going=True)
+
+    def refresh_node(self, name: str) -> None:
+        """Call it when what a node is to its pool has changed."""
+        given = self.market.nodes.get(name)
+        node = self.market.in_the_fleet(given) if given else None
+        if self.room.fleet.node(name) != node:
+            self.room.set_node(name, node)
+            self.reliefs += 1
+            for pod in self.tenants_of(name) if node and node.group else ():
+                for key in self.services.keys() & pod.scalers:
+                    self.services[key].put(pod)
+
+    def tenants_of(self, node: str) -> list[Pod]:
+        """What keeps a node from being empty, held room included."""
+        fleet = self.room.fleet
+        residents = fleet.residents[fleet.rows[node]].values() if node in fleet.rows else ()
+        return [pod for pod in residents if not pod.is_daemon]
+
+    def orders_under(self, seated: Iterable[Pod]) -> list[Node]:
+        nodes = map(self.room.fleet.node, dict.fromkeys(pod.node for pod in seated))
+        return [node for node in nodes if node and node.is_ordered]
+
+    @property
+    def node_autoscaler(self) -> Autoscaler | None:
+        """Somebody else's. Beside pools of our own, labels alone do not show that there is one."""
+        stated = self.settings.node_autoscaler
+        if stated is None and not self.market.groups:
+            return self.room.fleet.directory.autoscaler
+        return None if stated is Autoscaler.NONE else stated
 
     def set_namespace(self, name: str, labels: Labels | None) -> None:
         self.room.census.set_namespace(name, labels)
@@ -176,6 +211,13 @@ class Cluster:
     def outlook(self, line: Line) -> Hashable:
         """A value that stays the same for as long as nothing could have helped the line."""
         return (self.reliefs, self.arrivals) if line.needs_peers else self.reliefs
+
+    def _note_change_of(self, name: str, is_going: bool) -> None:
+        if group := self.market.group_of(name):
+            self.market.has_news = True
+            if is_going and group.spec.is_spot:
+                self.market.interrupted.add(name)
+        self.refresh_node(name)
 
     def _tell_services(self, old: Pod | None, pod: Pod | None) -> None:
         for key in self.services.keys() & (old.scalers if old else ()):

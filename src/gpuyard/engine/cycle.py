@@ -14,9 +14,11 @@ from gpuyard.engine.shares import Shares, fair_shares
 from gpuyard.engine.takeovers import Takeover
 from gpuyard.engine.tenancies import overdue_at
 from gpuyard.engine.workloads import Workload
-from gpuyard.model.actions import Action, Evict, Scale, Start
+from gpuyard.model.actions import Action, Evict, GiveBack, Resize, Start
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS
+
+_LONGEST_WHY = 400
 
 
 class Cycle:
@@ -31,7 +33,7 @@ class Cycle:
 
     def start(self, workload: Workload, seated: list[Pod], backfills: Iterable[str] = ()) -> None:
         if seated[0].is_foreseen:
-            self._hold(workload, seated, self.now, [])
+            self.hold(workload, seated, self.now, [])
             return
         if not workload.running:
             workload.backfills = frozenset()
@@ -63,6 +65,19 @@ class Cycle:
             self._started -= unstarted
             self.actions = [it for each in self.actions if (it := _without(each, unstarted))]
 
+    def resize(self, change: Resize) -> None:
+        """Orders that one plan places with one group go as one."""
+        for index, other in reversed(list(enumerate(self.actions))):
+            if isinstance(other, Resize | GiveBack) and other.group == change.group:
+                if isinstance(other, Resize) and min(other.change, change.change) > 0:
+                    why = other.why if change.why in other.why else f"{other.why}, and {change.why}"
+                    self.actions[index] = Resize(
+                        change.group, change.nodes, other.change + change.change, why[:_LONGEST_WHY]
+                    )
+                    return
+                break
+        self.actions.append(change)
+
     def take_over(
         self, workload: Workload, takeover: Takeover, overrides_budgets: bool = False
     ) -> None:
@@ -78,7 +93,7 @@ class Cycle:
         leaving = [pod for pod in leaving if pod.holds_room]
         awaited = [pod.uid for pod in leaving]
         deadline = max([self.now + tuning.OVERDUE_AFTER, *map(overdue_at, leaving)])
-        self._hold(workload, takeover.seated, deadline, awaited)
+        self.hold(workload, takeover.seated, deadline, awaited)
         workload.claimed_at = self.now
 
         moved: dict[Workload, list[Pod]] = defaultdict(list)
@@ -90,7 +105,7 @@ class Cycle:
                 Hold(mover, stand_ins(pods, Phase.HELD), until, awaited, awaits_pods=True)
             )
 
-    def _hold(
+    def hold(
         self, workload: Workload, seated: list[Pod], deadline: float, awaited: list[str]
     ) -> None:
         hold = Hold(workload, stand_ins(seated, Phase.HELD), deadline, awaited)
@@ -102,7 +117,7 @@ class Cycle:
 
 
 def _without(action: Action, uids: set[str]) -> Action | None:
-    if isinstance(action, Scale):
+    if not isinstance(action, Start | Evict):
         return action
     pods = tuple(pod for pod in action.pods if pod.uid not in uids)
     return replace(action, pods=pods) if pods else None

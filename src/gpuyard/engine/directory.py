@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from gpuyard.engine.arrays import Ints, Mask
-from gpuyard.model.nodes import CORDON, Effect, Node, Taint
+from gpuyard.model.nodes import CORDON, Autoscaler, Effect, Node, Taint
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import AnyOf, Operator, Requirement, Selector
 
@@ -59,6 +59,7 @@ class Directory:
         self.label = lru_cache(_CACHED)(self._label)
         self.selected = lru_cache(_CACHED)(self._selected)
         self.eligible = lru_cache(_CACHED)(self._eligible)
+        self.pool_checks = lru_cache(_CACHED)(self._pool_checks)
         self.volume_limits = lru_cache(_CACHED)(self._volume_limits)
 
     @cached_property
@@ -70,8 +71,20 @@ class Directory:
         return np.array([node is not None and node.managed for node in self._nodes], np.bool_)
 
     @cached_property
-    def is_elastic(self) -> bool:
-        return any(node.is_elastic for node in self._nodes if node and node.managed)
+    def autoscaler(self) -> Autoscaler | None:
+        return next(filter(None, (node.autoscaler for node in self._nodes if node)), None)
+
+    @cached_property
+    def rented(self) -> Mask:
+        return self._where(lambda node: node.group is not None)
+
+    @cached_property
+    def has_pools(self) -> bool:
+        return any(node.group or node.is_barred for node in self._nodes if node)
+
+    @cached_property
+    def ordered(self) -> Mask:
+        return self._where(lambda node: node.is_ordered)
 
     @cached_property
     def name_order(self) -> Ints:
@@ -129,6 +142,22 @@ class Directory:
     @cached_property
     def _uncordoned(self) -> Mask:
         return np.array([not (node and node.cordoned) for node in self._nodes], np.bool_)
+
+    def _where(self, test: Callable[[Node], bool]) -> Mask:
+        return np.array([node is not None and test(node) for node in self._nodes], np.bool_)
+
+    def _pool_checks(self, queues: tuple[str, ...], takes_spot: bool) -> list[Check]:
+        def is_theirs(node: Node) -> bool:
+            return bool(node.reserved_for) and set(queues).isdisjoint(node.reserved_for)
+
+        return [
+            ("in a pool that is reserved for other queues", ~self._where(is_theirs)),
+            (
+                "spot, for preemptible work only",
+                ~self._where(lambda it: it.is_spot and not takes_spot),
+            ),
+            ("joining or leaving a pool", ~self._where(lambda node: node.is_barred)),
+        ]
 
     def _label(self, key: str) -> Column[str]:
         return Column(node.label(key) if node else None for node in self._nodes)

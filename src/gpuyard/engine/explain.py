@@ -1,14 +1,19 @@
 """Why each pod waits, worked out by the same tests that kept it waiting."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 from msgspec.structs import replace
 
+from gpuyard.engine.accounts import Account
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.holds import Hold
 from gpuyard.engine.lines import Demand, Line
+from gpuyard.engine.order import Turns
 from gpuyard.engine.placement import place_greedily
+from gpuyard.engine.pools.buying import why_not_bought
 from gpuyard.engine.reservations import estimate_start
 from gpuyard.engine.room import Room
 from gpuyard.engine.standings import standings
@@ -19,10 +24,12 @@ from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS
 from gpuyard.model.reasons import (
     Behind,
+    BehindAtLimit,
     GangDivided,
     GangDoesNotFit,
     GangIncomplete,
     GangRestarting,
+    NodeOrdered,
     NoRoom,
     Reason,
     Refusal,
@@ -37,16 +44,19 @@ def waits(cluster: Cluster, now: float) -> dict[str, Wait]:
     """What to tell every pod, by uid, that the latest plan left waiting."""
     queues = standings(cluster) if cluster.room.accounts.tree else {}
     found: dict[str, Wait] = {}
-    for line in cluster.lines:
+    allowance = _Allowance(cluster)
+    for line in Turns(cluster, cluster.lines):
         head = _wait_of_head(cluster, line, now, queues.get(line.queue))
-        behind = Wait(head.reason, head.standing, kept_for_others=head.kept_for_others)
+        behind = replace(head, is_reserved=False, blockage=None, estimate=None)
         for demand in line.demands:
             wait = _named_for(demand.workload, head if demand is line.head else behind)
-            found.update((pod.uid, wait) for pod in demand.pods)
+            for pods in ([it] for it in demand.pods) if demand.is_extra else [demand.pods]:
+                over = wait.reason.wants_node and allowance.take(demand)
+                found.update((pod.uid, Wait(over) if over else wait) for pod in pods)
     for hold in cluster.holds.values():
         stopping = sum(uid in cluster.tenancies.slots for uid in hold.awaited)
         for pod, stand_in in zip(claimants(hold) or (), hold.stand_ins, strict=False):
-            found[pod.uid] = Wait(RoomHeld(stand_in.node, stopping))
+            found[pod.uid] = Wait(_on_order(cluster, hold) or RoomHeld(stand_in.node, stopping))
         if len(hold.workload.ready) >= hold.workload.missing:
             for pod in hold.workload.ready:
                 found.setdefault(pod.uid, Wait(Behind(f"other pods of {hold.workload.name}")))
@@ -54,6 +64,31 @@ def waits(cluster: Cluster, now: float) -> dict[str, Wait]:
         own = _own_reasons(cluster.room, workload, found)
         found.update((uid, Wait(reason)) for uid, reason in own.items())
     return found
+
+
+class _Allowance:
+    """A new node would start only as much of a backlog as its queue's limit leaves room for."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._accounts = cluster.room.accounts
+        self._ahead: Counter[tuple[Account, str]] = Counter()
+
+    def take(self, demand: Demand) -> BehindAtLimit | None:
+        limited = self._accounts.leaf(demand.workload.queue).limited
+        for account in limited:
+            for key, limit in account.queue.limit.items():
+                held, ahead = account.used[key] + account.pending[key], self._ahead[account, key]
+                if demand.ask.get(key) and held + ahead + demand.ask[key] > limit:
+                    return BehindAtLimit(account.name, key, limit, held, ahead)
+        self._ahead.update({(it, key): n for it in limited for key, n in demand.ask.items()})
+        return None
+
+
+def _on_order(cluster: Cluster, hold: Hold) -> NodeOrdered | None:
+    if not (nodes := cluster.orders_under(hold.stand_ins)):
+        return None
+    group = cluster.market.groups[nodes[0].group or ""]
+    return NodeOrdered(group.key, len(nodes), group.start_time)
 
 
 def _wait_of_head(cluster: Cluster, line: Line, now: float, standing: Standing | None) -> Wait:
@@ -65,7 +100,8 @@ def _wait_of_head(cluster: Cluster, line: Line, now: float, standing: Standing |
         kept = _idle_but_kept(cluster, trial) if demand.ask[GPUS] else 0
         reason = _lack_of_room(trial, demand)
     estimate = reservation.estimate if reservation else estimate_start(cluster, demand, now)
-    return Wait(reason, standing, bool(reservation), kept, workload.blockage, estimate)
+    not_bought = why_not_bought(cluster, demand)
+    return Wait(reason, standing, bool(reservation), kept, workload.blockage, estimate, not_bought)
 
 
 def _idle_but_kept(cluster: Cluster, trial: Trial) -> int:

@@ -128,6 +128,7 @@ def _rights(demand: Demand) -> Hashable:
         terms.protected,
         terms.yields,
         terms.leaves_at_once,
+        terms.takes_spot,
         terms.may_evict,
         workload.may_claim_from,
         terms.retries == 0,

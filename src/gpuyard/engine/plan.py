@@ -6,6 +6,7 @@ from gpuyard.engine import gangs, protection, remedies
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.order import Turns
+from gpuyard.engine.pools import upkeep
 from gpuyard.engine.serving import scaling, spares
 from gpuyard.engine.starting import claimants, redeem
 from gpuyard.engine.workloads import Workload
@@ -20,12 +21,14 @@ def plan(cluster: Cluster, now: float) -> Plan:
     cluster.catch_up()
     protection.grant_where_due(cluster)
     steps = (
+        upkeep.follow_orders,
         scaling.want_replicas,
-        _redeem_holds,
+        redeem_holds,
         spares.keep_spares,
         _serve_lines,
         _release_short_gangs,
         scaling.set_replicas,
+        upkeep.release_nodes,
     )
     while any(step(cycle) for step in steps):  # A step that changes anything starts them anew.
         cluster.catch_up()
@@ -34,7 +37,7 @@ def plan(cluster: Cluster, now: float) -> Plan:
     return Plan(cycle.actions, _next_wake(cluster, now))
 
 
-def _redeem_holds(cycle: Cycle) -> bool:
+def redeem_holds(cycle: Cycle) -> bool:
     """A hold ends when its workload starts, is gone, or has waited for the room in vain."""
     cluster, ended = cycle.cluster, False
     for hold in list(cluster.holds.values()):
@@ -88,6 +91,7 @@ def _release_time(cluster: Cluster, gang: Workload) -> float:
 def _next_wake(cluster: Cluster, now: float) -> float | None:
     can_time_help = cluster.tenancies.slots or cluster.reservations
     times = [line.review_at for line in cluster.lines] if can_time_help else []
+    times.append(cluster.market.wake_at)
     times += [hold.deadline for hold in cluster.holds.values()]
     times += [_release_time(cluster, gang) for gang in cluster.short.values()]
     return min((time for time in times if now < time < math.inf), default=None)

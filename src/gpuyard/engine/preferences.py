@@ -10,6 +10,7 @@ from gpuyard.engine.arrays import Floats, Ints, Mask, Rows
 from gpuyard.engine.census import STAYING_OR_COMING
 from gpuyard.engine.room import Room
 from gpuyard.model.pods import Pod
+from gpuyard.model.resources import GPU
 
 # kube-scheduler's default weights, so that preferences that conflict come out as they do there.
 _TAINT_WEIGHT = 3
@@ -22,6 +23,8 @@ def best_row(room: Room, pod: Pod, feasible: Mask) -> int | None:
     rows = feasible.nonzero()[0]
     if len(rows) > 1 and (scores := list(_scores(room, pod, rows))):
         rows = _least(rows, -np.sum(scores, axis=0))
+    if len(rows) > 1 and room.fleet.directory.has_pools:
+        rows = _least(rows, _rents(room, rows))
     if len(rows) > 1:
         rows = _least(rows, room.packer.costs(pod.shape, rows))
     if not len(rows):
@@ -32,6 +35,14 @@ def best_row(room: Room, pod: Pod, feasible: Mask) -> int | None:
 def _least(rows: Rows, costs: Floats) -> Rows:
     least: Rows = rows[costs <= costs.min() + 1e-6]
     return least
+
+
+def _rents(room: Room, rows: Rows) -> Floats:
+    """Owned nodes first, and then pools' busiest, so that the others can empty and go."""
+    directory, fleet = room.fleet.directory, room.fleet
+    idle = fleet.free[GPU][rows] / np.maximum(fleet.capacity[GPU][rows], 1)
+    rents: Floats = directory.rented[rows] * (1 + idle) + 2 * directory.ordered[rows]
+    return rents
 
 
 def _scores(room: Room, pod: Pod, rows: Rows) -> Iterator[Floats]:

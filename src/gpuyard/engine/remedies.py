@@ -8,6 +8,8 @@ from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.grounds import Ground
 from gpuyard.engine.holds import spare_key
 from gpuyard.engine.lines import Demand, Line
+from gpuyard.engine.pools import orders
+from gpuyard.engine.pools.buying import Purchase, find_purchase, may_supply
 from gpuyard.engine.starting import find_seats
 from gpuyard.engine.takeovers import find_takeover
 from gpuyard.model.queues import GPUS
@@ -15,10 +17,13 @@ from gpuyard.model.reasons import Blockage
 
 
 def meet(cycle: Cycle, line: Line) -> bool:
-    """Start the line's first demand or take room for it. Failing that, it may get a reservation."""
+    """Start the line's first demand, or take or buy room for it. Else it may get a reservation."""
     cluster, demand, now = cycle.cluster, line.head, cycle.now
     is_due = line.review_at <= now
-    if _use_free_room(cycle, line) or _take_by_right(cycle, demand):
+    if _use_free_room(cycle, line):
+        return True
+    purchase = find_purchase(cluster, demand, max(len(line.demands), len(demand.pods)), now)
+    if _take_by_right(cycle, demand, purchase) or (purchase and _buy(cycle, line, purchase)):
         return True
     if (is_due or line.is_reserved) and _take_gently(cycle, demand, line.is_reserved, is_due):
         return True
@@ -26,6 +31,8 @@ def meet(cycle: Cycle, line: Line) -> bool:
     if is_due:
         line.review_at = demand.workload.review_at = _next_review(cycle, demand)
         _reserve(cycle, line)
+    if purchase:  # It was put off for work that is about to end.
+        line.review_at = min(line.review_at, now + purchase.wait)
     if demand.workload.may_claim_from > now:
         line.review_at = min(line.review_at, demand.workload.may_claim_from)
     if (blockage := demand.workload.blockage) and blockage.overridden_at is not None:
@@ -42,7 +49,9 @@ def is_hopeful(cycle: Cycle, line: Line, free_gpu: int) -> bool:
         return True
     if line.failed_at == cluster.outlook(line):
         return False
-    return line.least_gpu <= free_gpu or line.is_reserved or bool(_rights(cycle, line.head))
+    if line.least_gpu <= free_gpu or line.is_reserved or may_supply(cluster, line.queue):
+        return True
+    return bool(_rights(cycle, line.head))
 
 
 def _use_free_room(cycle: Cycle, line: Line) -> bool:
@@ -77,7 +86,7 @@ def _rights(cycle: Cycle, demand: Demand) -> list[type[Ground]]:
     return rights
 
 
-def _take_by_right(cycle: Cycle, demand: Demand) -> bool:
+def _take_by_right(cycle: Cycle, demand: Demand, purchase: Purchase | None) -> bool:
     cluster, workload, now = cycle.cluster, demand.workload, cycle.now
     blockage, workload.blockage = workload.blockage, None
     if not (rights := [right(cluster, demand, now) for right in _rights(cycle, demand)]):
@@ -85,9 +94,12 @@ def _take_by_right(cycle: Cycle, demand: Demand) -> bool:
     yielding = reservations.yielding_to(cluster, demand)
     for stage in _stages(cycle, demand, rights):
         if takeover := find_takeover(cluster, demand, stage, now, yielding):
+            loss = sum(victim.cost for victim in takeover.victims)
+            if purchase and not workload.terms.serving and purchase.cost(demand) < loss:
+                return False
             cycle.take_over(workload, takeover)
             return True
-    if not (cluster.budgets and isinstance(rights[0], grounds.Guarantee)):
+    if purchase or not (cluster.budgets and isinstance(rights[0], grounds.Guarantee)):
         return False
     if takeover := find_takeover(cluster, demand, rights[:1], now, yielding, heeds_budgets=False):
         evicted = (pod for victim in takeover.victims if victim.ground for pod in victim.pods)
@@ -101,6 +113,25 @@ def _take_by_right(cycle: Cycle, demand: Demand) -> bool:
             return True
         workload.blockage = Blockage(tuple(cluster.budgets.broken_by(evicted)), since, deadline)
     return False
+
+
+def _buy(cycle: Cycle, line: Line, purchase: Purchase) -> bool:
+    """Unless room will come free sooner than a node could come."""
+    cluster, demand, now = cycle.cluster, line.head, cycle.now
+    if purchase.nodes:
+        if takeover := find_takeover(cluster, demand, [], now):
+            cycle.take_over(demand.workload, takeover)
+            return True
+        is_alone = len(line.demands) == 1 and now - demand.workload.waiting_since < purchase.wait
+        estimate = reservations.estimate_start(cluster, demand, now) if is_alone else None
+        if estimate and estimate.start < now + purchase.wait:
+            return False
+    orders.place(
+        cycle, purchase.nodes, f"{demand.pods[0].namespace}/{demand.workload.name} needs room"
+    )
+    timeouts = (group.spec.join_timeout for group in cluster.market.groups.values())
+    cycle.hold(demand.workload, purchase.seated, now + max(timeouts) + tuning.TIME_TO_CREATE, [])
+    return True
 
 
 def _stages(cycle: Cycle, demand: Demand, rights: list[Ground]) -> Iterator[list[Ground]]:

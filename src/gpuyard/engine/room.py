@@ -1,6 +1,7 @@
 """The nodes and all that occupies them, and the question of where one more pod could go."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from gpuyard.engine import neighbours
 from gpuyard.engine.accounts import Accounts
@@ -13,7 +14,7 @@ from gpuyard.engine.queues import QueueTree
 from gpuyard.engine.storage import Storage
 from gpuyard.model.nodes import GPU_MODEL, Node
 from gpuyard.model.pods import Phase, Pod
-from gpuyard.model.queues import GPUS, describe_quota, model_key
+from gpuyard.model.queues import GPUS, describe_quota, model_key, own_queue
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
 
 
@@ -26,6 +27,7 @@ class Room:
         self.accounts = Accounts(QueueTree())
         self.confines: Mask | None = None
         """The only nodes that the trial under way may use."""
+        self._admits_orders = False
         self._backed_by: Directory | None = None
         self._reserved_gpu = 0
 
@@ -56,13 +58,28 @@ class Room:
         """Work out the guarantees anew if nodes or queues have changed."""
         if self._backed_by is not (directory := self.fleet.directory):
             self._backed_by = directory
-            ours = {key: column * directory.managed for key, column in self.fleet.capacity.items()}
+            is_ours = directory.managed & ~directory.ordered
+            ours = {key: column * is_ours for key, column in self.fleet.capacity.items()}
             cards, models = ours.get(GPU, directory.managed * 0), directory.label(GPU_MODEL)
             capacity = {key: sum(ours[key].tolist()) for key in (CPU, MEMORY) if key in ours}
             capacity[GPUS] = CARD * sum(cards.tolist())
             for model in models.values:
                 capacity[model_key(model)] = CARD * sum(cards[models.among([model])].tolist())
             self.accounts.back_guarantees(capacity)
+
+    @contextmanager
+    def admitting_orders(self) -> Iterator[None]:
+        """Room may be held on a node that is on order, though nothing can start there."""
+        self._admits_orders = True
+        try:
+            yield
+        finally:
+            self._admits_orders = False
+
+    def lineage(self, queue: str) -> tuple[str, ...]:
+        """The names by which a pool may be reserved for a queue."""
+        above = (each.name for each in self.accounts.tree.lineage(queue))
+        return queue.removeprefix(own_queue("")), *above
 
     def model_under(self, pod: Pod) -> str | None:
         node = self.fleet.node(pod.node)
@@ -75,6 +92,9 @@ class Room:
     def eligible(self, pod: Pod) -> Mask:
         """The nodes where the pod could start if they were empty."""
         mask = self.fleet.directory.eligible(pod.shape.rules)
+        if self.fleet.directory.has_pools:
+            for _, passing in self._pool_checks(pod):
+                mask = mask & passing
         return mask if self.confines is None else mask & self.confines
 
     def still_suits(self, pod: Pod) -> bool:
@@ -112,6 +132,8 @@ class Room:
     def checks(self, pod: Pod) -> Iterator[Check]:
         """The tests behind `permitted`, in the order in which a person would rule nodes out."""
         yield from self.fleet.directory.checks(pod.shape.rules)
+        if self.fleet.directory.has_pools:
+            yield from self._pool_checks(pod)
         if self.confines is not None:
             yield "where protected work would block a guarantee", self.confines
         yield from self._exclusions(pod)
@@ -123,6 +145,12 @@ class Room:
             if over := account.over_limit({model_key(model): pod.shape.request.milli_gpu}):
                 limit = describe_quota(over.key, over.limit)
                 yield f"beyond queue {over.queue}'s limit of {limit}", ~models.among([model])
+
+    def _pool_checks(self, pod: Pod) -> Iterator[Check]:
+        directory = self.fleet.directory
+        yield from directory.pool_checks(self.lineage(pod.account), pod.terms.takes_spot)
+        if not self._admits_orders:
+            yield "on order", ~directory.ordered
 
     def _exclusions(self, pod: Pod) -> Iterator[Check]:
         if self.accounts.limits_models:

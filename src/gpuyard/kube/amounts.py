@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpuyard.kube.objects import Container, PodObject, Quantities
+from gpuyard.kube.objects import Container, PodObject, PodSpec, Quantities
 from gpuyard.model.resources import CPU, MEMORY, parse_amount
 from gpuyard.model.units import LARGEST_QUANTITY
 
@@ -48,3 +48,9 @@ def _container_amounts(pod: PodObject, container: Container, faults: list[str]) 
             resize = pod.condition("PodResizePending")
             return held if resize and resize.reason == "Infeasible" else held | wanted
     return wanted
+
+
+def default_requests(template: PodSpec) -> None:
+    """The API server does this to a pod, and not to a template."""
+    for container in *template.containers, *template.init_containers:
+        container.resources.requests = container.resources.limits | container.resources.requests

@@ -1,9 +1,9 @@
-"""Keeping each GpuQueue's status, and the ledger, in step with the engine."""
+"""Keeping statuses, and the ledger, in step with the engine."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 
 from gpuyard.engine.memory import remember
@@ -19,9 +19,15 @@ log = logging.getLogger(__name__)
 
 _PAUSE = 1.0
 
+Chore = Callable[[], Awaitable[bool]]
+"""It returns False if it is worth trying again soon."""
+
 
 class Bookkeeper:
-    def __init__(self, api: Api, view: View, right_of_way: RightOfWay) -> None:
+    def __init__(
+        self, api: Api, view: View, right_of_way: RightOfWay, chores: Sequence[Chore]
+    ) -> None:
+        self._chores = self._write_statuses, self.save, *chores
         self._api, self._view, self._right_of_way = api, view, right_of_way
         self.ledger = Ledger(api)
         self.due = asyncio.Event()
@@ -33,7 +39,7 @@ class Bookkeeper:
             await self._right_of_way.give()
             self.due.clear()
             began = time.monotonic()
-            if catch_up() and not all([await self._write_statuses(), await self.save()]):
+            if catch_up() and not all([await chore() for chore in self._chores]):
                 self.due.set()
             await asyncio.sleep(max(_PAUSE, 5 * (time.monotonic() - began)))
 

@@ -29,3 +29,9 @@ def conditions(
             }
         )
     return found
+
+
+def failures_in(status: Mapping[str, Any]) -> dict[tuple[str, str], str]:
+    """Each false condition's message, by its type and reason."""
+    failing = (each for each in status.get("conditions", []) if each["status"] == "False")
+    return {(each["type"], each.get("reason", "")): each.get("message", "") for each in failing}

@@ -18,12 +18,14 @@ from gpuyard.kube.bookkeeper import Bookkeeper
 from gpuyard.kube.endpoints import SignalSettings
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.evictor import Evictor
+from gpuyard.kube.notices import Notifier
+from gpuyard.kube.pools import Pools
 from gpuyard.kube.reporter import Reporter
 from gpuyard.kube.scalers import Scalers
 from gpuyard.kube.tasks import in_background
 from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
-from gpuyard.model.actions import Action, Evict, Scale
+from gpuyard.model.actions import Action, Evict, Scale, Start
 from gpuyard.model.queues import Settings
 from gpuyard.model.selectors import Selector
 from gpuyard.model.waits import Wait
@@ -54,7 +56,9 @@ class Controller:
         self._binder = Binder(api, self._view, self._events, right_of_way)
         self._evictor = Evictor(api, self._view, self._events)
         self._reporter = Reporter(api, self._view, self._events, right_of_way)
-        self._bookkeeper = Bookkeeper(api, self._view, right_of_way)
+        self._pools = Pools(api, self._view, self._events, self._tasks)
+        chores = self._pools.keep_books, Notifier(api, self._view).notify
+        self._bookkeeper = Bookkeeper(api, self._view, right_of_way, chores)
         means = Means(api, self._view, self._events, collector, signal_settings, self._plan_for)
         self._scalers = Scalers(means, self._tasks)
         self._explained: tuple[float, dict[str, Wait]] = 0.0, {}
@@ -83,12 +87,15 @@ class Controller:
             for task in deciding:
                 task.cancel()
             self._scalers.stop()
+            self._pools.stop()
             await self._finish()
 
     async def _plan_forever(self) -> NoReturn:
         memory = await self._bookkeeper.ledger.load()
         await self._view.until(lambda: self._view.is_complete)
-        await self._scalers.until_all_have_looked()
+        await asyncio.gather(
+            self._scalers.until_all_have_looked(), self._pools.until_all_have_looked()
+        )
         self._view.catch_up()
         recall(self._view.cluster, memory, time.time())
         log.info("Ready: managing the cluster at %s", self._api.server)
@@ -103,6 +110,7 @@ class Controller:
         """Nothing is decided from a view with a part missing."""
         view = self._view
         self._scalers.catch_up()
+        self._pools.catch_up()
         view.catch_up()
         if not view.is_complete:
             return False
@@ -124,6 +132,9 @@ class Controller:
                 evictions[action.claimant or id(action)].append(action)
             elif isinstance(action, Scale):
                 self._set_going(self._scalers.scale(action))
+            elif not isinstance(action, Start):
+                if work := self._pools.carry_out(action):
+                    self._set_going(work)
             else:
                 view.seating.update((pod.uid, pod) for pod in action.pods)
                 self._set_going(self._binder.start(action.pods))

@@ -325,3 +325,158 @@ spec:
                       reason: {type: string}
                       message: {type: string}
                       lastTransitionTime: {type: string, format: date-time}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpupools.gpuyard.io
+spec:
+  group: gpuyard.io
+  scope: Cluster
+  names: {kind: GpuPool, plural: gpupools, singular: gpupool, shortNames: [gp]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      additionalPrinterColumns:
+        - {name: Nodes, type: integer, jsonPath: .status.nodes}
+        - {name: Arriving, type: integer, jsonPath: .status.arriving}
+        - {name: Leaving, type: integer, jsonPath: .status.leaving}
+        - {name: Cost/h, type: string, jsonPath: .status.hourlyCost}
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+        - {name: Trouble, type: string, jsonPath: '.status.conditions[?(@.status=="False")].reason'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: Nodes that are bought when work would run on them, and given back when idle.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [groups]
+              properties:
+                queues:
+                  description: Only these, and the queues below them, use it and grow it. Default, all.
+                  type: array
+                  maxItems: 1000
+                  items: {type: string, maxLength: 253}
+                consolidationPolicy:
+                  description: Default WhenEmpty.
+                  type: string
+                  enum: [WhenEmpty, WhenEmptyOrUnderutilized]
+                consolidateAfter:
+                  description: How long a node is empty, or lightly used, before it goes. Default 1h.
+                  type: string
+                  maxLength: 64
+                  pattern: '^(0|Never|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
+                groups:
+                  type: array
+                  maxItems: 64
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    required: [name, maxNodes]
+                    x-kubernetes-validations:
+                      - rule: '[has(self.clusterAPI), has(self.karpenter), has(self.aws)].filter(it, it).size() == 1'
+                        message: a group needs just one of clusterAPI, karpenter and aws
+                    properties:
+                      name: {type: string, maxLength: 63, pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'}
+                      clusterAPI:
+                        type: object
+                        required: [namespace, machineDeployment]
+                        properties:
+                          namespace: {type: string, maxLength: 63, pattern: '^[a-z0-9][a-z0-9-]*$'}
+                          machineDeployment: {type: string, maxLength: 63, pattern: '^[a-z0-9][a-z0-9.-]*$'}
+                      karpenter:
+                        description: As in a NodeClaim.
+                        type: object
+                        required: [nodeClassRef]
+                        properties:
+                          nodeClassRef:
+                            type: object
+                            required: [group, kind, name]
+                            properties:
+                              group: {type: string}
+                              kind: {type: string}
+                              name: {type: string}
+                          requirements:
+                            type: array
+                            maxItems: 90
+                            items:
+                              type: object
+                              required: [key, operator]
+                              properties:
+                                key: {type: string}
+                                operator: {type: string}
+                                values: {type: array, items: {type: string}}
+                      aws:
+                        type: object
+                        required: [autoScalingGroup]
+                        properties:
+                          autoScalingGroup: {type: string, minLength: 1, maxLength: 255}
+                          region: {type: string, maxLength: 63, pattern: '^[a-z0-9-]+$'}
+                      minNodes: {type: integer, minimum: 0, maximum: 5000}
+                      maxNodes: {type: integer, minimum: 0, maximum: 5000}
+                      pricePerHour:
+                        description: Of one node, in any one currency. Write a fraction in quotes.
+                        x-kubernetes-int-or-string: true
+                        anyOf: [{type: integer}, {type: string}]
+                        minimum: 0
+                        pattern: '^[0-9]{1,8}(\.[0-9]+)?$'
+                      spot:
+                        description: Its nodes take preemptible work only.
+                        type: boolean
+                      joinTimeout:
+                        description: How long a node may take to offer its GPUs. Default 15m.
+                        type: string
+                        maxLength: 64
+                        pattern: '^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$'
+                      node:
+                        description: What a new node will offer. Left out, it is learned.
+                        type: object
+                        properties:
+                          labels: {type: object, additionalProperties: {type: string}}
+                          allocatable:
+                            type: object
+                            additionalProperties:
+                              x-kubernetes-int-or-string: true
+                              anyOf: [{type: integer}, {type: string}]
+                          taints:
+                            type: array
+                            items:
+                              type: object
+                              required: [key, effect]
+                              properties:
+                                key: {type: string}
+                                value: {type: string}
+                                effect: {type: string, enum: [NoSchedule, NoExecute, PreferNoSchedule]}
+            status:
+              type: object
+              properties:
+                observedGeneration: {type: integer, format: int64}
+                nodes: {type: integer}
+                arriving: {type: integer}
+                leaving: {type: integer}
+                hourlyCost:
+                  description: Of every machine that exists, whether it has joined or not.
+                  type: string
+                groups:
+                  description: Each one's orders, arriving machines, members and latest failure.
+                  type: array
+                  items: {type: object, x-kubernetes-preserve-unknown-fields: true}
+                conditions:
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string}
+                      reason: {type: string}
+                      message: {type: string}
+                      lastTransitionTime: {type: string, format: date-time}

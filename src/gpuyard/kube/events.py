@@ -18,8 +18,10 @@ _BACKLOG = 20_000
 _LONGEST_MESSAGE = 1024
 
 
-def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def timestamp(moment: float | None = None) -> str:
+    return datetime.fromtimestamp(time.time() if moment is None else moment, UTC).strftime(
+        "%Y-%m-%dT%H:%M:%SZ"
+    )
 
 
 def moment_in_words(moment: float) -> str:

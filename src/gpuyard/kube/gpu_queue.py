@@ -15,7 +15,7 @@ API_VERSION = "gpuyard.io/v1alpha1"
 QUEUES = f"/apis/{API_VERSION}/gpuqueues"
 
 Amounts = dict[str, int | float | str]
-Fault = tuple[tuple[str, ...], str]
+Fault = tuple[tuple[str | int, ...], str]
 """The path of a field in the spec, and what is wrong with it."""
 
 _NAMESPACE_PATTERN = re.compile(r"[a-z0-9*?-]{1,63}")
@@ -36,6 +36,10 @@ class QueueSpec(Fields):
 class QueueObject(Object):
     spec: QueueSpec = field(default_factory=QueueSpec)
     status: dict[str, Any] = {}
+
+
+def in_words(faults: list[Fault]) -> str:
+    return "; ".join(f"{'.'.join(map(str, steps))}: {problem}" for steps, problem in faults) + "."
 
 
 def to_queue(name: str, spec: QueueSpec, faults: list[Fault]) -> Queue:

@@ -258,12 +258,14 @@ class NodeTaint(Fields):
 
 
 class NodeSpec(Fields):
+    provider_id: str = field(default="", name="providerID")
     unschedulable: bool = False
     taints: list[NodeTaint] = []
 
 
 class NodeStatus(Fields):
     allocatable: Quantities = {}
+    conditions: list[Condition] = []
 
 
 class NodeObject(Object):

@@ -6,9 +6,10 @@ from msgspec import Struct
 
 from gpuyard.engine.standings import standings
 from gpuyard.engine.workloads import Workload
+from gpuyard.kube.conditions import failures_in
+from gpuyard.kube.gpu_pool import PoolObject
 from gpuyard.kube.inference_scaler import ScalerObject
 from gpuyard.kube.queue_status import figures, gpus, troubles
-from gpuyard.kube.scaler_status import failures_in
 from gpuyard.kube.view import View
 from gpuyard.model.queues import GPUS
 from gpuyard.model.waits import Standing
@@ -44,6 +45,7 @@ class Overview(Struct):
     queues: list[dict[str, Any]]
     """Each parent before its children."""
     services: list[dict[str, Any]]
+    pools: list[dict[str, Any]]
     waiting: list[Waiter]
     """The longest wait first."""
 
@@ -58,6 +60,7 @@ def overview(view: View, now: float) -> Overview:
         gpus={"total": gpus(room.accounts.capacity.get(GPUS, 0)), "inUse": gpus(in_use)},
         queues=[_queue(view, each) for each in found],
         services=[_service(each) for _, each in sorted(view.scalers.items())],
+        pools=[_pool(each) for _, each in sorted(view.pools.items())],
         waiting=[_waiter(view, each, now) for each in waiting],
     )
 
@@ -83,6 +86,14 @@ def _service(scaler: ScalerObject) -> dict[str, Any]:
         "mode": scaler.spec.mode,
         **{key: status.get(key) for key in _SERVICE_FIGURES},
         "problems": list(failures_in(status).values()) if status else [_UNSEEN],
+    }
+
+
+def _pool(pool: PoolObject) -> dict[str, Any]:
+    return {
+        "name": pool.metadata.name,
+        **{key: pool.status.get(key) for key in ("nodes", "arriving", "leaving", "hourlyCost")},
+        "problems": list(failures_in(pool.status).values()) if pool.status else [_UNSEEN],
     }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuyard.kube.conditions import Failure, conditions
-from gpuyard.kube.gpu_queue import Fault, QueueObject, to_queue
+from gpuyard.kube.gpu_queue import Fault, QueueObject, in_words, to_queue
 from gpuyard.model.queues import GPUS, describe_quota
 from gpuyard.model.resources import CARD, MEMORY
 from gpuyard.model.units import format_bytes, format_milli
@@ -46,8 +46,7 @@ def troubles(queue: QueueObject, standing: Standing) -> Iterator[Failure]:
     if standing.parent_fault:
         yield "Ready", "BadParent", f"{standing.parent_fault}, so it stands at the top."
     if faults:
-        listed = "; ".join(f"{'.'.join(steps)}: {problem}" for steps, problem in faults)
-        yield "Ready", "BadField", f"{listed}. The rest of the queue holds."
+        yield "Ready", "BadField", f"{in_words(faults)} The rest of the queue holds."
     if shrunk := [
         f"{describe_quota(key, standing.guarantee.get(key, 0))} of {describe_quota(key, amount)}"
         for key, amount in sorted(standing.promised.items())

@@ -1,12 +1,11 @@
 """A service's report, as the status of its InferenceScaler."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from gpuyard.engine.serving.memory import Learned
-from gpuyard.kube.conditions import conditions
+from gpuyard.kube.conditions import conditions, failures_in
 from gpuyard.model.readings import Trouble
 from gpuyard.model.services import ServiceReport
 from gpuyard.model.units import format_latency
@@ -49,12 +48,6 @@ def learned_in(status: Status) -> Learned:
         return msgspec.convert(status.get("learned", {}), Learned)
     except msgspec.ValidationError:
         return Learned()
-
-
-def failures_in(status: Mapping[str, Any]) -> dict[tuple[str, str], str]:
-    """Each false condition's message, by its type and reason."""
-    failing = (each for each in status.get("conditions", []) if each["status"] == "False")
-    return {(each["type"], each.get("reason", "")): each.get("message", "") for each in failing}
 
 
 def gist_of(status: Status) -> object:

@@ -10,6 +10,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gpuyard.engine.queues import QueueTree
+from gpuyard.kube.amounts import default_requests
 from gpuyard.kube.api import Api, ApiError, RequestFailed
 from gpuyard.kube.constraints import selector_of
 from gpuyard.kube.inference_scaler import API_VERSIONS, TargetReference
@@ -21,6 +22,7 @@ from gpuyard.model.selectors import Selector
 
 _LWS = "leaderworkerset.sigs.k8s.io/"
 _LARGEST_GROUP = 1024
+_PLACING = "nodeSelector", "affinity", "tolerations", "runtimeClassName"
 _QUANTITIES = "requests", "limits", "overhead"
 _REVISION_LABELS = {
     "Deployment": "pod-template-hash",
@@ -32,6 +34,8 @@ _REVISION_LABELS = {
 class _Template(Fields):
     spec: PodSpec
     metadata: Metadata = field(default_factory=Metadata)
+    placing: dict[str, Any] = {}
+    """The fields of its spec that say where it may run, as they were given."""
 
 
 class _GroupTemplate(Fields):
@@ -106,19 +110,21 @@ class TargetObject(Object):
 async def read_target(api: Api, reference: TargetReference, namespace: str) -> TargetObject:
     data = await api.get(path_of(reference, namespace), dict[str, Any])
     try:
-        return msgspec.convert(_with_quantities_as_text(data), TargetObject)
+        return msgspec.convert(_prepared(data), TargetObject)
     except msgspec.ValidationError as error:
         raise RequestFailed(str(error)) from None
 
 
-def _with_quantities_as_text(data: object, is_quantities: bool = False) -> object:
+def _prepared(data: object, is_quantities: bool = False) -> object:
     """A custom resource keeps `nvidia.com/gpu: 8` as the number that was typed."""
     if isinstance(data, list):
-        return list(map(_with_quantities_as_text, data))
+        return list(map(_prepared, data))
     if not isinstance(data, dict):
         return data
+    if isinstance(spec := data.get("spec"), dict) and "containers" in spec:
+        data = data | {"placing": {key: spec[key] for key in _PLACING if key in spec}}
     return {
-        key: str(it) if is_quantities else _with_quantities_as_text(it, key in _QUANTITIES)
+        key: str(it) if is_quantities else _prepared(it, key in _QUANTITIES)
         for key, it in data.items()
     }
 
@@ -150,8 +156,7 @@ async def next_replica(
 async def _admitted(api: Api, target: TargetObject, template: _Template, tree: QueueTree) -> Pod:
     """With the defaults that the API server gives a pod and not a template."""
     spec = template.spec
-    for container in *spec.containers, *spec.init_containers:
-        container.resources.requests = container.resources.limits | container.resources.requests
+    default_requests(spec)
     if spec.priority_class_name:
         with suppress(ApiError):
             name = quote(spec.priority_class_name, safe="")

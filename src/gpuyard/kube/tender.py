@@ -16,11 +16,12 @@ from gpuyard.engine.serving.replicas import State
 from gpuyard.engine.serving.report import report
 from gpuyard.engine.serving.service import Service
 from gpuyard.kube import scaler_status
-from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.api import Api, ApiError, Params, RequestFailed
+from gpuyard.kube.conditions import failures_in
 from gpuyard.kube.endpoints import SignalSettings, endpoint_of, exporters_among, wishes_of
 from gpuyard.kube.events import Events, moment_in_words, timestamp
-from gpuyard.kube.gpu_queue import Fault
-from gpuyard.kube.inference_scaler import ScalerObject, to_scaler
+from gpuyard.kube.gpu_queue import Fault, in_words
+from gpuyard.kube.inference_scaler import API_VERSIONS, ScalerObject, to_scaler
 from gpuyard.kube.rivals import rival_of
 from gpuyard.kube.targets import TargetObject, next_replica, path_of, read_target
 from gpuyard.kube.view import View
@@ -58,9 +59,10 @@ class Tender:
         self._status, self._written_at = given.status, 0.0
         self._last_scale = given.status.get("lastScale")
         self._fault: Trouble | None = None
-        self._refusal: Trouble | None = None
+        self._refused: tuple[int, Trouble] | None = None
+        self._found: TargetObject | None = None
         self._writing = asyncio.Lock()
-        self._asked = self._answered = self._tried_by_last_look = 0
+        self._asked = self._answered = 0
 
     async def tend_forever(self) -> NoReturn:
         interval = self._means.settings.scrape_interval
@@ -87,14 +89,13 @@ class Tender:
         try:
             async with self._writing:
                 await self._mark_leavers(change)
-                path = f"{path_of(reference, self.given.metadata.namespace)}/scale"
-                await self._api.patch(path, {"spec": {"replicas": change.replicas}})
+                await self._set_replicas(change.replicas)
         except RequestFailed as error:
-            self._refusal = Trouble("ScaleFailed", f"Cannot scale {what}: {error}")
+            self._refused = change.replicas, Trouble("ScaleFailed", f"Cannot scale {what}: {error}")
             return
         finally:
             self._answered += 1
-        self._refusal, message = None, f"Scaled {what}. {change.why}"
+        message = f"Scaled {what}. {change.why}"
         counts = {"from": change.before, "to": change.replicas}
         self._last_scale = {"time": timestamp(), **counts, "message": change.why}
         reason = "ScaledUp" if change.replicas > change.before else "ScaledDown"
@@ -108,30 +109,39 @@ class Tender:
     async def _look(self) -> bool:
         """Returns False if the API server did not answer, and all stands as it was."""
         faults: list[Fault] = []
-        given, answered = self.given, self._answered
-        scaler, found, target = to_scaler(*self._names, given.spec, faults), None, None
-        reference = given.spec.scale_target_ref
-        named, self._fault = f"{reference.kind} {reference.name}", _fault_among(faults)
+        answered, reference = self._answered, self.given.spec.scale_target_ref
+        scaler, target = to_scaler(*self._names, self.given.spec, faults), self._service.target
+        named, fault = f"{reference.kind} {reference.name}", _fault_among(faults)
         try:
-            if not self._fault:
+            if reference.kind in API_VERSIONS:
                 found = await read_target(self._api, reference, scaler.namespace)
-                target = await self._target_of(found)
-        except ApiError as error:
-            if error.may_pass:
-                return False
-            found, self._fault = None, Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
-            if error.status == HTTPStatus.NOT_FOUND:
-                self._fault = Trouble("TargetNotFound", f"There is no {named} in its namespace.")
+                target, self._found = await self._target_of(found), found
         except RequestFailed as error:
-            self._fault = Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
-            return False
-        if self._tried_by_last_look == self._asked:  # It is no longer being asked for.
-            self._refusal = None
-        self._tried_by_last_look = self._asked
+            fault = fault or Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
+            if not isinstance(error, ApiError) or error.may_pass:
+                self._fault = fault
+                return False
+            if error.status == HTTPStatus.NOT_FOUND:
+                missing = Trouble("TargetNotFound", f"There is no {named} in its namespace.")
+                fault, target, self._found = _fault_among(faults) or missing, None, None
+        if self._refused and not fault:
+            await self._try_again(self._refused[0])
+        self._fault = fault or (self._refused[1] if self._refused else None)
         if target and self._service.target and self._asked != answered:
             target = replace(target, replicas=self._service.target.replicas)
-        self._view.set_service(scaler, target, found)
+        target = target and replace(target, is_halted=self._fault is not None)
+        self._view.set_service(scaler, target, self._found)
         return True
+
+    async def _try_again(self, replicas: int) -> None:
+        """As a dry run, since nobody should be evicted for replicas that cannot be asked for."""
+        with suppress(RequestFailed):
+            await self._set_replicas(replicas, {"dryRun": "All"})
+            self._refused = None
+
+    async def _set_replicas(self, replicas: int, params: Params | None = None) -> None:
+        path = path_of(self.given.spec.scale_target_ref, self.given.metadata.namespace)
+        await self._api.patch(f"{path}/scale", {"spec": {"replicas": replicas}}, params=params)
 
     async def _target_of(self, found: TargetObject) -> Target:
         if not found.templates:
@@ -167,7 +177,13 @@ class Tender:
                 "TargetUnreadable", "The API server did not say how the target stands."
             )
             seen = replace(seen, troubles=(outage, *seen.troubles))
-        service.observe(seen, {pod.uid for pod in ready})
+        try:
+            service.observe(seen, {pod.uid for pod in ready})
+        except (ArithmeticError, ValueError):  # One tenant's figures must not stop the cluster.
+            log.exception(
+                "The metrics of %s cannot be used, and it starts to learn anew", service.key
+            )
+            service.forget()
 
     async def _mark_leavers(self, change: Scale) -> None:
         """A mark that is left from a change that failed would choose for the next."""
@@ -194,8 +210,7 @@ class Tender:
         )  # A change that has just been decided goes first, and is then told of.
         async with self._writing:
             shown = self._status | {"lastScale": self._last_scale}
-        fault = self._fault or self._refusal
-        status = scaler_status.status_of(found, memory.remember(service), fault, shown)
+        status = scaler_status.status_of(found, memory.remember(service), self._fault, shown)
         status["observedGeneration"] = self.given.metadata.generation
         is_news = scaler_status.gist_of(status) != scaler_status.gist_of(self._status)
         is_old = now - self._written_at >= _ROUNDS_A_REFRESH * means.settings.scrape_interval
@@ -212,8 +227,8 @@ class Tender:
 
     def _tell_of_changes(self, before: scaler_status.Status, status: scaler_status.Status) -> None:
         events, about = self._means.events, self.given.metadata
-        known = scaler_status.failures_in(before)
-        for (kind, reason), message in scaler_status.failures_in(status).items():
+        known = failures_in(before)
+        for (kind, reason), message in failures_in(status).items():
             if (kind, reason) not in known:
                 events.warn(_KIND, about, reason, message)
         desired = status["desiredReplicas"]
@@ -223,5 +238,4 @@ class Tender:
 
 
 def _fault_among(faults: list[Fault]) -> Trouble | None:
-    listed = "; ".join(f"{'.'.join(steps)}: {problem}" for steps, problem in faults)
-    return Trouble("BadField", f"{listed}.") if faults else None
+    return Trouble("BadField", in_words(faults)) if faults else None

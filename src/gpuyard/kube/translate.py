@@ -1,6 +1,6 @@
 """Pods and nodes of the API, as the model's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 
@@ -22,6 +22,12 @@ from gpuyard.model.units import parse_quantity
 
 SCHEDULER_NAME = "gpuyard"
 
+CLOSED = f"{PREFIX}closed"
+PLACEHOLDER = f"{PREFIX}placeholder"
+DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+
 _INDEX_FAILURES = "batch.kubernetes.io/job-index-failure-count"
 _INDEX_KEYS = "batch.kubernetes.io/job-completion-index", "apps.kubernetes.io/pod-index"
 # Placing a pod without regard to one of these would put it where it must not run.
@@ -37,6 +43,12 @@ _UNSUPPORTED_KEYS = (
 
 def is_ours(pod: PodObject) -> bool:
     return pod.spec.scheduler_name == SCHEDULER_NAME
+
+
+def is_daemon(pod: PodObject) -> bool:
+    """A static pod is owned by its node."""
+    owner = pod.metadata.controller
+    return owner is not None and owner.kind in ("DaemonSet", "Node")
 
 
 def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree) -> Pod:
@@ -62,6 +74,8 @@ def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree) -> Pod:
         claims=_claims(pod),
         priority=spec.priority,
         managed=is_ours(pod),
+        is_daemon=is_daemon(pod),
+        is_pinned=_is_pinned(metadata.annotations),
         queue=queue,
         terms=_terms(pod, owners, keys),
         gang=_gang(pod, owners, keys),
@@ -90,6 +104,9 @@ def to_node(
         cordoned=node.spec.unschedulable,
         managed=selector.matches(node.metadata.labels),
         volume_limits=volume_limits,
+        is_ready=any(it.type == "Ready" and it.status == "True" for it in node.status.conditions),
+        is_pinned=_is_pinned(node.metadata.annotations),
+        is_closed=node.spec.unschedulable and CLOSED in node.metadata.annotations,
     )
 
 
@@ -103,6 +120,15 @@ def ready_since(pod: PodObject) -> float | None:
 def _shared(shape: Shape) -> Shape:
     """One object for equal shapes: it saves memory, and caches then compare by identity."""
     return shape
+
+
+def _is_pinned(annotations: Mapping[str, str]) -> bool:
+    """Karpenter's key may hold a duration, which is taken as for ever."""
+    return bool(annotations) and (
+        annotations.get(DO_NOT_DISRUPT, "false") != "false"
+        or annotations.get(SAFE_TO_EVICT) == "false"
+        or annotations.get(SCALE_DOWN_DISABLED) == "true"
+    )
 
 
 def _seconds(moment: datetime | None) -> float | None:

@@ -9,17 +9,20 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.pools.changes import set_daemons
 from gpuyard.engine.serving.service import Service
 from gpuyard.kube import volumes
 from gpuyard.kube.api import Api
 from gpuyard.kube.budgets import BudgetObject
+from gpuyard.kube.daemon_sets import DAEMON_SETS, DaemonSetObject
 from gpuyard.kube.events import Events
+from gpuyard.kube.gpu_pool import POOLS, PoolObject
 from gpuyard.kube.gpu_queue import QUEUES, QueueObject, to_queue
 from gpuyard.kube.inference_scaler import SCALERS, ScalerObject
 from gpuyard.kube.objects import NodeObject, Object, PodObject
 from gpuyard.kube.owners import Owners
 from gpuyard.kube.targets import TargetObject
-from gpuyard.kube.translate import is_ours, to_node, to_pod
+from gpuyard.kube.translate import PLACEHOLDER, is_ours, to_node, to_pod
 from gpuyard.kube.volumes import ByKey, Volumes
 from gpuyard.kube.watch import follow
 from gpuyard.model.pods import Phase, Pod
@@ -57,8 +60,14 @@ class View:
         self._changed_scalers: dict[str, None] = {}
         self._targets: dict[str, dict[str, TargetObject]] = defaultdict(dict)
         """By namespace, and then by their scaler's key."""
+        self.pools = ByKey[PoolObject]()
+        self._pools_changed = False
+        self._daemon_sets = ByKey[DaemonSetObject]()
+        self._follows_daemon_sets = False
+        self.placeholders = ByKey[PodObject]()
+        self._by_provider_id: dict[str, str] = {}
         self._obstacles: dict[str, Reason] = {}
-        self._nodes = ByKey[NodeObject]()
+        self.nodes = ByKey[NodeObject]()
         self._csi_nodes = ByKey[volumes.CsiNodeObject]()
         self._node_faults: dict[str, list[str]] = {}
         self._owners = Owners(api, tasks, self._touch)
@@ -70,14 +79,15 @@ class View:
     def start(self) -> None:
         self._follow("/api/v1/pods", PodObject, self._pod_changed)
         self._follow("/api/v1/namespaces", Object, self._namespace_changed)
-        self._keep("/api/v1/nodes", NodeObject, self._nodes, self._node_changed)
+        self._keep("/api/v1/nodes", NodeObject, self.nodes, self._node_changed)
         self._keep(
             f"{_STORAGE}/csinodes", volumes.CsiNodeObject, self._csi_nodes, self._node_changed
         )
         self._follow("/apis/policy/v1/poddisruptionbudgets", BudgetObject, self._budget_changed)
         self._follow(QUEUES, QueueObject, self._queue_changed, optional=True)
-        # An installation that has no scalers need not have been given the right to read them.
+        # An installation with no scalers or pools need not have been given the right to read them.
         self._follow(SCALERS, ScalerObject, self._scaler_changed, optional=True, if_allowed=True)
+        self._follow(POOLS, PoolObject, self._pool_changed, optional=True, if_allowed=True)
         kept, note = self.volumes, self.volumes.note
         self._keep("/api/v1/persistentvolumeclaims", volumes.ClaimObject, kept.claims, note)
         self._keep("/api/v1/persistentvolumes", volumes.VolumeObject, kept.volumes, note)
@@ -126,6 +136,18 @@ class View:
         """The keys of those that have changed since the last call."""
         changed, self._changed_scalers = list(self._changed_scalers), {}
         return changed
+
+    def pools_have_changed(self) -> bool:
+        """Since the last call."""
+        have, self._pools_changed = self._pools_changed, False
+        return have
+
+    def node_called(self, name_or_provider_id: str | None) -> str | None:
+        given = name_or_provider_id or ""
+        return given if given in self.nodes else self._by_provider_id.get(given)
+
+    def target_of(self, scaler: str) -> TargetObject | None:
+        return self._targets[scaler.partition("/")[0]].get(scaler)
 
     def set_service(
         self, scaler: Scaler, target: Target | None, found: TargetObject | None
@@ -187,6 +209,11 @@ class View:
         pod = new or old
         assert pod is not None
         uid = pod.metadata.uid
+        if uid not in self.pods and _is_placeholder(pod):
+            self.placeholders.apply(old, new)
+            return
+        if old and _is_placeholder(old):
+            self.placeholders.pop(old.metadata.key, None)
         if new is None or new.spec.node_name:
             self.seating.pop(uid, None)
         if new is None or new.metadata.deletion_timestamp or new.has_ended:
@@ -201,9 +228,12 @@ class View:
     def _node_changed(self, changed: Object) -> None:
         name = changed.metadata.name
         known_faults = self._node_faults.pop(name, [])
-        if (node := self._nodes.get(name)) is None:
+        if (node := self.nodes.get(name)) is None:
+            self._by_provider_id = {k: it for k, it in self._by_provider_id.items() if it != name}
             self.cluster.remove_node(name)
             return
+        if node.spec.provider_id:
+            self._by_provider_id[node.spec.provider_id] = name
         limits = self._csi_nodes[name].limits if name in self._csi_nodes else {}
         faults = self._node_faults[name] = []
         self.cluster.put_node(to_node(node, self._node_selector, limits, faults))
@@ -218,6 +248,18 @@ class View:
     def _scaler_changed(self, old: ScalerObject | None, new: ScalerObject | None) -> None:
         self.scalers.apply(old, new)
         self._changed_scalers |= {each.metadata.key: None for each in (old, new) if each}
+
+    def _pool_changed(self, old: PoolObject | None, new: PoolObject | None) -> None:
+        self.pools.apply(old, new)
+        self._pools_changed |= (old and old.spec) != (new and new.spec)
+        if not self._follows_daemon_sets:
+            self._follows_daemon_sets = True
+            self._follow(DAEMON_SETS, DaemonSetObject, self._daemon_set_changed, if_allowed=True)
+
+    def _daemon_set_changed(self, old: DaemonSetObject | None, new: DaemonSetObject | None) -> None:
+        self._daemon_sets.apply(old, new)
+        if not (old and new and old.metadata.generation == new.metadata.generation):
+            set_daemons(self.cluster, (each.to_shape() for each in self._daemon_sets.values()))
 
     def _budget_changed(self, old: BudgetObject | None, new: BudgetObject | None) -> None:
         if changed := new or old:
@@ -250,11 +292,11 @@ class View:
     ) -> None:
         def on_change(old: T | None, new: T | None) -> None:
             handle(old, new)
-            self._announce()
+            self.announce()
 
         def on_synced(synced: bool) -> None:
             (self._unsynced.discard if synced else self._unsynced.add)(path)
-            self._announce()
+            self.announce()
 
         self._unsynced.add(path)
         self._tasks.create_task(
@@ -265,12 +307,16 @@ class View:
         self._stale |= {
             uid: None for uid, pod in self.pods.items() if pod.metadata.namespace == name
         }
-        self._announce()
+        self.announce()
 
     def _touch(self, uid: str) -> None:
         self._stale[uid] = None
-        self._announce()
+        self.announce()
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         for listener in self._listeners:
             listener.set()
+
+
+def _is_placeholder(pod: PodObject) -> bool:
+    return PLACEHOLDER in pod.metadata.labels and is_ours(pod) and not pod.spec.node_name

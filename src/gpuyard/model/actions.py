@@ -29,7 +29,34 @@ class Scale(Struct, frozen=True):
     why: str
 
 
-Action = Start | Evict | Scale
+class Resize(Struct, frozen=True):
+    """Order nodes, or call off orders for which no machine has been launched."""
+
+    group: str
+    nodes: int
+    """In all, so that to do it twice is to do it once."""
+    change: int
+    why: str
+
+
+class GiveBack(Struct, frozen=True):
+    group: str
+    machine: str
+    node: str | None
+    why: str
+
+
+class Close(Struct, frozen=True):
+    node: str
+    why: str
+
+
+class Reopen(Struct, frozen=True):
+    node: str
+
+
+NodeAction = Resize | GiveBack | Close | Reopen
+Action = Start | Evict | Scale | NodeAction
 
 
 class Plan(Struct, frozen=True):

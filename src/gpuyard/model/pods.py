@@ -60,6 +60,10 @@ class Pod(Struct, frozen=True, kw_only=True):
     priority: int = 0
     managed: bool = True
     """False for another scheduler's pod, which is counted and never touched."""
+    is_daemon: bool = False
+    """It comes and goes with its node."""
+    is_pinned: bool = False
+    """It says that no autoscaler may move it."""
     queue: str | None = None
     terms: Terms = Terms()
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from gpuyard.model.nodes import Autoscaler
 from gpuyard.model.resources import describe, describe_gpus
 from gpuyard.model.selectors import Labels, Selector
 
@@ -75,6 +76,10 @@ class Terms(Struct, frozen=True, cache_hash=True, kw_only=True):
         return is_willing and not self.protected and not self.serving
 
     @property
+    def takes_spot(self) -> bool:
+        return self.yields or self.preemptible is True
+
+    @property
     def leaves_at_once(self) -> bool:
         return self.yields and self.grace <= self.SHORT_GRACE
 
@@ -92,3 +97,5 @@ class Settings(Struct, frozen=True, kw_only=True):
     usage_half_life: float = 86_400.0
     override_budgets_after: float | None = None
     """How long a disruption budget may keep a queue from its guarantee. None is for ever."""
+    node_autoscaler: Autoscaler | None = None
+    """None goes by the nodes' labels."""

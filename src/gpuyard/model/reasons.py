@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gpuyard.model.queues import describe_quota
 from gpuyard.model.resources import GPU, Request, describe, describe_gpus
-from gpuyard.model.units import counted
+from gpuyard.model.units import counted, format_duration
 
 _REFUSALS_SHOWN = 6
 
@@ -178,6 +178,25 @@ class OverLimit(Reason, frozen=True):
         return f"It needs {asked}. Queue {self.queue} holds {held}, and its limit is {limit}."
 
 
+class BehindAtLimit(Reason, frozen=True):
+    code = "QueueLimit"
+
+    queue: str
+    key: str
+    limit: int
+    held: int
+    ahead: int
+
+    def __str__(self) -> str:
+        limit, held, ahead = (
+            describe_quota(self.key, n) for n in (self.limit, self.held, self.ahead)
+        )
+        return (
+            f"Queue {self.queue} holds {held}, work ahead of it waits for {ahead}, and its limit "
+            f"is {limit}. So a new node would not start it."
+        )
+
+
 class ProtectedCap(Reason, frozen=True):
     code = "ProtectedCap"
 
@@ -230,6 +249,26 @@ class RoomHeld(Reason, frozen=True):
     def __str__(self) -> str:
         still = f", with {counted(self.stopping, 'pod')} still to stop" if self.stopping else ""
         return f"Room is held for it on {self.node}{still}."
+
+
+class NodeOrdered(Reason, frozen=True):
+    code = "NodeOrdered"
+
+    group: str
+    nodes: int
+    start_time: float
+
+    def __str__(self) -> str:
+        usual = f"which take about {format_duration(self.start_time)} to come"
+        return f"Room is held for it on {counted(self.nodes, 'new node')} of {self.group}, {usual}."
+
+
+class NotBought(Struct, frozen=True):
+    pool: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"Pool {self.pool} {self.why}."
 
 
 class Blockage(Struct, frozen=True):

@@ -65,6 +65,8 @@ class Target(Struct, frozen=True, kw_only=True):
     is_rolling: bool = False
     rival: str | None = None
     """Another autoscaler that sets it."""
+    is_halted: bool = False
+    """It cannot be set for now. Its pods are still serving work."""
 
 
 class ServiceReport(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from gpuyard.model.queues import GPUS, Quota
-from gpuyard.model.reasons import Blockage, Estimate, Reason
+from gpuyard.model.reasons import Blockage, Estimate, NotBought, Reason
 from gpuyard.model.resources import describe_gpus
 from gpuyard.model.units import format_milli
 
@@ -39,6 +39,7 @@ class Wait(Struct, frozen=True):
     """Idle milli-GPU that it may not use."""
     blockage: Blockage | None = None
     estimate: Estimate | None = None
+    not_bought: NotBought | None = None
 
     def describe(self, clock: Callable[[float], str]) -> str:
         """`clock` words a moment, as in `14:05 UTC`."""
@@ -52,6 +53,8 @@ class Wait(Struct, frozen=True):
             until = f" until {clock(blockage.overridden_at)}" if blockage.overridden_at else ""
             budgets = ", ".join(blockage.budgets)
             sentences.append(f"The disruption budget {budgets} keeps it from its guarantee{until}.")
+        if self.not_bought:
+            sentences.append(str(self.not_bought))
         if estimate := self.estimate:
             sentences.append(
                 f"There should be room at about {clock(estimate.start)}, "

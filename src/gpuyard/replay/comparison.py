@@ -54,6 +54,10 @@ def overview(summary: Summary) -> Comparison:
             rows.append(
                 [f"{name}: {what}", *(show(it.services[name]) for it in summary.policies.values())]
             )
+    for name in next(iter(summary.policies.values())).pools:
+        pools = [each.pools[name] for each in summary.policies.values()]
+        rows.append([f"Pool {name}: cost", *(f"{each.cost:,.2f}" for each in pools)])
+        rows.append([f"Pool {name}: nodes bought", *(f"{each.nodes_bought:,}" for each in pools)])
     return Comparison(title, ["", *summary.policies], [r for r in rows if set(r[1:]) != {"0"}])
 
 

@@ -16,9 +16,20 @@ class Devices:
     """It keeps its own books, so that they check the engine's."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
-        self._free = {node.name: Counter(node.allocatable) for node in nodes}
-        self._loads = {name: [0] * free[GPU] for name, free in self._free.items()}
+        self._free: dict[str, Counter[str]] = {}
+        self._loads: dict[str, list[int]] = {}
         self._device_of_card: dict[tuple[str, int | None], int] = {}
+        for node in nodes:
+            self.add(node)
+
+    def add(self, node: Node) -> None:
+        self._free[node.name] = Counter(node.allocatable)
+        self._loads[node.name] = [0] * node.allocatable[GPU]
+
+    def remove(self, node: str) -> None:
+        self._free.pop(node, None)
+        if any(self._loads.pop(node, ())):
+            raise Overcommitted(f"{node} was given back with work on it")
 
     def take(self, pod: Pod) -> tuple[int, ...]:
         assert pod.seat is not None

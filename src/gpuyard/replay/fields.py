@@ -1,6 +1,7 @@
 """Values and file names in a scenario, with any fault given by its line."""
 
 from collections.abc import Callable
+from os.path import exists, expanduser
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,10 +14,13 @@ NOTATION = Notation(",", [])
 
 
 def beside(document: Document, name: str, *field: Step) -> Path:
-    path = document.path.parent / Path(name).expanduser()
-    if not path.exists():
+    if not exists(path := near(document, name)):  # noqa: PTH110 - Path's raises for a long name.
         raise document.error(f"there is no file {path}", *field)
     return path
+
+
+def near(document: Document, name: str) -> Path:
+    return document.path.parent / expanduser(name)  # noqa: PTH111 - Path's raises for a stranger.
 
 
 def value(document: Document, parse: Callable[[str], T], given: object, *field: Step) -> T | None:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gpuyard.engine.arrays import Ints
+from gpuyard.model.pools import NodeGroup
 from gpuyard.replay.trace import Job, ServiceTrace
 
 
@@ -75,8 +76,24 @@ class ServiceStory:
 
 
 @dataclass(slots=True)
+class Rental:
+    """A machine of a pool. It is paid for from its launch."""
+
+    node: str
+    pool: str
+    group: NodeGroup
+    launched: float
+    joined: float | None = None
+    released: float | None = None
+
+    def hours(self, until: float) -> float:
+        return max(0.0, (until if self.released is None else self.released) - self.launched) / 3600
+
+
+@dataclass(slots=True)
 class History:
     stories: list[Story]
     start: float
     end: float
     services: list[ServiceStory] = field(default_factory=list)
+    rentals: list[Rental] = field(default_factory=list)

@@ -1,57 +1,64 @@
-"""Queues and scalers from the very files that the cluster takes."""
+"""Queues, scalers and pools from the very files that the cluster takes."""
 
 import logging
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgspec
 from msgspec import field
+from msgspec.structs import replace
 
 from gpuyard.documents import Document, read_documents
 from gpuyard.engine.queues import QueueTree
 from gpuyard.errors import InputError
+from gpuyard.kube.gpu_pool import PoolSpec, to_pool
 from gpuyard.kube.gpu_queue import API_VERSION, Fault, QueueSpec, to_queue
 from gpuyard.kube.inference_scaler import ScalerSpec, to_scaler
 from gpuyard.kube.objects import Fields, Named
+from gpuyard.model.pools import Pool
 from gpuyard.model.queues import Queue
+from gpuyard.replay.trace import unbounded
 
 log = logging.getLogger(__name__)
 
 
-class _StrictSpec(QueueSpec, forbid_unknown_fields=True):
-    pass
+T = TypeVar("T")
 
 
-class _Manifest(Fields, forbid_unknown_fields=True):
+class Manifests(NamedTuple):
+    queues: list[Queue]
+    scalers: dict[str, ScalerSpec]
+    pools: list[Pool]
+
+
+class _Manifest(Fields, Generic[T], forbid_unknown_fields=True):
     metadata: Named
     kind: str
     api_version: str = API_VERSION
-    spec: _StrictSpec | None = None
+    spec: T | None = None
     status: object = field(default=None)
 
 
-class _ScalerManifest(Fields):
-    metadata: Named
-    spec: ScalerSpec
-
-
-def read_manifests(paths: Iterable[Path]) -> tuple[list[Queue], dict[str, ScalerSpec]]:
+def read_manifests(paths: Iterable[Path]) -> Manifests:
     """A folder stands for the manifests in it, as with kubectl. Other kinds are passed over."""
-    queues: dict[str, Queue] = {}
-    scalers: dict[str, ScalerSpec] = {}
+    found: dict[str, dict[str, Any]] = {kind: {} for kind in _READERS}
     for path in dict.fromkeys(file.resolve() for given in paths for file in _files(given)):
         documents = [each for document in read_documents(path) for each in _objects(document)]
-        wanted = [each for each in documents if each.data["kind"] == "GpuQueue"]
-        scaling = [each for each in documents if each.data["kind"] == "InferenceScaler"]
-        if not (wanted or scaling):
-            log.warning("%s: there is no GpuQueue or InferenceScaler in it.", path)
-        scalers.update(map(_scaler, scaling))
+        if not (wanted := [each for each in documents if each.data["kind"] in _READERS]):
+            log.warning("%s: there is no %s in it.", path, " or ".join(_READERS))
         for document in wanted:
-            queue = _queue(document)
-            if queues.setdefault(queue.name, queue) is not queue:
-                raise document.error(f"a second queue named {queue.name}", "metadata", "name")
+            kind = document.data["kind"]
+            name, read = _read(document, kind)
+            if found[kind].setdefault(name, read) is not read:
+                raise document.error(
+                    f"a second {_READERS[kind][0]} named {name}", "metadata", "name"
+                )
+    queues, scalers, pools = found.values()
     for name, fault in QueueTree(queues.values()).faults.items():
         log.warning("Queue %s: %s, so it stands at the top.", name, fault)
-    return list(queues.values()), scalers
+    return Manifests(list(queues.values()), scalers, list(pools.values()))
 
 
 def _files(path: Path) -> list[Path]:
@@ -68,29 +75,57 @@ def _objects(document: Document) -> list[Document]:
     data = document.data
     if not isinstance(data, dict) or not isinstance(kind := data.get("kind"), str):
         raise document.error("a manifest needs a `kind`")
-    if kind != "GpuQueue" and kind.lower() == "gpuqueue":
-        raise document.error("it is spelt GpuQueue", "kind")
+    for ours in _READERS:
+        if kind != ours and kind.lower() == ours.lower():
+            raise document.error(f"it is spelt {ours}", "kind")
     if not (kind.endswith("List") and isinstance(data.get("items"), list)):
         return [document]
     items = (document.part("items", index) for index in range(len(data["items"])))
     return [each for item in items for each in _objects(item)]
 
 
-def _queue(document: Document) -> Queue:
-    manifest = document.parse(_Manifest)
+def _read(document: Document, kind: str) -> tuple[str, object]:
+    _, spec_type, convert = _READERS[kind]
+    manifest: _Manifest[Any] = document.parse(_Manifest[Any])
     if manifest.api_version != API_VERSION:
-        raise document.error(f"a GpuQueue is of {API_VERSION}", "apiVersion")
-    faults: list[Fault] = []
-    queue = to_queue(manifest.metadata.name, manifest.spec or QueueSpec(), faults)
+        raise document.error(f"a {kind} is of {API_VERSION}", "apiVersion")
+    document.data["spec"] = manifest.spec or {}
+    spec = document.parse(_Manifest[spec_type]).spec  # type: ignore[valid-type]
+    faults = list(_unknown_fields(manifest.spec, msgspec.to_builtins(spec)))
+    read = convert(manifest.metadata.name, spec, faults)
     for steps, problem in faults:
         raise document.error(problem, "spec", *steps)
-    return queue
+    return manifest.metadata.name, read
 
 
-def _scaler(document: Document) -> tuple[str, ScalerSpec]:
-    manifest = document.parse(_ScalerManifest)
-    faults: list[Fault] = []
-    to_scaler("", manifest.metadata.name, manifest.spec, faults)
-    for steps, problem in faults:
-        raise document.error(problem, "spec", *steps)
-    return manifest.metadata.name, manifest.spec
+def _unknown_fields(given: object, read: object, *steps: str | int) -> Iterator[Fault]:
+    """Those that the API server would refuse."""
+    if isinstance(given, list) and isinstance(read, list | tuple):
+        given, read = dict(enumerate(given)), dict(enumerate(read))
+    if isinstance(given, dict) and isinstance(read, dict):
+        for key, value in given.items():
+            if key in read:
+                yield from _unknown_fields(value, read[key], *steps, key)
+            else:
+                yield (*steps, key), "there is no such field"
+
+
+def _scaler(name: str, spec: ScalerSpec, faults: list[Fault]) -> ScalerSpec:
+    to_scaler("", name, spec, faults)
+    return spec
+
+
+def _pool(name: str, spec: PoolSpec, faults: list[Fault]) -> Pool:
+    pool = to_pool(name, spec, -math.inf, faults)
+    for index, group in enumerate(pool.groups):
+        if not (faults or group.shape):
+            faults.append((("groups", index), "replay needs its `node`, with what that offers"))
+    groups = (replace(it, shape=it.shape and unbounded(it.shape)) for it in pool.groups)
+    return replace(pool, groups=tuple(groups))
+
+
+_READERS: dict[str, tuple[str, type, Callable[[str, Any, list[Fault]], object]]] = {
+    "GpuQueue": ("queue", QueueSpec, to_queue),
+    "InferenceScaler": ("scaler", ScalerSpec, _scaler),
+    "GpuPool": ("pool", PoolSpec, _pool),
+}

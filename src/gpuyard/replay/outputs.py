@@ -38,6 +38,8 @@ def write_outputs(directory: Path, summary: Summary, histories: dict[str, Histor
             ]
             if history.services:
                 _write_runs(directory / policy / "replicas.csv", "service", replicas)
+            if any(each.pools for each in summary.policies.values()):
+                _write_rentals(directory / policy / "rentals.csv", history)
     with writing_to(directory):
         figures = msgspec.json.format(msgspec.json.encode(summary))
         (directory / "summary.json").write_bytes(figures + b"\n")
@@ -55,6 +57,15 @@ def _write_runs(path: Path, kind: str, runs: Iterable[tuple[Run, str, int]]) -> 
                 [name, rank, _as_text(node), ";".join(map(str, devices)), *times, run.outcome]
                 for rank, (node, devices) in enumerate(run.seats, first)
             )
+
+
+def _write_rentals(path: Path, history: History) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["node", "pool", "group", "launched", "joined", "released"])
+        for each in sorted(history.rentals, key=lambda rental: rental.launched):
+            names = map(_as_text, (each.node, each.pool, each.group.name))
+            writer.writerow([*names, *map(_seconds, (each.launched, each.joined, each.released))])
 
 
 def _seconds(time: float | None) -> str:

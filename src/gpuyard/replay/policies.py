@@ -1,13 +1,16 @@
 """gpuyard's engine, and the baselines that it is compared with."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gpuyard.engine import explain, plan
 from gpuyard.engine.cluster import Cluster
 from gpuyard.model.actions import Plan
 from gpuyard.model.waits import Wait
 from gpuyard.replay.baselines import Fifo, Static
+from gpuyard.replay.gang_scheduler import GangScheduler
+from gpuyard.replay.pools.buyers import Buyer, ByGpuyard
+from gpuyard.replay.pools.karpenter import Karpenter
 from gpuyard.replay.trace import Scenario
 
 
@@ -28,10 +31,16 @@ class Gpuyard:
         return explain.waits(self._cluster, now)
 
 
-POLICIES: dict[str, Callable[[Cluster, Scenario], Policy]] = {
-    "gpuyard": Gpuyard,
-    "hpa": Gpuyard,
-    "fifo": Fifo,
-    "static": Static,
+class Parts(NamedTuple):
+    scheduler: Callable[[Cluster, Scenario], Policy]
+    buyer: type[Buyer]
+    uses_hpa: bool = True
+
+
+POLICIES = {
+    "gpuyard": Parts(Gpuyard, ByGpuyard, uses_hpa=False),
+    "hpa": Parts(Gpuyard, ByGpuyard),
+    "stack": Parts(GangScheduler, Karpenter),
+    "fifo": Parts(Fifo, Karpenter),
+    "static": Parts(Static, Karpenter),
 }
-"""What places the pods. Under all but the first, an HPA sets the replicas of each service."""

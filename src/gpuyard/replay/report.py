@@ -43,8 +43,15 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
         series = {name: timelines.gpus_in_use(each[queue], edges) for name, each in teams.items()}
         return _chart(f"queue-{number}", edges, series, None, size=(470, 200))
 
+    rented = {name: timelines.pool_nodes(each.rentals, edges) for name, each in histories.items()}
+    rented = rented if any(each.rentals for each in histories.values()) else {}
+    pool_charts = (
+        {"Nodes paid for in pools": _chart("pools", edges, rented, None)} if rented else {}
+    )
     job_charts = {
-        "GPUs in use by jobs": chart("gpus", timelines.gpus_in_use, summary.gpus),
+        "GPUs in use by jobs": chart(
+            "gpus", timelines.gpus_in_use, None if rented else summary.gpus
+        ),
         "Jobs waiting": chart("waiting", timelines.jobs_waiting),
     }
     source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
@@ -53,7 +60,9 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
         colours=dict(zip(histories, _COLOURS, strict=False)),
         overview=comparison.overview(summary),
         has_jobs=bool(summary.jobs),
-        charts=dict(_service_charts(histories)) | (job_charts if summary.jobs else {}),
+        charts=dict(_service_charts(histories))
+        | pool_charts
+        | (job_charts if summary.jobs else {}),
         breakdowns=[comparison.by_size(summary), comparison.by_queue(summary)] * bool(summary.jobs),
         details=comparison.by_queue_and_size(summary),
         queue_charts={name: queue_chart(n, name) for n, name in enumerate(busiest) if len(use) > 1},

@@ -14,6 +14,7 @@ from gpuyard.model.nodes import Node
 from gpuyard.model.queues import Settings
 from gpuyard.replay.fields import NOTATION, beside, value
 from gpuyard.replay.manifests import read_manifests
+from gpuyard.replay.pools.stated import StatedSupply, read_supplies
 from gpuyard.replay.readers import read_jobs, read_nodes
 from gpuyard.replay.services.stated import StatedService, read_services
 from gpuyard.replay.trace import MOST_GPUS_A_NODE, Scenario, machine
@@ -35,6 +36,8 @@ class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
     jobs: str | None = None
     services: list[StatedService] = []
     manifests: list[str] | str = []
+    node_start_time: str | int | float | None = None
+    supply: list[StatedSupply] = []
     checkpoint_interval: str | int | float | None = "30m"
     restart_cost: str | int | float = "60s"
     usage_half_life: str | int | float | None = None
@@ -54,16 +57,22 @@ def load_scenario(
     machines = read_nodes(nodes) if nodes else []
     if document and not nodes and isinstance(stated.nodes, list):
         machines = _machines(document, stated.nodes)
-    if not machines or not (jobs or stated.services):
-        what = "jobs" if machines else "nodes"
-        raise InputError(f"there are no {what} to replay. Give --{what}, or `{what}` in a scenario")
     if document:
         names = [stated.manifests] if isinstance(stated.manifests, str) else stated.manifests
         manifests = [*(beside(document, name, "manifests") for name in names), *manifests]
-    listed, (queues, scalers) = read_jobs(jobs) if jobs else [], read_manifests(manifests)
-    scenario = Scenario(nodes=machines, jobs=listed, queues=queues)
+    queues, scalers, pools = read_manifests(manifests)
+    if not (machines or pools) or not (jobs or stated.services):
+        what = "jobs" if machines or pools else "nodes"
+        raise InputError(f"there are no {what} to replay. Give --{what}, or `{what}` in a scenario")
+    scenario = Scenario(
+        nodes=machines,
+        jobs=read_jobs(jobs) if jobs else [],
+        queues=queues,
+        pools=pools,
+        supplies=read_supplies(document, stated.supply, stated.node_start_time, pools),
+    )
     if document:
-        services = read_services(document, stated.services, scalers, scenario.gpus)
+        services = read_services(document, stated.services, scalers, scenario.most_gpus)
         scenario = replace(scenario, services=services)
     _warn_of_undeclared_queues(scenario)
     return _with_times(scenario, document, stated) if document else scenario

@@ -1,5 +1,6 @@
 """The figures of a replay. `summary.json` holds them as they are here."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from gpuyard.model.resources import CARD
+from gpuyard.model.resources import CARD, GPU
 from gpuyard.replay.history import History, Outcome, Story
 from gpuyard.replay.services.figures import ServiceFigures, figures_of
 from gpuyard.replay.trace import Job, Scenario
@@ -53,6 +54,12 @@ class SizedFigures(Figures, rename="camel", kw_only=True):
     by_size: dict[str, Figures]
 
 
+class PoolFigures(Struct, rename="camel"):
+    cost: float
+    node_hours: float
+    nodes_bought: int
+
+
 class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     makespan: float
     gpu_use: float
@@ -62,6 +69,7 @@ class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     stuck: dict[str, str]
     """Some of the jobs that were left waiting, and why."""
     services: dict[str, ServiceFigures]
+    pools: dict[str, PoolFigures]
 
 
 class Summary(Struct, rename="camel", kw_only=True):
@@ -77,11 +85,11 @@ def summarise(scenario: Scenario, histories: dict[str, History]) -> Summary:
         nodes=len(scenario.nodes),
         gpus=scenario.gpus,
         jobs=len(scenario.jobs),
-        policies={name: _policy(each, scenario.gpus) for name, each in histories.items()},
+        policies={name: _policy(each, scenario) for name, each in histories.items()},
     )
 
 
-def _policy(history: History, gpus: int) -> PolicySummary:
+def _policy(history: History, scenario: Scenario) -> PolicySummary:
     stories = history.stories
     makespan = history.end - history.start
     queues = sorted(grouped(stories, lambda job: job.queue).items())
@@ -89,6 +97,7 @@ def _policy(history: History, gpus: int) -> PolicySummary:
     stuck = [(story.job.name, story.why_waiting) for story in stories if story.why_waiting]
     services = {each.service.scaler.name: figures_of(each) for each in history.services}
     serving = 3600 * sum(each.gpu_hours for each in services.values())
+    gpus = scenario.gpus + _rented_gpu_seconds(history) / (makespan or 1)
     used = (_gpu_seconds(stories, history.end) + serving) / makespan if makespan else held
     return PolicySummary(
         **asdict(_sized_figures(stories, history.end)),
@@ -98,6 +107,23 @@ def _policy(history: History, gpus: int) -> PolicySummary:
         by_queue={name: _sized_figures(team, history.end) for name, team in queues},
         stuck=dict(stuck[:_STUCK_LISTED]),
         services=services,
+        pools={pool.name: _pool(history, pool.name) for pool in scenario.pools},
+    )
+
+
+def _pool(history: History, name: str) -> PoolFigures:
+    rentals = [each for each in history.rentals if each.pool == name]
+    cost = sum(each.hours(history.end) * each.group.price for each in rentals)
+    hours = sum(each.hours(history.end) for each in rentals)
+    return PoolFigures(round(cost, 2), round(hours, 3), len(rentals))
+
+
+def _rented_gpu_seconds(history: History) -> float:
+    return sum(
+        each.group.shape.allocatable[GPU]
+        * max(0.0, min(each.released or math.inf, history.end) - each.launched)
+        for each in history.rentals
+        if each.group.shape
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuyard.engine.arrays import Floats
 from gpuyard.model.resources import CARD
-from gpuyard.replay.history import ServiceStory, Story
+from gpuyard.replay.history import Rental, ServiceStory, Story
 
 Span = tuple[float, float | None, float]
 """From when, until when or for ever, and how much."""
@@ -19,6 +19,10 @@ def gpus_in_use(stories: Iterable[Story], edges: Floats) -> Floats:
 
 def replicas(story: ServiceStory, edges: Floats) -> Floats:
     return _means([(run.start, run.end, 1) for run in story.runs], edges)
+
+
+def pool_nodes(rentals: Iterable[Rental], edges: Floats) -> Floats:
+    return _means([(each.launched, each.released, 1) for each in rentals], edges)
 
 
 def jobs_waiting(stories: Iterable[Story], edges: Floats) -> Floats:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.model.nodes import GPU_MODEL, Node
 from gpuyard.model.pods import Shape
+from gpuyard.model.pools import Pool
 from gpuyard.model.queues import Queue, Settings
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, PODS, Request
 from gpuyard.model.rules import Rules
@@ -55,18 +57,47 @@ class ServiceTrace(Struct, frozen=True, kw_only=True):
     hpa_target: float | None = None
 
 
+class StockOut(Struct, frozen=True):
+    since: float
+    until: float
+    nodes: int = 0
+    """The most that the group can have meanwhile. Those that it has already stay."""
+
+
+class Supply(Struct, frozen=True):
+    start_time: float = 300.0
+    stock_outs: tuple[StockOut, ...] = ()
+
+
 class Scenario(Struct, frozen=True, kw_only=True):
     nodes: list[Node]
     jobs: list[Job]
     services: list[ServiceTrace] = []
     queues: list[Queue] = []
+    pools: list[Pool] = []
+    supplies: dict[str, Supply] = {}
+    """By the key of each group."""
     checkpoint_interval: float | None = 1800.0
     restart_cost: float = 60.0
     settings: Settings = Settings()
 
     @property
+    def most_gpus(self) -> int:
+        """With every pool at its largest."""
+        groups = (group for pool in self.pools for group in pool.groups)
+        return self.gpus + sum(
+            it.max_nodes * it.shape.allocatable[GPU] for it in groups if it.shape
+        )
+
+    @property
     def gpus(self) -> int:
         return sum(node.allocatable[GPU] for node in self.nodes)
+
+
+def unbounded(node: Node) -> Node:
+    """What is not stated is not a limit."""
+    unstated = dict.fromkeys([CPU, MEMORY, PODS], LARGEST_QUANTITY) | {GPU: 0}
+    return replace(node, allocatable={**unstated, **node.allocatable})
 
 
 def machine(
@@ -77,13 +108,9 @@ def machine(
     memory: int | None = None,
     labels: Labels | None = None,
 ) -> Node:
-    """What is not stated is not a limit."""
-    stated = {GPU: gpus, CPU: cpu, MEMORY: memory, PODS: None}
-    return Node(
-        name=name,
-        allocatable={key: LARGEST_QUANTITY if n is None else n for key, n in stated.items()},
-        labels={HOSTNAME: name, **({GPU_MODEL: model} if model else {}), **(labels or {})},
-    )
+    stated = {key: n for key, n in {GPU: gpus, CPU: cpu, MEMORY: memory}.items() if n is not None}
+    labels = {HOSTNAME: name, **({GPU_MODEL: model} if model else {}), **(labels or {})}
+    return unbounded(Node(name=name, allocatable=stated, labels=labels))
 
 
 def shape_of(milli_gpu: int, cpu: int = 0, memory: int = 0, models: Iterable[str] = ()) -> Shape:

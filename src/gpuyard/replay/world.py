@@ -60,16 +60,17 @@ class _World:
         self._cluster = Cluster(scenario.settings)
         for node in scenario.nodes:
             self._cluster.put_node(node)
-        self._policy = POLICIES[policy](self._cluster, scenario)
+        self._policy = POLICIES[policy].scheduler(self._cluster, scenario)
         self._drop_unplaced, self._on_progress = drop_unplaced, on_progress
         self._restart_cost = scenario.restart_cost
         self._submitter, self._devices = Submitter(scenario), Devices(scenario.nodes)
+        self._buyer = POLICIES[policy].buyer(self._cluster, self._devices, scenario)
         self._stories = [Story(job) for job in sorted(scenario.jobs, key=lambda job: job.submit)]
         self._arrivals = deque(enumerate(self._stories))
         self._endings: list[tuple[float, int]] = []
         self._live: dict[int, _LiveJob] = {}
         self._unfinished = sum(job.duration is not None for job in scenario.jobs)
-        self._wake_at: float | None = None
+        self._wake_at = math.inf
         self._deployments = self._deploy(scenario, policy) if scenario.services else {}
         starts = [each.job.submit for each in self._stories[:1]]
         starts += [each.traffic.begin for each in scenario.services]
@@ -80,7 +81,7 @@ class _World:
         from gpuyard.replay.services.autoscalers import ByGpuyard, ByHpa
         from gpuyard.replay.services.deployment import Deployment
 
-        autoscaler = ByGpuyard if policy == "gpuyard" else ByHpa
+        autoscaler = ByHpa if POLICIES[policy].uses_hpa else ByGpuyard
         return {
             each.scaler.key: Deployment(
                 each, self._submitter.template(each), autoscaler, self._cluster, self._devices
@@ -92,6 +93,7 @@ class _World:
         start = now = self._last_event
         while (moment := self._next_moment()) < math.inf:
             now = moment
+            self._buyer.advance(now)
             while self._next_ending() == now:
                 self._finish(self._live[heapq.heappop(self._endings)[1]], now)
             arrived = []
@@ -110,7 +112,7 @@ class _World:
             if wait := waits.get(live.pods[0].uid):
                 live.story.why_waiting = wait.describe(lambda moment: f"{moment:,.0f} s")
         services = [each.story for each in self._deployments.values()]
-        return History(self._stories, start, self._last_event, services)
+        return History(self._stories, start, self._last_event, services, self._buyer.rentals)
 
     def _advance(self, deployment: "Deployment", now: float) -> None:
         steps = int(STEPS_A_SERVICE * deployment.progress)
@@ -122,10 +124,13 @@ class _World:
     def _next_moment(self) -> float:
         arrival = self._arrivals[0][1].job.submit if self._arrivals else math.inf
         traffic = (each.next_moment for each in self._deployments.values())
-        certain, wake_at = min(arrival, self._next_ending(), *traffic), self._wake_at or math.inf
-        if certain == math.inf and not (self._unfinished and wake_at < self._last_work + _PATIENCE):
-            return math.inf
-        return min(certain, wake_at)
+        certain = min(arrival, self._next_ending(), self._buyer.next_arrival, *traffic)
+        if certain == math.inf:
+            may_buy = self._buyer.has_pools and any(self._cluster.waiting)
+            is_open = self._unfinished or may_buy or self._buyer.has_nodes_to_give_back
+            if not (is_open and self._wake_at < self._last_work + _PATIENCE):
+                return math.inf
+        return min(certain, self._wake_at)
 
     def _next_ending(self) -> float:
         while self._endings:
@@ -139,9 +144,9 @@ class _World:
         """New replicas and evicted pods are created at once, so there is then more to decide."""
         while True:
             plan = self._policy.plan(now)
-            self._wake_at = plan.wake_at
             for action in sorted(plan.actions, key=lambda each: not isinstance(each, Start)):
                 self._carry_out(action, now)
+            self._wake_at = min(plan.wake_at or math.inf, self._buyer.after_plan(now))
             if all(isinstance(action, Start) for action in plan.actions):
                 return
 
@@ -157,6 +162,8 @@ class _World:
                 self._start(self._job_of(pods), pods, now)
             case Evict(pods=pods):
                 self._evict(self._job_of(pods), now)
+            case _:
+                self._buyer.carry_out(action, now)
 
     def _job_of(self, pods: tuple[Pod, ...]) -> _LiveJob:
         live = self._live[int(pods[0].owner or "")]

@@ -37,11 +37,25 @@ class Sandbox:
         self.control_plane, self.api = control_plane, api
         self.directory, self.kubeconfig = processes.directory, control_plane.kubeconfig
         self.kubelet = Kubelet(api)
+        self._defined: set[str] = set()
         self._addresses = (str(_FIRST_NODE_ADDRESS + number) for number in count())
 
     async def add_nodes(self, *nodes: SimulatedNode) -> None:
         manifests = [node.manifest(next(self._addresses)) for node in nodes]
         await asyncio.gather(*(self.api.post("/api/v1/nodes", each) for each in manifests))
+
+    async def remove_node(self, name: str) -> None:
+        """Its pods go with it, as they do once a cloud has ended the machine."""
+        await self.api.delete(f"/api/v1/nodes/{name}")
+        for pod in await self.pods():
+            if pod.spec.node_name == name:
+                await self.api.delete(pod.path, {"gracePeriodSeconds": 0})
+
+    async def define(self, *definitions: Manifest) -> None:
+        if new := [each for each in definitions if each["metadata"]["name"] not in self._defined]:
+            await self.create(*new)
+            await self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+            self._defined.update(each["metadata"]["name"] for each in new)
 
     async def add_namespace(self, name: str) -> None:
         await self.api.post("/api/v1/namespaces", {"metadata": {"name": name}})

@@ -20,6 +20,7 @@ class SimulatedNode:
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: Sequence[Mapping[str, str]] = ()
     cordoned: bool = False
+    provider_id: str = ""
     allocatable: Mapping[str, str] = field(default_factory=dict)
     """Whatever differs from 96 CPUs, 1 TiB and 110 pods, or comes on top."""
 
@@ -33,7 +34,11 @@ class SimulatedNode:
         resources |= self.allocatable
         return {
             "metadata": {"name": self.name, "labels": labels | dict(self.labels)},
-            "spec": {"taints": list(self.taints), "unschedulable": self.cordoned},
+            "spec": {
+                "taints": list(self.taints),
+                "unschedulable": self.cordoned,
+                "providerID": self.provider_id,
+            },
             "status": {
                 "capacity": resources,
                 "allocatable": resources,

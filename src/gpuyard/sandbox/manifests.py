@@ -90,3 +90,24 @@ def scaler(name: str, **spec: Any) -> Manifest:
     }
     kind = {"apiVersion": API_VERSION, "kind": "InferenceScaler"}
     return kind | {"metadata": {"name": name}, "spec": usual | spec}
+
+
+def pool(name: str, *groups: Manifest, **spec: Any) -> Manifest:
+    kind = {"apiVersion": API_VERSION, "kind": "GpuPool"}
+    return kind | {"metadata": {"name": name}, "spec": {"groups": list(groups), **spec}}
+
+
+def loose_definition(
+    api_version: str, kind: str, scope: str = "Namespaced", **more: Any
+) -> Manifest:
+    """A CRD that takes anything, in place of another project's. `more` is of its one version."""
+    (group, version), plural = api_version.split("/"), f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    served = {"name": version, "served": True, "storage": True, "schema": schema, **more}
+    names = {"kind": kind, "plural": plural}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {"group": group, "scope": scope, "names": names, "versions": [served]},
+    }

@@ -13,7 +13,7 @@ from gpuyard.kube.gpu_queue import Fault
 from gpuyard.kube.inference_scaler import MOST_REPLICAS, Replicas, SizingSpec, SloSpec, to_scaler
 from gpuyard.model.resources import CARD
 from gpuyard.model.services import Role, Scaler
-from gpuyard.replay.fields import NOTATION, beside, value
+from gpuyard.replay.fields import NOTATION, beside, near, value
 from gpuyard.replay.services.readers import read_rates, read_requests
 from gpuyard.replay.services.traffic import MOST_TOKENS, Rates, Traffic
 from gpuyard.replay.trace import DEFAULT_QUEUE, ServiceTrace, shape_of
@@ -116,7 +116,7 @@ def _scaler(
 def _profile(part: Document, name: str) -> Profile:
     if name in shipped():
         return shipped()[name]
-    if not (part.path.parent / name).expanduser().is_file():
+    if len(name) > 255 or not near(part, name).is_file():
         raise part.error(f"it is neither a file nor one of {', '.join(shipped())}", "profile")
     path = beside(part, name, "profile")
     if len(documents := read_documents(path)) != 1:

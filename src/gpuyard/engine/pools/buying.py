@@ -1,0 +1,180 @@
+"""The cheapest new nodes on which a whole demand provably fits."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.lines import Demand
+from gpuyard.engine.placement import size_of
+from gpuyard.engine.pools.groups import Group
+from gpuyard.engine.pools.shapes import copies_on
+from gpuyard.engine.starting import find_seats, refusal
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Pod
+from gpuyard.model.queues import GPUS
+from gpuyard.model.reasons import NotBought
+from gpuyard.model.resources import CARD, GPU
+
+_BASKETS_TRIED = 12
+_LONGEST_BACKLOG = 512
+
+Basket = Mapping[Group, int]
+
+
+@dataclass(slots=True)
+class Purchase:
+    seated: list[Pod]
+    wait: float
+    """Seconds until its last node is likely to come."""
+    nodes: list[Node] = field(default_factory=list)
+    """Those that must be ordered. The rest of its room is free, or is on order already."""
+
+    def cost(self, demand: Demand) -> float:
+        """In GPU-seconds, as a victim's loss is: its own wait, and that of GPUs being paid for."""
+        bought = sum(node.allocatable.get(GPU, 0) for node in self.nodes)
+        return self.wait * (demand.ask[GPUS] / CARD + bought)
+
+
+def may_supply(cluster: Cluster, queue: str) -> bool:
+    if not cluster.market.groups:
+        return False
+    return any(
+        it.headroom or it.orders for it in cluster.market.open_to(cluster.room.lineage(queue))
+    )
+
+
+def find_purchase(cluster: Cluster, demand: Demand, backlog: int, now: float) -> Purchase | None:
+    """`backlog` is how many like it wait: one large node may be cheaper than many small."""
+    if not may_supply(cluster, demand.workload.queue):
+        return None
+    if refusal(cluster, demand.workload, demand.first):
+        return None
+    with cluster.room.admitting_orders():
+        is_any_ordered = any(group.orders for group in cluster.market.groups.values())
+        if is_any_ordered and (purchase := _try(cluster, demand, {}, now)):
+            return purchase
+        tries = (_try(cluster, demand, each, now) for each in _baskets(cluster, demand, backlog))
+        return next(filter(None, tries), None)
+
+
+def why_not_bought(cluster: Cluster, demand: Demand) -> NotBought | None:
+    """Of the groups that its queue may use, the one that comes nearest."""
+    pod, alike = _largest(demand)
+    if not (groups := cluster.market.open_to(cluster.room.lineage(demand.workload.queue))):
+        return None
+    if not (suited := _holding(cluster, pod)):
+        return NotBought(groups[0].pool.name, "offers no node that it could use")
+    lacking = max(1, alike - _free_copies(cluster, pod))
+    group = max(suited, key=lambda each: each.headroom * suited[each])
+    needed = math.ceil(lacking / suited[group])
+    if group.stock is None or group.is_paused:
+        said = f": {group.failure.message}" if group.failure else ""
+        return NotBought(group.key, f"cannot supply a node now{said.rstrip('.')}")
+    if sum(each.headroom * copies for each, copies in suited.items()) < lacking:
+        bounds = f"has {group.stock.wanted:,} of at most {group.most:,}"
+        return NotBought(group.key, f"{bounds}, and it needs {needed:,} more")
+    return None
+
+
+def _largest(demand: Demand) -> tuple[Pod, int]:
+    pod = max(demand.first, key=size_of)
+    return pod, sum(each.shape == pod.shape for each in demand.first)
+
+
+def _holding(cluster: Cluster, pod: Pod) -> dict[Group, int]:
+    """The groups whose nodes the pod may use, and how many such pods one holds."""
+    market, holding = cluster.market, {}
+    for group in market.open_to(cluster.room.lineage(pod.account)):
+        offer = market.offer(group)
+        is_allowed = offer and (pod.terms.takes_spot or not offer.is_spot)
+        if offer and is_allowed and (copies := copies_on(offer, pod)):
+            holding[group] = copies
+    return holding
+
+
+def _free_copies(cluster: Cluster, pod: Pod) -> int:
+    room = cluster.room
+    return int((room.fleet.copies(pod.shape.request) * room.open_to(pod)).sum())
+
+
+def _baskets(cluster: Cluster, demand: Demand, backlog: int) -> Iterator[Basket]:
+    pod, alike = _largest(demand)
+    holding = {group: n for group, n in _holding(cluster, pod).items() if group.headroom}
+    lacking = alike - _free_copies(cluster, pod)
+    kinds = {each.shape: each for each in demand.first}.values()
+    helpers = {group for each in kinds for group in _holding(cluster, each) if group.headroom}
+    if not helpers or sum(group.headroom * n for group, n in holding.items()) < lacking:
+        return
+    # Rules about other pods may keep it from free room, or from sharing a node at all.
+    baskets = [
+        _cheapest_cover(choice, count)
+        for count in (max(lacking, 1), alike, demand.count)
+        for choice in (holding, *({group: n} for group, n in holding.items()))
+    ]
+    ordered = sorted(helpers, key=lambda group: group.key)
+    baskets += [{group: min(group.headroom, demand.count)} for group in ordered]
+    baskets.append({group: min(group.headroom, demand.count) for group in ordered})
+    baskets.sort(key=_price)
+    if demand.count == 1 and (backlog := _within_limit(cluster, demand, backlog)) > 1:
+        for_all = _cheapest_cover(holding, backlog)
+        baskets[:0] = [{group: 1} for group in sorted(for_all, key=lambda it: -holding[it])]
+    distinct = {frozenset(each.items()): each for each in baskets if each}
+    yield from list(distinct.values())[:_BASKETS_TRIED]
+
+
+def _within_limit(cluster: Cluster, demand: Demand, backlog: int) -> int:
+    return cluster.room.accounts.leaf(demand.workload.queue).times_allowed(
+        demand.ask, min(backlog, _LONGEST_BACKLOG)
+    )
+
+
+def _price(basket: Basket) -> float:
+    return sum(count * _node_price(group) for group, count in basket.items())
+
+
+def _node_price(group: Group) -> float:
+    """At one price the smaller node wins, and then the smaller group, which evens out zones."""
+    gpus = group.shape.allocatable.get(GPU, 0) if group.shape else 0
+    return group.spec.price + 1e-4 * (gpus + 1) + 1e-8 * (len(group.members) + len(group.orders))
+
+
+def _cheapest_cover(holding: Mapping[Group, int], pods: int) -> Basket:
+    """A bounded knapsack. It is empty if the groups cannot hold so many."""
+    wanted = np.arange(pods + 1)
+    costs, choices = np.where(wanted, np.inf, 0.0), []
+    for group, copies in holding.items():
+        counts = np.arange(min(group.headroom, math.ceil(pods / copies)) + 1)[:, None]
+        options = costs[(wanted - counts * copies).clip(0)] + counts * _node_price(group)
+        costs = options.min(axis=0)
+        choices.append((group, options.argmin(axis=0)))
+    basket = {}
+    for group, counts in reversed(choices if np.isfinite(costs[-1]) else []):
+        if count := int(counts[pods]):
+            basket[group], pods = count, max(0, pods - count * holding[group])
+    return basket
+
+
+def _try(cluster: Cluster, demand: Demand, basket: Basket, now: float) -> Purchase | None:
+    room, market = cluster.room, cluster.market
+    offered = [market.new_node(group) for group in Counter(basket).elements()]
+    for node in offered:
+        room.set_node(node.name, node)
+    seated = find_seats(cluster, demand, now)
+    for node in offered:
+        room.set_node(node.name, None)
+    if not seated:
+        return None
+    used = {pod.node for pod in seated}
+    nodes = [node for node in offered if node.name in used]
+    waits = [market.groups[node.group or ""].start_time for node in nodes]
+    waits += [
+        max(0.0, order.placed_at + group.start_time - now)
+        for group in market.groups.values()
+        for order in group.orders
+        if order.node in used
+    ]
+    return Purchase(seated, max(waits, default=0.0), nodes)

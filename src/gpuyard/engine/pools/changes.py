@@ -1,0 +1,59 @@
+"""Telling the engine of pools, and of what their providers say."""
+
+from collections.abc import Iterable
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.pools import orders
+from gpuyard.engine.pools.groups import Group
+from gpuyard.model.pods import Shape
+from gpuyard.model.pools import NodeGroup, Pool, Stock
+
+
+def set_group(cluster: Cluster, pool: Pool, spec: NodeGroup) -> Group:
+    fresh = Group(pool, spec)
+    group = cluster.market.groups.setdefault(fresh.key, fresh)
+    if group.spec != spec:  # Whoever edits a group has likely mended what failed.
+        group.learned = group.learned if group.members else None
+        group.failure, group.failures, group.is_paused = None, 0, False
+    group.pool, group.spec = pool, spec
+    _refresh(cluster, group.nodes)
+    cluster.reliefs += 1
+    return group
+
+
+def remove_group(cluster: Cluster, key: str) -> None:
+    group = cluster.market.groups[key]
+    set_stock(cluster, group, None)
+    del cluster.market.groups[key]
+    for order in list(group.orders):
+        orders.drop(cluster, group, order)
+    _refresh(cluster, group.nodes)
+
+
+def set_stock(
+    cluster: Cluster, group: Group, stock: Stock | None, seen: Iterable[str] | None = None
+) -> None:
+    """`seen` has the new nodes that had joined before the provider was asked. Default: all."""
+    strangers, nodes = cluster.market.strangers, group.nodes
+    if stock:
+        group.nodes = {machine.node for machine in stock.machines if machine.node}
+    settled = [name for name in (strangers if seen is None else seen) if name in strangers]
+    for name in settled:
+        strangers[name].discard(group.key)
+        if name in group.nodes or not strangers[name]:
+            del strangers[name]
+    if stock != group.stock or settled:
+        headroom, group.stock = group.headroom, stock
+        cluster.reliefs += group.headroom > headroom
+        _refresh(cluster, [*nodes ^ group.nodes, *settled])
+
+
+def set_daemons(cluster: Cluster, daemons: Iterable[Shape]) -> None:
+    cluster.market.daemons = tuple(daemons)
+    cluster.reliefs += 1
+
+
+def _refresh(cluster: Cluster, nodes: Iterable[str]) -> None:
+    cluster.market.has_news = True
+    for name in sorted(nodes):
+        cluster.refresh_node(name)

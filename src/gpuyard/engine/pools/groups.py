@@ -1,0 +1,107 @@
+"""What is known of one group: its nodes, its orders and its failures."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from statistics import median
+
+from msgspec.structs import replace
+
+from gpuyard.model.nodes import Node
+from gpuyard.model.pools import NodeGroup, Pool, Stock, group_key
+from gpuyard.model.readings import Trouble
+
+USUAL_START = 300.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 180.0, 3600.0
+_BRIEF_PAUSE = 10.0
+_PASSING = "Throttled", "Busy", "Unreachable"
+
+
+@dataclass(slots=True, eq=False)
+class Order:
+    """One node that has not come. Any machine of the group that comes may fill it."""
+
+    node: str
+    """Its name in the fleet."""
+    placed_at: float
+    why: str
+    unneeded_since: float = math.inf
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    machine: str
+    empty_since: float | None = None
+    light_since: float | None = None
+    closed_at: float | None = None
+    is_leftover: bool = False
+    """It came for a gang whose other nodes did not."""
+
+
+class Group:
+    def __init__(self, pool: Pool, spec: NodeGroup) -> None:
+        self.key, self.pool, self.spec = group_key(pool.name, spec.name), pool, spec
+        self.stock: Stock | None = None
+        """None while it cannot be read, or must not be touched."""
+        self.orders: list[Order] = []
+        self.members: dict[str, Member] = {}
+        self.nodes: set[str] = set()
+        """Its members, and the nodes of machines that are not yet or no longer in service."""
+        self.learned: Node | None = None
+        self.starts: deque[float] = deque(maxlen=9)
+        self.failure: Trouble | None = None
+        self.failed_at = self.retry_at = -math.inf
+        self.failures = 0
+        self.is_paused = False
+        self.first_seen: dict[str, float] = {}
+        """Of each machine that is on its way."""
+        self.recalled_orders: list[float] = []
+        self.recalled_idle: dict[str, float] = {}
+        """From an earlier process: when orders were placed, and since when nodes are empty."""
+
+    @property
+    def shape(self) -> Node | None:
+        """Its real nodes are believed before anything that is said of them."""
+        return self.learned or self.promised
+
+    @property
+    def promised(self) -> Node | None:
+        return self.spec.shape or (self.stock.shape if self.stock else None)
+
+    @property
+    def start_time(self) -> float:
+        return median(self.starts) if self.starts else USUAL_START
+
+    @property
+    def least(self) -> int:
+        return max(self.spec.min_nodes, self.stock.least if self.stock else 0)
+
+    @property
+    def most(self) -> int:
+        theirs = self.stock.most if self.stock else None
+        return self.spec.max_nodes if theirs is None else min(self.spec.max_nodes, theirs)
+
+    @property
+    def headroom(self) -> int:
+        """How many more may be ordered now."""
+        if self.stock is None or self.is_paused:
+            return 0
+        return max(0, self.most - max(self.stock.wanted, len(self.stock.staying)))
+
+    def fail(self, failure: Trouble, now: float) -> None:
+        """Failures that come together count as one."""
+        self.failure, self.failed_at = failure, now
+        if not self.is_paused:
+            first = _BRIEF_PAUSE if failure.reason in _PASSING else _FIRST_PAUSE
+            self.retry_at = now + min(first * 2**self.failures, _LONGEST_PAUSE)
+            self.failures, self.is_paused = min(self.failures + 1, 20), True
+
+    def expect(self, change: int, leaving: str | None = None) -> int:
+        """Take a change as made, until the provider is read again. Returns the new size."""
+        assert self.stock is not None
+        machines = tuple(
+            replace(each, is_leaving=True) if each.name == leaving else each
+            for each in self.stock.machines
+        )
+        self.stock = replace(self.stock, wanted=self.stock.wanted + change, machines=machines)
+        return self.stock.wanted

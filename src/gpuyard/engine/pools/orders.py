@@ -1,0 +1,202 @@
+"""The life of an order: placed, and then filled, failed or called off."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.holds import Hold, Reservation
+from gpuyard.engine.pools.groups import Group, Member, Order
+from gpuyard.engine.pools.shapes import learned_from, what_is_lacking
+from gpuyard.model.actions import GiveBack, Resize
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Seat
+from gpuyard.model.pools import Machine
+from gpuyard.model.readings import Trouble
+from gpuyard.model.units import counted, format_duration
+
+UNNEEDED_FOR = 60.0
+_TIME_TO_MOVE_IN = 60.0
+
+
+def place(cycle: Cycle, nodes: Iterable[Node], why: str) -> None:
+    groups, counts = cycle.cluster.market.groups, Counter[str]()
+    for node in nodes:
+        _open(cycle.cluster, groups[node.group or ""], node, cycle.now, why)
+        counts[node.group or ""] += 1
+    for key, count in counts.items():
+        cycle.resize(Resize(key, groups[key].expect(count), count, why))
+
+
+def follow(cycle: Cycle, group: Group) -> None:
+    """Bring the group's members and orders into line with its provider's stock."""
+    cluster, now = cycle.cluster, cycle.now
+    if group.is_paused and now >= group.retry_at:
+        group.is_paused = False
+        cluster.reliefs += 1
+    if group.stock is None:
+        return
+    _admit(cycle, group)
+    _give_up(cycle, group)
+    _count_orders(cycle, group)
+    if (lacking := min(group.least - group.stock.wanted, group.headroom)) > 0:
+        nodes = [cluster.market.new_node(group) for _ in range(lacking)]
+        place(cycle, nodes, f"minNodes is {group.least:,}")
+
+
+def deadlines(group: Group) -> Iterable[float]:
+    yield group.retry_at
+    yield from (order.unneeded_since + UNNEEDED_FOR for order in group.orders)
+    begun = [order.placed_at for order in group.orders] + list(group.first_seen.values())
+    yield from (moment + group.spec.join_timeout for moment in begun)
+
+
+def drop(cluster: Cluster, group: Group, order: Order) -> None:
+    """Whoever counted on it is planned anew."""
+    group.orders.remove(order)
+    for kept in _kept_on(cluster, order.node):
+        for member in (_member(cluster, pod.node) for pod in kept.stand_ins):
+            if member and member.empty_since is None and len(kept.stand_ins) > 1:
+                member.is_leftover = True
+        cluster.release_room(kept.workload)
+    cluster.room.set_node(order.node, None)
+    cluster.reliefs += 1
+
+
+def arriving(group: Group) -> list[Machine]:
+    """A machine from before the pool that has no node may be another cluster's, and is let be."""
+    return [
+        machine
+        for machine in (group.stock.staying if group.stock else ())
+        if machine.node not in group.members
+        and (machine.node or machine.created is None or machine.created >= group.pool.created)
+    ]
+
+
+def _open(cluster: Cluster, group: Group, node: Node, placed_at: float, why: str) -> None:
+    group.orders.append(Order(node.name, placed_at, why))
+    cluster.room.set_node(node.name, node)
+    cluster.reliefs += 1
+
+
+def _admit(cycle: Cycle, group: Group) -> None:
+    assert group.stock is not None
+    cluster, market = cycle.cluster, cycle.cluster.market
+    staying = {each.node: each for each in group.stock.staying if each.node in market.nodes}
+    for name in group.members.keys() - staying.keys():
+        del group.members[name]
+        cluster.refresh_node(name)
+    for name, machine in staying.items():
+        if name is None or name in group.members:
+            continue
+        node = market.nodes[name]
+        if what_is_lacking(node, group.shape) is None or cluster.tenants_of(name):
+            closed_at = cycle.now if node.is_closed else None
+            idle_since = group.recalled_idle.pop(name, None)
+            group.members[name] = Member(machine.name, idle_since, closed_at=closed_at)
+            cluster.refresh_node(name)
+            if group.orders:
+                _fill(cycle, group, name)
+            sound = (market.nodes[it] for it in sorted(group.members))
+            if nodes := [it for it in sound if what_is_lacking(it, group.shape) is None]:
+                group.learned = learned_from(nodes, group.promised, group.learned)
+
+
+def _fill(cycle: Cycle, group: Group, name: str) -> None:
+    cluster, now = cycle.cluster, cycle.now
+    order = min(group.orders, key=lambda it: (not cluster.tenants_of(it.node), it.placed_at))
+    group.starts.append(now - order.placed_at)
+    group.orders.remove(order)
+    if not (group.orders or group.is_paused):
+        group.failure, group.failures = None, 0
+    for kept in _kept_on(cluster, order.node):
+        cluster.release_room(kept.workload)
+        kept.stand_ins = [
+            replace(pod, seat=Seat(name, pod.seat.card))
+            if pod.seat and pod.node == order.node
+            else pod
+            for pod in kept.stand_ins
+        ]
+        cluster.keep_room(kept)
+        if isinstance(kept, Hold) and not cluster.orders_under(kept.stand_ins):
+            kept.deadline = now + _TIME_TO_MOVE_IN
+    cluster.room.set_node(order.node, None)
+
+
+def _give_up(cycle: Cycle, group: Group) -> None:
+    assert group.stock is not None
+    now, timeout, pending = cycle.now, group.spec.join_timeout, arriving(group)
+    group.first_seen = {it.name: group.first_seen.get(it.name, it.created or now) for it in pending}
+    for machine in pending:
+        failure = machine.failure
+        if failure is None and now >= group.first_seen[machine.name] + timeout:
+            node = cycle.cluster.market.nodes.get(machine.node or "")
+            lack = what_is_lacking(node, group.shape) if node else "it has not joined the cluster"
+            message = f"{machine.name} is given back after {format_duration(timeout)}: {lack}."
+            failure = Trouble("NeverJoined", message)
+        if failure:
+            group.fail(failure, now)
+            give_back(cycle, group, machine.name, machine.node, failure.message)
+    if (unlaunched := group.stock.wanted - len(group.stock.staying)) > 0:
+        failure = group.stock.failure
+        if not failure and any(now >= it.placed_at + timeout for it in group.orders[-unlaunched:]):
+            message = f"No machine was launched for {counted(unlaunched, 'order')}"
+            failure = Trouble("NeverLaunched", f"{message} in {format_duration(timeout)}.")
+        if failure:
+            group.fail(failure, now)
+            cycle.resize(Resize(group.key, group.expect(-unlaunched), -unlaunched, failure.message))
+
+
+def give_back(cycle: Cycle, group: Group, machine: str, node: str | None, why: str) -> None:
+    group.expect(-1, leaving=machine)
+    group.first_seen.pop(machine, None)
+    cycle.actions.append(GiveBack(group.key, machine, node, why))
+
+
+def _count_orders(cycle: Cycle, group: Group) -> None:
+    """Orders that an earlier process placed are taken over, and those that are gone are dropped."""
+    assert group.stock is not None
+    cluster, stock, pending = cycle.cluster, group.stock, arriving(group)
+    expected = len(pending) + max(0, stock.wanted - len(stock.staying))
+    since = group.recalled_orders or [group.first_seen[it.name] for it in pending]
+    for number in range(len(group.orders), expected):
+        placed_at = since[number] if number < len(since) else cycle.now
+        _open(cluster, group, cluster.market.new_node(group), placed_at, "it was found on order")
+    group.recalled_orders = []
+    if len(group.orders) > expected and not group.is_paused:
+        lost = Trouble("OrderLost", "The provider dropped an order and did not say why.")
+        group.fail(stock.failure or lost, cycle.now)
+    while len(group.orders) > expected:
+        least_needed = max(
+            group.orders, key=lambda it: (not cluster.tenants_of(it.node), it.placed_at)
+        )
+        drop(cluster, group, least_needed)
+
+
+def call_off_unneeded(cycle: Cycle, group: Group) -> None:
+    cluster, why = cycle.cluster, "Nothing waits for it any more."
+    for order in list(group.orders):
+        if not group.stock or cluster.tenants_of(order.node) or group.stock.wanted <= group.least:
+            order.unneeded_since = math.inf
+            continue
+        order.unneeded_since = min(order.unneeded_since, cycle.now)
+        if cycle.now >= order.unneeded_since + UNNEEDED_FOR:
+            drop(cluster, group, order)
+            if group.stock.wanted > len(group.stock.staying):
+                cycle.resize(Resize(group.key, group.expect(-1), -1, why))
+            else:
+                newest = max(arriving(group), key=lambda each: group.first_seen[each.name])
+                give_back(cycle, group, newest.name, newest.node, why)
+
+
+def _kept_on(cluster: Cluster, node: str) -> list[Hold | Reservation]:
+    everything: list[Hold | Reservation] = [*cluster.holds.values(), *cluster.reservations.values()]
+    return [kept for kept in everything if any(pod.node == node for pod in kept.stand_ins)]
+
+
+def _member(cluster: Cluster, node: str) -> Member | None:
+    group = cluster.market.group_of(node)
+    return group.members.get(node) if group else None

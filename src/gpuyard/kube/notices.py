@@ -1,0 +1,141 @@
+"""Telling somebody else's node autoscaler what to leave alone, and what room to add."""
+
+import hashlib
+import logging
+from collections.abc import Awaitable, Iterator, Mapping
+from typing import Any
+
+from gpuyard.engine.pools.neighbour import Notices, notices
+from gpuyard.kube.api import Api, RequestFailed
+from gpuyard.kube.gpu_queue import API_VERSION
+from gpuyard.kube.objects import Metadata, PodObject
+from gpuyard.kube.translate import (
+    DO_NOT_DISRUPT,
+    PLACEHOLDER,
+    SAFE_TO_EVICT,
+    SCALE_DOWN_DISABLED,
+    SCHEDULER_NAME,
+)
+from gpuyard.kube.view import View
+from gpuyard.model.nodes import Autoscaler
+from gpuyard.model.resources import CPU, PODS
+
+log = logging.getLogger(__name__)
+
+Keys = Mapping[Autoscaler, tuple[str, str]]
+
+_MARKED = "gpuyard.io/marked"
+_ON_PODS: Keys = {
+    Autoscaler.KARPENTER: (DO_NOT_DISRUPT, "true"),
+    Autoscaler.CLUSTER_AUTOSCALER: (SAFE_TO_EVICT, "false"),
+}
+_ON_NODES: Keys = {
+    Autoscaler.KARPENTER: (DO_NOT_DISRUPT, "true"),
+    Autoscaler.CLUSTER_AUTOSCALER: (SCALE_DOWN_DISABLED, "true"),
+}
+_NEVER_RUN = "registry.k8s.io/pause:3.10"
+
+
+class Notifier:
+    def __init__(self, api: Api, view: View) -> None:
+        self._api, self._view = api, view
+        self._complaint = ""
+
+    async def notify(self) -> bool:
+        """Returns False if it is worth trying again soon."""
+        wanted, is_done = notices(self._view.cluster), True
+        for call in [*self._marks(wanted), *self._placeholders(wanted)]:
+            try:
+                await call
+            except RequestFailed as error:
+                is_done = False
+                if self._complaint != (complaint := str(error)[-40:]):
+                    self._complaint = complaint
+                    log.warning("The node autoscaler cannot be told all that it should: %s", error)
+        return is_done
+
+    def _marks(self, wanted: Notices) -> Iterator[Awaitable[object]]:
+        for uid, pod in self._view.pods.items():
+            if not pod.metadata.deletion_timestamp and not pod.has_ended:
+                yield from self._mark(pod.path, pod.metadata, _ON_PODS, wanted.pods.get(uid))
+        for name, node in self._view.nodes.items():
+            path = f"/api/v1/nodes/{name}"
+            yield from self._mark(path, node.metadata, _ON_NODES, wanted.nodes.get(name))
+
+    def _mark(
+        self, path: str, about: Metadata, keys: Keys, autoscaler: Autoscaler | None
+    ) -> Iterator[Awaitable[object]]:
+        """A key that somebody else has set is neither changed nor taken off."""
+        changes: dict[str, str | None] = {}
+        if autoscaler and (pair := keys[autoscaler])[0] not in about.annotations:
+            changes = {pair[0]: pair[1], _MARKED: pair[0]}
+        elif not autoscaler and (ours := about.annotations.get(_MARKED)):
+            changes = dict.fromkeys([_MARKED, *(key for key, _ in keys.values() if key == ours)])
+        if changes:
+            yield self._api.patch(path, {"metadata": {"uid": about.uid, "annotations": changes}})
+
+    def _placeholders(self, wanted: Notices) -> Iterator[Awaitable[object]]:
+        """They are never bound. Once their node has come, the spare room takes their place."""
+        manifests = {
+            f"{each['metadata']['namespace']}/{each['metadata']['name']}": each
+            for key, replicas in wanted.placeholders.items()
+            for each in self._manifests(key, replicas)
+        }
+        for pod in list(self._view.placeholders.values()):
+            if manifests.pop(pod.metadata.key, None) is None:
+                yield self._api.delete(pod.path)
+            elif pod.condition("PodScheduled") is None:
+                yield self._call_unschedulable(pod)
+        for manifest in manifests.values():
+            path = f"/api/v1/namespaces/{manifest['metadata']['namespace']}/pods"
+            yield self._api.post(path, manifest)
+
+    def _manifests(self, key: str, replicas: int) -> Iterator[dict[str, Any]]:
+        view = self._view
+        target, found, given = (
+            view.cluster.services[key].target,
+            view.target_of(key),
+            view.scalers.get(key),
+        )
+        if not (target and found and given):
+            return
+        about = given.metadata
+        owner = {
+            "apiVersion": API_VERSION,
+            "kind": "InferenceScaler",
+            "name": about.name,
+            "uid": about.uid,
+        }
+        pairs = list(zip(target.template, found.templates, strict=False))
+        for number, (pod, template) in enumerate(pairs * replicas):
+            amounts = pod.shape.request.amounts
+            asked = {
+                name: f"{n}m" if name == CPU else str(n) for name, n in amounts if name != PODS
+            }
+            main = {"name": "main", "image": _NEVER_RUN, "resources": {"limits": asked}}
+            spec: dict[str, Any] = template.placing | {
+                "schedulerName": SCHEDULER_NAME,
+                "containers": [main],
+            }
+            pinned = view.cluster.room.accounts.tree.lineage(pod.queue)
+            spec["nodeSelector"] = spec.get("nodeSelector", {}) | {
+                label: value for queue in pinned for label, value in queue.node_selector.items()
+            }
+            version = hashlib.sha256(repr(spec).encode()).hexdigest()[:5]
+            metadata = {
+                "name": f"{about.name[:200]}-spare-{version}-{number}",
+                "namespace": about.namespace,
+                "labels": {PLACEHOLDER: "true"},
+                "ownerReferences": [owner],
+            }
+            yield {"metadata": metadata, "spec": spec}
+
+    def _call_unschedulable(self, pod: PodObject) -> Awaitable[object]:
+        condition = {
+            "type": "PodScheduled",
+            "status": "False",
+            "reason": "Unschedulable",
+            "message": "It stands for a spare replica that has no room, so that a node is added.",
+        }
+        patch = {"status": {"conditions": [condition]}}
+        return self._api.patch(f"{pod.path}/status", patch, "strategic")

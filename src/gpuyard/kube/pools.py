@@ -1,0 +1,183 @@
+"""Keeping a supplier at work for each group of each GpuPool, and the pools' statuses in step."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Coroutine, Iterator
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from gpuyard.engine.pools.changes import remove_group, set_group
+from gpuyard.kube import pool_status
+from gpuyard.kube.api import Api, RequestFailed
+from gpuyard.kube.conditions import Failure, failures_in
+from gpuyard.kube.events import Events
+from gpuyard.kube.gpu_pool import POOLS, GroupSpec, PoolObject, to_pool
+from gpuyard.kube.gpu_queue import Fault, in_words
+from gpuyard.kube.providers.sources import provider_of, source_of
+from gpuyard.kube.supplier import Supplier
+from gpuyard.kube.translate import CLOSED
+from gpuyard.kube.view import View
+from gpuyard.model.actions import Close, GiveBack, NodeAction, Resize
+from gpuyard.model.pools import NodeGroup, Pool, group_key
+
+log = logging.getLogger(__name__)
+
+
+class _Wanted(NamedTuple):
+    given: PoolObject
+    pool: Pool
+    group: NodeGroup
+    spec: GroupSpec
+
+    @property
+    def dealings(self) -> object:
+        """A supplier lasts for as long as this stays the same."""
+        spec = self.spec
+        return (
+            self.given.metadata.uid,
+            source_of(self.pool, spec),
+            spec.karpenter and (spec.karpenter, spec.node, spec.spot),
+        )
+
+
+class Pools:
+    def __init__(self, api: Api, view: View, events: Events, tasks: asyncio.TaskGroup) -> None:
+        self._api, self._view, self._events, self._tasks = api, view, events, tasks
+        self._suppliers: dict[str, tuple[_Wanted, Supplier, asyncio.Task[NoReturn]]] = {}
+        self._faults: dict[str, list[Failure]] = {}
+        self._cordoning = asyncio.Lock()
+
+    def catch_up(self) -> None:
+        if self._view.pools_have_changed():
+            self._follow_specs()
+        for key in {
+            key for waiting in self._view.cluster.market.strangers.values() for key in waiting
+        }:
+            self._suppliers[key][1].due.set()
+
+    async def until_all_have_looked(self) -> None:
+        """Before that, a pool's node would be taken for anybody's."""
+        self.catch_up()
+        for _, supplier, _ in list(self._suppliers.values()):
+            await supplier.has_looked.wait()
+
+    def carry_out(self, action: NodeAction) -> Coroutine[object, object, None] | None:
+        if isinstance(action, Resize | GiveBack):
+            self._suppliers[action.group][1].ask(action)
+            return None
+        return self._cordon(action.node, isinstance(action, Close))
+
+    def stop(self) -> None:
+        for *_, task in self._suppliers.values():
+            task.cancel()
+
+    async def keep_books(self) -> bool:
+        """Returns False if it is worth trying again soon."""
+        results = [await self._write_status(each) for each in list(self._view.pools.values())]
+        return all([*results, await self._mend_cordons()])
+
+    def _follow_specs(self) -> None:
+        cluster, wanted = self._view.cluster, dict(self._wanted())
+        for key, (before, supplier, task) in list(self._suppliers.items()):
+            if key not in wanted or wanted[key].dealings != before.dealings:
+                task.cancel()
+                del self._suppliers[key]
+                self._leave(before, supplier, is_given_up=key not in wanted)
+        for key, each in wanted.items():
+            group = set_group(cluster, each.pool, each.group)
+            if key not in self._suppliers:
+                pool_status.recall(group, each.given)
+                provider, about = provider_of(self._api, each.pool, each.spec), each.given.metadata
+                supplier = Supplier(self._api, self._view, self._events, about, group, provider)
+                self._suppliers[key] = (
+                    each,
+                    supplier,
+                    self._tasks.create_task(supplier.supply_forever()),
+                )
+
+    def _leave(self, before: _Wanted, supplier: Supplier, is_given_up: bool) -> None:
+        group, current = supplier.group, self._view.pools.get(before.pool.name)
+        is_named = current and any(each.name == before.spec.name for each in current.spec.groups)
+        if is_given_up and not is_named:
+            if group.orders:
+                self._tasks.create_task(supplier.call_off_orders())
+            if nodes := ", ".join(sorted(group.members)):
+                message = f"Group {group.key} is gone, and its nodes are left running: {nodes}"
+                self._events.warn("GpuPool", before.given.metadata, "NodesLeft", message)
+                log.warning("%s", message)
+        remove_group(self._view.cluster, group.key)
+
+    def _wanted(self) -> Iterator[tuple[str, _Wanted]]:
+        """A group that is named twice is nobody's."""
+        by_source: dict[object, list[_Wanted]] = defaultdict(list)
+        self._faults = defaultdict(list)
+        for name, given in self._view.pools.items():
+            faults: list[Fault] = []
+            created = given.metadata.creation_timestamp
+            pool = to_pool(name, given.spec, created.timestamp() if created else 0.0, faults)
+            self._faults[name] += [("Ready", "BadField", in_words(faults))] * bool(faults)
+            specs = {each.name: each for each in reversed(given.spec.groups)}
+            for group in pool.groups:
+                spec = specs[group.name]
+                by_source[source_of(pool, spec)].append(_Wanted(given, pool, group, spec))
+        for claims in by_source.values():
+            keys = [group_key(each.pool.name, each.group.name) for each in claims]
+            if len(claims) == 1:
+                yield keys[0], claims[0]
+                continue
+            message = f"{' and '.join(keys)} name the same group, so it is not touched."
+            for name in {each.pool.name for each in claims}:
+                self._faults[name].append(("Ready", "NamedTwice", message))
+
+    async def _write_status(self, pool: PoolObject) -> bool:
+        name = pool.metadata.name
+        suppliers = [it for each, it, _ in self._suppliers.values() if each.pool.name == name]
+        if not all(each.has_looked.is_set() for each in suppliers):
+            return False
+        faults = [*self._faults.get(name, ())]
+        faults += [
+            (
+                "Ready",
+                it.fault.reason,
+                f"Group {it.group.spec.name}: {it.fault.message.rstrip('.')}.",
+            )
+            for it in suppliers
+            if it.fault
+        ]
+        status = pool_status.status_of(pool, [each.group for each in suppliers], faults)
+        if status == pool.status:
+            return True
+        try:
+            replacement = [{"op": "add", "path": "/status", "value": status}]
+            await self._api.patch(f"{POOLS}/{name}/status", replacement, "json")
+        except RequestFailed as error:
+            log.debug("Cannot write the status of pool %s: %s", name, error)
+            return False
+        known = failures_in(pool.status)
+        for key, message in failures_in(status).items():
+            if key not in known:
+                self._events.warn("GpuPool", pool.metadata, key[1], message)
+        return True
+
+    async def _mend_cordons(self) -> bool:
+        """A call may have been lost, or a closed node's pool may have been deleted."""
+        market, is_done = self._view.cluster.market, True
+        is_known = all(group.stock for group in market.groups.values())
+        for name, node in list(market.nodes.items()):
+            group = market.group_of(name) if node.is_closed or market.groups else None
+            member = group.members.get(name) if group else None
+            is_orphan = node.is_closed and node.managed and group is None and is_known
+            if is_orphan or (member and node.is_closed != (member.closed_at is not None)):
+                await self._cordon(name, not node.is_closed)
+                is_done = False
+        return is_done
+
+    async def _cordon(self, node: str, is_closed: bool) -> None:
+        patch = {
+            "metadata": {"annotations": {CLOSED: "true" if is_closed else None}},
+            "spec": {"unschedulable": is_closed},
+        }
+        async with self._cordoning:
+            with suppress(RequestFailed):
+                await self._api.patch(f"/api/v1/nodes/{node}", patch)

@@ -1,0 +1,198 @@
+"""An Auto Scaling group, through boto3 and its usual chain of credentials."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from gpuyard.kube.providers import provider
+from gpuyard.kube.providers.provider import ProviderError, launch_failure, taint_from
+from gpuyard.model.nodes import ZONE, Node
+from gpuyard.model.pools import Machine, Stock
+from gpuyard.model.readings import Trouble
+from gpuyard.model.resources import CPU, GPU, MEMORY, parse_amount
+
+Reply = dict[str, Any]
+
+_AUTOSCALED = "k8s.io/cluster-autoscaler/enabled"
+_TEMPLATE = "k8s.io/cluster-autoscaler/node-template/"
+_LEAVING = "Terminat", "Detach"
+_CLOCKS_DIFFER_BY = 5.0
+# What the kubelet and the system keep for themselves is not known, so a margin stands in for it.
+_ALLOCATABLE = 0.9
+_ERRORS: dict[str, type[ProviderError]] = {
+    "Throttling": provider.Throttled,
+    "RequestLimitExceeded": provider.Throttled,
+    "ScalingActivityInProgress": provider.Busy,
+    "ResourceContention": provider.Busy,
+    "InternalFailure": provider.Unreachable,
+    "ServiceUnavailable": provider.Unreachable,
+}
+
+
+class AutoScalingGroup:
+    def __init__(self, name: str, region: str | None) -> None:
+        self._name, self._region = name, region
+        self._clients: dict[str, Any] = {}
+        self._grown_at = time.time()
+        self._launched_at: dict[str, float] = {}
+        self._hardware: dict[str, Node | None] = {}
+
+    async def look(self) -> Stock:
+        group = await self._describe()
+        await self._learn_launch_times([each["InstanceId"] for each in group["Instances"]])
+        machines = tuple(
+            Machine(
+                name=each["InstanceId"],
+                created=self._launched_at.get(each["InstanceId"]),
+                node=f"aws:///{each['AvailabilityZone']}/{each['InstanceId']}",
+                is_leaving=each["LifecycleState"].startswith(_LEAVING),
+            )
+            for each in group["Instances"]
+            if each["LifecycleState"] != "Standby"
+        )
+        is_short = group["DesiredCapacity"] > sum(not each.is_leaving for each in machines)
+        return Stock(
+            wanted=group["DesiredCapacity"],
+            machines=machines,
+            shape=await self._shape(group),
+            least=group["MinSize"],
+            most=group["MaxSize"],
+            failure=await self._latest_failure() if is_short else None,
+        )
+
+    async def resize(self, nodes: int) -> None:
+        group, name = await self._describe(), {"AutoScalingGroupName": self._name}
+        if nodes > group["DesiredCapacity"]:
+            self._grown_at = time.time()
+            suspended = {each["ProcessName"] for each in group.get("SuspendedProcesses", ())}
+            if len(group["AvailabilityZones"]) > 1 and "AZRebalance" not in suspended:
+                # It would end busy instances to even out the zones.
+                await self._call("suspend_processes", **name, ScalingProcesses=["AZRebalance"])
+        nodes = max(nodes, min(len(_staying(group)), group["DesiredCapacity"]))
+        await self._call("set_desired_capacity", **name, DesiredCapacity=nodes, HonorCooldown=False)
+
+    async def remove(self, machine: str) -> None:
+        if machine in _staying(await self._describe()):
+            await self._call(
+                "terminate_instance_in_auto_scaling_group",
+                InstanceId=machine,
+                ShouldDecrementDesiredCapacity=True,
+            )
+
+    async def _describe(self) -> Reply:
+        found = await self._call("describe_auto_scaling_groups", AutoScalingGroupNames=[self._name])
+        if not found["AutoScalingGroups"]:
+            raise provider.GroupNotFound(f"There is no Auto Scaling group {self._name}")
+        group: Reply = found["AutoScalingGroups"][0]
+        if _tags(group).get(_AUTOSCALED, "false") != "false":
+            message = f"Auto Scaling group {self._name} is Cluster Autoscaler's"
+            raise provider.ManagedElsewhere(f"{message}: it has the tag {_AUTOSCALED}")
+        return group
+
+    async def _learn_launch_times(self, instances: list[str]) -> None:
+        known = {each: self._launched_at[each] for each in instances if each in self._launched_at}
+        if unknown := [each for each in instances if each not in known][:200]:
+            among = [{"Name": "instance-id", "Values": unknown}]
+            found = await self._call("describe_instances", "ec2", Filters=among)
+            listed = (it for each in found["Reservations"] for it in each["Instances"])
+            known |= {each["InstanceId"]: each["LaunchTime"].timestamp() for each in listed}
+        self._launched_at = known
+
+    async def _latest_failure(self) -> Trouble | None:
+        """The group takes any size, and tells only in its activities that it cannot reach it."""
+        found = await self._call(
+            "describe_scaling_activities", AutoScalingGroupName=self._name, MaxRecords=10
+        )
+        for each in found["Activities"]:
+            is_current = each["StartTime"].timestamp() >= self._grown_at - _CLOCKS_DIFFER_BY
+            if is_current and each["StatusCode"] in ("Failed", "Cancelled"):
+                return launch_failure(each.get("StatusMessage") or each["StatusCode"])
+        return None
+
+    async def _shape(self, group: Reply) -> Node | None:
+        """From its launch template's instance type, and from the tags of Cluster Autoscaler."""
+
+        def tagged(kind: str) -> Mapping[str, str]:
+            prefix, tags = f"{_TEMPLATE}{kind}/", _tags(group)
+            return {it.removeprefix(prefix): tags[it] for it in tags if it.startswith(prefix)}
+
+        base, zones = await self._instance_type(group), group["AvailabilityZones"]
+        labels = dict(base.labels if base else {}) | ({ZONE: zones[0]} if len(zones) == 1 else {})
+        with suppress(ValueError):
+            amounts = {it: parse_amount(it, text) for it, text in tagged("resources").items()}
+            if amounts := {**(base.allocatable if base else {}), **amounts}:
+                taints = tuple(taint_from(*each) for each in tagged("taint").items())
+                return Node(
+                    name="",
+                    allocatable=amounts,
+                    labels={**labels, **tagged("label")},
+                    taints=taints,
+                )
+        return None
+
+    async def _instance_type(self, group: Reply) -> Node | None:
+        if not (template := group.get("LaunchTemplate")):
+            return None
+        if (key := str(template)) not in self._hardware:
+            self._hardware[key] = None
+            with suppress(provider.Refused, LookupError):  # The pool can state the shape itself.
+                versions = await self._call(
+                    "describe_launch_template_versions",
+                    "ec2",
+                    LaunchTemplateId=template["LaunchTemplateId"],
+                    Versions=[template.get("Version") or "$Default"],
+                )
+                name = versions["LaunchTemplateVersions"][0]["LaunchTemplateData"]["InstanceType"]
+                found = await self._call("describe_instance_types", "ec2", InstanceTypes=[name])
+                self._hardware[key] = _to_node(found["InstanceTypes"][0])
+        return self._hardware[key]
+
+    async def _call(self, method: str, service: str = "autoscaling", **arguments: object) -> Reply:
+        return await asyncio.to_thread(self._call_and_wait, service, method, arguments)
+
+    def _call_and_wait(self, service: str, method: str, arguments: Mapping[str, object]) -> Reply:
+        try:
+            import boto3
+            from botocore import config, exceptions
+        except ImportError:
+            raise provider.Refused("An AWS group needs gpuyard's extra `aws`") from None
+        try:
+            if service not in self._clients:
+                # The engine backs off, and a call that boto3 repeated could end an instance twice.
+                once = config.Config(
+                    retries={"total_max_attempts": 1}, connect_timeout=5, read_timeout=20
+                )
+                self._clients[service] = boto3.Session().client(service, self._region, config=once)
+            reply: Reply = getattr(self._clients[service], method)(**arguments)
+        except exceptions.ClientError as error:
+            raise _ERRORS.get(error.response["Error"].get("Code"), provider.Refused)(
+                error
+            ) from None
+        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+            raise provider.Unreachable(error) from None
+        except (exceptions.BotoCoreError, ValueError) as error:
+            self._clients.clear()  # So that credentials are looked for again.
+            raise provider.Refused(error) from None
+        return reply
+
+
+def _staying(group: Reply) -> list[str]:
+    states = {each["InstanceId"]: each["LifecycleState"] for each in group["Instances"]}
+    return [name for name, state in states.items() if not state.startswith((*_LEAVING, "Standby"))]
+
+
+def _tags(group: Reply) -> dict[str, str]:
+    return {each["Key"]: each.get("Value", "") for each in group.get("Tags", ())}
+
+
+def _to_node(kind: Reply) -> Node:
+    gpus = kind.get("GpuInfo", {}).get("Gpus", ())
+    allocatable = {
+        CPU: int(kind["VCpuInfo"]["DefaultVCpus"] * 1000 * _ALLOCATABLE),
+        MEMORY: int(kind["MemoryInfo"]["SizeInMiB"] * 2**20 * _ALLOCATABLE),
+        GPU: sum(each["Count"] for each in gpus if each["Manufacturer"] == "NVIDIA"),
+    }
+    labels = {"node.kubernetes.io/instance-type": kind["InstanceType"]}
+    return Node(name="", allocatable=allocatable, labels=labels)

@@ -1,0 +1,198 @@
+"""A MachineDeployment of Cluster API, in the cluster that we manage."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from msgspec import field
+
+from gpuyard.kube.api import Api
+from gpuyard.kube.objects import Condition, Fields, Named, Object
+from gpuyard.kube.providers.provider import (
+    Busy,
+    GroupNotFound,
+    ManagedElsewhere,
+    launch_failure,
+    taint_from,
+    through_kubernetes,
+)
+from gpuyard.model.nodes import Node
+from gpuyard.model.pools import Machine, Stock
+from gpuyard.model.readings import Trouble
+from gpuyard.model.resources import CPU, GPU, MEMORY, parse_amount
+
+GROUP = "cluster.x-k8s.io"
+DELETE_FIRST = f"{GROUP}/delete-machine"
+OF_DEPLOYMENT = f"{GROUP}/deployment-name"
+
+_OURS = "gpuyard"
+_REMOVING = "gpuyard.io/removing"
+_AUTOSCALED = f"{GROUP}/cluster-api-autoscaler-node-group-max-size"
+_CAPACITY = "capacity.cluster-autoscaler.kubernetes.io/"
+
+
+class _Counts(Fields):
+    replicas: int = 0
+    up_to_date_replicas: int | None = None
+    updated_replicas: int | None = None
+
+
+class _Deployment(Object):
+    spec: _Counts
+    status: _Counts = field(default_factory=_Counts)
+
+    @property
+    def removing(self) -> set[str]:
+        """Written in one step with the lower count, which is thus never lowered twice for one."""
+        return set(self.metadata.annotations.get(_REMOVING, "").split())
+
+
+class _MachineSpec(Fields):
+    provider_id: str | None = field(default=None, name="providerID")
+
+
+class _MachineStatus(Fields):
+    phase: str = ""
+    node_ref: Named | None = None
+    failure_message: str = ""
+    conditions: list[Condition] = []
+
+
+class _Machine(Object):
+    spec: _MachineSpec = field(default_factory=_MachineSpec)
+    status: _MachineStatus = field(default_factory=_MachineStatus)
+
+
+class _Machines(Fields):
+    items: list[_Machine]
+
+
+class _Version(Fields):
+    version: str
+
+
+class _Discovery(Fields):
+    preferred_version: _Version
+
+
+class ClusterApi:
+    def __init__(self, api: Api, namespace: str, name: str) -> None:
+        self._api, self._namespace, self._name = api, namespace, name
+        self._what, self._scope = f"MachineDeployment {namespace}/{name}", ""
+
+    async def look(self) -> Stock:
+        deployment, machines = await self._read()
+        return Stock(
+            wanted=deployment.spec.replicas,
+            machines=tuple(_to_machine(each, deployment) for each in machines),
+            shape=_shape(deployment.metadata.annotations),
+        )
+
+    async def resize(self, nodes: int) -> None:
+        deployment, machines = await self._read()
+        living = [each.metadata.name for each in machines if not each.metadata.deletion_timestamp]
+        if doomed := deployment.removing.intersection(living):  # It would be kept after all.
+            raise Busy(f"{self._what} has yet to delete {min(doomed)}")
+        await self._set(deployment, max(nodes, min(len(living), deployment.spec.replicas)), set())
+
+    async def remove(self, machine: str) -> None:
+        deployment, machines = await self._read()
+        living = {it.metadata.name: it for it in machines if not it.metadata.deletion_timestamp}
+        if machine not in living or machine in deployment.removing:
+            return
+        removing, counts = deployment.removing & living.keys(), deployment.status
+        current = (
+            counts.updated_replicas
+            if counts.up_to_date_replicas is None
+            else counts.up_to_date_replicas
+        )
+        if current is not None and current < counts.replicas:
+            raise Busy(f"{self._what} is rolling out, and might delete another machine")
+        if len(living) - len(removing) < deployment.spec.replicas:
+            # A lower count would only call off a machine that it has yet to make.
+            raise Busy(f"{self._what} has yet to make all its machines")
+        with through_kubernetes(self._what):
+            for name, each in living.items():
+                is_marked = each.metadata.annotations.get(DELETE_FIRST) == _OURS
+                if is_marked != (name == machine) and name not in removing:
+                    patch = {
+                        "metadata": {"annotations": {DELETE_FIRST: None if is_marked else _OURS}}
+                    }
+                    await self._api.patch(f"{self._scope}/machines/{name}", patch)
+        await self._set(deployment, deployment.spec.replicas - 1, {*removing, machine})
+
+    async def _set(self, deployment: _Deployment, replicas: int, removing: set[str]) -> None:
+        metadata = {
+            "resourceVersion": deployment.metadata.resource_version,
+            "annotations": {_REMOVING: " ".join(sorted(removing)) or None},
+        }
+        with through_kubernetes(self._what):
+            path = f"{self._scope}/machinedeployments/{self._name}"
+            await self._api.patch(path, {"metadata": metadata, "spec": {"replicas": replicas}})
+
+    async def _read(self) -> tuple[_Deployment, list[_Machine]]:
+        try:
+            with through_kubernetes(self._what):
+                self._scope = self._scope or await self._discover()
+                path = f"{self._scope}/machinedeployments/{self._name}"
+                deployment = await self._api.get(path, _Deployment)
+                own = {"labelSelector": f"{OF_DEPLOYMENT}={self._name}"}
+                machines = await self._api.get(f"{self._scope}/machines", _Machines, own)
+        except GroupNotFound:
+            self._scope = ""  # Its version may no longer be served.
+            raise
+        if _AUTOSCALED in deployment.metadata.annotations:
+            raise ManagedElsewhere(f"{self._what} is Cluster Autoscaler's: it has {_AUTOSCALED}")
+        return deployment, machines.items
+
+    async def _discover(self) -> str:
+        version = (await self._api.get(f"/apis/{GROUP}", _Discovery)).preferred_version.version
+        return f"/apis/{GROUP}/{version}/namespaces/{self._namespace}"
+
+
+def _to_machine(given: _Machine, deployment: _Deployment) -> Machine:
+    about, node = given.metadata, given.status.node_ref
+    return Machine(
+        name=about.name,
+        created=about.creation_timestamp.timestamp() if about.creation_timestamp else None,
+        node=node.name if node else given.spec.provider_id,
+        is_leaving=bool(about.deletion_timestamp) or about.name in deployment.removing,
+        failure=_failure(given.status),
+    )
+
+
+def _failure(status: _MachineStatus) -> Trouble | None:
+    """A provider keeps trying, and says so in a condition. A lack of stock is not waited out."""
+    said = (
+        f"{each.reason}: {each.message}" for each in status.conditions if each.status == "False"
+    )
+    failures = list(map(launch_failure, said))
+    if status.failure_message or status.phase == "Failed":
+        return (
+            launch_failure(status.failure_message)
+            if status.failure_message or not failures
+            else failures[0]
+        )
+    return next((each for each in failures if each.reason == "OutOfStock"), None)
+
+
+def _shape(annotations: Mapping[str, str]) -> Node | None:
+    stated = {
+        k.removeprefix(_CAPACITY): v for k, v in annotations.items() if k.startswith(_CAPACITY)
+    }
+    keys = {CPU: "cpu", MEMORY: "memory", stated.get("gpu-type", GPU): "gpu-count"}
+    labels, taints = (filter(None, stated.get(it, "").split(",")) for it in ("labels", "taints"))
+    with suppress(ValueError):
+        if amounts := {
+            it: parse_amount(it, stated[key]) for it, key in keys.items() if key in stated
+        }:
+            pairs = (each.strip().partition("=") for each in labels)
+            parts = (
+                each.strip().replace(":", "=:", "=" not in each).partition("=") for each in taints
+            )
+            return Node(
+                name="",
+                allocatable=amounts,
+                labels={key: value for key, _, value in pairs},
+                taints=tuple(taint_from(key, rest) for key, _, rest in parts),
+            )
+    return None

@@ -1,0 +1,62 @@
+"""A model of today's gang schedulers with quotas, such as KAI, Volcano and Kueue."""
+
+from gpuyard.engine import explain, grounds
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.lines import Line
+from gpuyard.engine.order import Turns
+from gpuyard.engine.plan import redeem_holds
+from gpuyard.engine.starting import find_seats
+from gpuyard.engine.takeovers import find_takeover
+from gpuyard.model.actions import Plan
+from gpuyard.model.waits import Wait
+from gpuyard.replay.trace import Scenario
+
+
+class GangScheduler:
+    """Queues borrow idle GPUs in fair order, and evict for a guarantee or a priority alone.
+
+    It packs and picks victims as gpuyard does, so that a comparison shows the policy's worth.
+    """
+
+    def __init__(self, cluster: Cluster, scenario: Scenario) -> None:
+        self._cluster = cluster
+        cluster.set_queues(scenario.queues)
+
+    def plan(self, now: float) -> Plan:
+        cluster, cycle = self._cluster, Cycle(self._cluster, now)
+        cluster.now = now
+        cluster.catch_up()
+        while redeem_holds(cycle) or self._serve(cycle):
+            cluster.catch_up()
+        deadlines = (hold.deadline for hold in cluster.holds.values())
+        return Plan(cycle.actions, min(deadlines, default=None))
+
+    def waits(self, now: float) -> dict[str, Wait]:
+        return explain.waits(self._cluster, now)
+
+    def _serve(self, cycle: Cycle) -> bool:
+        cluster = self._cluster
+        for line in Turns(
+            cluster, [it for it in cluster.lines if it.failed_at != cluster.outlook(it)]
+        ):
+            if self._meet(cycle, line):
+                return True
+            line.failed_at = cluster.outlook(line)
+        return False
+
+    def _meet(self, cycle: Cycle, line: Line) -> bool:
+        cluster, demand, now = self._cluster, line.head, cycle.now
+        may_fit = line.least_gpu <= cluster.room.free_gpu_bound()
+        if may_fit and (seated := find_seats(cluster, demand, now)):
+            cycle.start(demand.workload, seated)
+            return True
+        rights: list[grounds.Ground] = []
+        if grounds.is_guaranteed(cluster.room.accounts.leaf(line.queue), demand):
+            rights.append(grounds.Guarantee(cluster, demand, now))
+        if cluster.tenancies.could_be_outranked(demand.workload.priority):
+            rights.append(grounds.Priority(cluster, demand, now))
+        may_evict = rights and demand.workload.may_claim(now)
+        if takeover := find_takeover(cluster, demand, rights, now) if may_evict else None:
+            cycle.take_over(demand.workload, takeover)
+        return takeover is not None

@@ -1,0 +1,1 @@
+"""Node pools in virtual time: the cloud behind them, and who buys from it."""

@@ -1,0 +1,95 @@
+"""A stand-in for Cluster API's controllers: a MachineDeployment whose machines become nodes."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from gpuyard.kube.api import RequestFailed
+from gpuyard.kube.providers.cluster_api import DELETE_FIRST, GROUP, OF_DEPLOYMENT
+from gpuyard.sandbox.cluster import Sandbox
+from gpuyard.sandbox.machines import Manifest, SimulatedNode
+from gpuyard.sandbox.manifests import loose_definition
+
+_VERSION = f"{GROUP}/v1beta2"
+_LOOKS_EVERY = 0.1
+
+
+@dataclass
+class MachineDeployment:
+    """Its fields may be changed while it runs."""
+
+    sandbox: Sandbox
+    namespace: str
+    name: str
+    node: SimulatedNode
+    start_time: float = 1.0
+    stock: int | None = None
+    """The most machines that the cloud has."""
+    on_launch: Callable[[str], object] = lambda _: None
+
+    async def create(self) -> None:
+        kinds = [loose_definition(_VERSION, kind) for kind in ("MachineDeployment", "Machine")]
+        await self.sandbox.define(*kinds)
+        await self._post("MachineDeployment", {"name": self.name}, spec={"replicas": 0})
+        self._launched: dict[str, float] = {}
+
+    async def run(self) -> NoReturn:
+        while True:
+            with suppress(RequestFailed):
+                await self._reconcile()
+            await asyncio.sleep(_LOOKS_EVERY)
+
+    @property
+    def path(self) -> str:
+        return f"{self._scope}/machinedeployments/{self.name}"
+
+    @property
+    def _scope(self) -> str:
+        return f"/apis/{_VERSION}/namespaces/{self.namespace}"
+
+    async def _reconcile(self) -> None:
+        api, own = self.sandbox.api, {"labelSelector": f"{OF_DEPLOYMENT}={self.name}"}
+        replicas = (await api.get(self.path, dict[str, Any]))["spec"]["replicas"]
+        machines = (await api.get(f"{self._scope}/machines", dict[str, Any], own))["items"]
+        machines.sort(key=_deletion_order)
+        for machine in machines[: max(0, len(machines) - replicas)]:
+            name = machines.pop(0)["metadata"]["name"]
+            if "nodeRef" in machine["status"]:
+                await self.sandbox.remove_node(name)
+            await api.delete(f"{self._scope}/machines/{name}")
+        for count in range(len(machines), replicas):
+            await self._launch(is_in_stock=self.stock is None or count < self.stock)
+        for machine in (each for each in machines if each["status"]["phase"] == "Provisioning"):
+            name = machine["metadata"]["name"]
+            if time.monotonic() >= self._launched[name] + self.start_time:
+                await self.sandbox.add_nodes(replace(self.node, name=name))
+                joined = {"phase": "Running", "nodeRef": {"name": name}}
+                await api.patch(f"{self._scope}/machines/{name}", {"status": joined})
+
+    async def _launch(self, is_in_stock: bool) -> None:
+        status: Manifest = {"phase": "Provisioning"}
+        if not is_in_stock:
+            said = {"reason": "InstanceProvisionFailed", "message": "InsufficientInstanceCapacity"}
+            failing = {"type": "InfrastructureReady", "status": "False", **said}
+            status = {"phase": "Pending", "conditions": [failing]}
+        metadata = {"generateName": f"{self.name}-", "labels": {OF_DEPLOYMENT: self.name}}
+        name = (await self._post("Machine", metadata, status=status))["metadata"]["name"]
+        self._launched[name] = time.monotonic()
+        self.on_launch(name)
+
+    async def _post(self, kind: str, metadata: Manifest, **parts: Manifest) -> Manifest:
+        manifest = {"apiVersion": _VERSION, "kind": kind, "metadata": metadata, **parts}
+        made: Manifest = json.loads(
+            await self.sandbox.api.post(f"{self._scope}/{kind.lower()}s", manifest)
+        )
+        return made
+
+
+def _deletion_order(machine: Manifest) -> tuple[bool, bool, str]:
+    about = machine["metadata"]
+    is_marked = DELETE_FIRST in about.get("annotations", {})
+    return not is_marked, "nodeRef" in machine["status"], about["creationTimestamp"]
