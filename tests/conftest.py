@@ -1,3 +1,4 @@
+import os
 from itertools import count
 
 import pytest
@@ -17,6 +18,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Whatever the machine has, boto3 finds no real account and asks no metadata service.
+for name in [each for each in os.environ if each.startswith("AWS_")]:
+    del os.environ[name]
+os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 _namespaces = (f"test-{number}" for number in count())
 

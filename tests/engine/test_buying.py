@@ -168,7 +168,8 @@ def test_spot_takes_preemptible_work_only_and_an_interruption_requeues_the_gang_
     assert yard.wait(START).sizes == {"spot": 3, "dear": 1}
     assert yard.where(plain) == list(yard.clouds["dear"].machines)
     yard.started(pod(gpus=4))
-    assert yard.settle().bound(late := yard.submit(pod(gpus=2))) == 0
+    late = yard.submit(pod(gpus=2))
+    assert yard.settle().bound(late) == 0
     yard.delete(late)
 
     taken = yard.cluster.market.nodes[yard.where(train)[0]]
@@ -198,14 +199,18 @@ def test_gang_with_a_launcher_gets_no_node_for_it_alone():
 def test_daemon_sets_take_their_part_of_a_new_node():
     yard = PoolYard(groups=[group("small", price=10, cpu=16), group("large")])
     elsewhere = Rules(nodes=(AnyOf.labelled("os", "windows"),))
-    set_daemons(yard.cluster, [pod(gpus=0, cpu=2).shape, pod(gpus=0, cpu=90, rules=elsewhere).shape])
+    set_daemons(
+        yard.cluster, [pod(gpus=0, cpu=2).shape, pod(gpus=0, cpu=90, rules=elsewhere).shape]
+    )
     yard.submit(pod(gpus=8, cpu=15))
     assert yard.settle().sizes == {"large": 1}
 
 
 @pytest.mark.parametrize(("has_run", "buys"), [(5, False), (6 * HOUR, True)])
 def test_batch_waits_for_a_node_when_that_costs_less_than_the_victims_would_lose(has_run, buys):
-    yard = PoolYard(nodes(1), queues=[queue("owner", 8), queue("guest")], pool={"queues": ("owner",)})
+    yard = PoolYard(
+        nodes(1), queues=[queue("owner", 8), queue("guest")], pool={"queues": ("owner",)}
+    )
     yard.started(pod(gpus=8, queue="guest"))
     yard.wait(has_run).submit(pod(gpus=8, queue="owner"))
     assert bool(yard.settle().sizes) == buys and bool(yard.evictions) != buys

@@ -102,7 +102,9 @@ def test_opted_in_work_that_loses_little_is_moved_and_its_node_goes():
     ],
 )
 def test_opted_in_work_that_must_not_move_or_would_lose_more_stays(stated):
-    yard, job, name = with_one_bought(pod(**stated), pool=OPTED_IN | {"consolidate_after": 3 * HOUR})
+    yard, job, name = with_one_bought(
+        pod(**stated), pool=OPTED_IN | {"consolidate_after": 3 * HOUR}
+    )
     budget = Budget(name="b", namespace="team", selector=Selector.of({"app": "guarded"}), allowed=0)
     yard.cluster.set_budget("team", "b", budget)
     assert yard.run(9 * HOUR).where(job) == [name] and yard.evictions == []

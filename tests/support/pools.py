@@ -65,7 +65,9 @@ class PoolYard(Yard):
             self._join()
             self._tell()
             super().settle()
-            dealings = [it for it in self.actions if isinstance(it, Resize | GiveBack | Close | Reopen)]
+            dealings = [
+                it for it in self.actions if isinstance(it, Resize | GiveBack | Close | Reopen)
+            ]
             self.dealings += dealings
             for each in dealings:
                 self._carry_out(each)
@@ -105,11 +107,15 @@ class PoolYard(Yard):
             for name, machine in cloud.machines.items():
                 if machine.node is None and machine.created + cloud.start <= self.now:
                     cloud.machines[name] = replace(machine, node=name)
-                    self.add(replace(cloud.real, name=name, labels={**cloud.real.labels, HOSTNAME: name}))
+                    self.add(
+                        replace(cloud.real, name=name, labels={**cloud.real.labels, HOSTNAME: name})
+                    )
 
     def _tell(self):
         for name, cloud in self.clouds.items():
             is_short = cloud.wanted > len(cloud.machines)
             failure = Trouble("OutOfStock", "There are no more.") if is_short else None
-            stock = Stock(wanted=cloud.wanted, machines=tuple(cloud.machines.values()), failure=failure)
+            stock = Stock(
+                wanted=cloud.wanted, machines=tuple(cloud.machines.values()), failure=failure
+            )
             set_stock(self.cluster, self.groups[name], stock)

@@ -1,0 +1,96 @@
+"""What a burst pool costs beside a fixed cluster that runs Philly's jobs and ServeGen's traffic."""
+
+import argparse
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from benchmarks import serving, sharing
+from gpuyard.model.pools import NodeGroup, Pool
+from gpuyard.model.queues import GPUS, Queue
+from gpuyard.model.resources import CARD
+from gpuyard.replay.services.load_test import load_test
+from gpuyard.replay.summary import summarise
+from gpuyard.replay.trace import Scenario, Supply, machine
+from gpuyard.replay.world import replay
+
+DAY = serving.DAY
+SERVING = "serving"
+
+
+class Run(NamedTuple):
+    name: str
+    policy: str
+    hpa_share: float | None = None
+
+
+# Each adds one mechanism to the one before it.
+RUNS = [
+    Run("`stack`", "stack", serving.USUAL_SHARE),
+    Run("`stack`, HPA tuned in hindsight", "stack", 0.16),
+    Run("gpuyard's scheduling and buying, that HPA", "hpa", 0.16),
+    Run("gpuyard", "gpuyard"),
+]
+
+
+def scenario_of(data: Path, day: int, nodes: int, is_open: bool) -> Scenario:
+    """Four days of October's jobs, with the traffic on the last of them."""
+    service = serving.servegen(data, day)
+    shift = service.traffic.begin - (day + 6) * DAY
+    jobs = sharing.jobs_of(data / "philly" / "philly.csv", [10])
+    jobs = [
+        replace(job, submit=job.submit + shift)
+        for job in jobs
+        if (day + 3) * DAY <= job.submit < (day + 7) * DAY
+    ]
+    fixed = sharing.scenario_of(jobs, nodes - 1)
+    group = NodeGroup(name="h200", max_nodes=8, price=63.28, shape=machine("", 8))
+    return replace(
+        fixed,
+        nodes=[*fixed.nodes, machine("node-serving", 8)],
+        queues=[*fixed.queues, Queue(name=SERVING, guarantee={GPUS: 8 * CARD})],
+        services=[replace(service, queue=SERVING)],
+        pools=[Pool(name="burst", queues=() if is_open else (SERVING,), groups=(group,))],
+        supplies={"burst/h200": Supply()},
+    )
+
+
+def measure(scenario: Scenario, run: Run) -> str:
+    (service,), began = scenario.services, time.perf_counter()
+    if run.hpa_share:
+        target = run.hpa_share * load_test(service, None).in_flight
+        scenario = replace(scenario, services=[replace(service, hpa_target=target)])
+    figures = summarise(scenario, {"": replay(scenario, run.policy)}).policies[""]
+    chat, pool, delay = figures.services["chat"], figures.pools["burst"], figures.delay
+    cells = [
+        run.name,
+        f"{pool.cost:,.0f}",
+        f"{pool.nodes_bought:,}",
+        f"{chat.attainment:.2%}",
+        f"{delay.mean:,.0f}" if delay else "-",
+        f"{time.perf_counter() - began:.0f} s",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="with philly/ and servegen/")
+    parser.add_argument("--days", type=int, nargs="+", default=[2, 9])
+    parser.add_argument("--nodes", type=int, default=24)
+    parser.add_argument("--open", action="store_true", help="jobs may use the pool too")
+    arguments = parser.parse_args()
+    columns = "Day", "Run", "Pool cost", "Nodes bought", "Met", "Mean job delay", "Replay time"
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    with ProcessPoolExecutor(2) as workers:
+        for day in arguments.days:
+            scenario = scenario_of(arguments.data, day, arguments.nodes, arguments.open)
+            for row in workers.map(measure, [scenario] * len(RUNS), RUNS):
+                print(f"| {day} {row}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

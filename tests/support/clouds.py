@@ -1,0 +1,212 @@
+"""The three providers' other ends: stand-ins on the sandbox, and moto on loopback."""
+
+import asyncio
+import re
+import sys
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from itertools import count
+
+import aiohttp
+import boto3
+from aiohttp import web
+
+from gpuyard.kube.api import RequestFailed
+from gpuyard.kube.providers.cluster_api import OF_DEPLOYMENT
+from gpuyard.kube.providers.karpenter import CLAIMS
+from gpuyard.kube.tasks import in_background
+from gpuyard.sandbox.cluster_api import MachineDeployment
+from gpuyard.sandbox.control_plane import answers
+from gpuyard.sandbox.machines import SimulatedNode
+from gpuyard.sandbox.manifests import loose_definition
+from gpuyard.sandbox.processes import Processes, free_ports
+from tests.support.pages import serving
+
+NODE = {"allocatable": {"cpu": "96", "memory": "1Ti", "nvidia.com/gpu": "8"}}
+NO_STOCK = "InsufficientInstanceCapacity"
+_serial = count()
+
+
+class ClusterApiCloud:
+    def __init__(self, live, name="burst"):
+        self._live, self.launched = live, []
+        simulated = SimulatedNode("")
+        self.end = MachineDeployment(live.sandbox, live.namespace, name, simulated, 0.2)
+        self.end.on_launch = self.launched.append
+        self.spec = {"clusterAPI": {"namespace": live.namespace, "machineDeployment": name}}
+
+    async def open(self):
+        await self.end.create()
+
+    async def run(self):
+        await self.end.run()
+
+    def run_out(self):
+        self.end.stock = 0
+
+    async def machines(self):
+        path = self.end.path.replace(f"machinedeployments/{self.end.name}", "machines")
+        own = {"labelSelector": f"{OF_DEPLOYMENT}={self.end.name}"}
+        return sorted(
+            it["metadata"]["name"] for it in (await self._live.api.get(path, dict, own))["items"]
+        )
+
+    async def give_to_another_autoscaler(self):
+        most = {"cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size": "4"}
+        await self._live.api.patch(self.end.path, {"metadata": {"annotations": most}})
+
+
+class KarpenterCloud:
+    def __init__(self, live):
+        self._live, self.launched, self._is_out, self._nodes = live, [], False, {}
+        self.spec = {
+            "karpenter": {"nodeClassRef": {"group": "a.example", "kind": "Class", "name": "gpu"}}
+        }
+
+    async def open(self):
+        await self._live.sandbox.define(loose_definition("karpenter.sh/v1", "NodeClaim", "Cluster"))
+        await self._live.api.delete(CLAIMS)
+
+    async def run(self):
+        while True:
+            with suppress(RequestFailed):
+                await self._reconcile()
+            await asyncio.sleep(0.1)
+
+    def run_out(self):
+        self._is_out = True
+
+    async def machines(self):
+        return sorted(each["metadata"]["name"] for each in (await self._live.get(CLAIMS))["items"])
+
+    async def _reconcile(self):
+        api, sandbox = self._live.api, self._live.sandbox
+        claims = {
+            it["metadata"]["uid"]: it["metadata"] for it in (await self._live.get(CLAIMS))["items"]
+        }
+        for uid in self._nodes.keys() - claims.keys():
+            await sandbox.remove_node(self._nodes.pop(uid))
+        for uid in claims.keys() - self._nodes.keys():
+            path = f"{CLAIMS}/{claims[uid]['name']}"
+            if self._is_out:
+                about = {"kind": "NodeClaim", "name": claims[uid]["name"], "uid": uid}
+                event = {"involvedObject": about, "type": "Warning", "message": NO_STOCK}
+                await api.post(
+                    "/api/v1/namespaces/default/events", event | {"metadata": {"name": uid}}
+                )
+                await api.delete(path)
+                continue
+            name = self._nodes[uid] = f"claimed-{next(_serial)}"
+            self.launched.append(name)
+            await api.patch(path, {"status": {"providerID": f"any:///{name}"}})
+            await sandbox.add_nodes(SimulatedNode(name, provider_id=f"any:///{name}"))
+
+
+class AwsCloud:
+    """moto launches whatever it is asked for, so a front before it plays AWS's refusals."""
+
+    def __init__(self, moto):
+        self._moto, self._name = moto, f"gpu-{next(_serial)}"
+        self.spec = {"aws": {"autoScalingGroup": self._name, "region": "us-east-1"}}
+        self.error, self._is_out, self._asked_for = None, False, None
+        self._scaling = self._client("autoscaling")
+
+    def _client(self, service):
+        return boto3.Session("made-up", "made-up").client(
+            service, "us-east-1", endpoint_url=self._moto
+        )
+
+    def environment(self, port):
+        return {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ACCESS_KEY_ID": "made-up",
+            "AWS_SECRET_ACCESS_KEY": "made-up",
+        }
+
+    async def open(self):
+        data = {"InstanceType": "p5.48xlarge", "ImageId": "ami-12c6146b"}
+        self._client("ec2").create_launch_template(
+            LaunchTemplateName=self._name, LaunchTemplateData=data
+        )
+        self._scaling.create_auto_scaling_group(
+            AutoScalingGroupName=self._name,
+            LaunchTemplate={"LaunchTemplateName": self._name, "Version": "1"},
+            MinSize=0,
+            MaxSize=6,
+            DesiredCapacity=0,
+            AvailabilityZones=["us-east-1a"],
+        )
+
+    async def run(self):
+        await asyncio.Future()
+
+    def run_out(self):
+        self._is_out = True
+
+    async def machines(self):
+        found = self._scaling.describe_auto_scaling_groups(AutoScalingGroupNames=[self._name])
+        return sorted(each["InstanceId"] for each in found["AutoScalingGroups"][0]["Instances"])
+
+    async def give_to_another_autoscaler(self):
+        tag = {
+            "ResourceId": self._name,
+            "Key": "k8s.io/cluster-autoscaler/enabled",
+            "Value": "true",
+        }
+        self._scaling.create_or_update_tags(Tags=[tag | {"PropagateAtLaunch": False}])
+
+    async def front(self, request):
+        form = dict(await request.post())
+        action = form["Action"]
+        if self.error:
+            error = f"<Error><Code>{self.error}</Code><Message>AWS says no</Message></Error>"
+            return web.Response(status=400, text=f"<ErrorResponse>{error}</ErrorResponse>")
+        if self._is_out and action == "SetDesiredCapacity":
+            self._asked_for = form["DesiredCapacity"]
+            return _result(action, "")
+        if action == "DescribeScalingActivities":
+            failed = f"<StatusCode>Failed</StatusCode><StatusMessage>{NO_STOCK}</StatusMessage>"
+            began = f"<StartTime>{datetime.now(UTC).isoformat()}</StartTime>"
+            return _result(action, f"<Activities><member>{failed}{began}</member></Activities>")
+        headers = {"Authorization": request.headers["Authorization"]}
+        async with aiohttp.request("POST", self._moto, data=form, headers=headers) as reply:
+            text = await reply.text()
+        if self._asked_for:
+            text = re.sub(r"(?<=<DesiredCapacity>)\d+", self._asked_for, text)
+        return web.Response(status=reply.status, text=text)
+
+
+def _result(action, body):
+    return web.Response(
+        text=f"<{action}Response><{action}Result>{body}</{action}Result></{action}Response>"
+    )
+
+
+@asynccontextmanager
+async def open_moto():
+    with Processes() as processes:
+        (port,) = free_ports(1)
+        command = sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)
+        await processes.start("moto", *command).until(
+            lambda: answers(f"http://127.0.0.1:{port}/moto-api/")
+        )
+        yield f"http://127.0.0.1:{port}"
+
+
+@asynccontextmanager
+async def running(*clouds):
+    tasks = asyncio.TaskGroup()
+    for cloud in clouds:
+        await cloud.open()
+    async with in_background(tasks):
+        for cloud in clouds:
+            tasks.create_task(cloud.run())
+        yield
+
+
+@asynccontextmanager
+async def running_aws(cloud, monkeypatch):
+    async with serving(cloud.front) as port, running(cloud):
+        for name, value in cloud.environment(port).items():
+            monkeypatch.setenv(name, value)
+        yield
