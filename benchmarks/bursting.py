@@ -36,7 +36,7 @@ RUNS = [
 ]
 
 
-def scenario_of(data: Path, day: int, nodes: int, is_open: bool) -> Scenario:
+def scenario_of(data: Path, day: int, nodes: int, jobs_yield: bool) -> Scenario:
     """Four days of October's jobs, with the traffic on the last of them."""
     service = serving.servegen(data, day)
     shift = service.traffic.begin - (day + 6) * DAY
@@ -46,14 +46,15 @@ def scenario_of(data: Path, day: int, nodes: int, is_open: bool) -> Scenario:
         for job in jobs
         if (day + 3) * DAY <= job.submit < (day + 7) * DAY
     ]
+    # Serving work evicts no job of a higher priority, and no priority evicts serving work.
     fixed = sharing.scenario_of(jobs, nodes - 1)
     group = NodeGroup(name="h200", max_nodes=8, price=63.28, shape=machine("", 8))
     return replace(
         fixed,
         nodes=[*fixed.nodes, machine("node-serving", 8)],
         queues=[*fixed.queues, Queue(name=SERVING, guarantee={GPUS: 8 * CARD})],
-        services=[replace(service, queue=SERVING)],
-        pools=[Pool(name="burst", queues=() if is_open else (SERVING,), groups=(group,))],
+        services=[replace(service, queue=SERVING, priority=0 if jobs_yield else -1)],
+        pools=[Pool(name="burst", queues=(SERVING,), groups=(group,))],
         supplies={"burst/h200": Supply()},
     )
 
@@ -80,14 +81,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="with philly/ and servegen/")
     parser.add_argument("--days", type=int, nargs="+", default=[2, 9])
-    parser.add_argument("--nodes", type=int, default=24)
-    parser.add_argument("--open", action="store_true", help="jobs may use the pool too")
+    parser.add_argument("--nodes", type=int, default=40)
+    parser.add_argument("--jobs-yield", action="store_true", help="replicas may evict jobs")
     arguments = parser.parse_args()
     columns = "Day", "Run", "Pool cost", "Nodes bought", "Met", "Mean job delay", "Replay time"
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     with ProcessPoolExecutor(2) as workers:
         for day in arguments.days:
-            scenario = scenario_of(arguments.data, day, arguments.nodes, arguments.open)
+            scenario = scenario_of(arguments.data, day, arguments.nodes, arguments.jobs_yield)
             for row in workers.map(measure, [scenario] * len(RUNS), RUNS):
                 print(f"| {day} {row}", flush=True)
 

@@ -275,3 +275,59 @@ def test_pools_at_random_keep_their_bounds_and_end_at_their_least(seed):
         yard.delete(each)
     yard.clouds["a"].start = START
     assert yard.run(3 * HOUR).sizes == {"a": 1} and not yard.cluster.holds
+
+
+@pytest.mark.parametrize(
+    "changed", [node("", gpus=4), node("", taints=(Taint("new"),)), node("", managed=False)]
+)
+def test_group_whose_nodes_change_is_not_bought_from_again_and_again(changed):
+    yard = PoolYard()
+    first = yard.submit(pod(gpus=8))
+    yard.wait(START).finish(first)
+    yard.wait(2 * HOUR).clouds["a"].real = changed
+    yard.submit(pod(gpus=8))
+    assert yard.wait(24 * HOUR).launched == 2
+
+
+def test_buying_stops_when_something_unknown_takes_the_room_on_each_new_node():
+    yard = PoolYard()
+    yard.on_join = lambda name: yard.submit(pod(on=name, managed=False, is_daemon=True))
+    job = yard.submit(pod(gpus=8))
+    assert yard.wait(12 * HOUR).launched == 1 and "does not fit on the nodes" in yard.told(job)
+
+
+def test_label_that_comes_after_the_gpus_is_learned():
+    yard = PoolYard(groups=[group(labels={GPU_MODEL: "H100"})])
+    yard.clouds["a"].real, wants = node(""), Rules(nodes=(AnyOf.labelled(GPU_MODEL, "H100"),))
+    first = yard.submit(pod(gpus=8, rules=wants))
+    (name,) = yard.wait(START + 90).clouds["a"].machines
+    yard.add(node(name, labels={GPU_MODEL: "H100"}))
+    yard.submit(pod(gpus=8, rules=wants))
+    assert yard.settle().bound(first) == 1 and yard.launched == 2
+
+
+def test_cheap_groups_whose_nodes_never_come_do_not_starve_a_sound_one():
+    yard = PoolYard(groups=[*(group(name, price=1) for name in "abcde"), group("sound")])
+    for name in "abcde":
+        yard.clouds[name].start = math.inf
+    job = yard.submit(pod())
+    assert yard.wait(5 * 900 + START).bound(job) == 1 and yard.launched == 6
+
+
+def test_new_node_is_taken_to_run_linux():
+    yard = PoolYard()
+    yard.submit(pod(rules=Rules(nodes=(AnyOf.labelled("kubernetes.io/os", "linux"),))))
+    assert yard.settle().launched == 1
+
+
+def test_zone_that_holds_a_gang_is_found_behind_many_cheaper_ones_that_do_not():
+    small = [group(f"g{number}", 2, price=1, labels={ZONE: str(number)}) for number in range(30)]
+    yard = PoolYard(groups=[*small, *(group(name, 2, labels={ZONE: "wide"}) for name in "xy")])
+    yard.submit(together(ZONE, 4))
+    assert yard.settle().sizes == {"x": 2, "y": 2}
+
+
+def test_each_kind_of_pod_in_a_gang_gets_the_cheapest_node_for_it():
+    yard = PoolYard(groups=[group("gpu"), group("cpu", price=1, gpus=0)])
+    yard.submit(as_gang([pod(gpus=0, cpu=90), *pods(2, gpus=8, cpu=90)]))
+    assert yard.settle().sizes == {"gpu": 2, "cpu": 1}

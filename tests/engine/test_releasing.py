@@ -149,3 +149,29 @@ def test_another_autoscaler_is_told_of_gangs_protected_work_and_spare_room():
     assert told.pods == {each.uid: Autoscaler.KARPENTER for each in kept}
     assert told.nodes == {"k": Autoscaler.KARPENTER} and told.placeholders == {chat.scaler.key: 3}
     assert notices(Yard(karpenters, node_autoscaler=Autoscaler.NONE).cluster) == ({}, {}, {})
+
+
+def test_nothing_is_given_back_while_the_provider_cannot_be_read_though_nodes_go():
+    yard, job, name = with_one_bought()
+    yard.is_readable = False
+    yard.finish(job)
+    assert yard.wait(2 * HOUR).sizes == {"a": 1}
+    yard.cluster.remove_node(name)
+    assert yard.settle().groups["a"].members == {}
+
+
+def test_node_under_maintenance_is_not_taken_for_a_late_order_after_a_restart():
+    yard, job, name = with_one_bought(pool={"consolidate_after": 99 * HOUR})
+    yard.finish(job)
+    yard.wait(HOUR).add(node(name, gpus=0, cordoned=True, is_ready=False))
+    again = yard.restarted()
+    again.groups["a"].recalled_members = {name: None}
+    assert again.wait(9 * HOUR).dealings == []
+
+
+def test_empty_node_that_stays_down_is_replaced_though_the_group_is_at_its_least():
+    yard = PoolYard(groups=[group(min_nodes=1, max_nodes=1)])
+    (name,) = yard.wait(START).clouds["a"].machines
+    yard.add(node(name, is_ready=False))
+    assert yard.wait(901).launched == 2 and name not in yard.clouds["a"].machines
+    assert yard.groups["a"].failure.reason == "NodeDown"

@@ -165,6 +165,18 @@ async def test_pod_that_the_watch_has_not_shown_keeps_its_closed_node(live, prox
         assert await cloud.machines() == cloud.launched and await live.running("late") == 1
 
 
+async def test_group_that_is_pointed_elsewhere_has_its_order_called_off(live):
+    old, new = (clouds.ClusterApiCloud(live, name) for name in ("old", "new"))
+    old.end.start_time = 600
+    async with clouds.running(old, new):
+        await live.start()
+        await live.create(pool("burst", group(old)), pod("job"))
+        await eventually(old.machines)
+        await live.api.patch(f"{POOLS}/burst", {"spec": {"groups": [group(new)]}})
+        await live.until_running("job")
+        await eventually(old.machines, [])
+
+
 async def test_groups_that_must_not_be_touched_are_flagged_and_nothing_is_bought(live):
     shared, theirs = (clouds.ClusterApiCloud(live, name) for name in ("shared", "theirs"))
     async with clouds.running(shared, theirs):

@@ -81,6 +81,8 @@ def test_stock_out_leads_to_the_dearer_group_with_its_own_start_time(scenario, p
             "",
             r"groups\[1\]: replay needs its `node`",
         ),
+        ('"8"', '"1e12"', "", "a node has at most 1,024 GPUs"),
+        ("", "", "supply: [{group: burst/a, startTime: 1h}]", "burst/a would take longer to start"),
         ("30m", "soon", "", "consolidateAfter: 'soon' is not a duration"),
         ("", "", "supply: [{group: c}]", r"supply\[0\]\.group: it is not one of burst/a, burst/b"),
     ],

@@ -40,7 +40,8 @@ class PoolYard(Yard):
         self.pool = Pool(name="burst", groups=tuple(groups or [group()]), **(pool or {}))
         self.clouds = {each.name: Cloud(each.shape) for each in self.pool.groups}
         self.groups = {it.name: set_group(self.cluster, self.pool, it) for it in self.pool.groups}
-        self.dealings, self.on_close = [], lambda name: None
+        self.dealings, self.is_readable = [], True
+        self.on_close = self.on_join = lambda name: None
         self._tell()
 
     @property
@@ -110,6 +111,7 @@ class PoolYard(Yard):
                     self.add(
                         replace(cloud.real, name=name, labels={**cloud.real.labels, HOSTNAME: name})
                     )
+                    self.on_join(name)
 
     def _tell(self):
         for name, cloud in self.clouds.items():
@@ -118,4 +120,4 @@ class PoolYard(Yard):
             stock = Stock(
                 wanted=cloud.wanted, machines=tuple(cloud.machines.values()), failure=failure
             )
-            set_stock(self.cluster, self.groups[name], stock)
+            set_stock(self.cluster, self.groups[name], stock if self.is_readable else None)

@@ -124,6 +124,6 @@ def _to_group(given: GroupSpec) -> NodeGroup:
         max_nodes=given.max_nodes,
         price=price,
         is_spot=given.spot,
-        shape=to_shape(given.node) if given.node and given.node.allocatable else None,
+        shape=to_shape(given.node) if given.node else None,
         join_timeout=join_timeout,
     )

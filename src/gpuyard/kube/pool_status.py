@@ -64,8 +64,8 @@ def recall(group: Group, pool: PoolObject) -> None:
     with suppress(ValueError):
         past = msgspec.convert(next(stored, {}), _Remembered)
         group.recalled_orders = [each.placed.timestamp() for each in past.orders]
-        group.recalled_idle = {
-            it.name: it.empty_since.timestamp() for it in past.members if it.empty_since
+        group.recalled_members = {
+            it.name: it.empty_since.timestamp() if it.empty_since else None for it in past.members
         }
         group.starts.extend([past.start_seconds] if past.start_seconds else [])
         if pool.status.get("observedGeneration") != pool.metadata.generation:

@@ -36,7 +36,7 @@ class _Wanted(NamedTuple):
         spec = self.spec
         return (
             self.given.metadata.uid,
-            source_of(self.pool, spec),
+            source_of(self.pool.name, spec),
             spec.karpenter and (spec.karpenter, spec.node, spec.spot),
         )
 
@@ -83,7 +83,7 @@ class Pools:
             if key not in wanted or wanted[key].dealings != before.dealings:
                 task.cancel()
                 del self._suppliers[key]
-                self._leave(before, supplier, is_given_up=key not in wanted)
+                self._leave(before, supplier)
         for key, each in wanted.items():
             group = set_group(cluster, each.pool, each.group)
             if key not in self._suppliers:
@@ -96,10 +96,15 @@ class Pools:
                     self._tasks.create_task(supplier.supply_forever()),
                 )
 
-    def _leave(self, before: _Wanted, supplier: Supplier, is_given_up: bool) -> None:
-        group, current = supplier.group, self._view.pools.get(before.pool.name)
-        is_named = current and any(each.name == before.spec.name for each in current.spec.groups)
-        if is_given_up and not is_named:
+    def _leave(self, before: _Wanted, supplier: Supplier) -> None:
+        """While any pool still names its source, even with a fault, its orders are not given up."""
+        group, source = supplier.group, source_of(before.pool.name, before.spec)
+        named = (
+            source_of(name, it)
+            for name, pool in self._view.pools.items()
+            for it in pool.spec.groups
+        )
+        if source not in named:
             if group.orders:
                 self._tasks.create_task(supplier.call_off_orders())
             if nodes := ", ".join(sorted(group.members)):
@@ -120,7 +125,7 @@ class Pools:
             specs = {each.name: each for each in reversed(given.spec.groups)}
             for group in pool.groups:
                 spec = specs[group.name]
-                by_source[source_of(pool, spec)].append(_Wanted(given, pool, group, spec))
+                by_source[source_of(name, spec)].append(_Wanted(given, pool, group, spec))
         for claims in by_source.values():
             keys = [group_key(each.pool.name, each.group.name) for each in claims]
             if len(claims) == 1:

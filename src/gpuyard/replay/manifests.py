@@ -19,7 +19,8 @@ from gpuyard.kube.inference_scaler import ScalerSpec, to_scaler
 from gpuyard.kube.objects import Fields, Named
 from gpuyard.model.pools import Pool
 from gpuyard.model.queues import Queue
-from gpuyard.replay.trace import unbounded
+from gpuyard.model.resources import GPU
+from gpuyard.replay.trace import MOST_GPUS_A_NODE, unbounded
 
 log = logging.getLogger(__name__)
 
@@ -118,8 +119,10 @@ def _scaler(name: str, spec: ScalerSpec, faults: list[Fault]) -> ScalerSpec:
 def _pool(name: str, spec: PoolSpec, faults: list[Fault]) -> Pool:
     pool = to_pool(name, spec, -math.inf, faults)
     for index, group in enumerate(pool.groups):
-        if not (faults or group.shape):
+        if not (faults or (group.shape and group.shape.allocatable)):
             faults.append((("groups", index), "replay needs its `node`, with what that offers"))
+        elif group.shape and group.shape.allocatable.get(GPU, 0) > MOST_GPUS_A_NODE:
+            faults.append((("groups", index), f"a node has at most {MOST_GPUS_A_NODE:,} GPUs"))
     groups = (replace(it, shape=it.shape and unbounded(it.shape)) for it in pool.groups)
     return replace(pool, groups=tuple(groups))
 

@@ -124,13 +124,14 @@ class _World:
     def _next_moment(self) -> float:
         arrival = self._arrivals[0][1].job.submit if self._arrivals else math.inf
         traffic = (each.next_moment for each in self._deployments.values())
-        certain = min(arrival, self._next_ending(), self._buyer.next_arrival, *traffic)
+        certain = min(arrival, self._next_ending(), *traffic)
+        wake_at = min(self._wake_at, self._buyer.next_arrival)
         if certain == math.inf:
             may_buy = self._buyer.has_pools and any(self._cluster.waiting)
             is_open = self._unfinished or may_buy or self._buyer.has_nodes_to_give_back
-            if not (is_open and self._wake_at < self._last_work + _PATIENCE):
+            if not (is_open and wake_at < self._last_work + _PATIENCE):
                 return math.inf
-        return min(certain, self._wake_at)
+        return min(certain, wake_at)
 
     def _next_ending(self) -> float:
         while self._endings:

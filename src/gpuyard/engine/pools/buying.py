@@ -1,7 +1,7 @@
 """The cheapest new nodes on which a whole demand provably fits."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.lines import Demand
-from gpuyard.engine.placement import size_of
+from gpuyard.engine.placement import shared_domains, size_of
 from gpuyard.engine.pools.groups import Group
 from gpuyard.engine.pools.shapes import copies_on
 from gpuyard.engine.starting import find_seats, refusal
@@ -19,7 +19,8 @@ from gpuyard.model.queues import GPUS
 from gpuyard.model.reasons import NotBought
 from gpuyard.model.resources import CARD, GPU
 
-_BASKETS_TRIED = 12
+_BASKETS_TRIED = 24
+_SUSPECT_PRICE = 1e6
 _LONGEST_BACKLOG = 512
 
 Basket = Mapping[Group, int]
@@ -57,7 +58,9 @@ def find_purchase(cluster: Cluster, demand: Demand, backlog: int, now: float) ->
         is_any_ordered = any(group.orders for group in cluster.market.groups.values())
         if is_any_ordered and (purchase := _try(cluster, demand, {}, now)):
             return purchase
-        tries = (_try(cluster, demand, each, now) for each in _baskets(cluster, demand, backlog))
+        tries = (
+            _try(cluster, demand, each, now) for each in _baskets(cluster, demand, backlog) if each
+        )
         return next(filter(None, tries), None)
 
 
@@ -101,29 +104,50 @@ def _free_copies(cluster: Cluster, pod: Pod) -> int:
     return int((room.fleet.copies(pod.shape.request) * room.open_to(pod)).sum())
 
 
-def _baskets(cluster: Cluster, demand: Demand, backlog: int) -> Iterator[Basket]:
+def _baskets(cluster: Cluster, demand: Demand, backlog: int) -> list[Basket]:
+    """From the cheapest up. Only a placement can show that one will do."""
+    kinds = Counter(each.shape for each in demand.first)
+    samples = {each.shape: each for each in demand.first}
+    selling = {
+        shape: {group: n for group, n in _holding(cluster, pod).items() if group.headroom}
+        for shape, pod in samples.items()
+    }
+    lacks = {shape: n - _free_copies(cluster, samples[shape]) for shape, n in kinds.items()}
     pod, alike = _largest(demand)
-    holding = {group: n for group, n in _holding(cluster, pod).items() if group.headroom}
-    lacking = alike - _free_copies(cluster, pod)
-    kinds = {each.shape: each for each in demand.first}.values()
-    helpers = {group for each in kinds for group in _holding(cluster, each) if group.headroom}
-    if not helpers or sum(group.headroom * n for group, n in holding.items()) < lacking:
-        return
+    holding, now = selling[pod.shape], cluster.now
+    if any(
+        sum(it.headroom * n for it, n in selling[shape].items()) < lacks[shape] for shape in kinds
+    ):
+        return []
     # Rules about other pods may keep it from free room, or from sharing a node at all.
     baskets = [
-        _cheapest_cover(choice, count)
-        for count in (max(lacking, 1), alike, demand.count)
-        for choice in (holding, *({group: n} for group, n in holding.items()))
+        _cheapest_cover(choice, count, now)
+        for choice in _choices(cluster, pod, holding)
+        for count in {max(lacks[pod.shape], 1), alike, demand.count}
     ]
-    ordered = sorted(helpers, key=lambda group: group.key)
-    baskets += [{group: min(group.headroom, demand.count)} for group in ordered]
-    baskets.append({group: min(group.headroom, demand.count) for group in ordered})
-    baskets.sort(key=_price)
+    for counts in (lacks, kinds) if len(kinds) > 1 else ():
+        covers = (_cheapest_cover(selling[it], max(n, 0), now) for it, n in counts.items())
+        baskets.append(sum(map(Counter, covers), Counter()))
+    helpers = sorted({it for each in selling.values() for it in each}, key=lambda it: it.key)
+    baskets += [{group: demand.count} for group in helpers if group.headroom >= demand.count]
+    baskets.sort(key=lambda basket: sum(n * _node_price(it, now) for it, n in basket.items()))
     if demand.count == 1 and (backlog := _within_limit(cluster, demand, backlog)) > 1:
-        for_all = _cheapest_cover(holding, backlog)
+        for_all = _cheapest_cover(holding, backlog, now)
         baskets[:0] = [{group: 1} for group in sorted(for_all, key=lambda it: -holding[it])]
-    distinct = {frozenset(each.items()): each for each in baskets if each}
-    yield from list(distinct.values())[:_BASKETS_TRIED]
+    within = ({it: min(n, it.headroom) for it, n in each.items()} for each in baskets if each)
+    distinct = list({frozenset(each.items()): each for each in within}.values())
+    return [*distinct[:_BASKETS_TRIED], {it: min(it.headroom, demand.count) for it in helpers}]
+
+
+def _choices(cluster: Cluster, pod: Pod, holding: dict[Group, int]) -> Iterator[dict[Group, int]]:
+    """The sets of groups to buy from: all, each alone, and those in one zone or the like."""
+    yield holding
+    yield from ({group: copies} for group, copies in holding.items())
+    for topology in shared_domains(cluster.room, pod):
+        by_domain: dict[str | None, dict[Group, int]] = defaultdict(dict)
+        for group, copies in holding.items():
+            by_domain[group.shape.label(topology) if group.shape else None][group] = copies
+        yield from by_domain.values()
 
 
 def _within_limit(cluster: Cluster, demand: Demand, backlog: int) -> int:
@@ -132,23 +156,20 @@ def _within_limit(cluster: Cluster, demand: Demand, backlog: int) -> int:
     )
 
 
-def _price(basket: Basket) -> float:
-    return sum(count * _node_price(group) for group, count in basket.items())
-
-
-def _node_price(group: Group) -> float:
+def _node_price(group: Group, now: float) -> float:
     """At one price the smaller node wins, and then the smaller group, which evens out zones."""
     gpus = group.shape.allocatable.get(GPU, 0) if group.shape else 0
-    return group.spec.price + 1e-4 * (gpus + 1) + 1e-8 * (len(group.members) + len(group.orders))
+    price = group.spec.price + _SUSPECT_PRICE * group.is_suspect(now)
+    return price + 1e-4 * (gpus + 1) + 1e-8 * (len(group.members) + len(group.orders))
 
 
-def _cheapest_cover(holding: Mapping[Group, int], pods: int) -> Basket:
+def _cheapest_cover(holding: Mapping[Group, int], pods: int, now: float) -> Basket:
     """A bounded knapsack. It is empty if the groups cannot hold so many."""
     wanted = np.arange(pods + 1)
     costs, choices = np.where(wanted, np.inf, 0.0), []
     for group, copies in holding.items():
         counts = np.arange(min(group.headroom, math.ceil(pods / copies)) + 1)[:, None]
-        options = costs[(wanted - counts * copies).clip(0)] + counts * _node_price(group)
+        options = costs[(wanted - counts * copies).clip(0)] + counts * _node_price(group, now)
         costs = options.min(axis=0)
         choices.append((group, options.argmin(axis=0)))
     basket = {}

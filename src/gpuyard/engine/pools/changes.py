@@ -13,7 +13,7 @@ def set_group(cluster: Cluster, pool: Pool, spec: NodeGroup) -> Group:
     fresh = Group(pool, spec)
     group = cluster.market.groups.setdefault(fresh.key, fresh)
     if group.spec != spec:  # Whoever edits a group has likely mended what failed.
-        group.learned = group.learned if group.members else None
+        group.learned = group.learned if group.teacher in group.members else None
         group.failure, group.failures, group.is_paused = None, 0, False
     group.pool, group.spec = pool, spec
     _refresh(cluster, group.nodes)

@@ -7,6 +7,8 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from gpuyard.engine.holds import Hold
+from gpuyard.engine.pools.shapes import described
 from gpuyard.model.nodes import Node
 from gpuyard.model.pools import NodeGroup, Pool, Stock, group_key
 from gpuyard.model.readings import Trouble
@@ -15,6 +17,8 @@ USUAL_START = 300.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 180.0, 3600.0
 _BRIEF_PAUSE = 10.0
 _PASSING = "Throttled", "Busy", "Unreachable"
+_SLOW_TO_SHOW, _SUSPECT_FOR = ("NeverJoined", "NeverLaunched"), 6 * 3600.0
+_DID_NOT_FIT_PAUSE = 86_400.0
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +38,7 @@ class Member:
     empty_since: float | None = None
     light_since: float | None = None
     closed_at: float | None = None
+    down_since: float | None = None
     is_leftover: bool = False
     """It came for a gang whose other nodes did not."""
 
@@ -48,6 +53,10 @@ class Group:
         self.nodes: set[str] = set()
         """Its members, and the nodes of machines that are not yet or no longer in service."""
         self.learned: Node | None = None
+        self.teacher: str | None = None
+        """The member that it was learned from: the newest."""
+        self.moving_in: list[Hold] = []
+        """Those whose nodes have all come."""
         self.starts: deque[float] = deque(maxlen=9)
         self.failure: Trouble | None = None
         self.failed_at = self.retry_at = -math.inf
@@ -56,8 +65,8 @@ class Group:
         self.first_seen: dict[str, float] = {}
         """Of each machine that is on its way."""
         self.recalled_orders: list[float] = []
-        self.recalled_idle: dict[str, float] = {}
-        """From an earlier process: when orders were placed, and since when nodes are empty."""
+        self.recalled_members: dict[str, float | None] = {}
+        """From an earlier process: when orders were placed, and since when members are empty."""
 
     @property
     def shape(self) -> Node | None:
@@ -66,7 +75,7 @@ class Group:
 
     @property
     def promised(self) -> Node | None:
-        return self.spec.shape or (self.stock.shape if self.stock else None)
+        return described(self.spec.shape, self.stock.shape if self.stock else None)
 
     @property
     def start_time(self) -> float:
@@ -88,6 +97,11 @@ class Group:
             return 0
         return max(0, self.most - max(self.stock.wanted, len(self.stock.staying)))
 
+    def is_suspect(self, now: float) -> bool:
+        """To learn that it still fails would take another whole timeout."""
+        is_slow = self.failure is not None and self.failure.reason in _SLOW_TO_SHOW
+        return is_slow and now < self.failed_at + _SUSPECT_FOR
+
     def fail(self, failure: Trouble, now: float) -> None:
         """Failures that come together count as one."""
         self.failure, self.failed_at = failure, now
@@ -95,6 +109,8 @@ class Group:
             first = _BRIEF_PAUSE if failure.reason in _PASSING else _FIRST_PAUSE
             self.retry_at = now + min(first * 2**self.failures, _LONGEST_PAUSE)
             self.failures, self.is_paused = min(self.failures + 1, 20), True
+        if failure.reason == "DidNotFit":
+            self.retry_at = now + _DID_NOT_FIT_PAUSE
 
     def expect(self, change: int, leaving: str | None = None) -> int:
         """Take a change as made, until the provider is read again. Returns the new size."""

@@ -7,7 +7,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from gpuyard.engine.pools.groups import Group
-from gpuyard.engine.pools.shapes import less_daemons
+from gpuyard.engine.pools.shapes import USUAL_LABELS, less_daemons
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Shape
 from gpuyard.model.selectors import HOSTNAME
@@ -50,7 +50,8 @@ class Market:
             return None
         basis = shape, self.daemons, group.pool, group.spec
         if self._offers.get(group.key, (None,))[0] != basis:
-            self._offers[group.key] = basis, _of(group, less_daemons(shape, self.daemons))
+            labelled = replace(shape, labels={**USUAL_LABELS, **shape.labels})
+            self._offers[group.key] = basis, _of(group, less_daemons(labelled, self.daemons))
         return self._offers[group.key][1]
 
     def new_node(self, group: Group) -> Node:

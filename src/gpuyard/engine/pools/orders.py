@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.holds import Hold, Reservation
+from gpuyard.engine.pools import membership
 from gpuyard.engine.pools.groups import Group, Member, Order
-from gpuyard.engine.pools.shapes import learned_from, what_is_lacking
+from gpuyard.engine.pools.shapes import copies_on, what_is_lacking
+from gpuyard.engine.starting import claimants, redeem
 from gpuyard.model.actions import GiveBack, Resize
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Seat
@@ -37,9 +39,14 @@ def follow(cycle: Cycle, group: Group) -> None:
     if group.is_paused and now >= group.retry_at:
         group.is_paused = False
         cluster.reliefs += 1
+    membership.drop_those_gone(cluster, group)
     if group.stock is None:
         return
-    _admit(cycle, group)
+    for name in membership.admit(cluster, group, now):
+        _fill(cycle, group, name)
+    membership.learn_shape(cluster, group)
+    _check_moves(cycle, group)
+    _replace_dead(cycle, group)
     _give_up(cycle, group)
     _count_orders(cycle, group)
     if (lacking := min(group.least - group.stock.wanted, group.headroom)) > 0:
@@ -51,6 +58,8 @@ def deadlines(group: Group) -> Iterable[float]:
     yield group.retry_at
     yield from (order.unneeded_since + UNNEEDED_FOR for order in group.orders)
     begun = [order.placed_at for order in group.orders] + list(group.first_seen.values())
+    begun += [it.down_since for it in group.members.values() if it.down_since is not None]
+    yield from (hold.deadline for hold in group.moving_in)
     yield from (moment + group.spec.join_timeout for moment in begun)
 
 
@@ -82,33 +91,13 @@ def _open(cluster: Cluster, group: Group, node: Node, placed_at: float, why: str
     cluster.reliefs += 1
 
 
-def _admit(cycle: Cycle, group: Group) -> None:
-    assert group.stock is not None
-    cluster, market = cycle.cluster, cycle.cluster.market
-    staying = {each.node: each for each in group.stock.staying if each.node in market.nodes}
-    for name in group.members.keys() - staying.keys():
-        del group.members[name]
-        cluster.refresh_node(name)
-    for name, machine in staying.items():
-        if name is None or name in group.members:
-            continue
-        node = market.nodes[name]
-        if what_is_lacking(node, group.shape) is None or cluster.tenants_of(name):
-            closed_at = cycle.now if node.is_closed else None
-            idle_since = group.recalled_idle.pop(name, None)
-            group.members[name] = Member(machine.name, idle_since, closed_at=closed_at)
-            cluster.refresh_node(name)
-            if group.orders:
-                _fill(cycle, group, name)
-            sound = (market.nodes[it] for it in sorted(group.members))
-            if nodes := [it for it in sound if what_is_lacking(it, group.shape) is None]:
-                group.learned = learned_from(nodes, group.promised, group.learned)
-
-
 def _fill(cycle: Cycle, group: Group, name: str) -> None:
+    if not group.orders:
+        return
     cluster, now = cycle.cluster, cycle.now
     order = min(group.orders, key=lambda it: (not cluster.tenants_of(it.node), it.placed_at))
     group.starts.append(now - order.placed_at)
+    group.teacher, group.learned = name, None
     group.orders.remove(order)
     if not (group.orders or group.is_paused):
         group.failure, group.failures = None, 0
@@ -123,7 +112,39 @@ def _fill(cycle: Cycle, group: Group, name: str) -> None:
         cluster.keep_room(kept)
         if isinstance(kept, Hold) and not cluster.orders_under(kept.stand_ins):
             kept.deadline = now + _TIME_TO_MOVE_IN
+            group.moving_in.append(kept)
     cluster.room.set_node(order.node, None)
+
+
+def _check_moves(cycle: Cycle, group: Group) -> None:
+    """Work that does not fit the node that was bought for it would buy another, and another."""
+    cluster, offer = cycle.cluster, cycle.cluster.market.offer(group)
+    held = [each for each in group.moving_in if cluster.holds.get(each.workload.key) is each]
+    group.moving_in = [each for each in held if cycle.now < each.deadline]
+    for hold in (each for each in held if each.deadline <= cycle.now):
+        pods = claimants(hold)
+        should_fit = pods and offer and all(copies_on(offer, pod) for pod in pods)
+        if pods and should_fit and not redeem(cluster, hold, pods, cycle.now):
+            message = f"{hold.workload.name} does not fit on the nodes that were bought for it"
+            group.fail(
+                Trouble("DidNotFit", f"{message}. Does something else run there?"), cycle.now
+            )
+
+
+def _replace_dead(cycle: Cycle, group: Group) -> None:
+    cluster, now, timeout = cycle.cluster, cycle.now, group.spec.join_timeout
+    for name, member in list(group.members.items()):
+        node = cluster.market.nodes[name]
+        if node.is_ready or not membership.is_ours_to_remove(node):
+            member.down_since = None
+            continue
+        member.down_since = now if member.down_since is None else member.down_since
+        if now >= member.down_since + timeout and not cluster.tenants_of(name):
+            message = f"{name} is given back: it has not been Ready for {format_duration(timeout)}."
+            group.failure, group.failed_at, group.retry_at = Trouble("NodeDown", message), now, now
+            give_back(cycle, group, member.machine, name, message)
+            del group.members[name]
+            cluster.refresh_node(name)
 
 
 def _give_up(cycle: Cycle, group: Group) -> None:

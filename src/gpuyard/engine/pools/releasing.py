@@ -6,6 +6,7 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.pools import consolidation
 from gpuyard.engine.pools.groups import Group, Member
+from gpuyard.engine.pools.membership import is_ours_to_remove
 from gpuyard.engine.pools.orders import give_back
 from gpuyard.model.actions import Close, Reopen
 from gpuyard.model.pods import Phase
@@ -75,11 +76,8 @@ def _due_if_light(group: Group, member: Member) -> float:
 
 
 def _may_go(cluster: Cluster, group: Group, name: str) -> bool:
-    """A node that somebody else has cordoned is theirs to deal with."""
-    node = cluster.market.nodes[name]
     in_service = sum(member.closed_at is None for member in group.members.values())
-    is_ours = node.managed and not node.is_pinned and (node.is_closed or not node.cordoned)
-    return is_ours and in_service > group.least
+    return is_ours_to_remove(cluster.market.nodes[name]) and in_service > group.least
 
 
 def _is_draining(cluster: Cluster, group: Group) -> bool:

@@ -14,26 +14,42 @@ from gpuyard.model.resources import CARD, GPU, PODS, describe
 _OWN_LABEL = re.compile(r"host|rack|block|clique|topo(?!logy\.kubernetes\.io/)|leaf|spine|name$")
 _PASSING_TAINT = re.compile(r"node\.(cloudprovider\.)?kubernetes\.io/|.*(startup|not-ready|uninit)")
 _USUAL_PODS = 110
+USUAL_LABELS = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
 _SYSTEM_SHARE = 0.15
 
 
-def learned_from(nodes: Sequence[Node], stated: Node | None, before: Node | None) -> Node:
-    """What all of them have. A GPU that has failed on one does not lower the count."""
+def learned_from(
+    node: Node, others: Sequence[Node], stated: Node | None, before: Node | None
+) -> Node:
+    """`before` is what this same node has shown. A GPU that fails or a taint that is put on later
+    says nothing of the next one."""
     keys = stated.labels if stated else {}
     labels = {
         key: value
-        for key, value in nodes[0].labels.items()
-        if (key in keys or not _OWN_LABEL.search(key))
-        and all(each.labels.get(key) == value for each in nodes)
+        for key, value in node.labels.items()
+        if key in keys
+        or (not _OWN_LABEL.search(key) and all(it.label(key) == value for it in others))
     }
-    allocatable: dict[str, int] = {}
-    for node in *nodes, *filter(None, [before]):
-        allocatable |= {key: max(n, allocatable.get(key, 0)) for key, n in node.allocatable.items()}
-    taints = [it for it in nodes[0].taints if all(it in each.taints for each in nodes)]
-    if before:  # A taint that was put on later says nothing of a new node.
-        taints = [each for each in taints if each in before.taints]
-    lasting = tuple(each for each in taints if not _PASSING_TAINT.match(each.key))
-    return Node(name="", allocatable=allocatable, labels=labels, taints=lasting)
+    earlier = before or node
+    allocatable = {
+        key: max(n, earlier.allocatable.get(key, 0)) for key, n in node.allocatable.items()
+    }
+    taints = tuple(
+        it for it in node.taints if it in earlier.taints and not _PASSING_TAINT.match(it.key)
+    )
+    return Node(
+        name="", allocatable=allocatable, labels=labels, taints=taints, managed=node.managed
+    )
+
+
+def described(stated: Node | None, providers: Node | None) -> Node | None:
+    """The pool's word before its provider's."""
+    given = [each for each in (providers, stated) if each]
+    if not (allocatable := {key: n for each in given for key, n in each.allocatable.items()}):
+        return None
+    labels = {key: value for each in given for key, value in each.labels.items()}
+    taints = tuple(dict.fromkeys(taint for each in given for taint in each.taints))
+    return Node(name="", allocatable=allocatable, labels=labels, taints=taints)
 
 
 def differences(stated: Node, real: Node) -> Iterator[str]:
@@ -45,6 +61,8 @@ def differences(stated: Node, real: Node) -> Iterator[str]:
         if found_amount < amount * (1 if "/" in resource else 1 - _SYSTEM_SHARE):
             real_one, stated_one = describe(resource, found_amount), describe(resource, amount)
             yield f"they have {real_one} and not {stated_one}"
+    if not real.managed:
+        yield "they lie outside --node-selector"
     yield from (f"they have the taint {it}" for it in real.taints if it not in stated.taints)
 
 

@@ -19,6 +19,7 @@ _AUTOSCALED = "k8s.io/cluster-autoscaler/enabled"
 _TEMPLATE = "k8s.io/cluster-autoscaler/node-template/"
 _LEAVING = "Terminat", "Detach"
 _CLOCKS_DIFFER_BY = 5.0
+_HARDWARE_KEPT_FOR = 600
 # What the kubelet and the system keep for themselves is not known, so a margin stands in for it.
 _ALLOCATABLE = 0.9
 _ERRORS: dict[str, type[ProviderError]] = {
@@ -37,7 +38,7 @@ class AutoScalingGroup:
         self._clients: dict[str, Any] = {}
         self._grown_at = time.time()
         self._launched_at: dict[str, float] = {}
-        self._hardware: dict[str, Node | None] = {}
+        self._hardware: tuple[object, Node | None] = None, None
 
     async def look(self) -> Stock:
         group = await self._describe()
@@ -135,8 +136,9 @@ class AutoScalingGroup:
     async def _instance_type(self, group: Reply) -> Node | None:
         if not (template := group.get("LaunchTemplate")):
             return None
-        if (key := str(template)) not in self._hardware:
-            self._hardware[key] = None
+        # What `$Latest` means can change, so it is asked again now and then.
+        if (key := (template, time.time() // _HARDWARE_KEPT_FOR)) != self._hardware[0]:
+            node = None
             with suppress(provider.Refused, LookupError):  # The pool can state the shape itself.
                 versions = await self._call(
                     "describe_launch_template_versions",
@@ -146,8 +148,9 @@ class AutoScalingGroup:
                 )
                 name = versions["LaunchTemplateVersions"][0]["LaunchTemplateData"]["InstanceType"]
                 found = await self._call("describe_instance_types", "ec2", InstanceTypes=[name])
-                self._hardware[key] = _to_node(found["InstanceTypes"][0])
-        return self._hardware[key]
+                node = _to_node(found["InstanceTypes"][0])
+            self._hardware = key, node
+        return self._hardware[1]
 
     async def _call(self, method: str, service: str = "autoscaling", **arguments: object) -> Reply:
         return await asyncio.to_thread(self._call_and_wait, service, method, arguments)

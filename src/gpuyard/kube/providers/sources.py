@@ -1,5 +1,7 @@
 """The provider behind a group of a GpuPool."""
 
+import os
+
 import msgspec
 
 from gpuyard.kube.api import Api
@@ -16,13 +18,14 @@ _REQUIRED_OF_KARPENTER = "topology.kubernetes.io/zone", "node.kubernetes.io/inst
 _NOT_OURS_TO_SET = "kubernetes.io", "k8s.io", "k8s.aws", "karpenter.sh", "nvidia.com"
 
 
-def source_of(pool: Pool, group: GroupSpec) -> tuple[str, ...]:
+def source_of(pool: str, group: GroupSpec) -> tuple[str, ...]:
     """Equal for groups that would drive the same machines."""
     if stated := group.cluster_api:
         return "clusterAPI", stated.namespace, stated.machine_deployment
     if group.aws:
-        return "aws", group.aws.region or "", group.aws.auto_scaling_group
-    return "karpenter", pool.name, group.name
+        region = group.aws.region or os.environ.get("AWS_DEFAULT_REGION", "")
+        return "aws", region, group.aws.auto_scaling_group
+    return "karpenter", pool, group.name
 
 
 def provider_of(api: Api, pool: Pool, group: GroupSpec) -> Provider:

@@ -1,12 +1,13 @@
 """What a scenario says of the cloud behind its pools."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
 from gpuyard.documents import Document
+from gpuyard.errors import InputError
 from gpuyard.model.pools import Pool, group_key
 from gpuyard.replay.fields import NOTATION, value
 from gpuyard.replay.trace import StockOut, Supply
@@ -30,7 +31,7 @@ def read_supplies(
     document: Document | None,
     stated: list[StatedSupply],
     start_time: _Time | None,
-    pools: Iterable[Pool],
+    pools: Sequence[Pool],
 ) -> dict[str, Supply]:
     def seconds(given: _Time | None, default: float, *steps: str | int) -> float:
         found = value(document, NOTATION.seconds, given, *steps) if document else None
@@ -52,4 +53,10 @@ def read_supplies(
         )
         own_start = seconds(each.start_time, usual.start_time, "supply", index, "startTime")
         supplies[each.group] = Supply(own_start, stock_outs)
+    for pool in pools:
+        for group in pool.groups:
+            if supplies[key := group_key(pool.name, group.name)].start_time >= group.join_timeout:
+                raise InputError(
+                    f"Nodes of {key} would take longer to start than its joinTimeout allows"
+                )
     return supplies

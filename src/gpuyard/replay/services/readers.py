@@ -48,7 +48,7 @@ def read_rates(path: Path) -> tuple[Floats, Floats]:
 
 
 def _mooncake(path: Path, text: str) -> list[_Request]:
-    decode, requests = msgspec.json.Decoder(_MooncakeRequest).decode, []
+    decode, requests = msgspec.json.Decoder(_MooncakeRequest, strict=False).decode, []
     for number, line in enumerate(text.split("\n"), start=1):
         try:
             if line.strip():

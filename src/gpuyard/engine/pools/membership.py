@@ -1,0 +1,52 @@
+"""Which of a group's nodes are in service, and what they show of the next one."""
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.pools.groups import Group, Member
+from gpuyard.engine.pools.shapes import learned_from, what_is_lacking
+from gpuyard.model.nodes import Node
+
+
+def is_ours_to_remove(node: Node) -> bool:
+    """A node that somebody else has cordoned is theirs to deal with."""
+    return node.managed and not node.is_pinned and (node.is_closed or not node.cordoned)
+
+
+def drop_those_gone(cluster: Cluster, group: Group) -> None:
+    staying = {each.node for each in group.stock.staying} if group.stock else group.members.keys()
+    for name in list(group.members):
+        if name not in staying or name not in cluster.market.nodes:
+            del group.members[name]
+            cluster.refresh_node(name)
+
+
+def admit(cluster: Cluster, group: Group, now: float) -> list[str]:
+    """Returns those that have just come. A node that has been in service is not a late order."""
+    arrived = []
+    for machine in group.stock.staying if group.stock else ():
+        node = cluster.market.nodes.get(machine.node or "")
+        if node is None or (name := node.name) in group.members:
+            continue
+        is_older = machine.created is not None and machine.created < group.pool.created
+        is_known = is_older or name in group.recalled_members
+        is_in_use = cluster.tenants_of(name) or node.is_pinned
+        if is_known or is_in_use or what_is_lacking(node, group.shape) is None:
+            idle_since, closed_at = (
+                group.recalled_members.pop(name, None),
+                now if node.is_closed else None,
+            )
+            group.members[name] = Member(machine.name, idle_since, closed_at=closed_at)
+            cluster.refresh_node(name)
+            arrived += [] if is_known else [name]
+    return arrived
+
+
+def learn_shape(cluster: Cluster, group: Group) -> None:
+    """Again at each change, since the GPU Operator labels a node some time after it has come."""
+    members = (cluster.market.nodes[name] for name in sorted(group.members))
+    sound = {it.name: it for it in members if what_is_lacking(it, group.shape) is None}
+    if group.teacher is None or (group.learned is None and group.teacher not in sound):
+        group.teacher = min(sound, key=lambda name: len(sound[name].taints), default=None)
+    if teacher := sound.get(group.teacher or ""):
+        learned = learned_from(teacher, list(sound.values()), group.promised, group.learned)
+        cluster.reliefs += learned != group.learned
+        group.learned = learned
