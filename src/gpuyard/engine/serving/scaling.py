@@ -123,6 +123,7 @@ def _with_room(cluster: Cluster, service: Service) -> int:
         for each in service.in_state(State.PENDING)
         if not (each.lead.managed and of_pod[each.lead.uid].key in cluster.holds)
     ]
+    service.lacks_room = bool(stuck)
     placed = len(service.replicas) - len(stuck) + len(_whole_holds(cluster, service))
     assured = max(target.replicas, service.scaler.min_replicas, min(placed, service.desired))
     if assured >= service.desired:

@@ -45,6 +45,8 @@ class Service:
         self.desired: int | None = None
         self.granted: int | None = None
         """As many of them as there is room for."""
+        self.lacks_room = False
+        """A replica is Pending, with no room on its way."""
         self.wants_more = False
         """Than `maxReplicas` allows."""
         self.changed_at = self._wake_known_at = -math.inf
@@ -155,7 +157,7 @@ class Service:
         ready = [it for it in self.in_state(State.READY) if asked is None or it.lead.uid in asked]
         is_growing = self.target is not None and self.target.replicas > len(ready)
         is_held = not self.acts or self.wants_more or self.desired != self.granted
-        is_held |= any(each.state > State.STARTING for each in self.replicas)
+        is_held |= self.lacks_room or bool(self.in_state(State.LOST))
         self.sizer.observe(seen, ready, is_growing and self.acts, is_held)
         if seen.wake is not None or self._wake_known_at == -math.inf:
             self._wake_known_at = seen.at
