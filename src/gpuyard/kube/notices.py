@@ -2,11 +2,13 @@
 
 import hashlib
 import logging
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 from gpuyard.engine.pools.neighbour import Notices, notices
-from gpuyard.kube.api import Api, RequestFailed
+from gpuyard.kube.api import Api, ApiError, RequestFailed
 from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.objects import Metadata, PodObject
 from gpuyard.kube.translate import (
@@ -22,6 +24,7 @@ from gpuyard.model.resources import CPU, PODS
 
 log = logging.getLogger(__name__)
 
+Call = Callable[[], Awaitable[object]]
 Keys = Mapping[Autoscaler, tuple[str, str]]
 
 _MARKED = "gpuyard.io/marked"
@@ -46,15 +49,17 @@ class Notifier:
         wanted, is_done = notices(self._view.cluster), True
         for call in [*self._marks(wanted), *self._placeholders(wanted)]:
             try:
-                await call
+                await call()
             except RequestFailed as error:
                 is_done = False
                 if self._complaint != (complaint := str(error)[-40:]):
                     self._complaint = complaint
                     log.warning("The node autoscaler cannot be told all that it should: %s", error)
+                if isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN:
+                    break  # Without the right, every other call would fail too.
         return is_done
 
-    def _marks(self, wanted: Notices) -> Iterator[Awaitable[object]]:
+    def _marks(self, wanted: Notices) -> Iterator[Call]:
         for uid, pod in self._view.pods.items():
             if not pod.metadata.deletion_timestamp and not pod.has_ended:
                 yield from self._mark(pod.path, pod.metadata, _ON_PODS, wanted.pods.get(uid))
@@ -64,7 +69,7 @@ class Notifier:
 
     def _mark(
         self, path: str, about: Metadata, keys: Keys, autoscaler: Autoscaler | None
-    ) -> Iterator[Awaitable[object]]:
+    ) -> Iterator[Call]:
         """A key that somebody else has set is neither changed nor taken off."""
         changes: dict[str, str | None] = {}
         if autoscaler and (pair := keys[autoscaler])[0] not in about.annotations:
@@ -72,9 +77,11 @@ class Notifier:
         elif not autoscaler and (ours := about.annotations.get(_MARKED)):
             changes = dict.fromkeys([_MARKED, *(key for key, _ in keys.values() if key == ours)])
         if changes:
-            yield self._api.patch(path, {"metadata": {"uid": about.uid, "annotations": changes}})
+            yield partial(
+                self._api.patch, path, {"metadata": {"uid": about.uid, "annotations": changes}}
+            )
 
-    def _placeholders(self, wanted: Notices) -> Iterator[Awaitable[object]]:
+    def _placeholders(self, wanted: Notices) -> Iterator[Call]:
         """They are never bound. Once their node has come, the spare room takes their place."""
         manifests = {
             f"{each['metadata']['namespace']}/{each['metadata']['name']}": each
@@ -83,12 +90,12 @@ class Notifier:
         }
         for pod in list(self._view.placeholders.values()):
             if manifests.pop(pod.metadata.key, None) is None:
-                yield self._api.delete(pod.path)
+                yield partial(self._api.delete, pod.path)
             elif pod.condition("PodScheduled") is None:
-                yield self._call_unschedulable(pod)
+                yield partial(self._call_unschedulable, pod)
         for manifest in manifests.values():
             path = f"/api/v1/namespaces/{manifest['metadata']['namespace']}/pods"
-            yield self._api.post(path, manifest)
+            yield partial(self._api.post, path, manifest)
 
     def _manifests(self, key: str, replicas: int) -> Iterator[dict[str, Any]]:
         view = self._view

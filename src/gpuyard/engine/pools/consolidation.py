@@ -1,7 +1,6 @@
 """Emptying a lightly used node, where its pool asks for that."""
 
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,9 +21,8 @@ RETRY_AFTER = 300.0
 _SAVING_COUNTED_FOR = tuning.HOUR
 
 
-class Move(NamedTuple):
-    seats: dict[Workload, list[Pod]]
-    """For the batch work. Replicas are replaced by their scalers, the new one first."""
+Move = dict[Workload, list[Pod]]
+"""New seats for the batch work. Replicas are replaced by their scalers, the new one first."""
 
 
 def find_move(cluster: Cluster, name: str, now: float) -> Move | None:
@@ -54,14 +52,14 @@ def find_move(cluster: Cluster, name: str, now: float) -> Move | None:
             if not place(trial, workload.running):
                 return None
             seats[workload] = trial.seated[before:]
-    return Move({each: seats[each] for each in batch})
+    return {each: seats[each] for each in batch}
 
 
 def carry_out(cycle: Cycle, name: str, move: Move) -> None:
     message = (
         f"Node {name} is lightly used, and is being given back. Room is held for it elsewhere."
     )
-    for workload, seated in move.seats.items():
+    for workload, seated in move.items():
         uids = [pod.uid for pod in workload.running]
         cycle.evict(Evict(tuple(workload.running), "Consolidated", message, name))
         gone_by = max(cycle.now, *(overdue_at(cycle.cluster.pods[uid]) for uid in uids))

@@ -35,7 +35,7 @@ def release_idle(cycle: Cycle, group: Group) -> None:
                 _close(cycle, name, member, "It is empty.")
             elif now >= _due_if_light(group, member) and not _is_draining(cluster, group):
                 member.light_since = now - group.pool.consolidate_after + consolidation.RETRY_AFTER
-                if move := consolidation.find_move(cluster, name, now):
+                if (move := consolidation.find_move(cluster, name, now)) is not None:
                     _close(cycle, name, member, "Its work fits on other nodes.")
                     consolidation.carry_out(cycle, name, move)
 

@@ -21,8 +21,7 @@ _SYSTEM_SHARE = 0.15
 def learned_from(
     node: Node, others: Sequence[Node], stated: Node | None, before: Node | None
 ) -> Node:
-    """`before` is what this same node has shown. A GPU that fails or a taint that is put on later
-    says nothing of the next one."""
+    """`before` is from this same node, whose later taints and failed GPUs are its own affair."""
     keys = stated.labels if stated else {}
     labels = {
         key: value

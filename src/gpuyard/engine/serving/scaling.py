@@ -6,6 +6,7 @@ from gpuyard.engine.accounts import ask_of
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.holds import Hold
+from gpuyard.engine.serving.counting import replicas_needed
 from gpuyard.engine.serving.replicas import State, model_under
 from gpuyard.engine.serving.report import explain_size
 from gpuyard.engine.serving.service import Service
@@ -58,7 +59,11 @@ def _want(cycle: Cycle, service: Service) -> bool:
     if target:
         whole = _whole_holds(cluster, service)
         models = [model_under(each.stand_ins, cluster.room.fleet) for each in whole]
-        service.desired = service.size(models, cycle.now)
+        needed, most = (
+            replicas_needed(service, target, models, cycle.now),
+            service.scaler.max_replicas,
+        )
+        service.desired, service.wants_more = min(needed, most), needed > max(most, target.replicas)
         if service.acts and target.template[0].managed:
             lacking = max(0, service.desired - len(service.replicas))
             keep_held = lacking + len(held) - len(whole)

@@ -1,7 +1,7 @@
-"""One service: its scaler, its pods, and how many replicas its load calls for."""
+"""One service: its scaler, its target, its pods, and what has been learned of them."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from itertools import count
 
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from gpuyard.engine.serving.replicas import (
     most_needed_first,
     replicas_of,
 )
-from gpuyard.engine.serving.sizing import Need, Sizer
+from gpuyard.engine.serving.sizing import Sizer
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.nodes import ZONE
 from gpuyard.model.pods import Gang, Phase, Pod, Shape
@@ -26,10 +26,6 @@ from gpuyard.model.services import Scaler, Target
 
 _LONGEST_START = 2 * 3600.0
 _OVERDUE_AFTER = 600.0
-_FAR_TOO_MANY = 1e6
-_HYSTERESIS, _TOP_UP_SLACK = 0.02, 0.05
-_MOST_UNPROVEN_SHRINK = 0.25
-_WAKE_SIGNAL_LOST_FOR = 60.0
 
 
 class Service:
@@ -49,7 +45,7 @@ class Service:
         """A replica is Pending, with no room on its way."""
         self.wants_more = False
         """Than `maxReplicas` allows."""
-        self.changed_at = self._wake_known_at = -math.inf
+        self.changed_at = self.wake_known_at = -math.inf
         self.is_stale = True
         self._were_ready: set[str] = set()
         self._replicas: list[Replica] | None = None
@@ -61,7 +57,8 @@ class Service:
     @property
     def acts(self) -> bool:
         target = self.target
-        return not (not target or target.rival or target.is_halted or self.scaler.only_recommends)
+        is_ours = target is not None and not (target.rival or target.is_halted)
+        return is_ours and not self.scaler.only_recommends
 
     def set(self, scaler: Scaler, target: Target | None) -> None:
         if (scaler.slo, scaler.role) != (self.scaler.slo, self.scaler.role):
@@ -119,14 +116,14 @@ class Service:
 
     def put(self, pod: Pod) -> None:
         if pod.phase is not Phase.ACTIVE:
-            return self.remove(pod.uid)
+            self.remove(pod.uid)
+            return
         self.pods[pod.uid], self.is_stale, self._replicas = pod, True, None
         if pod.ready_since is not None and pod.uid not in self._were_ready:
             self._were_ready.add(pod.uid)
             took = pod.ready_since - (pod.created if pod.started is None else pod.started)
             if 0 <= took <= _LONGEST_START and not pod.is_worker:
                 self.sizer.starts.append(took)
-        return None
 
     def remove(self, uid: str) -> None:
         if self.pods.pop(uid, None):
@@ -159,8 +156,8 @@ class Service:
         is_held = not self.acts or self.wants_more or self.desired != self.granted
         is_held |= self.lacks_room or bool(self.in_state(State.LOST))
         self.sizer.observe(seen, ready, is_growing and self.acts, is_held)
-        if seen.wake is not None or self._wake_known_at == -math.inf:
-            self._wake_known_at = seen.at
+        if seen.wake is not None or self.wake_known_at == -math.inf:
+            self.wake_known_at = seen.at
         self.is_stale, self._replicas = True, None
 
     def capacity(self, model: str | None, revision: str | None = None) -> Capacity | None:
@@ -173,83 +170,10 @@ class Service:
         found = [it for each in models if (it := learner.capacity(Kind(revision, each)))]
         return max(found, default=None)
 
-    def size(self, coming: Sequence[str], now: float) -> int:
-        """`coming` has the GPU model of the room that is held for each further replica."""
-        assert self.target is not None
-        scaler, sizer, current = self.scaler, self.sizer, self.target.replicas
-        least = self._least(now)
-        kept = self.replicas[:current]
-        useful = [each for each in kept if each.state is not State.LOST and not each.is_displaced]
-        capacities = [self.capacity(each.model, each.lead.revision) for each in useful]
-        capacities += map(self.capacity, coming)
-        need = sizer.need if least and current and sizer.is_fresh(now) else Need()
-        enough = self._enough(capacities, need, least)
-        if sizer.futility.is_likely:
-            enough = min(enough, max(current, least))
-        if enough > current > len(self.in_state(State.READY)) and not coming:
-            # An order that is on its way is not topped up for mere noise.
-            slack = need._replace(work=need.work * (1 - _TOP_UP_SLACK))
-            enough = enough if self._enough(capacities, slack, least) > current else current
-        # Replicas that keep failing must not be replaced without end.
-        idle = sum(each.state is State.LOST for each in kept)
-        if sum(each.state is State.READY for each in useful) < enough:
-            idle = len(kept) - len(useful)
-        desired = enough + min(idle, enough)
-        if desired < current:
-            desired = max(desired, self._shrunk(kept, least, now))
-        self.wants_more = desired > max(scaler.max_replicas, current)
-        return min(max(desired, least), scaler.max_replicas)
-
     def overdue(self, now: float) -> list[Replica]:
         patience = max(3 * self.sizer.start_time, _OVERDUE_AFTER)
         starting = self.in_state(State.STARTING)
         return [each for each in starting if now - (each.lead.started or now) > patience]
-
-    def _least(self, now: float) -> int:
-        assert self.target is not None
-        scaler, sizer = self.scaler, self.sizer
-        if scaler.min_replicas or not scaler.can_wake:
-            return max(scaler.min_replicas, 1)
-        if self.target.replicas:
-            is_idle = sizer.idle_since is not None and now - sizer.idle_since >= scaler.zero_after
-            return int(not (is_idle and sizer.latest and sizer.latest.wake is not None))
-        latest = sizer.latest
-        if latest is None:
-            return 0
-        return int(bool(latest.wake) or latest.at - self._wake_known_at > _WAKE_SIGNAL_LOST_FOR)
-
-    def _shrunk(self, kept: list[Replica], least: int, now: float) -> int:
-        assert self.target is not None
-        current, need = self.target.replicas, self.sizer.lasting_need(now)
-        is_settled = len(self.in_state(State.STARTING)) == len(self.overdue(now))
-        is_settled &= now - self.changed_at >= self.sizer.scale_down_delay / 2
-        if need is None or self.target.is_rolling or not is_settled:
-            return current
-        if not least:
-            return 0
-        none = Capacity(0.0, 0.0)
-        capacities = [
-            self.capacity(each.model, each.lead.revision) if each.serves_on else none
-            for each in kept
-        ]
-        enough = self._enough(capacities, need._replace(work=need.work * (1 + _HYSTERESIS)), least)
-        if sum(each.proven for each in capacities[:enough] if each) < self.sizer.forecast.level:
-            enough = max(enough, current - max(1, int(current * _MOST_UNPROVEN_SHRINK)))
-        return min(enough, current)
-
-    def _enough(self, capacities: Sequence[Capacity | None], need: Need, least: int) -> int:
-        """How many of these in turn, and then of new replicas, meet the need."""
-        new = self.capacity(None)
-        work, replicas, taken = need.work if new else 0.0, max(need.replicas, least), 0
-        for each in capacities:
-            if work <= 0 and replicas <= 0:
-                return taken
-            work -= each.expected if each else 0.0
-            replicas -= each is None or each.expected > 0
-            taken += 1
-        return taken + max(
-            0, replicas, math.ceil(min(work / new.expected, _FAR_TOO_MANY)) if new else 0
-        )
 
     def _busyness(self, replica: Replica) -> float:
         activity = self.sizer.logbook.activities.get(replica.lead.uid)

@@ -17,7 +17,7 @@ from gpuyard.model.services import Role, Scaler
 
 USUAL_START = 60.0
 _TIME_TO_NOTICE = 10.0
-_FIRST_HEADROOM, _LEAST_HEADROOM, MOST_HEADROOM = 0.08, 0.0, 0.6
+_FIRST_HEADROOM, MOST_HEADROOM = 0.08, 0.6
 _HEADROOM_AN_HOUR = 0.02
 _LIGHT_IN_FLIGHT = 1.0
 _SWAMPED_AT = 1.5
@@ -171,7 +171,7 @@ class Sizer:
         """Headroom settles where misses use their part of the budget, whatever causes them."""
         excess = missed / (_BUDGET_SPENT * self._slo.budget) - 1
         headroom = self.headroom + _HEADROOM_AN_HOUR * excess * seconds / 3600
-        self.headroom = min(max(headroom, _LEAST_HEADROOM), MOST_HEADROOM)
+        self.headroom = min(max(headroom, 0.0), MOST_HEADROOM)
 
     def _sample(self, at: float, known: list[Activity], ready: int, totals: Totals) -> None:
         size = self.work.per_request or 0.0
