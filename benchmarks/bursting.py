@@ -27,10 +27,10 @@ class Run(NamedTuple):
     hpa_share: float | None = None
 
 
-# Each adds one mechanism to the one before it.
+# 16% is the lowest of the targets that were best in hindsight. Each run adds one mechanism.
 RUNS = [
     Run("`stack`", "stack", serving.USUAL_SHARE),
-    Run("`stack`, HPA tuned in hindsight", "stack", 0.16),
+    Run("`stack`, HPA at 16%", "stack", 0.16),
     Run("gpuyard's scheduling and buying, that HPA", "hpa", 0.16),
     Run("gpuyard", "gpuyard"),
 ]
@@ -80,7 +80,7 @@ def measure(scenario: Scenario, run: Run) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="with philly/ and servegen/")
-    parser.add_argument("--days", type=int, nargs="+", default=[2, 9])
+    parser.add_argument("--days", type=int, nargs="+", default=[2, 4, 9])
     parser.add_argument("--nodes", type=int, default=40)
     parser.add_argument("--jobs-yield", action="store_true", help="replicas may evict jobs")
     arguments = parser.parse_args()

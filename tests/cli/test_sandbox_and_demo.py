@@ -66,6 +66,7 @@ def check_story(told):
     replicas = [each.count("A A ") for each in pictures]
     assert replicas[0] == replicas[2] == replicas[3] == replicas[5] == 1
     assert replicas[1] >= 4 and replicas[4] >= 4
+    assert {each.count("T ") for each in pictures[3:]} in ({22}, {30})
     assert ["new-1" in each for each in pictures] == [False] * 4 + [True, False]
 
 

@@ -32,8 +32,10 @@ async def tell(narrator: Narrator, programs: Programs) -> None:
     narrator.aside(f"Starting etcd, Kubernetes and gpuyard, with {NODES} simulated GPU nodes...")
     async with open_sandbox(programs) as sandbox:
         await sandbox.add_nodes(*gpu_nodes(NODES, GPUS))
-        await sandbox.start_controller("--scrape-interval=1s")
         stage = _Stage(sandbox, narrator)
+        await asyncio.gather(
+            sandbox.start_controller("--scrape-interval=1s"), stage.machines.create()
+        )
         for scene in _gang_scene, _teams_scene, _scaling_scene, _burst_scene:
             await scene(narrator, stage)
     narrator.say("To try it with your own kubectl: gpuyard sandbox")
@@ -116,8 +118,6 @@ async def _scaling_scene(narrator: Narrator, stage: "_Stage") -> None:
 async def _burst_scene(narrator: Narrator, stage: "_Stage") -> None:
     sandbox, tasks = stage.sandbox, asyncio.TaskGroup()
     narrator.scene(script.BURST)
-    machines = MachineDeployment(sandbox, "default", "burst", SimulatedNode("", GPUS))
-    await machines.create()
     group = {
         "name": "h100",
         "clusterAPI": {"namespace": "default", "machineDeployment": "burst"},
@@ -126,18 +126,18 @@ async def _burst_scene(narrator: Narrator, stage: "_Stage") -> None:
         "node": {"allocatable": {GPU: GPUS}},
     }
     await sandbox.kubectl("delete", "-n", "vision", "deployment/sweep")
-    await sandbox.create(job(pod("train", gpus=2), pods=11), namespace="vision")
+    await sandbox.create(job(pod("train", gpus=2), pods=11), namespace="nlp")
     await sandbox.create(pool("burst", group, queues=["nlp"], consolidateAfter="1s"))
 
     async with in_background(tasks), calling(stage.answer_url, script.QUIET_RATE) as callers:
-        tasks.create_task(machines.run())
+        tasks.create_task(stage.machines.run())
         narrator.say(script.FULL)
         await stage.show(pretrain=1, answer=1, train=11)
 
         narrator.say(script.BURSTS)
         callers.rate = script.SPIKE_RATE
         narrator.quote("burst", await stage.event("default", "Ordered"))
-        await stage.show_when(lambda pods: pods["answer"] > 3, "growth")
+        await stage.show_when(lambda pods: pods["answer"] > 3 and pods["train"] == 11, "growth")
 
         callers.rate = script.QUIET_RATE
         narrator.say(script.BACK)
@@ -149,6 +149,7 @@ class _Stage:
     def __init__(self, sandbox: Sandbox, narrator: Narrator) -> None:
         self.sandbox, self._narrator = sandbox, narrator
         self.answer_url = ""
+        self.machines = MachineDeployment(sandbox, "default", "burst", SimulatedNode("", GPUS))
 
     async def show(self, *, quietly: bool = False, **running: int) -> None:
         """Wait until just these workloads run, with this many pods each."""

@@ -54,8 +54,9 @@ class Sandbox:
     async def define(self, *definitions: Manifest) -> None:
         if new := [each for each in definitions if each["metadata"]["name"] not in self._defined]:
             await self.create(*new)
-            await self.kubectl("wait", "--for=condition=Established", "crd", "--all")
-            self._defined.update(each["metadata"]["name"] for each in new)
+            names = [each["metadata"]["name"] for each in new]
+            await self.kubectl("wait", "--for=condition=Established", "crd", *names)
+            self._defined.update(names)
 
     async def add_namespace(self, name: str) -> None:
         await self.api.post("/api/v1/namespaces", {"metadata": {"name": name}})
