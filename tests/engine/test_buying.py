@@ -5,10 +5,11 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.engine.explain import waits
-from gpuyard.engine.pools.changes import set_daemons
+from gpuyard.engine.pools.changes import set_daemons, set_group, set_stock
 from gpuyard.engine.pools.shapes import differences
 from gpuyard.model.actions import Resize
 from gpuyard.model.nodes import GPU_MODEL, ZONE, Taint
+from gpuyard.model.pools import Pool, Stock
 from gpuyard.model.resources import GPU
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import AnyOf
@@ -331,3 +332,15 @@ def test_each_kind_of_pod_in_a_gang_gets_the_cheapest_node_for_it():
     yard = PoolYard(groups=[group("gpu"), group("cpu", price=1, gpus=0)])
     yard.submit(as_gang([pod(gpus=0, cpu=90), *pods(2, gpus=8, cpu=90)]))
     assert yard.settle().sizes == {"gpu": 2, "cpu": 1}
+
+
+def test_nothing_is_bought_until_every_group_of_a_new_pool_has_answered():
+    yard = Yard()
+    pool = Pool(name="burst", groups=(group("cheap", price=10), group("dear", price=90)))
+    cheap, dear = (set_group(yard.cluster, pool, each) for each in pool.groups)
+    yard.submit(pod(gpus=8))
+    set_stock(yard.cluster, dear, Stock(wanted=0))
+    assert yard.settle().actions == []
+
+    set_stock(yard.cluster, cheap, Stock(wanted=0))
+    assert [each.group for each in yard.settle().actions] == ["burst/cheap"]

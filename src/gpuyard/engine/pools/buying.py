@@ -43,9 +43,9 @@ class Purchase:
 def may_supply(cluster: Cluster, queue: str) -> bool:
     if not cluster.market.groups:
         return False
-    return any(
-        it.headroom or it.orders for it in cluster.market.open_to(cluster.room.lineage(queue))
-    )
+    groups = cluster.market.open_to(cluster.room.lineage(queue))
+    # Else the group that answers first would sell, whatever its price.
+    return all(it.has_answered for it in groups) and any(it.headroom or it.orders for it in groups)
 
 
 def find_purchase(cluster: Cluster, demand: Demand, backlog: int, now: float) -> Purchase | None:

@@ -35,6 +35,8 @@ def set_stock(
 ) -> None:
     """`seen` has the new nodes that had joined before the provider was asked. Default: all."""
     strangers, nodes = cluster.market.strangers, group.nodes
+    cluster.reliefs += not group.has_answered
+    group.has_answered = True
     if stock:
         group.nodes = {machine.node for machine in stock.machines if machine.node}
     settled = [name for name in (strangers if seen is None else seen) if name in strangers]

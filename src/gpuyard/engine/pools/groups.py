@@ -48,6 +48,8 @@ class Group:
         self.key, self.pool, self.spec = group_key(pool.name, spec.name), pool, spec
         self.stock: Stock | None = None
         """None while it cannot be read, or must not be touched."""
+        self.has_answered = False
+        """Its provider has been asked once, whatever came of that."""
         self.orders: list[Order] = []
         self.members: dict[str, Member] = {}
         self.nodes: set[str] = set()
