@@ -62,12 +62,15 @@ def check_story(told):
     assert told.stdout.count("P P P P P P P P  pretrain") >= 3
     assert told.stdout.count("F F F F F F F F  finetune") == 2
     assert told.stdout.count("C ") == 4
-    pictures = told.stdout.partition("Inference grows")[2].split("gpu-1")[1:]
+    before, _, hardware = told.stdout.partition("more than a number")
+    pictures = before.partition("Inference grows")[2].split("gpu-1")[1:]
     replicas = [each.count("A A ") for each in pictures]
     assert replicas[0] == replicas[2] == replicas[3] == replicas[5] == 1
     assert replicas[1] >= 4 and replicas[4] >= 4
     assert {each.count("T ") for each in pictures[3:]} in ({22}, {30})
     assert ["new-1" in each for each in pictures] == [False] * 4 + [True, False]
+    assert "[m|m|m|m|m|m|m]" in hardware and hardware.count("T T T T T T T T  train") == 4
+    assert hardware.count("gpu-1  T") == hardware.count("gpu-1  .") == 1
 
 
 def test_demo_tells_its_story_on_the_sandbox(programs):
@@ -88,6 +91,8 @@ def test_demo_without_a_conda_client_says_so_and_uses_replay(tmp_path):
     [
         (["--kubeconfig", "/no/such/file"], "/no/such/file: No such file"),
         (["--listen", "8420"], "--listen: '8420' is not an address"),
+        (["--quarantine-budget", "3"], "--quarantine-budget: '3' is not a share"),
+        (["--mig-config", "layouts"], "not of the form NAMESPACE/NAME"),
         (["--node-selector", "a: b"], "--node-selector: 'a: b' is not a selector"),
     ],
 )

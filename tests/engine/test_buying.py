@@ -8,7 +8,8 @@ from gpuyard.engine.explain import waits
 from gpuyard.engine.pools.changes import set_daemons, set_group, set_stock
 from gpuyard.engine.pools.shapes import differences
 from gpuyard.model.actions import Resize
-from gpuyard.model.nodes import GPU_MODEL, ZONE, Taint
+from gpuyard.model.gpus import GPU_MODEL
+from gpuyard.model.nodes import ZONE, Taint
 from gpuyard.model.pools import Pool, Stock
 from gpuyard.model.resources import GPU
 from gpuyard.model.rules import Rules

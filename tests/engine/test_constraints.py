@@ -1,6 +1,7 @@
 import pytest
 
-from gpuyard.model.nodes import CORDON, GPU_MODEL, Effect, Taint
+from gpuyard.model.gpus import GPU_MODEL
+from gpuyard.model.nodes import CORDON, Effect, Taint
 from gpuyard.model.pods import Phase
 from gpuyard.model.reasons import ClaimUnusable
 from gpuyard.model.rules import Lock, Peers, PodTerm, Rules, Toleration

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpuyard.engine.memory import Memory, recall, remember
 from gpuyard.engine.tuning import LARGE_PATIENCE, RUN_STEPS, SHIELD
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.queues import Terms
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import AnyOf

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import OverLimit, ProtectedCap, RoomHeld
 from tests.support.yard import Yard, as_gang, gang, node, nodes, pod, pods, queue

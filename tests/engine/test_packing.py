@@ -1,7 +1,7 @@
 import pytest
 
 from gpuyard.engine.cutting import remainder_worth
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import AnyOf
 from tests.support.yard import Yard, node, nodes, pod, pods

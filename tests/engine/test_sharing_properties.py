@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpuyard.engine.tuning import RUN_STEPS
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.queues import Budget
 from gpuyard.model.selectors import Selector
 from gpuyard.replay.history import Outcome

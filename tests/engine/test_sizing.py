@@ -9,7 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.engine.serving import memory
-from gpuyard.model.nodes import GPU_MODEL, ZONE, Effect, Taint
+from gpuyard.model.gpus import GPU_MODEL
+from gpuyard.model.nodes import ZONE, Effect, Taint
 from gpuyard.model.readings import GpuUse, Measure, Reading, Timing, Totals, Trouble
 from gpuyard.model.services import Role, Slo
 from tests.support.seeds import for_seeds

@@ -9,7 +9,7 @@ from gpuyard.kube.objects import Metadata, PodObject
 from gpuyard.kube.translate import to_pod
 from gpuyard.model.pods import Gang, Phase
 from gpuyard.model.queues import Queue
-from gpuyard.model.reasons import Invalid, Unsupported
+from gpuyard.model.reasons import Invalid
 from gpuyard.sandbox.manifests import container, pod
 
 SIZE = "gpuyard.io/gang-size"
@@ -89,10 +89,6 @@ def test_owner_that_states_the_size_is_the_gang_unless_it_runs_jobs_in_turn(top,
 def test_malformed_key_is_named(keys, complaint):
     obstacle = translated(pod("p", keys=keys)).obstacle
     assert isinstance(obstacle, Invalid) and complaint in str(obstacle)
-
-
-def test_hard_limit_that_we_cannot_honour_is_not_ignored():
-    assert isinstance(translated(pod("p", keys={"min-cuda": "12.4"})).obstacle, Unsupported)
 
 
 def test_running_pod_with_a_malformed_key_still_holds_its_gpus():

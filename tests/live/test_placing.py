@@ -1,6 +1,6 @@
 """Placing pods through a real API server. Every test also checks that no kubelet refused one."""
 
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.resources import GPU
 from gpuyard.model.selectors import HOSTNAME
 from gpuyard.sandbox.kubelet import STOP_AFTER

@@ -119,3 +119,22 @@ async def test_dcgm_is_tied_to_pods_through_the_labels_that_prometheus_renames(p
     async with serving(answering(text=page)) as port:
         prometheus.scrape({f"127.0.0.1:{port}": {"namespace": "gpu-operator", "pod": "exporter"}})
         await eventually(use, (0.4, 0.75))
+
+
+async def test_an_xid_that_prometheus_has_sets_its_node_aside(live, prometheus):
+    def page(xid):
+        own = f'{{UUID="GPU-a",Hostname="exporter",namespace="{live.namespace}",pod="notebook"}}'
+        return f"{dcgm.LAST_XID}{own} {xid}\n{dcgm.DUTY_CYCLE}{own} 0\n"
+
+    async def of_exporter(request):
+        return await answering(text=page(shown))(request)
+
+    shown = 0
+    await live.add_queue("team", idleTimeout="1s")
+    await live.start(*nodes(1), flags=["--scrape-interval=250ms", f"--prometheus={prometheus.url}"])
+    await live.create(pod("exporter", 0), pod("notebook"))
+    async with serving(of_exporter) as port:
+        prometheus.scrape({f"127.0.0.1:{port}": {"namespace": "gpu-operator", "pod": "exporter"}})
+        await eventually(lambda: live.events("GpuIdle", "notebook"))
+        shown = 48
+        assert "XID 48" in (await eventually(lambda: live.events("NodeFaulty", "notebook")))[0]

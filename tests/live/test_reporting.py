@@ -20,7 +20,7 @@ async def test_pod_that_cannot_be_served_says_why_and_holds_up_nobody(live):
     await live.until_bound("good")
     await live.until_waiting("typo", "InvalidPod", "gpuyard.io/gang-size: 'eight' is not a whole")
     await live.until_waiting("huge", "InvalidPod", "memory: '7Ei' is too large")
-    await live.until_waiting("fraction", "Unsupported", "gpuyard.io/gpu-fraction")
+    await live.until_waiting("fraction", "FractionNotWired", "NVIDIA_VISIBLE_DEVICES")
     await live.until_waiting("dra", "Unsupported", "DRA claim gpu")
     await live.until_waiting("early", "GangIncomplete", "starts with 3 pods, and has 2 so far")
     assert await live.bound() == 1
@@ -34,9 +34,9 @@ async def test_odd_node_is_told_so_and_still_used(live):
 
     async def warnings():
         found = await live.get("/api/v1/events?fieldSelector=involvedObject.name=odd")
-        return [event["message"] for event in found["items"]]
+        return sorted(event["reason"] for event in found["items"])
 
-    await eventually(warnings, ["memory: '7Ei' is too large a quantity. It is taken as unlimited."])
+    await eventually(warnings, ["InvalidNode", "UnknownHardware"])
 
 
 async def test_gated_pod_is_left_alone_until_its_gate_is_lifted(live):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from gpuyard.errors import InputError
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.resources import CPU, GPU, MEMORY
 from gpuyard.replay.manifests import read_manifests
 from gpuyard.replay.readers import read_jobs, read_nodes

@@ -4,11 +4,12 @@ from collections import Counter
 
 from gpuyard.engine.explain import waits
 from gpuyard.model.actions import Evict, Start
-from gpuyard.model.nodes import CORDON, GPU_MODEL, Effect
+from gpuyard.model.nodes import CORDON, Effect
 from gpuyard.model.pods import Phase
 from gpuyard.model.resources import CARD, GPU
 
 _OF_POOLS = "Consolidated", "SpotInterrupted"
+_OF_HARDWARE = "NodeFaulty", "GpuLost"
 
 
 def check_plan(cluster, before, decided):
@@ -44,8 +45,8 @@ def _check_limits(cluster, started, nodes, placed):
     def amounts(pods):
         total = Counter()
         for pod in pods:
-            request, node = pod.shape.request, nodes.get(pod.seat.node)
-            model = node.label(GPU_MODEL) if node else None
+            request, node = pod.request, nodes.get(pod.seat.node)
+            model = node.gpu_model if node else None
             total.update({"gpu": request.milli_gpu, f"gpu/{model}": request.milli_gpu})
             total.update(cpu=request.cpu, memory=request.memory)
         return total
@@ -61,11 +62,17 @@ def _check_eviction(cluster, before, eviction):
         assert pod.managed and before[pod.uid].is_running
         assert (
             not pod.terms.protected
-            or eviction.code == "GangRolledBack"
+            or eviction.code in ("GangRolledBack", *_OF_HARDWARE)
             or (cluster.workloads.of_pod[pod.uid].was_denied_protection)
         )
     if not cluster.room.accounts.tree:
-        assert eviction.code in ("Preempted", "YieldedToServing", "GangRolledBack", *_OF_POOLS)
+        assert eviction.code in (
+            "Preempted",
+            "YieldedToServing",
+            "GangRolledBack",
+            *_OF_POOLS,
+            *_OF_HARDWARE,
+        )
 
 
 def refusal(pod, node, nodes, placed):
@@ -81,16 +88,16 @@ def refusal(pod, node, nodes, placed):
 def _lacks_room(pod, node, here):
     used, cards = Counter(), Counter()
     for other in here:
-        used.update(dict(other.shape.request.amounts))
-        if other.shape.request.fraction:
-            cards[other.seat.card] += other.shape.request.fraction
+        used.update(dict(other.request.amounts))
+        if other.request.fraction:
+            cards[other.seat.card] += other.request.fraction
     used[GPU] += len(cards)
-    request = pod.shape.request
+    request = pod.request
     for resource, amount in request.amounts:
-        if used[resource] + amount > node.allocatable.get(resource, 0):
+        if used[resource] + amount > node.offered.get(resource, 0):
             return resource
     if request.fraction:
-        idle = node.allocatable.get(GPU, 0) - used[GPU]
+        idle = node.offered.get(GPU, 0) - used[GPU]
         for card in [pod.seat.card] if pod.seat else [*cards, None]:
             if cards[card] + request.fraction <= CARD and idle >= (card not in cards):
                 return None
@@ -102,6 +109,8 @@ def _breaks_node_rule(pod, node, here):
     rules = pod.shape.rules
     if node.is_ordered or (node.is_spot and not (pod.terms.preemptible or pod.terms.yields)):
         return "pool"
+    if pod.milli_gpu and (node.quarantine or node.is_reshaping):
+        return "hardware"
     if not node.managed or not _selects(rules, node):
         return "selector"
     barring = [taint for taint in node.taints if taint.effect is not Effect.PREFER_NO_SCHEDULE]

@@ -121,7 +121,9 @@ class Live:
         await eventually(lambda: self.running(prefix), count)
 
     async def set_allocatable(self, node, amounts):
-        await self.api.patch(f"/api/v1/nodes/{node}/status", {"status": {"allocatable": amounts}})
+        """With its capacity, or else the difference would be a fault."""
+        status = dict.fromkeys(["capacity", "allocatable"], amounts)
+        await self.api.patch(f"/api/v1/nodes/{node}/status", {"status": status})
 
     async def get(self, path):
         return await self.api.get(path, dict)

@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -45,6 +46,24 @@ def scrape_interval_from(text: str) -> float:
     if not 0.25 <= (seconds := _seconds("--scrape-interval", text) or 0) <= 60:
         raise InputError("--scrape-interval: it must be from 250ms to 1m")
     return seconds
+
+
+def time_from(flag: str, text: str, least: float) -> float:
+    if (seconds := _seconds(flag, text) or 0.0) < least:
+        raise InputError(f"{flag}: it must be at least {least:g}s")
+    return seconds
+
+
+def share_from(flag: str, text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,3}(?:\.\d+)?) ?%", text)) or float(match[1]) > 100:
+        raise InputError(f"{flag}: {text!r} is not a share from 0% to 100%")
+    return float(match[1]) / 100
+
+
+def object_from(flag: str, text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9][a-z0-9.-]*", text):
+        raise InputError(f"{flag}: {text!r} is not of the form NAMESPACE/NAME")
+    return text
 
 
 def url_from(flag: str, text: str | None) -> URL | None:

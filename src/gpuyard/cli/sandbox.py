@@ -9,6 +9,7 @@ import typer
 from gpuyard.cli.signals import run_interruptibly
 
 _START_TIME = 10.0
+_MOST_EXPORTERS = 64
 
 
 def sandbox(
@@ -33,12 +34,14 @@ def sandbox(
 
     async def keep_open() -> None:
         async with open_sandbox(programs) as box:
-            await box.add_nodes(*gpu_nodes(nodes, gpus))
+            await box.add_nodes(*(machines := gpu_nodes(nodes, gpus)))
+            flags = await box.add_operator_configs()
+            await box.add_exporters(*(each.name for each in machines[:_MOST_EXPORTERS]))
             burst = MachineDeployment(box, "default", "burst", SimulatedNode("", gpus), _START_TIME)
             if cluster_api:
                 await burst.create()
             if controller:
-                await box.start_controller()
+                await box.start_controller(*flags)
             output.print(
                 f"The sandbox is up, with {nodes} nodes of {gpus} GPUs. In another terminal:\n\n"
                 f"  export KUBECONFIG={shlex.quote(str(box.kubeconfig))}\n"

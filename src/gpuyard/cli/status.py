@@ -96,6 +96,8 @@ def _show(seen: "Overview") -> None:
     for pool in seen.pools:
         for problem in pool["problems"]:
             output.print(printable(f"Pool {pool['name']}: {problem}"), style="yellow")
+    for node in seen.hardware:
+        output.print(printable(f"Node {node.name}: {node.message}"), style="yellow")
     if not seen.waiting:
         output.print("Nothing waits.")
     alike: dict[tuple[str, str], list[str]] = {}

@@ -18,7 +18,7 @@ _IN_USE = Phase.ACTIVE, Phase.HELD
 def ask_of(pods: Iterable[Pod]) -> Quota:
     gpus = cpu = memory = 0
     for pod in pods:
-        request = pod.shape.request
+        request = pod.request
         gpus, cpu, memory = gpus + request.milli_gpu, cpu + request.cpu, memory + request.memory
     return {GPUS: gpus, CPU: cpu, MEMORY: memory}
 
@@ -34,6 +34,7 @@ class Account:
         lineage = [each.queue for each in self.path]
         stated = (each.min_runtime for each in lineage if each.min_runtime is not None)
         self.min_runtime = next(stated, tuning.MIN_RUNTIME)
+        self.idle_timeout = next(filter(None, (each.idle_timeout for each in lineage)), None)
         self._ceilings = [each.max_priority for each in lineage if each.max_priority is not None]
         self.limited = [each for each in self.path if each.queue.limit]
         self.guarantee: Quota = {}
@@ -200,7 +201,7 @@ class Accounts:
 
 
 def _book(pod: Pod, key: str, path: list[Account], sign: int) -> None:
-    request = pod.shape.request
+    request = pod.request
     gpus, is_in_use = sign * request.milli_gpu, pod.phase in _IN_USE
     for account in path:
         books = account.used if is_in_use else account.pending

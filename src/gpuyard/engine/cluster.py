@@ -1,9 +1,14 @@
 """All that the engine knows, kept up to date one change at a time."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+
+from msgspec.structs import replace
 
 from gpuyard.engine.budgets import Budgets
+from gpuyard.engine.hardware.charts import Charts
+from gpuyard.engine.hardware.idleness import Idleness
+from gpuyard.engine.hardware.workshop import Workshop
 from gpuyard.engine.holds import Hold, Reservation, spare_key
 from gpuyard.engine.lines import Line, Lines
 from gpuyard.engine.pools.market import Market
@@ -13,8 +18,12 @@ from gpuyard.engine.room import Room
 from gpuyard.engine.serving.service import Service
 from gpuyard.engine.tenancies import Tenancies
 from gpuyard.engine.workloads import Workload
+from gpuyard.model.forms import forms_of, guessed, held_on
+from gpuyard.model.gpus import Hardware
+from gpuyard.model.health import GpuReading
+from gpuyard.model.layouts import Sharing
 from gpuyard.model.nodes import Autoscaler, Node
-from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.pods import Phase, Pod, Shape
 from gpuyard.model.queues import Budget, Queue, Settings
 from gpuyard.model.selectors import Labels
 from gpuyard.model.services import Scaler, Target
@@ -33,6 +42,9 @@ class Cluster:
         self.holds: dict[str, Hold] = {}
         self.reservations: dict[str, Reservation] = {}
         self.market = Market()
+        self.charts = Charts()
+        self.workshop = Workshop()
+        self.idleness = Idleness()
         self.services: dict[str, Service] = {}
         self.waiting: dict[str, Workload] = {}
         self.short: dict[str, Workload] = {}
@@ -45,24 +57,47 @@ class Cluster:
         """It counts the changes that could help whatever waits."""
         self.arrivals = 0
         """It counts the pods that have taken room."""
+        self._varying: dict[str, None] = {}
+        """The uids of the waiting pods whose size depends on the hardware that there is."""
+        self._sized_for: set[Hardware] = set()
 
     def put_node(self, node: Node) -> None:
         market, old = self.market, self.market.nodes.get(node.name)
         market.nodes[node.name] = node
         if old is None and (ordering := {key for key, it in market.groups.items() if it.orders}):
             market.strangers[node.name] = ordering
+        if old is None:
+            self.workshop.set(node.name, node.reshaping)
+            self.workshop.wake_at = -math.inf if node.reshaping else self.workshop.wake_at
         if old != node:
+            self.charts.note_node(node)
             self._note_change_of(node.name, node.has_notice and not (old and old.has_notice))
+        if node.hardware != (old.hardware if old else Hardware()):
+            for pod in self.residents_of(node.name):
+                if pod.uid in self.pods:
+                    self.put_pod(pod, self.now)
 
     def remove_node(self, name: str) -> None:
         self.market.nodes.pop(name, None)
         self.market.strangers.pop(name, None)
+        self.charts.forget(name)
+        self.workshop.set(name, None)
         self._note_change_of(name, is_going=True)
 
+    def observe_gpus(self, node: str, readings: Sequence[GpuReading], now: float) -> None:
+        if node in self.market.nodes:
+            self.charts.note_readings(self.market.nodes[node], readings)
+            self.idleness.note_readings(readings, now)
+
+    def set_sharings(self, sharings: Iterable[Sharing]) -> None:
+        self.workshop.sharings = tuple(sharings)
+        self.reliefs += 1
+
     def refresh_node(self, name: str) -> None:
-        """Call it when what a node is to its pool has changed."""
-        given = self.market.nodes.get(name)
-        node = self.market.in_the_fleet(given) if given else None
+        """Call it when what we make of a node has changed."""
+        if node := self.market.nodes.get(name):
+            node = self.charts.in_the_fleet(self.workshop.in_the_fleet(node))
+            node = self.market.in_the_fleet(node)
         if self.room.fleet.node(name) != node:
             self.room.set_node(name, node)
             self.reliefs += 1
@@ -72,9 +107,27 @@ class Cluster:
 
     def tenants_of(self, node: str) -> list[Pod]:
         """What keeps a node from being empty, held room included."""
+        return [pod for pod in self.residents_of(node) if not pod.is_daemon]
+
+    def residents_of(self, node: str) -> list[Pod]:
         fleet = self.room.fleet
-        residents = fleet.residents[fleet.rows[node]].values() if node in fleet.rows else ()
-        return [pod for pod in residents if not pod.is_daemon]
+        return list(fleet.residents[fleet.rows[node]].values()) if node in fleet.rows else []
+
+    def kept_on(self, node: str) -> list[Hold | Reservation]:
+        everything: list[Hold | Reservation] = [*self.holds.values(), *self.reservations.values()]
+        return [kept for kept in everything if any(pod.node == node for pod in kept.stand_ins)]
+
+    def sized(self, pod: Pod) -> Pod:
+        """With what it takes on its node or, while it waits, the least that it could take."""
+        request, takes = pod.shape.request, None
+        if pod.seat and (request.varies or request.gpus):
+            node = self.market.nodes.get(pod.node)
+            if request.varies or (node and node.hardware.slices):
+                takes = held_on(request, node.hardware if node else Hardware(), pod.seat.slice)
+        elif request.varies:
+            forms = (form for each in self.room.fleet.hardware for form in forms_of(request, each))
+            takes = min(forms, key=lambda form: form.milli_gpu, default=None) or guessed(request)
+        return pod if takes == pod.takes else replace(pod, takes=takes)
 
     def orders_under(self, seated: Iterable[Pod]) -> list[Node]:
         nodes = map(self.room.fleet.node, dict.fromkeys(pod.node for pod in seated))
@@ -135,14 +188,18 @@ class Cluster:
         self.release_room(foreseen)
 
     def put_pod(self, pod: Pod, now: float) -> None:
-        old = self.pods.get(pod.uid)
+        old, pod = self.pods.get(pod.uid), self.sized(pod)
         if old == pod:
             return
         self.pods[pod.uid], self.now = pod, now
         if pod.scalers or (old and old.scalers):
             self._tell_services(old, pod)
         if old is None and pod.managed and not pod.is_foreseen:
-            self.room.packer.observe(pod.shape)
+            self.room.packer.observe(Shape(pod.takes, pod.shape.rules) if pod.takes else pod.shape)
+            self.workshop.arrivals.append(pod)
+        if pod.takes and pod.is_waiting:
+            self._varying[pod.uid] = None
+        self.charts.note_pod(old, pod, now)
         if old and old.holds_room:
             self._vacate(old)
             self.reliefs += _footprint(old) != _footprint(pod)
@@ -164,6 +221,8 @@ class Cluster:
             self.reliefs += 1
         if old and old.scalers:
             self._tell_services(old, None)
+        self._varying.pop(uid, None)
+        self.charts.stranded.discard(uid)
         self.workloads.remove(uid, now)
 
     def keep_room(self, kept: Hold | Reservation) -> None:
@@ -190,6 +249,11 @@ class Cluster:
     def catch_up(self) -> list[Line]:
         """Work out what the changes so far mean for each workload. Returns the lines joined."""
         self.room.back_guarantees()
+        if self._sized_for != self.room.fleet.hardware.keys():
+            self._sized_for = set(self.room.fleet.hardware)
+            self._varying = {uid: None for uid in self._varying if self.pods[uid].is_waiting}
+            for uid in list(self._varying):
+                self.put_pod(self.pods[uid], self.now)
         joined = []
         for workload in self.workloads.refreshed(self.now):
             key = workload.key
@@ -233,7 +297,7 @@ class Cluster:
 
 
 def _footprint(pod: Pod) -> object:
-    return pod.seat, pod.shape, pod.labels, pod.claims, pod.phase, pod.queue, pod.terms
+    return pod.seat, pod.shape, pod.takes, pod.labels, pod.claims, pod.phase, pod.queue, pod.terms
 
 
 def _list_if(listed: dict[str, Workload], workload: Workload, belongs: bool) -> None:

@@ -13,6 +13,7 @@ from gpuyard.engine.holds import Hold, stand_ins
 from gpuyard.engine.shares import Shares, fair_shares
 from gpuyard.engine.takeovers import Takeover
 from gpuyard.engine.tenancies import overdue_at
+from gpuyard.engine.topology import in_rank_order
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Action, Evict, GiveBack, Resize, Start
 from gpuyard.model.pods import Phase, Pod
@@ -43,6 +44,7 @@ class Cycle:
             workload.protected_gpu = workload.milli_gpu + ask_of(seated)[GPUS]
         workload.backfills, workload.blockage = workload.backfills.union(backfills), None
         self.cluster.release_room(workload)
+        seated = in_rank_order(self.cluster.room, seated)
         for pod in seated:
             self.cluster.put_pod(pod, self.now)
         self._started.update(pod.uid for pod in seated)
@@ -89,10 +91,14 @@ class Cycle:
                 self.evict(
                     Evict(tuple(pods), ground.code, message, workload.key, overrides_budgets)
                 )
+                if pause := ground.pause_for(pods[0]):
+                    cluster.workloads.of_pod[pods[0].uid].may_claim_from = self.now + pause
         leaving = [cluster.pods[pod.uid] for each in takeover.victims for pod in each.pods]
         leaving = [pod for pod in leaving if pod.holds_room]
         awaited = [pod.uid for pod in leaving]
         deadline = max([self.now + tuning.OVERDUE_AFTER, *map(overdue_at, leaving)])
+        if not cluster.workshop.under_way.isdisjoint(pod.node for pod in takeover.seated):
+            deadline += cluster.settings.reshape_timeout
         self.hold(workload, takeover.seated, deadline, awaited)
         workload.claimed_at = self.now
 

@@ -1,17 +1,23 @@
 """Which nodes match what. It is built lazily, and thrown away when any node changes."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from gpuyard.engine.arrays import Ints, Mask
-from gpuyard.model.nodes import CORDON, Autoscaler, Effect, Node, Taint
-from gpuyard.model.rules import Rules
+from gpuyard.model.forms import forms_of
+from gpuyard.model.gpus import Hardware, compute_capability, cuda_version
+from gpuyard.model.nodes import CARD_MODEL, CORDON, Autoscaler, Effect, Node, Taint
+from gpuyard.model.resources import Request
+from gpuyard.model.rules import GpuFloor, Rules
 from gpuyard.model.selectors import AnyOf, Operator, Requirement, Selector
+from gpuyard.model.topology import LEVELS, Level
+from gpuyard.model.units import format_bytes
 
 _CACHED = 2048
+_LEVEL_KEYS = [level[0] for level in LEVELS]
 
 Value = TypeVar("Value", bound=Hashable)
 
@@ -59,6 +65,9 @@ class Directory:
         self.label = lru_cache(_CACHED)(self._label)
         self.selected = lru_cache(_CACHED)(self._selected)
         self.eligible = lru_cache(_CACHED)(self._eligible)
+        self.domains = lru_cache(_CACHED)(self._domains)
+        self.forms = lru_cache(_CACHED)(self._forms)
+        self.hardware_checks = lru_cache(_CACHED)(self._hardware_checks)
         self.pool_checks = lru_cache(_CACHED)(self._pool_checks)
         self.volume_limits = lru_cache(_CACHED)(self._volume_limits)
 
@@ -87,6 +96,45 @@ class Directory:
         return self._where(lambda node: node.is_ordered)
 
     @cached_property
+    def hardware(self) -> Column[Hardware]:
+        return Column(node.hardware if node else None for node in self._nodes)
+
+    @cached_property
+    def gpu_memory(self) -> Ints:
+        return np.array([(it and it.hardware.memory) or 0 for it in self._nodes], np.int64)
+
+    @cached_property
+    def levels(self) -> list[Level]:
+        """Those of the usual topologies that any node is labelled with, the closest first."""
+        keys = {key for node in self._nodes if node for key in _LEVEL_KEYS if key in node.labels}
+        return [level for level in LEVELS if level[0] in keys]
+
+    @cached_property
+    def reshapable(self) -> Mask:
+        return self._where(
+            lambda it: it.may_be_reshaped and it.is_ready and not (it.faults or it.is_ordered)
+        )
+
+    @cached_property
+    def has_reshapable(self) -> bool:
+        return bool(self.reshapable.any())
+
+    @cached_property
+    def reshaping(self) -> Check | None:
+        mask = self._where(lambda node: node.is_reshaping)
+        return ("whose GPUs are being reshaped", ~mask) if mask.any() else None
+
+    @cached_property
+    def quarantines(self) -> Check | None:
+        mask = self._where(lambda node: node.quarantine is not None)
+        return ("set aside as faulty", ~mask) if mask.any() else None
+
+    @cached_property
+    def faulty(self) -> Mask | None:
+        mask = self._where(lambda node: bool(node.faults))
+        return mask if mask.any() else None
+
+    @cached_property
     def name_order(self) -> Ints:
         """Each node's place by name, which breaks ties whatever order the nodes came in."""
         names = [node.name if node else "" for node in self._nodes]
@@ -110,7 +158,7 @@ class Directory:
         checks += [
             (f"with the taint {taint}", ~tainted) for taint, tainted in self._barring_taints(rules)
         ]
-        return checks
+        return [*checks, *self._floor_checks(rules.floor)]
 
     def tolerated(self, rules: Rules) -> Mask:
         mask = self.present
@@ -145,6 +193,49 @@ class Directory:
 
     def _where(self, test: Callable[[Node], bool]) -> Mask:
         return np.array([node is not None and test(node) for node in self._nodes], np.bool_)
+
+    def _floor_checks(self, floor: GpuFloor) -> Iterator[Check]:
+        """A node that does not say is not taken to be good enough."""
+        for name, least, read in (
+            ("CUDA", floor.cuda, cuda_version),
+            ("compute capability", floor.compute_capability, compute_capability),
+        ):
+            if least:
+                versions = Column(read(node.labels) if node else None for node in self._nodes)
+                yield f"with no label for their {name}", versions.present
+                for major, minor in sorted(it for it in versions.values if it < least)[::-1]:
+                    cause = f"with {name} {major}.{minor}, below its {least[0]}.{least[1]}"
+                    yield cause, ~versions.among([(major, minor)])
+        if floor.memory:
+            yield "with no label for their GPU memory", self.gpu_memory > 0
+            for memory in np.unique(self.gpu_memory[self.gpu_memory < floor.memory])[::-1].tolist():
+                least_stated = format_bytes(floor.memory)
+                cause = f"with {memory >> 20:,}Mi of GPU memory, below its {least_stated}"
+                yield cause, self.gpu_memory != memory
+
+    def _forms(self, request: Request) -> list[tuple[Mask, Request]]:
+        """Each with the nodes where it applies. Of one node's forms, the better comes first."""
+        return [
+            (self.hardware.among([hardware]), form)
+            for hardware in self.hardware.values
+            for form in forms_of(request, hardware)
+        ]
+
+    def _hardware_checks(self, request: Request) -> list[Check]:
+        unsuited = (it for it in self.hardware.values if not forms_of(request, it))
+        by_cause: dict[str, list[Hardware]] = {}
+        for hardware in unsuited:
+            by_cause.setdefault(_what_it_has(hardware, request), []).append(hardware)
+        return [(cause, ~self.hardware.among(each)) for cause, each in by_cause.items()]
+
+    def _domains(self, levels: tuple[Level, ...]) -> Column[Hashable]:
+        def domain_of(node: Node | None) -> Hashable:
+            needed = (key for key, *_ in levels if key != CARD_MODEL)
+            if node is None or any(node.label(key) is None for key in needed):
+                return None
+            return tuple(node.label(key) for level in levels for key in level)
+
+        return Column(map(domain_of, self._nodes))
 
     def _pool_checks(self, queues: tuple[str, ...], takes_spot: bool) -> list[Check]:
         def is_theirs(node: Node) -> bool:
@@ -185,3 +276,11 @@ class Directory:
         unlimited = np.iinfo(np.int64).max
         limits = [node.volume_limits.get(driver, unlimited) if node else 0 for node in self._nodes]
         return np.array(limits, np.int64)
+
+
+def _what_it_has(hardware: Hardware, request: Request) -> str:
+    if request.gpu_memory and hardware.has_cards:
+        memory = hardware.memory
+        return f"with cards of {format_bytes(memory)}" if memory else "that show no GPU memory"
+    kinds = [*["whole"] * hardware.has_cards, *dict.fromkeys(map(str, hardware.slices))]
+    return f"whose GPUs are {' or '.join(kinds)}" if hardware.slices else "with no GPU slices"

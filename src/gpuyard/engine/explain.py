@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from difflib import get_close_matches
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,6 +21,8 @@ from gpuyard.engine.standings import standings
 from gpuyard.engine.starting import claimants, open_trial, refusal
 from gpuyard.engine.trial import Trial
 from gpuyard.engine.workloads import Workload
+from gpuyard.model.forms import profile_in
+from gpuyard.model.mig import PROFILES
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS
 from gpuyard.model.reasons import (
@@ -30,7 +33,9 @@ from gpuyard.model.reasons import (
     GangIncomplete,
     GangRestarting,
     NodeOrdered,
+    NodeReshaping,
     NoRoom,
+    NoSuchProfile,
     Reason,
     Refusal,
     RoomHeld,
@@ -56,7 +61,8 @@ def waits(cluster: Cluster, now: float) -> dict[str, Wait]:
     for hold in cluster.holds.values():
         stopping = sum(uid in cluster.tenancies.slots for uid in hold.awaited)
         for pod, stand_in in zip(claimants(hold) or (), hold.stand_ins, strict=False):
-            found[pod.uid] = Wait(_on_order(cluster, hold) or RoomHeld(stand_in.node, stopping))
+            coming = _on_order(cluster, hold) or _being_reshaped(cluster, hold)
+            found[pod.uid] = Wait(coming or RoomHeld(stand_in.node, stopping))
         if len(hold.workload.ready) >= hold.workload.missing:
             for pod in hold.workload.ready:
                 found.setdefault(pod.uid, Wait(Behind(f"other pods of {hold.workload.name}")))
@@ -91,9 +97,29 @@ def _on_order(cluster: Cluster, hold: Hold) -> NodeOrdered | None:
     return NodeOrdered(group.key, len(nodes), group.start_time)
 
 
+def _being_reshaped(cluster: Cluster, hold: Hold) -> NodeReshaping | None:
+    name = next((it.node for it in hold.stand_ins if it.node in cluster.workshop.under_way), None)
+    return NodeReshaping(name, str(cluster.workshop.latest[name].layout)) if name else None
+
+
+def _unknown_profile(room: Room, request: Request) -> NoSuchProfile | None:
+    offered = {it.profile for hardware in room.fleet.hardware for it in hardware.slices}
+    known = sorted(PROFILES.union(filter(None, offered)))
+    named = [it for resource, _ in request.slices if (it := profile_in(resource)) is not None]
+    if not set(request.profiles).intersection(known):
+        named += request.profiles
+    unknown = next((profile for profile in named if profile not in known), None)
+    return (
+        None
+        if unknown is None
+        else NoSuchProfile(unknown, tuple(get_close_matches(unknown, known, 2)))
+    )
+
+
 def _wait_of_head(cluster: Cluster, line: Line, now: float, standing: Standing | None) -> Wait:
     demand, workload = line.head, line.head.workload
-    if reason := refusal(cluster, workload, demand.first):
+    unknown = (_unknown_profile(cluster.room, it.shape.request) for it in demand.first if it.takes)
+    if reason := next(filter(None, unknown), None) or refusal(cluster, workload, demand.first):
         return Wait(reason)
     reservation = cluster.reservations.get(workload.key)
     with open_trial(cluster, demand, now, reservation.stand_ins if reservation else ()) as trial:
@@ -123,18 +149,23 @@ def no_room(room: Room, pod: Pod) -> NoRoom:
             refusals.append(Refusal(refused, cause))
         left = left & passing
     # Nodes that lack only resources are the nearest misses, so they are told of first.
-    refusals[:0] = _shortages(room, pod.shape.request, left)
+    request = pod.shape.request
+    for nodes, form in reversed(room.fleet.directory.forms(request)) if request.varies else ():
+        refusals[:0] = _shortages(room, form, left & nodes)
+        left = left & ~nodes
+    refusals[:0] = _shortages(room, request, left)
     clauses = [*pod.shape.rules.nodes, *room.storage.bound_to(pod)]
-    eligible, limits = room.eligible(pod), [passing for _, passing in room.model_limits(pod)]
+    eligible, limits = room.eligible(pod), [passing for _, passing in room.limits(pod)]
     is_capped = eligible.any() and not np.logical_and.reduce([eligible, *limits]).any()
     pinned = bool(is_capped) or any(each.names_nodes for each in clauses)
-    return NoRoom(pod.shape.request, tuple(refusals), pinned)
+    # No autoscaler sees that a share of a card needs a GPU at all.
+    return NoRoom(request, tuple(refusals), pinned or bool(request.fraction or request.gpu_memory))
 
 
 def _shortages(room: Room, request: Request, left: Mask) -> Iterator[Shortage]:
     fleet = room.fleet
     wanted = [(name, amount, fleet.free[name]) for name, amount in request.amounts if name != GPU]
-    if request.milli_gpu:
+    if request.gpus or request.fraction:
         free = fleet.largest_share() if request.fraction else fleet.free[GPU] * CARD
         wanted.insert(0, (GPU, request.milli_gpu, free))
     for resource, amount, free in wanted:

@@ -1,11 +1,13 @@
 """Every node's resources, as NumPy columns with one row for each node."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
-from gpuyard.engine.arrays import Ints, Mask, Rows
+from gpuyard.engine.arrays import Ints, Mask, Rows, tally
 from gpuyard.engine.directory import Directory
+from gpuyard.model.gpus import Hardware
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod, Shape
 from gpuyard.model.resources import CARD, GPU, Request
@@ -30,6 +32,14 @@ class Fleet:
         """Milli-GPU in use, by row and card. Zero where no card is shared."""
         self.largest_remainder = self._blank_column()
         """The most that is free on any one shared card."""
+        self.cards = self._blank_column()
+        """Physical ones, however they are cut."""
+        self.free_slices = self._blank_column()
+        self.held = self._blank_column()
+        """Both in milli-GPU."""
+        self.hardware: dict[Hardware, int] = {}
+        """How many nodes have each."""
+        self.has_slices = False
         self.clock = 0
         self.changed_at = self._blank_column()
         """The clock at each row's last change, for caches to compare with."""
@@ -53,12 +63,17 @@ class Fleet:
 
     def set_node(self, name: str, node: Node | None) -> None:
         row = self._row(name)
-        allocatable = node.allocatable if node else {}
+        allocatable = node.offered if node else {}
         for resource in {*self.capacity, *allocatable}:
             change = allocatable.get(resource, 0) - self.capacity[resource][row]
             self.capacity[resource][row] += change
             self.free[resource][row] += change
-        self.nodes[row] = node
+        for version, sign in (self.nodes[row], -1), (node, 1):
+            if version:
+                tally(self.hardware, version.hardware, sign)
+        self.nodes[row], self.cards[row] = node, node.cards if node else 0
+        self.has_slices = any(hardware.slices for hardware in self.hardware)
+        self.free_slices[row] = 0
         self._forget_lookups()
         self._touch(row)
         self._release_if_unused(name)
@@ -67,19 +82,42 @@ class Fleet:
         assert pod.seat is not None
         row = self._row(pod.node)
         self.residents[row][pod.uid] = pod
-        self._charge(row, pod.shape.request, pod.seat.card, 1)
+        self._charge(row, pod.request, pod.seat.card, 1)
         return row
 
     def remove(self, pod: Pod) -> int:
         assert pod.seat is not None
         row = self.rows[pod.seat.node]
         del self.residents[row][pod.uid]
-        self._charge(row, pod.shape.request, pod.seat.card, -1)
+        self._charge(row, pod.request, pod.seat.card, -1)
         self._release_if_unused(pod.seat.node)
         return row
 
     def fits(self, request: Request) -> Mask:
         """Where one such pod has room. A deficit blocks only those that ask for that resource."""
+        if request.varies:
+            return self._over_forms(request, self._fits) > 0
+        return self._fits(request)
+
+    def form_at(self, request: Request, row: int) -> Request:
+        """The best that has room on a node, which must have room for one."""
+        forms = self.directory.forms(request)
+        return next(form for nodes, form in forms if nodes[row] and self._fits(form)[row])
+
+    def takes_form(self, request: Request, wanted: Request) -> Mask:
+        """Where this is the best form that has room."""
+        taken, settled = np.zeros((2, len(self)), np.bool_)
+        for nodes, form in self.directory.forms(request):
+            fits = nodes & self._fits(form) & ~settled
+            taken |= fits & (form == wanted)
+            settled |= fits
+        return taken
+
+    def _over_forms(self, request: Request, count: Callable[[Request], Mask | Ints]) -> Ints:
+        counts = (np.where(nodes, count(form), 0) for nodes, form in self.directory.forms(request))
+        return sum(counts, self._blank_column())
+
+    def _fits(self, request: Request) -> Mask:
         (resource, amount), *others = request.amounts
         mask = self.free[resource] >= amount
         for resource, amount in others:
@@ -90,6 +128,11 @@ class Fleet:
 
     def copies(self, request: Request) -> Ints:
         """How many such pods each node has room for."""
+        if request.varies:
+            return np.minimum(self._over_forms(request, self._copies), self._copies(_bare(request)))
+        return self._copies(request)
+
+    def _copies(self, request: Request) -> Ints:
         counts = [self.free[resource] // amount for resource, amount in request.amounts]
         if request.fraction:
             idle = self.free[GPU]
@@ -101,15 +144,19 @@ class Fleet:
     def homes(self, shape: Shape) -> tuple[Mask, int]:
         """The nodes that could hold such a pod if they were empty, and how many they could hold."""
         if shape not in self._homes:
-            request = shape.request
-            counts = [self.capacity[resource] // amount for resource, amount in request.amounts]
-            if request.fraction:
-                counts.append(self.capacity[GPU] * (CARD // request.fraction))
-            copies = np.minimum.reduce(counts) * self.directory.eligible(shape.rules)
+            copies = self._over_forms(shape.request, self._copies_if_empty)
+            copies *= self.directory.eligible(shape.rules)
             if len(self._homes) >= _SHAPES_CACHED:
                 self._homes.clear()
             self._homes[shape] = copies > 0, sum(copies.tolist())
         return self._homes[shape]
+
+    def _copies_if_empty(self, request: Request) -> Ints:
+        counts = [self.capacity[resource] // amount for resource, amount in request.amounts]
+        if request.fraction:
+            counts.append(self.capacity[GPU] * (CARD // request.fraction))
+        copies: Ints = np.minimum.reduce(counts)
+        return copies
 
     def overfills_card(self, pod: Pod) -> bool:
         card = pod.seat.card if pod.seat else None
@@ -129,6 +176,7 @@ class Fleet:
         for resource, amount in request.amounts:
             column = self.free[resource]
             column[row] = column.item(row) - sign * amount
+        self.held[row] = self.held.item(row) + sign * request.milli_gpu
         if request.fraction and card is not None:
             if (missing := card + 1 - self.shared.shape[1]) > 0:
                 self.shared = np.pad(self.shared, ((0, 0), (0, missing)))
@@ -144,6 +192,10 @@ class Fleet:
         free = max(0, self.free[GPU].item(row)) * CARD
         if self.largest_remainder.item(row):
             free += int(self.remainders(row).clip(0).sum())
+        if self.has_slices and (node := self.nodes[row]):
+            left = ((it, self.free[it.resource].item(row)) for it in node.hardware.slices)
+            self.free_slices[row] = sliced = sum(it.milli_gpu * max(n, 0) for it, n in left)
+            free += sliced
         self.free_gpu += free - self._free_gpu_by_row.get(row, 0)
         self._free_gpu_by_row[row] = free
 
@@ -170,6 +222,8 @@ class Fleet:
                 columns[resource] = np.pad(column, (0, more))
         self.shared = np.pad(self.shared, ((0, more), (0, 0)))
         self.largest_remainder = np.pad(self.largest_remainder, (0, more))
+        self.cards, self.held = np.pad(self.cards, (0, more)), np.pad(self.held, (0, more))
+        self.free_slices = np.pad(self.free_slices, (0, more))
         self.changed_at = np.pad(self.changed_at, (0, more))
         self._forget_lookups()
 
@@ -178,3 +232,8 @@ class Fleet:
 
     def _blank_column(self) -> Ints:
         return np.zeros(len(self), np.int64)
+
+
+def _bare(request: Request) -> Request:
+    """What all of its forms need."""
+    return Request(cpu=request.cpu, memory=request.memory)

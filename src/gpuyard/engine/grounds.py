@@ -14,7 +14,7 @@ from gpuyard.engine.holds import spare_key
 from gpuyard.engine.lines import Demand
 from gpuyard.engine.placement import size_of
 from gpuyard.engine.shares import Shares
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.nodes import CARD_MODEL
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS, Terms
 from gpuyard.model.resources import CARD, GPU
@@ -52,6 +52,10 @@ class Ground(ABC):
         models = {self._model_of(victims[0]), *map(self.cluster.room.model_under, seated)}
         return any(each.covers(least, it) for each in self._apart(victims[0]) for it in models)
 
+    def pause_for(self, victim: Pod) -> float:
+        """How long a victim, once it is made anew, may not evict others in its turn."""
+        return 0.0
+
     @property
     def _evictable(self) -> Mask:
         return self.table["is_evictable"]
@@ -81,9 +85,7 @@ class Ground(ABC):
 
     def _fellows(self, pod: Pod) -> list[Pod]:
         """A launcher with no GPU is borrowed only if its gang is."""
-        return (
-            [pod] if pod.shape.request.milli_gpu else self.cluster.workloads.of_pod[pod.uid].running
-        )
+        return [pod] if pod.milli_gpu else self.cluster.workloads.of_pod[pod.uid].running
 
     def _model_of(self, pod: Pod) -> str | None:
         return self.cluster.room.model_under(max(self._fellows(pod), key=size_of))
@@ -113,7 +115,7 @@ class Guarantee(Ground):
         """Work that is moved for a guarantee may take only what that guarantee could."""
         super().__init__(cluster, demand, now)
         self._spared = set(on_behalf_of._guarantors.values()) if on_behalf_of else set()
-        self._models = cluster.room.fleet.directory.label(GPU_MODEL)
+        self._models = cluster.room.fleet.directory.label(CARD_MODEL)
         # Now, since the claimant's pods are charged to its queue as a search seats them.
         self._guarantors: dict[str | None, Account | None] = {
             model: next((it for it in self.account.path if it.covers(demand.ask, model)), None)
@@ -165,6 +167,25 @@ class Lodgers(Serving):
         return super().candidates() & (self.table["grace"] <= Terms.SHORT_GRACE)
 
 
+class Idle(Ground):
+    code = "IdleReclaimed"
+    words = "since this pod's GPUs have stayed idle past its queue's idleTimeout"
+
+    def candidates(self) -> Mask:
+        mask, slots = np.zeros(len(self.table), np.bool_), self.cluster.tenancies.slots
+        mask[[slots[uid] for uid in self.cluster.idleness.forfeit if uid in slots]] = True
+        return mask & self._evictable
+
+    def allows(self, victims: list[Pod]) -> bool:
+        return True
+
+    def could_strike_back(self, victims: list[Pod], seated: list[Pod]) -> bool:
+        return False
+
+    def pause_for(self, victim: Pod) -> float:
+        return self._account_of(victim).idle_timeout or 0.0
+
+
 class _Gentle(Ground):
     """A matter of fairness and not of right, so only willing work that has had its turn goes."""
 
@@ -190,7 +211,7 @@ class FairShare(_Gentle):
         return self._willing & above & ~self._is_own
 
     def allows(self, victims: list[Pod]) -> bool:
-        taken = sum(pod.shape.request.milli_gpu for pod in victims)
+        taken = sum(pod.milli_gpu for pod in victims)
         apart = self._apart(victims[0])
         stays_above = all(each.used[GPUS] - taken >= self._shares.get(each, 0) for each in apart)
         return stays_above and super().allows(victims)

@@ -89,9 +89,11 @@ class Lines:
         workload = demand.workload
         pods = demand.first if demand.is_extra else demand.pods
         ask = tuple(Counter(map(self._census.likeness, pods)).items())
-        key = _rights(demand), demand.count, ask, is_reserved and workload.key
+        # A gang's running pods bear on where its others may go.
+        is_unique = is_reserved or bool(workload.gang and workload.running)
+        key = _rights(demand), demand.count, ask, is_unique and workload.key
         if key not in self._lines:
-            least = sum(sorted(pod.shape.request.milli_gpu for pod in pods)[: demand.count])
+            least = sum(sorted(pod.milli_gpu for pod in pods)[: demand.count])
             needs_peers = any(pod.shape.rules.needs_peers for pod in pods)
             self._lines[key] = Line(
                 workload.queue, least, needs_peers, is_reserved, workload.review_at

@@ -24,6 +24,7 @@ class Past(Struct, rename="camel", omit_defaults=True):
     """For work that is protected though it no longer says so."""
     was_denied_protection: bool = False
     blocked_since: float | None = None
+    may_claim_from: float | None = None
 
 
 class Memory(Struct, rename="camel"):
@@ -38,7 +39,9 @@ class Memory(Struct, rename="camel"):
 def remember(cluster: Cluster) -> Memory:
     accounts = cluster.room.accounts
     pasts = [
-        (_key(each), past) for each in cluster.workloads.by_key.values() if (past := _past(each))
+        (_key(each), past)
+        for each in cluster.workloads.by_key.values()
+        if (past := _past(each, cluster.now))
     ]
     return Memory(accounts.as_of, accounts.recent_use(), dict(pasts[-_WORKLOADS_KEPT:]))
 
@@ -60,6 +63,7 @@ def recall(cluster: Cluster, memory: Memory, now: float) -> None:
             )
             workload.protected_gpu = past.protected_gpu
             workload.was_denied_protection = past.was_denied_protection
+            workload.may_claim_from = past.may_claim_from or workload.may_claim_from
             if past.blocked_since is not None:
                 workload.blockage = Blockage((), past.blocked_since, None)
             cluster.workloads.touch(workload)
@@ -70,14 +74,14 @@ def recall(cluster: Cluster, memory: Memory, now: float) -> None:
 def _hold_nominated_room(cluster: Cluster, workload: Workload) -> None:
     fleet = cluster.room.fleet
     nominees = [pod for pod in workload.ready if pod.nominated and fleet.node(pod.nominated)]
-    seated = [replace(pod, seat=Seat(pod.nominated or "")) for pod in nominees]
+    seated = [cluster.sized(replace(pod, seat=Seat(pod.nominated or ""))) for pod in nominees]
     tenants = (pod for each in seated for pod in fleet.residents[fleet.rows[each.node]].values())
     if leaving := {pod.uid: overdue_at(pod) for pod in tenants if pod.phase is Phase.TERMINATING}:
         deadline = max(leaving.values())
         cluster.keep_room(Hold(workload, stand_ins(seated, Phase.HELD), deadline, list(leaving)))
 
 
-def _past(workload: Workload) -> Past | None:
+def _past(workload: Workload, now: float) -> Past | None:
     past = Past(
         workload.submitted,
         round(workload.ran_before),
@@ -87,6 +91,7 @@ def _past(workload: Workload) -> Past | None:
         None if workload.terms.protected else workload.protected_gpu,
         workload.was_denied_protection,
         workload.blockage.since if workload.blockage else None,
+        workload.may_claim_from if workload.may_claim_from > now else None,
     )
     return past if workload.has_work_left and past != Past(workload.submitted) else None
 

@@ -19,7 +19,8 @@ class Mix:
         rules = shape.rules
         if rules != _NO_RULES:
             # Rules about other pods differ from job to job, and say nothing of the nodes wanted.
-            shape = Shape(shape.request, Rules(nodes=rules.nodes, tolerations=rules.tolerations))
+            kept = Rules(nodes=rules.nodes, tolerations=rules.tolerations, floor=rules.floor)
+            shape = Shape(shape.request, kept)
         self._weights[shape] = self._weights.get(shape, 0.0) + 1
         self._seen += 1
         self._fresh += 1

@@ -15,6 +15,8 @@ _REQUESTS_CACHED = 512
 
 # Where waste is about equal, the fullest node and the fullest card are taken.
 _SLACK_WEIGHT = 0.001
+# A slice that is there is of no use to a pod that needs a card.
+_SLICES_FIRST = -1e6
 
 
 @dataclass(slots=True)
@@ -37,16 +39,29 @@ class Packer:
         self._quotes: dict[Request, _Quotes] = {}
 
     def observe(self, shape: Shape) -> None:
-        """Learn from a pod, once, when it is first seen."""
-        self._mix.observe(shape)
+        """Learn from a pod, once, when it is first seen. Slices leave no remainder to waste."""
+        if not shape.request.sliced:
+            self._mix.observe(shape)
 
     def costs(self, shape: Shape, rows: Rows) -> Floats:
         """The cost of placing a pod on each of these nodes, all of which have room for it."""
-        return self._quote(shape.request, rows).costs[rows]
+        request, fleet = shape.request, self._fleet
+        if not request.varies:
+            return self._quote(request, rows).costs[rows]
+        costs = np.full(len(rows), np.inf)
+        for nodes, form in fleet.directory.forms(request):
+            taking = (nodes & fleet.takes_form(request, form))[rows]
+            if form.sliced:
+                # The smallest slice, on the fullest node: an empty node can be reshaped.
+                left = fleet.free_slices[rows[taking]] + CARD * fleet.free[GPU][rows[taking]]
+                costs[taking] = _SLICES_FIRST + form.sliced + 1e-4 * left
+            else:
+                costs[taking] = self._quote(form, rows[taking]).costs[rows[taking]]
+        return costs
 
-    def card(self, shape: Shape, row: int) -> int:
+    def card(self, request: Request, row: int) -> int:
         """The card that a fraction should take on a node that has room for it."""
-        return int(self._quote(shape.request, np.array([row])).cards[row])
+        return int(self._quote(request, np.array([row])).cards[row])
 
     def _quote(self, request: Request, rows: Rows) -> _Quotes:
         model, quotes = self._current_model(), self._quotes_for(request)

@@ -9,6 +9,7 @@ from gpuyard.engine import neighbours
 from gpuyard.engine.arrays import Ints, Mask
 from gpuyard.engine.preferences import best_row
 from gpuyard.engine.room import Room
+from gpuyard.engine.topology import Division, tightest_first
 from gpuyard.engine.trial import Trial
 from gpuyard.model.pods import Pod
 
@@ -30,9 +31,19 @@ def place(trial: Trial, pods: Sequence[Pod]) -> bool:
         if row is not None:
             trial.seat(pods[0], row)
         return row is not None
-    if not _may_fit(room, _grouped(room, pods)):
+    groups = _grouped(room, pods)
+    if not _may_fit(room, groups):
         return False
-    start = len(trial)
+    largest = max(groups, key=lambda group: size_of(group[-1]))
+    for nodes in tightest_first(room, largest[-1], len(largest)):
+        with room.focused(largest[-1], nodes):
+            if (nodes is None or _may_fit(room, groups)) and _place_all(trial, pods):
+                return True
+    return False
+
+
+def _place_all(trial: Trial, pods: Sequence[Pod]) -> bool:
+    room, start = trial.room, len(trial)
     if place_greedily(trial, pods) is None:
         return True
     trial.undo(start)
@@ -98,7 +109,7 @@ def _grouped(room: Room, pods: Sequence[Pod]) -> list[Group]:
 
 
 def size_of(pod: Pod) -> tuple[int, ...]:
-    request = pod.shape.request
+    request = pod.request
     return request.milli_gpu, request.cpu, request.memory
 
 
@@ -108,18 +119,19 @@ def _choices(room: Room, groups: list[Group]) -> Iterator[Choice]:
         options = room.feasible(pod)
         if not options.any():
             continue
-        for topology in shared_domains(room, pod):
+        for domains in shared_domains(room, pod):
             # The rest must follow this one, so it goes where they fit, or failing that, the most.
             copies = room.fleet.copies(pod.shape.request) * options
-            nearby = room.census.near(topology, copies)
+            nearby = room.fleet.directory.domains(domains).totals(copies)
             options = options & (nearby >= min(len(group), nearby.max()))
         yield group, options
 
 
-def shared_domains(room: Room, pod: Pod) -> list[str]:
-    """The topologies within one domain of which a pod wants to stay with its like."""
-    terms = pod.shape.rules.affinity
-    return [term.topology for term in terms] if neighbours.is_own_peer(room.census, pod) else []
+def shared_domains(room: Room, pod: Pod) -> list[Division]:
+    """Those within one domain of which a pod must stay with its like."""
+    terms = pod.shape.rules.affinity if neighbours.is_own_peer(room.census, pod) else ()
+    of_gang = room.fellows.must_share(pod)
+    return [*(((term.topology,),) for term in terms), *[of_gang] * bool(of_gang)]
 
 
 def _may_fit(room: Room, groups: list[Group]) -> bool:
@@ -161,6 +173,8 @@ def _twins(room: Room, groups: list[Group], row: int) -> Mask:
     for pod in (group[-1] for group in groups if group):
         traits += [room.open_to(pod), room.permitted(pod)]
         traits += [fleet.free[resource] for resource, _ in pod.shape.request.amounts]
+        traits += [fleet.copies(pod.shape.request)] * pod.shape.request.varies
+        traits.append(fleet.directory.domains(room.fellows.must_share(pod)).codes)
         for term in pod.shape.rules.peer_terms:
             domains = fleet.directory.label(term.topology)
             is_alone = domains.totals(domains.present.astype(np.int64)) == 1

@@ -5,6 +5,7 @@ import math
 from gpuyard.engine import gangs, protection, remedies
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.hardware import forfeits, quarantine, reshapes
 from gpuyard.engine.order import Turns
 from gpuyard.engine.pools import upkeep
 from gpuyard.engine.serving import scaling, spares
@@ -22,6 +23,9 @@ def plan(cluster: Cluster, now: float) -> Plan:
     protection.grant_where_due(cluster)
     steps = (
         upkeep.follow_orders,
+        reshapes.follow_reshapes,
+        quarantine.examine_nodes,
+        forfeits.review_idle_work,
         scaling.want_replicas,
         redeem_holds,
         spares.keep_spares,
@@ -89,9 +93,10 @@ def _release_time(cluster: Cluster, gang: Workload) -> float:
 
 
 def _next_wake(cluster: Cluster, now: float) -> float | None:
-    can_time_help = cluster.tenancies.slots or cluster.reservations
+    directory = cluster.room.fleet.directory
+    can_time_help = cluster.tenancies.slots or cluster.reservations or directory.has_reshapable
     times = [line.review_at for line in cluster.lines] if can_time_help else []
-    times.append(cluster.market.wake_at)
+    times += [cluster.market.wake_at, cluster.workshop.wake_at, cluster.charts.wake_at]
     times += [hold.deadline for hold in cluster.holds.values()]
     times += [_release_time(cluster, gang) for gang in cluster.short.values()]
     return min((time for time in times if now < time < math.inf), default=None)

@@ -20,19 +20,29 @@ _SPREAD_WEIGHT = 2
 
 
 def best_row(room: Room, pod: Pod, feasible: Mask) -> int | None:
-    rows = feasible.nonzero()[0]
+    rows, directory = feasible.nonzero()[0], room.fleet.directory
+    if len(rows) > 1 and directory.faulty is not None and pod.milli_gpu:
+        rows = _least(rows, directory.faulty[rows])
     if len(rows) > 1 and (scores := list(_scores(room, pod, rows))):
         rows = _least(rows, -np.sum(scores, axis=0))
-    if len(rows) > 1 and room.fleet.directory.has_pools:
+    if len(rows) > 1 and pod.gang:
+        rows = room.fellows.nearest(pod, rows)
+    if len(rows) > 1 and directory.has_pools:
         rows = _least(rows, _rents(room, rows))
     if len(rows) > 1:
         rows = _least(rows, room.packer.costs(pod.shape, rows))
+    if len(rows) > 1 and len(room.fleet.hardware) > 1:
+        rows = _least(rows, directory.gpu_memory[rows])
+    if len(rows) > 1 and directory.levels:  # The fullest rack, so that others stay free for gangs.
+        rows = _least(
+            rows, directory.domains((directory.levels[0],)).totals(room.fleet.free[GPU])[rows]
+        )
     if not len(rows):
         return None
-    return int(rows[room.fleet.directory.name_order[rows].argmin()])
+    return int(rows[directory.name_order[rows].argmin()])
 
 
-def _least(rows: Rows, costs: Floats) -> Rows:
+def _least(rows: Rows, costs: Floats | Ints | Mask) -> Rows:
     least: Rows = rows[costs <= costs.min() + 1e-6]
     return least
 

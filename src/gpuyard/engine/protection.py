@@ -10,10 +10,10 @@ from gpuyard.engine.arrays import Floats, Mask, Rows
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.fleet import Fleet
 from gpuyard.engine.workloads import Workload
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.nodes import CARD_MODEL
 from gpuyard.model.queues import GPUS, Quota, model_key
 from gpuyard.model.reasons import ProtectedCap
-from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
+from gpuyard.model.resources import CARD, CPU, MEMORY
 from gpuyard.model.selectors import AnyOf
 
 Held = dict[Account, int]
@@ -76,7 +76,7 @@ def _promised_nodes(cluster: Cluster, account: Account) -> Iterator[tuple[Mask, 
     """Each model or region that guarantees rest on, and how much more may be locked there."""
     fleet, accounts, top = cluster.room.fleet, cluster.room.accounts, account.path[-1]
     for model in {model for each in accounts.top for model in each.models}:
-        nodes = fleet.directory.label(GPU_MODEL).among([model])
+        nodes = fleet.directory.label(CARD_MODEL).among([model])
         held = _protected(cluster, nodes)
         yield nodes, _left_by_others(cluster, top, model_key(model), held) - held[top]
 
@@ -89,7 +89,7 @@ def _promised_nodes(cluster: Cluster, account: Account) -> Iterator[tuple[Mask, 
         held = _protected(cluster, nodes)
         unused = sum(max(0, each.guarantee.get(GPUS, 0) - held[each]) for each in owners)
         locked = sum(held[each] for each in accounts.top)
-        yield nodes, CARD * int(fleet.capacity[GPU][nodes].sum()) - unused - locked
+        yield nodes, CARD * int(fleet.cards[nodes].sum()) - unused - locked
 
 
 def _cap(cluster: Cluster, account: Account) -> int:
@@ -144,5 +144,5 @@ def _locked_gpus(
         cpu / np.maximum(fleet.capacity[CPU][rows], 1),
         memory / np.maximum(fleet.capacity[MEMORY][rows], 1),
     )
-    starved = part * fleet.capacity[GPU][rows] * CARD
+    starved = part * fleet.cards[rows] * CARD
     return np.where(starved > _APPETITE * gpu, starved, gpu)

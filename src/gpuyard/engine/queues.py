@@ -46,6 +46,11 @@ class QueueTree:
         selectors = (queue.node_selector for queue in self.lineage(name))
         return tuple(AnyOf((Selector.of(selector),)) for selector in selectors if selector)
 
+    def mig_profiles(self, name: str | None) -> tuple[str, ...] | None:
+        """Those that it and all above it allow. None if it is not confined."""
+        stated = [set(queue.mig_profiles) for queue in self.lineage(name) if queue.mig_profiles]
+        return tuple(sorted(set.intersection(*stated))) if stated else None
+
     def _find_listing(self, namespace: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The queues that list a namespace, and of those, any that do so by its very name."""
         listing = tuple(

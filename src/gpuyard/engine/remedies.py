@@ -1,19 +1,23 @@
 """The ways to meet a demand, from the cheapest to the dearest."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpuyard.engine import grounds, reservations, tuning
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.grounds import Ground
+from gpuyard.engine.hardware import reshapes
+from gpuyard.engine.hardware.refits import find_refit, may_refit
 from gpuyard.engine.holds import spare_key
 from gpuyard.engine.lines import Demand, Line
 from gpuyard.engine.pools import orders
 from gpuyard.engine.pools.buying import Purchase, find_purchase, may_supply
 from gpuyard.engine.starting import find_seats
-from gpuyard.engine.takeovers import find_takeover
+from gpuyard.engine.takeovers import Takeover, find_takeover
+from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
 from gpuyard.model.reasons import Blockage
+from gpuyard.model.resources import CARD
 
 
 def meet(cycle: Cycle, line: Line) -> bool:
@@ -22,8 +26,13 @@ def meet(cycle: Cycle, line: Line) -> bool:
     is_due = line.review_at <= now
     if _use_free_room(cycle, line):
         return True
+    if _take_idle(cycle, demand):
+        return True
+    if refit := find_refit(cluster, demand, [], now, reservations.yielding_to(cluster, demand)):
+        return _refit(cycle, line, refit)
     purchase = find_purchase(cluster, demand, max(len(line.demands), len(demand.pods)), now)
-    if _take_by_right(cycle, demand, purchase) or (purchase and _buy(cycle, line, purchase)):
+    patience = purchase.cost(demand) if purchase else None
+    if _take_by_right(cycle, demand, patience) or (purchase and _buy(cycle, line, purchase)):
         return True
     if (is_due or line.is_reserved) and _take_gently(cycle, demand, line.is_reserved, is_due):
         return True
@@ -51,7 +60,9 @@ def is_hopeful(cycle: Cycle, line: Line, free_gpu: int) -> bool:
         return False
     if line.least_gpu <= free_gpu or line.is_reserved or may_supply(cluster, line.queue):
         return True
-    return bool(_rights(cycle, line.head))
+    return bool(
+        cluster.idleness.forfeit or may_refit(cluster, line.head) or _rights(cycle, line.head)
+    )
 
 
 def _use_free_room(cycle: Cycle, line: Line) -> bool:
@@ -71,6 +82,45 @@ def _use_free_room(cycle: Cycle, line: Line) -> bool:
     return bool(seated)
 
 
+def _take_idle(cycle: Cycle, demand: Demand) -> bool:
+    cluster, now = cycle.cluster, cycle.now
+    if not (cluster.idleness.forfeit and demand.ask[GPUS] and demand.workload.may_claim(now)):
+        return False
+    stage, yielding = (
+        [grounds.Idle(cluster, demand, now)],
+        reservations.yielding_to(cluster, demand),
+    )
+    if (takeover := _find_room(cycle, demand, stage, yielding)) and takeover.loss:
+        _take_over(cycle, demand, takeover)
+        return True
+    return False
+
+
+def _refit(cycle: Cycle, line: Line, refit: Takeover) -> bool:
+    """Unless room is coming free, or its victims would lose less than it would by waiting."""
+    cluster, demand, now = cycle.cluster, line.head, cycle.now
+    if _take_by_right(cycle, demand, tuning.RESHAPE_TIME * demand.ask[GPUS] / CARD):
+        return True
+    if refit.layouts and now < (gathered := demand.workload.waiting_since + tuning.GATHER_FOR):
+        line.failed_at, line.review_at = cluster.outlook(line), gathered
+        return False
+    _take_over(cycle, demand, find_takeover(cluster, demand, [], now) or refit)
+    return True
+
+
+def _find_room(
+    cycle: Cycle, demand: Demand, stage: Sequence[Ground], without: Sequence[Pod]
+) -> Takeover | None:
+    """By eviction alone, or else by emptying nodes to reshape them."""
+    given = cycle.cluster, demand, stage, cycle.now, without
+    return find_takeover(*given) or find_refit(*given)
+
+
+def _take_over(cycle: Cycle, demand: Demand, takeover: Takeover) -> None:
+    reshapes.begin(cycle, takeover.layouts)
+    cycle.take_over(demand.workload, takeover)
+
+
 def _rights(cycle: Cycle, demand: Demand) -> list[type[Ground]]:
     cluster, workload = cycle.cluster, demand.workload
     if not workload.may_claim(cycle.now):
@@ -86,28 +136,29 @@ def _rights(cycle: Cycle, demand: Demand) -> list[type[Ground]]:
     return rights
 
 
-def _take_by_right(cycle: Cycle, demand: Demand, purchase: Purchase | None) -> bool:
+def _take_by_right(cycle: Cycle, demand: Demand, patience: float | None) -> bool:
+    """`patience` is what it would cost to wait for room that can be had without evictions."""
     cluster, workload, now = cycle.cluster, demand.workload, cycle.now
     blockage, workload.blockage = workload.blockage, None
     if not (rights := [right(cluster, demand, now) for right in _rights(cycle, demand)]):
         return False
     yielding = reservations.yielding_to(cluster, demand)
     for stage in _stages(cycle, demand, rights):
-        if takeover := find_takeover(cluster, demand, stage, now, yielding):
-            loss = sum(victim.cost for victim in takeover.victims)
-            if purchase and not workload.terms.serving and purchase.cost(demand) < loss:
+        if takeover := _find_room(cycle, demand, stage, yielding):
+            # Serving does not wait, unless it would have to in any case.
+            is_urgent = workload.terms.serving and not takeover.layouts
+            if patience is not None and not is_urgent and patience < takeover.loss:
                 return False
-            cycle.take_over(workload, takeover)
+            if takeover.layouts and not takeover.loss:  # An idle node: that is `_refit`'s to weigh.
+                return False
+            _take_over(cycle, demand, takeover)
             return True
-    if purchase or not (cluster.budgets and isinstance(rights[0], grounds.Guarantee)):
+    if patience is not None or not (cluster.budgets and isinstance(rights[0], grounds.Guarantee)):
         return False
     if takeover := find_takeover(cluster, demand, rights[:1], now, yielding, heeds_budgets=False):
         evicted = (pod for victim in takeover.victims if victim.ground for pod in victim.pods)
-        since, patience = (
-            blockage.since if blockage else now,
-            cluster.settings.override_budgets_after,
-        )
-        deadline = None if patience is None else since + patience
+        since, after = blockage.since if blockage else now, cluster.settings.override_budgets_after
+        deadline = None if after is None else since + after
         if deadline is not None and deadline <= now:
             cycle.take_over(workload, takeover, overrides_budgets=True)
             return True
@@ -161,8 +212,8 @@ def _take_gently(cycle: Cycle, demand: Demand, is_reserved: bool, is_due: bool) 
         stages.append(fair)
     for stage in stages:
         own = cluster.reservations[workload.key].stand_ins if is_reserved else []
-        if takeover := find_takeover(cluster, demand, stage, now, own):
-            cycle.take_over(workload, takeover)
+        if takeover := _find_room(cycle, demand, stage, own):
+            _take_over(cycle, demand, takeover)
             return True
     return False
 

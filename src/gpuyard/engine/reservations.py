@@ -31,7 +31,7 @@ def is_starving(cluster: Cluster, demand: Demand, now: float, shares: Shares) ->
     account, table = cluster.room.accounts.leaf(demand.workload.queue), cluster.tenancies.table
     as_large = (table["account"] == account.number) & (table["size"] >= demand.ask[GPUS])
     held = table["gpu"][as_large].sum() + sum(
-        pod.shape.request.milli_gpu
+        pod.milli_gpu
         for hold in cluster.holds.values()
         for pod in hold.stand_ins
         if pod.account == demand.workload.queue
@@ -51,7 +51,7 @@ def may_reserve(cluster: Cluster, demand: Demand) -> bool:
     ]
     if any(each.workload.queue == demand.workload.queue for each in others):
         return False
-    reserved = sum(pod.shape.request.milli_gpu for each in others for pod in each.stand_ins)
+    reserved = sum(pod.milli_gpu for each in others for pod in each.stand_ins)
     capacity = cluster.room.accounts.capacity.get(GPUS, 0)
     is_kept = demand.workload.key in cluster.reservations
     return is_kept or not others or reserved + demand.ask[GPUS] <= capacity * tuning.MOST_RESERVED

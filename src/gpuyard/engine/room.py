@@ -1,6 +1,6 @@
 """The nodes and all that occupies them, and the question of where one more pod could go."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from gpuyard.engine import neighbours
@@ -8,25 +8,28 @@ from gpuyard.engine.accounts import Accounts
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.census import Census
 from gpuyard.engine.directory import Check, Directory
+from gpuyard.engine.fellows import Fellows, role_of
 from gpuyard.engine.fleet import Fleet
 from gpuyard.engine.packing import Packer
 from gpuyard.engine.queues import QueueTree
 from gpuyard.engine.storage import Storage
-from gpuyard.model.nodes import GPU_MODEL, Node
+from gpuyard.model.nodes import CARD_MODEL, Node
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS, describe_quota, model_key, own_queue
-from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
+from gpuyard.model.resources import CARD, CPU, MEMORY
 
 
 class Room:
     def __init__(self) -> None:
         self.fleet = Fleet()
         self.census = Census(self.fleet)
+        self.fellows = Fellows(self.fleet)
         self.storage = Storage(self.fleet)
         self.packer = Packer(self.fleet)
         self.accounts = Accounts(QueueTree())
         self.confines: Mask | None = None
         """The only nodes that the trial under way may use."""
+        self._focus: tuple[Hashable, Mask] | None = None
         self._admits_orders = False
         self._backed_by: Directory | None = None
         self._reserved_gpu = 0
@@ -60,7 +63,7 @@ class Room:
             self._backed_by = directory
             is_ours = directory.managed & ~directory.ordered
             ours = {key: column * is_ours for key, column in self.fleet.capacity.items()}
-            cards, models = ours.get(GPU, directory.managed * 0), directory.label(GPU_MODEL)
+            cards, models = self.fleet.cards * is_ours, directory.label(CARD_MODEL)
             capacity = {key: sum(ours[key].tolist()) for key in (CPU, MEMORY) if key in ours}
             capacity[GPUS] = CARD * sum(cards.tolist())
             for model in models.values:
@@ -69,12 +72,21 @@ class Room:
 
     @contextmanager
     def admitting_orders(self) -> Iterator[None]:
-        """Room may be held on a node that is on order, though nothing can start there."""
+        """Room may be held on a node that is on order or being reshaped, but nothing can start."""
         self._admits_orders = True
         try:
             yield
         finally:
             self._admits_orders = False
+
+    @contextmanager
+    def focused(self, lead: Pod, nodes: Mask | None) -> Iterator[None]:
+        """The pods of one role keep to these nodes. A launcher need not run beside its workers."""
+        self._focus = None if nodes is None else (role_of(lead), nodes)
+        try:
+            yield
+        finally:
+            self._focus = None
 
     def lineage(self, queue: str) -> tuple[str, ...]:
         """The names by which a pool may be reserved for a queue."""
@@ -92,19 +104,25 @@ class Room:
     def eligible(self, pod: Pod) -> Mask:
         """The nodes where the pod could start if they were empty."""
         mask = self.fleet.directory.eligible(pod.shape.rules)
-        if self.fleet.directory.has_pools:
-            for _, passing in self._pool_checks(pod):
-                mask = mask & passing
+        for _, passing in (*self._service_checks(pod), *self._hardware_checks(pod)):
+            mask = mask & passing
+        if self._focus and self._focus[0] == role_of(pod):
+            mask = mask & self._focus[1]
         return mask if self.confines is None else mask & self.confines
+
+    def in_service_for(self, pod: Pod) -> Mask:
+        """The nodes that are open to the pod's queue, whatever their labels and GPUs."""
+        mask = self.fleet.directory.present if self.confines is None else self.confines
+        for _, passing in self._service_checks(pod):
+            mask = mask & passing
+        return mask
 
     def still_suits(self, pod: Pod) -> bool:
         """Whether a placed pod that has yet to be bound could be placed there again."""
         row = self.fleet.rows[pod.node]
-        left = {
-            resource: self.fleet.free[resource][row] for resource, _ in pod.shape.request.amounts
-        }
+        left = {resource: self.fleet.free[resource][row] for resource, _ in pod.request.amounts}
         for other in self.fleet.residents[row].values():
-            for resource, amount in other.shape.request.amounts:
+            for resource, amount in other.request.amounts:
                 if other.phase in (Phase.HELD, Phase.RESERVED) and resource in left:
                     left[resource] += amount
         return (
@@ -132,29 +150,50 @@ class Room:
     def checks(self, pod: Pod) -> Iterator[Check]:
         """The tests behind `permitted`, in the order in which a person would rule nodes out."""
         yield from self.fleet.directory.checks(pod.shape.rules)
-        if self.fleet.directory.has_pools:
-            yield from self._pool_checks(pod)
+        yield from self._service_checks(pod)
+        yield from self._hardware_checks(pod)
         if self.confines is not None:
             yield "where protected work would block a guarantee", self.confines
         yield from self._exclusions(pod)
         yield from self._peer_checks(pod)
 
-    def model_limits(self, pod: Pod) -> Iterator[Check]:
-        account, models = self.accounts.leaf(pod.account), self.fleet.directory.label(GPU_MODEL)
-        for model in models.values:
-            if over := account.over_limit({model_key(model): pod.shape.request.milli_gpu}):
-                limit = describe_quota(over.key, over.limit)
-                yield f"beyond queue {over.queue}'s limit of {limit}", ~models.among([model])
+    def limits(self, pod: Pod) -> Iterator[Check]:
+        """A queue's limit can depend on the node: by its model, or by the size of its slices."""
+        account, directory = self.accounts.leaf(pod.account), self.fleet.directory
+        models, request = directory.label(CARD_MODEL), pod.shape.request
+        forms = directory.forms(request) if request.varies else [(directory.present, request)]
+        for nodes, form in forms if account.limited else ():
+            for model in [None] * request.varies + models.values:
+                if over := account.over_limit(
+                    {model_key(model) if model else GPUS: form.milli_gpu}
+                ):
+                    limit = describe_quota(over.key, over.limit)
+                    barred = nodes & models.among([model]) if model else nodes
+                    if request.gpu_memory:
+                        barred = barred & self.fleet.takes_form(request, form)
+                    yield f"beyond queue {over.queue}'s limit of {limit}", ~barred
 
-    def _pool_checks(self, pod: Pod) -> Iterator[Check]:
+    def _service_checks(self, pod: Pod) -> Iterator[Check]:
         directory = self.fleet.directory
-        yield from directory.pool_checks(self.lineage(pod.account), pod.terms.takes_spot)
-        if not self._admits_orders:
-            yield "on order", ~directory.ordered
+        if directory.has_pools:
+            yield from directory.pool_checks(self.lineage(pod.account), pod.terms.takes_spot)
+            if not self._admits_orders:
+                yield "on order", ~directory.ordered
+        if directory.quarantines and pod.milli_gpu:
+            yield directory.quarantines
+        if directory.reshaping and pod.milli_gpu and not self._admits_orders:
+            yield directory.reshaping
+
+    def _hardware_checks(self, pod: Pod) -> list[Check]:
+        request = pod.shape.request
+        is_plain = not (request.varies or (self.fleet.has_slices and request.wants_gpu))
+        return [] if is_plain else self.fleet.directory.hardware_checks(request)
 
     def _exclusions(self, pod: Pod) -> Iterator[Check]:
-        if self.accounts.limits_models:
-            yield from self.model_limits(pod)
+        if self.accounts.limits_models or pod.shape.request.varies:
+            yield from self.limits(pod)
+        if pod.gang:
+            yield from self.fellows.checks(pod)
         if pod.claims:
             yield from self.storage.checks(pod)
         yield from neighbours.exclusions(self.census, pod)
@@ -166,6 +205,7 @@ class Room:
 
     def _record(self, pod: Pod, row: int, sign: int) -> None:
         self.census.record(pod, row, sign)
+        self.fellows.record(pod, row, sign)
         self.storage.record(pod, row, sign)
         if pod.phase is Phase.RESERVED:
-            self._reserved_gpu += sign * CARD * max(pod.shape.request.gpus, 1)
+            self._reserved_gpu += sign * max(pod.milli_gpu, CARD)

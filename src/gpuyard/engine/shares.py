@@ -25,6 +25,8 @@ def fair_shares(cluster: Cluster) -> Shares:
         if not size or size > _limit(account.limited):
             continue
         homes, most = fleet.homes(pod.shape)
+        if fleet.directory.has_reshapable and not most:
+            homes, most = fleet.directory.reshapable, len(line.demands) * len(demand.pods)
         if most >= sum(each.shape == pod.shape for each in demand.first):
             pods = len(demand.pods) if demand.is_extra else len(line.demands)
             wanted[account] += size * min(pods, most)
@@ -38,7 +40,7 @@ def fair_shares(cluster: Cluster) -> Shares:
 
     for account in accounts.top:
         want(account)
-    idle = CARD * int(np.maximum(fleet.free[GPU][usable], 0).sum())
+    idle = int((CARD * np.maximum(fleet.free[GPU], 0) + fleet.free_slices)[usable].sum())
     pool = min(idle + sum(each.used[GPUS] for each in accounts.top), accounts.capacity.get(GPUS, 0))
     return _divide(pool, accounts.top, wanted)
 

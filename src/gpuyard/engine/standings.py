@@ -16,7 +16,7 @@ def standings(cluster: Cluster) -> dict[str, Standing]:
     gpus: Counter[Account] = Counter()
     budgets: dict[Account, set[str]] = defaultdict(set)
     for workload in cluster.waiting.values():
-        wanted = sum(pod.shape.request.milli_gpu for pod in workload.waiting)
+        wanted = sum(pod.milli_gpu for pod in workload.waiting)
         for account in accounts.leaf(workload.queue).path:
             pods[account] += len(workload.waiting)
             gpus[account] += wanted

@@ -15,6 +15,8 @@ from gpuyard.engine.placement import place, size_of
 from gpuyard.engine.starting import open_trial
 from gpuyard.engine.trial import Trial
 from gpuyard.engine.victims import Search, Victim
+from gpuyard.engine.workloads import Workload
+from gpuyard.model.layouts import Layout
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
 
@@ -27,6 +29,12 @@ class Takeover:
     victims: list[Victim]
     moved: list[Pod] = field(default_factory=list)
     """Victims, on the seats that they are given in exchange."""
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    """For the nodes that must first be reshaped."""
+
+    @property
+    def loss(self) -> float:
+        return sum(victim.cost for victim in self.victims)
 
 
 def find_takeover(
@@ -42,10 +50,7 @@ def find_takeover(
         return None
     guarantee = next((ground for ground in grounds if isinstance(ground, Guarantee)), None)
     confines = guarantee.nodes() if guarantee else None
-    costs = cluster.tenancies.losses(now)
-    # To evict a gang for which others have just been evicted would make that vain.
-    for spared in workload, *(hold.workload for hold in cluster.holds.values()):
-        costs[[cluster.tenancies.slots[pod.uid] for pod in spared.running]] = np.inf
+    costs = eviction_costs(cluster, workload, now)
     for _ in range(_ATTEMPTS):
         with open_trial(cluster, demand, now, without) as trial:
             trial.confine(confines)
@@ -54,7 +59,7 @@ def find_takeover(
                 return None
             takeover = Takeover(trial.seated, search.victims)
             cluster.room.confines = None
-            if not guarantee and (owed := _guaranteed_after_all(takeover)):
+            if not guarantee and (owed := guaranteed_after_all(takeover)):
                 costs[[cluster.tenancies.slots[pod.uid] for pod in owed]] = np.inf
             elif homeless := _rehouse(cluster, trial, takeover, costs, guarantee):
                 costs[_as_hard_to_move(cluster, homeless)] = np.inf
@@ -63,7 +68,15 @@ def find_takeover(
     return None
 
 
-def _guaranteed_after_all(takeover: Takeover) -> list[Pod]:
+def eviction_costs(cluster: Cluster, claimant: Workload, now: float) -> Floats:
+    costs = cluster.tenancies.losses(now)
+    # To evict a gang for which others have just been evicted would make that vain.
+    for spared in claimant, *(hold.workload for hold in cluster.holds.values()):
+        costs[[cluster.tenancies.slots[pod.uid] for pod in spared.running]] = np.inf
+    return costs
+
+
+def guaranteed_after_all(takeover: Takeover) -> list[Pod]:
     """Each victim was borrowed when it was chosen. It must still be so once all have gone."""
     return [
         pod

@@ -129,7 +129,7 @@ def overdue_at(pod: Pod) -> float:
 
 
 def _footprint(pod: Pod, row: int) -> tuple[int, int, int, int]:
-    request = pod.shape.request
+    request = pod.request
     return row, request.milli_gpu, request.cpu, request.memory
 
 

@@ -50,11 +50,14 @@ class Trial:
 
     def seat(self, pod: Pod, row: int) -> None:
         """Put a pod on a node that is feasible for it."""
-        room = self.room
-        card = room.packer.card(pod.shape, row) if pod.shape.request.fraction else None
+        room, request = self.room, pod.shape.request
+        form = room.fleet.form_at(request, row) if request.varies else request
+        card = room.packer.card(form, row) if form.fraction else None
+        given = form.slices[0][0] if request.gpu_memory and form.slices else None
         volumes = room.storage.choose(pod, row) if pod.claims else None
-        seat = Seat(room.fleet.name(row), card, volumes or ())
-        self._do(_SEAT, replace(pod, seat=seat, started=self.now))
+        seat = Seat(room.fleet.name(row), card, volumes or (), given)
+        takes = form if request.varies else None
+        self._do(_SEAT, replace(pod, seat=seat, takes=takes, started=self.now))
 
     def lift(self, pod: Pod) -> None:
         self._do(_LIFT, pod)

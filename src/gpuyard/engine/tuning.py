@@ -40,3 +40,8 @@ TIME_TO_RECREATE = 400.0
 
 TIME_TO_CREATE = 60.0
 """How long room is held for a replica that its owner has been asked for."""
+
+RESHAPE_TIME = 120.0
+"""What a reshape is taken to last, when it is weighed against an eviction."""
+GATHER_FOR = 3.0
+"""Pods that are made together are seen over a moment, and a layout should suit them all."""

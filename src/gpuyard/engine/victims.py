@@ -1,16 +1,18 @@
 """The search for the cheapest pods whose going lets a demand fit."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuyard.engine.accounts import ask_of
-from gpuyard.engine.arrays import Floats, Mask, Rows
+from gpuyard.engine.arrays import Floats, Ints, Mask, Rows
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.grounds import Ground
-from gpuyard.engine.placement import hardest_first, place, shared_domains
+from gpuyard.engine.grounds import Ending, Ground
+from gpuyard.engine.placement import hardest_first, place, shared_domains, size_of
 from gpuyard.engine.preferences import evenness
+from gpuyard.engine.topology import Division, divisions, roomy_domains
 from gpuyard.engine.trial import Trial
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
@@ -18,6 +20,9 @@ from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
 _NODES_TRIED = 64
 # How many times the loss a replica may cause in order to land where its like are fewest.
 _PRICE_OF_SPREAD = 10.0
+# And a gang, in order to land in a tighter domain.
+_PRICE_OF_CLOSENESS = 4.0
+_DOMAINS_TRIED, _REQUIRED_DOMAINS_TRIED = 3, 16
 
 
 class Victim(NamedTuple):
@@ -45,12 +50,87 @@ class Search:
         self._grounds, self._costs = grounds, costs
         self._heeds_budgets = heeds_budgets and bool(cluster.budgets)
         self._leaving = cluster.tenancies.leaving(trial.now)
+        self._evicts = not any(isinstance(each, Ending) for each in grounds)
         self._masks: list[Mask] = []
         self.victims: list[Victim] = []
 
     def make_room(self, pods: Sequence[Pod]) -> bool:
         """On failure the trial is as it was."""
         pods = hardest_first(self._room, pods)
+        lead = max(pods, key=size_of)
+        *wishes, required = divisions(self._room, lead) if len(pods) > 1 else [()]
+        wishes = wishes if self._evicts else []
+        if not (wishes or required):
+            return self._make_room(pods)
+        if not (loosest := self._cheapest_domain(pods, lead, required, _REQUIRED_DOMAINS_TRIED)):
+            return False
+        tighter = (self._cheapest_domain(pods, lead, each, _DOMAINS_TRIED) for each in wishes)
+        most = _PRICE_OF_CLOSENESS * loosest[0]
+        _, nodes = next((it for it in tighter if it and it[0] <= most), loosest)
+        with self._room.focused(lead, nodes):
+            return self._make_room(pods)
+
+    def costs_to_empty(self) -> Floats:
+        """For each node, the loss in clearing it of GPU work. Infinite where some must stay."""
+        slots, fleet = self._candidates(), self._room.fleet
+        rows, gpus = self._table["row"][slots], self._table["gpu"][slots]
+        costs = np.bincount(rows, self._costs[slots] * (gpus > 0), len(fleet))
+        return np.where(np.bincount(rows, gpus, len(fleet)) >= fleet.held, costs, np.inf)
+
+    def empty(self, row: int) -> bool:
+        """Take all of a node's GPU work, or none."""
+        start, victims, slots = len(self._trial), len(self.victims), self._candidates()
+        for slot in slots[(self._table["row"][slots] == row) & (self._table["gpu"][slots] > 0)]:
+            if victim := self._victim(int(slot)):
+                self._take(victim)
+        if is_empty := not self._room.fleet.held[row]:
+            self._join_gangs()
+        else:
+            self._trial.undo(start)
+            del self.victims[victims:]
+        return is_empty
+
+    def _cheapest_domain(
+        self, pods: list[Pod], lead: Pod, division: Division, tries: int
+    ) -> tuple[float, Mask] | None:
+        """Of the few that look cheapest, the one that is, with its cost."""
+        room, start, confines = self._room, len(self._trial), self._room.confines
+        found: list[tuple[float, Mask]] = []
+        for nodes in islice(self._likely_domains(pods, lead, division), tries):
+            with room.focused(lead, nodes):
+                if self._make_room(pods):
+                    found.append((sum(each.cost for each in self.victims), nodes))
+            self._trial.undo(start)
+            room.confines, self.victims = confines, []
+            if len(found) == _DOMAINS_TRIED:
+                break
+        return min(found, key=lambda each: each[0], default=None)
+
+    def _likely_domains(self, pods: list[Pod], lead: Pod, division: Division) -> Iterator[Mask]:
+        room, slots = self._room, self._candidates()
+        needed = sum(each.shape == lead.shape for each in pods)
+        domains, possible = (
+            room.fleet.directory.domains(division),
+            self._copies(lead, needed, slots),
+        )
+        free = np.minimum(room.fleet.copies(lead.shape.request), possible)
+        # Each node's mean cost for one more pod, and then the cheapest nodes of each domain.
+        costs = np.bincount(self._table["row"][slots], self._costs[slots], len(free))
+        each = costs / np.maximum(possible - free, 1)
+        estimates: dict[int, float] = {}
+        lacking = needed - domains.totals(free)
+        left = dict(zip(domains.codes.tolist(), lacking.tolist(), strict=True))
+        rows = np.flatnonzero(roomy_domains(room, lead, division, possible, needed))
+        for row in rows[np.lexsort((room.fleet.directory.name_order[rows], each[rows]))].tolist():
+            code = int(domains.codes[row])
+            taken = max(0, min(left[code], int(possible[row] - free[row])))
+            estimates[code], left[code] = (
+                estimates.get(code, 0) + taken * each[row],
+                left[code] - taken,
+            )
+        return (domains.codes == code for code in sorted(estimates, key=estimates.__getitem__))
+
+    def _make_room(self, pods: list[Pod]) -> bool:
         start = len(self._trial)
         if not (self._could_fit(pods) and self._attempt(pods, [], start)):
             return False
@@ -77,14 +157,25 @@ class Search:
         if not len(slots):
             return False
         alike = sum(each.shape == pod.shape for each in pods)
-        copies = np.full(len(self._room.fleet), float(alike))
+        copies, of_gang = self._copies(pod, alike, slots), self._room.fellows.must_share(pod)
+        for division in shared_domains(self._room, pod):
+            if division != of_gang:  # That binds only the pods of one role.
+                self._trial.confine(
+                    self._room.fleet.directory.domains(division).totals(copies) >= alike
+                )
+        return bool(copies.sum() >= alike)
+
+    def _copies(self, pod: Pod, most: int, slots: Rows) -> Ints:
+        """At most how many such pods each node could hold, with all of these tenants gone."""
+        copies = np.full(len(self._room.fleet), float(most))
         for column, need, free in self._needs(pod):
             freed = np.bincount(self._table["row"][slots], column[slots], len(copies))
             np.minimum(copies, np.maximum(free + freed, 0) // need, out=copies)
-        copies *= self._room.eligible(pod)
-        for topology in shared_domains(self._room, pod):
-            self._trial.confine(self._room.census.near(topology, copies.astype(np.int64)) >= alike)
-        return bool(copies.sum() >= alike)
+        return copies.astype(np.int64) * self._open_to(pod)
+
+    def _open_to(self, pod: Pod) -> Mask:
+        checks = self._room.fellows.checks(pod)
+        return np.logical_and.reduce([self._room.eligible(pod), *(it for _, it in checks)])
 
     def _seat_all(self, pods: list[Pod]) -> bool:
         if not self._come_under_limit(pods):
@@ -134,9 +225,10 @@ class Search:
 
     def _needs(self, pod: Pod) -> Iterator[tuple[Floats, int, Floats]]:
         """For each of the main resources: what each tenant holds, the pod needs, each node has."""
-        fleet, request = self._room.fleet, pod.shape.request
+        fleet, request = self._room.fleet, pod.request
         if request.milli_gpu:
             free = fleet.free[GPU] * CARD + fleet.remainders(slice(None)).sum(axis=1)
+            free += fleet.free_slices
             yield self._table["gpu"], request.milli_gpu, free
         for resource, need in (CPU, request.cpu), (MEMORY, request.memory):
             if need:
@@ -145,7 +237,7 @@ class Search:
     def _cheapest_nodes(self, pod: Pod, pods_left: int) -> Iterator[tuple[int, list[int]]]:
         """Nodes by an estimate of what they cost to clear, each with its tenants in order."""
         slots = self._candidates()
-        slots = slots[self._room.eligible(pod)[self._table["row"][slots]]]
+        slots = slots[self._open_to(pod)[self._table["row"][slots]]]
         if not len(slots):
             return
         tenants, size = self._table[slots], len(self._room.fleet)

@@ -1,6 +1,7 @@
 """What outlives a pod: a gang, or one place among an owner's pods."""
 
 import math
+from collections.abc import Container
 
 from gpuyard.engine import tuning
 from gpuyard.model.pods import Gang, Phase, Pod
@@ -79,6 +80,11 @@ class Workload:
             self.may_claim_from = now + tuning.MIN_RUNTIME * 2 ** min(self._claims_undone - 2, 7)
         self.claimed_at = -math.inf
 
+    def going_with(self, uids: Container[str]) -> list[Pod]:
+        """Those of its running pods, or all if it cannot do without them."""
+        lost = [pod for pod in self.running if pod.uid in uids]
+        return lost if len(lost) <= self.spare else self.running
+
     def may_claim(self, now: float) -> bool:
         return self.terms.may_evict and self.may_claim_from <= now
 
@@ -116,7 +122,7 @@ class Workload:
         self.ready = [p for p in self.waiting if p.obstacle is None and p.account == self.queue]
         lacking = self._count_lacking(active) if active else 0
         self.missing, self.spare = max(lacking, 0), max(-lacking, 0)
-        self.milli_gpu = sum(pod.shape.request.milli_gpu for pod in self.running)
+        self.milli_gpu = sum(pod.milli_gpu for pod in self.running)
         # Protection lasts for the run though its source, such as a queue, is deleted.
         if self.terms.preemptible or self.milli_gpu > (self.protected_gpu or 0) or not self.running:
             self.protected_gpu = None

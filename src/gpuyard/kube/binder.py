@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.card_keeper import CardKeeper, NoCard
+from gpuyard.kube.cards import place_of
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.provisioning import NoVolume, provide_volumes
 from gpuyard.kube.view import View
 from gpuyard.model.pods import Pod
-from gpuyard.model.reasons import AwaitingVolumes, BindRefused, Reason
+from gpuyard.model.reasons import AwaitingCard, AwaitingVolumes, BindRefused, Reason
 from gpuyard.model.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -22,7 +24,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0
 
 
 class Binder:
-    def __init__(self, api: Api, view: View, events: Events, right_of_way: RightOfWay) -> None:
+    def __init__(
+        self, api: Api, view: View, events: Events, right_of_way: RightOfWay, cards: CardKeeper
+    ) -> None:
+        self._cards = cards
         self._api, self._view, self._events, self._right_of_way = api, view, events, right_of_way
         self._pauses: dict[str, float] = {}
         """For pods that were refused, how long they were last set aside."""
@@ -45,7 +50,8 @@ class Binder:
             del self._latest[key]
 
     async def _start(self, pods: Sequence[Pod]) -> bool:
-        refusals = await self._prepare_volumes(pods)
+        annotations: dict[str, dict[str, str]] = {}
+        refusals = await self._prepare_volumes(pods) or await self._prepare_cards(pods, annotations)
         self._view.catch_up()
         # A pod that was refused before goes alone, lest its gang be started and stopped again.
         suspects = [pod for pod in pods if pod.uid in self._pauses]
@@ -53,7 +59,9 @@ class Binder:
         for batch in suspects, [pod for pod in pods if pod.uid not in self._pauses]:
             if refusals or not self._can_go_on(unbound):
                 break
-            outcomes = await asyncio.gather(*map(self._bind, batch))
+            outcomes = await asyncio.gather(
+                *(self._bind(it, annotations.get(it.uid, {})) for it in batch)
+            )
             refusals = {pod.uid: why for pod, why in zip(batch, outcomes, strict=True) if why}
             bound = {pod.uid for pod in batch}.difference(refusals)
             unbound = [pod for pod in unbound if pod.uid not in bound]
@@ -77,6 +85,24 @@ class Binder:
                 del self.waits[pod.uid]
         return {}
 
+    async def _prepare_cards(
+        self, pods: Sequence[Pod], annotations: dict[str, dict[str, str]]
+    ) -> dict[str, str]:
+        refusals = {}
+
+        async def prepare(pod: Pod) -> None:
+            self.waits[pod.uid] = AwaitingCard(pod.node)
+            try:
+                annotations[pod.uid] = await self._cards.annotations_for(pod)
+            except NoCard as error:
+                refusals[pod.uid] = str(error)
+            finally:
+                del self.waits[pod.uid]
+
+        if sharers := list(filter(place_of, pods)):
+            await asyncio.gather(*map(prepare, sharers))
+        return refusals
+
     def _can_go_on(self, pods: Sequence[Pod]) -> bool:
         """Time may have passed since they were placed."""
         room = self._view.cluster.room
@@ -87,11 +113,11 @@ class Binder:
             for pod in pods
         )
 
-    async def _bind(self, pod: Pod) -> str | None:
+    async def _bind(self, pod: Pod, annotations: dict[str, str]) -> str | None:
         """Returns why it failed. With no answer it may have worked, so that is tried for ever."""
         assert pod.seat is not None
         binding = {
-            "metadata": {"name": pod.name, "uid": pod.uid},
+            "metadata": {"name": pod.name, "uid": pod.uid, "annotations": annotations},
             "target": {"kind": "Node", "name": pod.seat.node},
         }
         backoff, refusals = Backoff(first=0.05, longest=5.0), 0

@@ -15,17 +15,20 @@ from gpuyard.engine.serving.service import Service
 from gpuyard.kube.api import Api
 from gpuyard.kube.binder import Binder
 from gpuyard.kube.bookkeeper import Bookkeeper
+from gpuyard.kube.card_keeper import CardKeeper
 from gpuyard.kube.endpoints import SignalSettings
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.evictor import Evictor
+from gpuyard.kube.gpu_monitor import GpuMonitor
 from gpuyard.kube.notices import Notifier
+from gpuyard.kube.outfitter import HardwareSettings, Outfitter
 from gpuyard.kube.pools import Pools
 from gpuyard.kube.reporter import Reporter
 from gpuyard.kube.scalers import Scalers
 from gpuyard.kube.tasks import in_background
 from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
-from gpuyard.model.actions import Action, Evict, Scale, Start
+from gpuyard.model.actions import Action, Alert, Evict, Reshape, Scale, SetQuarantine, Start
 from gpuyard.model.queues import Settings
 from gpuyard.model.selectors import Selector
 from gpuyard.model.waits import Wait
@@ -47,13 +50,19 @@ class Controller:
         settings: Settings,
         collector: Collector,
         signal_settings: SignalSettings,
+        hardware: HardwareSettings,
     ) -> None:
         self._api = api
         self._tasks = asyncio.TaskGroup()
         right_of_way = RightOfWay()
         self._events = Events(api, right_of_way)
         self._view = View(api, self._tasks, self._events, node_selector, settings)
-        self._binder = Binder(api, self._view, self._events, right_of_way)
+        self._cards = CardKeeper(api, self._view, hardware.reservation_image)
+        self._binder = Binder(api, self._view, self._events, right_of_way, self._cards)
+        self._outfitter = Outfitter(api, self._view, self._events, hardware)
+        self._sharing_config = hardware.sharing_config
+        has_dcgm = signal_settings.dcgm_namespace or collector.has_prometheus
+        self._monitor = GpuMonitor(self._view, collector, signal_settings) if has_dcgm else None
         self._evictor = Evictor(api, self._view, self._events)
         self._reporter = Reporter(api, self._view, self._events, right_of_way)
         self._pools = Pools(api, self._view, self._events, self._tasks)
@@ -81,7 +90,12 @@ class Controller:
                 tasks.create_task(self._plan_forever()),
                 tasks.create_task(self._reporter.report_forever(self._waits)),
                 tasks.create_task(self._bookkeeper.keep_forever(self._cycle)),
+                tasks.create_task(self._cards.release_forever()),
             ]
+            if self._monitor:
+                deciding.append(tasks.create_task(self._monitor.monitor_forever()))
+            if self._sharing_config:
+                tasks.create_task(self._outfitter.follow_sharings(self._sharing_config))
             await stop.wait()
             log.info("Stopping")
             for task in deciding:
@@ -132,6 +146,8 @@ class Controller:
                 evictions[action.claimant or id(action)].append(action)
             elif isinstance(action, Scale):
                 self._set_going(self._scalers.scale(action))
+            elif isinstance(action, Reshape | SetQuarantine | Alert):
+                self._set_going(self._outfitter.carry_out(action))
             elif not isinstance(action, Start):
                 if work := self._pools.carry_out(action):
                     self._set_going(work)

@@ -89,6 +89,16 @@ spec:
                   description: Its pods run only on nodes with these labels.
                   type: object
                   additionalProperties: {type: string}
+                migProfiles:
+                  description: Its GPU pods get only MIG slices of these profiles, such as 1g.10gb.
+                  type: array
+                  maxItems: 64
+                  items: {type: string, pattern: '^([1-7]c\.)?[1-7]g\.[0-9]{1,3}gb([.+][a-z.]{1,12})?$'}
+                idleTimeout:
+                  description: After this long, GPUs that its pods hold idle may go to work that waits.
+                  type: string
+                  maxLength: 64
+                  pattern: '^([0-9]+(\.[0-9]+)?(s|m|h|d|w))+$'
             status:
               description: Figures are GPUs, and include those of the queues below it.
               type: object

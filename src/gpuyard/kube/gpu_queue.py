@@ -1,13 +1,16 @@
 """The GpuQueue resource, as the model's queue."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta, field
 
-from gpuyard.kube.keys import KNOWN_KEYS, PREFIX
+from gpuyard.kube.keys import KNOWN_KEYS, PREFIX, a_duration
 from gpuyard.kube.objects import Fields, Object
-from gpuyard.model.queues import GPUS, Queue, Quota, describe_quota, model_of
+from gpuyard.model.gpus import base_model
+from gpuyard.model.mig import PROFILE
+from gpuyard.model.queues import GPUS, Queue, Quota, describe_quota, model_key, model_of
 from gpuyard.model.resources import CPU, MEMORY
 from gpuyard.model.units import parse_duration, parse_quantity
 
@@ -31,6 +34,8 @@ class QueueSpec(Fields):
     max_priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
     pod_defaults: dict[str, Any] = {}
     node_selector: dict[str, str] = {}
+    mig_profiles: list[str] = []
+    idle_timeout: str | None = None
 
 
 class QueueObject(Object):
@@ -53,11 +58,9 @@ def to_queue(name: str, spec: QueueSpec, faults: list[Fault]) -> Queue:
             faults.append(
                 (("guarantee", key), f"it is above the limit of {describe_quota(key, limit[key])}")
             )
-    min_runtime = None
-    try:
-        min_runtime = None if spec.min_runtime is None else parse_duration(spec.min_runtime)
-    except ValueError as error:
-        faults.append((("minRuntime",), str(error)))
+    profiles = tuple(each.lower().replace("+", ".") for each in spec.mig_profiles)
+    for profile in (each for each in profiles if not PROFILE.fullmatch(each)):
+        faults.append((("migProfiles",), f"{profile!r} is not a MIG profile such as 1g.10gb"))
     for pattern in spec.namespaces:
         if not _NAMESPACE_PATTERN.fullmatch(pattern):
             faults.append((("namespaces",), f"{pattern!r} matches no namespace"))
@@ -68,11 +71,23 @@ def to_queue(name: str, spec: QueueSpec, faults: list[Fault]) -> Queue:
         guarantee={key: min(amount, limit.get(key, amount)) for key, amount in guarantee.items()},
         limit=limit,
         weight=spec.weight,
-        min_runtime=min_runtime,
+        min_runtime=_time(spec.min_runtime, parse_duration, "minRuntime", faults),
+        idle_timeout=_time(spec.idle_timeout, a_duration, "idleTimeout", faults),
+        mig_profiles=profiles,
         max_priority=spec.max_priority,
         pod_defaults=_pod_defaults(spec, faults),
         node_selector=spec.node_selector,
     )
+
+
+def _time(
+    text: str | None, parse: Callable[[str], float], field: str, faults: list[Fault]
+) -> float | None:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        faults.append(((field,), str(error)))
+        return None
 
 
 def _quota(amounts: Amounts, field: str, faults: list[Fault]) -> Quota:
@@ -81,7 +96,8 @@ def _quota(amounts: Amounts, field: str, faults: list[Fault]) -> Quota:
         try:
             if key not in (GPUS, CPU, MEMORY) and not model_of(key):
                 raise ValueError("the keys are gpu, gpu/<model>, cpu and memory")
-            quota[key] = parse_quantity(str(amount), 1 if key == MEMORY else 1000)
+            card = model_key(base_model(model)) if (model := model_of(key)) else key
+            quota[card] = parse_quantity(str(amount), 1 if key == MEMORY else 1000)
         except ValueError as error:
             faults.append(((field, key), str(error)))
     return quota

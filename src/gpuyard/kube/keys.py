@@ -1,16 +1,24 @@
 """The `gpuyard.io/` keys that a pod or its owners state."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 from gpuyard.kube.jobs import JobObject
 from gpuyard.kube.objects import Metadata
+from gpuyard.model.gpus import Version
+from gpuyard.model.mig import MIB, PROFILE
+from gpuyard.model.resources import Kind
 from gpuyard.model.units import parse_duration, parse_quantity
 
 PREFIX = "gpuyard.io/"
 
 T = TypeVar("T")
+
+_LABEL_KEY = re.compile(r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
+_VERSION = re.compile(r"(\d{1,3})(?:\.(\d{1,3})(?:\.\d{1,4})?)?", re.ASCII)
+_SEPARATOR = re.compile(r"\s*[,|]\s*")
 
 
 class Source(NamedTuple):
@@ -50,6 +58,13 @@ class Keys:
             self.fault(key, str(error))
             return None
 
+    def drop(self, *keys: str) -> None:
+        for key in keys:
+            self._stated.pop(key, None)
+
+    def refuse(self, problem: str) -> None:
+        self._faults.append(problem)
+
     def fault(self, key: str, problem: str) -> None:
         kind, metadata, _ = self.source(key)
         where = "" if kind == "Pod" else f" on {kind} {metadata.name}"
@@ -87,6 +102,41 @@ def a_duration(text: str) -> float:
     return seconds
 
 
+def a_label_key(text: str) -> str:
+    if not _LABEL_KEY.fullmatch(text):
+        raise ValueError(f"{text[:80]!r} is not the key of a node label")
+    return text
+
+
+def a_version(text: str) -> Version:
+    """A patch level is passed over, since no label has one."""
+    if not (match := _VERSION.fullmatch(text)):
+        raise ValueError(f"{text[:40]!r} is not a version such as 12.4")
+    return int(match[1]), int(match[2] or 0)
+
+
+def an_amount_of_memory(text: str) -> int:
+    if (amount := parse_quantity(text[:80])) < MIB:
+        raise ValueError(f"{text!r} is less than 1Mi. It needs a unit, as in 10Gi")
+    return amount
+
+
+def some_kinds(text: str) -> tuple[Kind, ...]:
+    words = set(_SEPARATOR.split(text.lower()))
+    if words == {"any"}:
+        return tuple(Kind)
+    if not words <= set(Kind):
+        raise ValueError(f"{text[:40]!r} is not whole, isolated, shared or any")
+    return tuple(kind for kind in Kind if kind in words)
+
+
+def some_profiles(text: str) -> tuple[str, ...]:
+    profiles = _SEPARATOR.split(text.lower().replace("+", "."))
+    if not all(map(PROFILE.fullmatch, profiles)):
+        raise ValueError(f"{text[:40]!r} is not a MIG profile such as 1g.10gb")
+    return tuple(sorted(set(profiles)))
+
+
 KNOWN_KEYS: dict[str, Callable[[str], object]] = {
     "gang": a_name,
     "gang-size": a_count,
@@ -96,9 +146,13 @@ KNOWN_KEYS: dict[str, Callable[[str], object]] = {
     "expected-runtime": a_duration,
     "checkpoint-interval": a_duration,
     "gpu-fraction": a_fraction,
-    "gpu-memory": parse_quantity,
-    "topology-required": a_name,
-    "min-cuda": a_name,
-    "min-compute-capability": a_name,
-    "min-gpu-memory": parse_quantity,
+    "gpu-memory": an_amount_of_memory,
+    "gpu-kind": some_kinds,
+    "mig-profile": some_profiles,
+    "mixed-gpu-models": a_truth,
+    "topology-required": a_label_key,
+    "topology-preferred": a_label_key,
+    "min-cuda": a_version,
+    "min-compute-capability": a_version,
+    "min-gpu-memory": an_amount_of_memory,
 }

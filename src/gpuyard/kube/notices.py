@@ -7,6 +7,8 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuyard.engine.pools.neighbour import Notices, notices
 from gpuyard.kube.api import Api, ApiError, RequestFailed
 from gpuyard.kube.gpu_queue import API_VERSION
@@ -20,7 +22,7 @@ from gpuyard.kube.translate import (
 )
 from gpuyard.kube.view import View
 from gpuyard.model.nodes import Autoscaler
-from gpuyard.model.resources import CPU, PODS
+from gpuyard.model.resources import CPU, PODS, Kind
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +117,7 @@ class Notifier:
         }
         pairs = list(zip(target.template, found.templates, strict=False))
         for number, (pod, template) in enumerate(pairs * replicas):
-            amounts = pod.shape.request.amounts
+            amounts = replace(pod.shape.request, kinds=(Kind.WHOLE,)).amounts
             asked = {
                 name: f"{n}m" if name == CPU else str(n) for name, n in amounts if name != PODS
             }

@@ -137,8 +137,23 @@ class Resources(Fields):
     limits: Quantities = {}
 
 
+class FieldReference(Fields):
+    field_path: str
+
+
+class EnvSource(Fields):
+    field_ref: FieldReference | None = None
+
+
+class EnvEntry(Fields):
+    name: str
+    value: str = ""
+    value_from: EnvSource | None = None
+
+
 class Container(Fields):
     name: str
+    env: list[EnvEntry] = []
     image: str = ""
     command: list[str] = []
     args: list[str] = []
@@ -187,6 +202,7 @@ class PodSpec(Fields):
     resources: Resources | None = None
     scheduler_name: str = ""
     node_name: str = ""
+    runtime_class_name: str | None = None
     host_network: bool = False
     priority: int = 0
     priority_class_name: str = ""
@@ -212,6 +228,7 @@ class Condition(Fields):
 
 class Terminated(Fields):
     finished_at: datetime | None = None
+    message: str = ""
 
 
 class ContainerState(Fields):
@@ -263,7 +280,13 @@ class NodeSpec(Fields):
     taints: list[NodeTaint] = []
 
 
+class NodeInfo(Fields):
+    boot_id: str = field(default="", name="bootID")
+
+
 class NodeStatus(Fields):
+    node_info: NodeInfo = field(default_factory=NodeInfo)
+    capacity: Quantities = {}
     allocatable: Quantities = {}
     conditions: list[Condition] = []
 

@@ -1,16 +1,21 @@
 """What `gpuyard status` shows. Its JSON holds these fields as they are here."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
+from gpuyard.engine.hardware.reshapes import rests_until
 from gpuyard.engine.standings import standings
 from gpuyard.engine.workloads import Workload
 from gpuyard.kube.conditions import failures_in
 from gpuyard.kube.gpu_pool import PoolObject
 from gpuyard.kube.inference_scaler import ScalerObject
+from gpuyard.kube.node_faults import oddity_of
 from gpuyard.kube.queue_status import figures, gpus, troubles
 from gpuyard.kube.view import View
+from gpuyard.model.layouts import Stage
+from gpuyard.model.nodes import Node
 from gpuyard.model.queues import GPUS
 from gpuyard.model.waits import Standing
 
@@ -39,6 +44,12 @@ class Waiter(Struct, rename="camel"):
     message: str
 
 
+class NodeTrouble(Struct):
+    name: str
+    state: str
+    message: str
+
+
 class Overview(Struct):
     nodes: int
     gpus: dict[str, int | float]
@@ -48,6 +59,7 @@ class Overview(Struct):
     pools: list[dict[str, Any]]
     waiting: list[Waiter]
     """The longest wait first."""
+    hardware: list[NodeTrouble]
 
 
 def overview(view: View, now: float) -> Overview:
@@ -62,7 +74,29 @@ def overview(view: View, now: float) -> Overview:
         services=[_service(each) for _, each in sorted(view.scalers.items())],
         pools=[_pool(each) for _, each in sorted(view.pools.items())],
         waiting=[_waiter(view, each, now) for each in waiting],
+        hardware=[
+            it
+            for _, node in sorted(view.cluster.market.nodes.items())
+            for it in _troubles(view, node, now)
+        ],
     )
+
+
+def _troubles(view: View, node: Node, now: float) -> Iterator[NodeTrouble]:
+    if not node.managed:
+        return
+    if node.quarantine:
+        yield NodeTrouble(node.name, "Quarantined", f"It takes no GPU pods: {node.quarantine.why}.")
+    elif not node.is_reshaping and (faults := view.cluster.charts[node.name].faults(node)):
+        yield NodeTrouble(node.name, "Faulty", f"It is in service though {faults[0].message}.")
+    if (latest := node.reshaping) and latest.is_under_way:
+        yield NodeTrouble(node.name, "Reshaping", f"It is being changed to {latest.layout}.")
+    elif latest and latest.stage is Stage.FAILED and now < rests_until(latest):
+        yield NodeTrouble(
+            node.name, "ReshapeFailed", f"It could not be changed to {latest.layout}."
+        )
+    if odd := oddity_of(node):
+        yield NodeTrouble(node.name, "UnknownHardware", odd)
 
 
 def _queue(view: View, standing: Standing) -> dict[str, Any]:

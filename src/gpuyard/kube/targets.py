@@ -150,7 +150,7 @@ async def next_replica(
     unborn = replace(newest, phase=Phase.ACTIVE, seat=None, started=None, ready_since=None)
     claims = tuple(claim for claim in newest.claims if claim in shared)
     obstacle = None if newest.seat else newest.obstacle
-    return (replace(unborn, nominated=None, claims=claims, obstacle=obstacle),)
+    return (replace(unborn, has_lost_card=False, nominated=None, claims=claims, obstacle=obstacle),)
 
 
 async def _admitted(api: Api, target: TargetObject, template: _Template, tree: QueueTree) -> Pod:

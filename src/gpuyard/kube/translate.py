@@ -1,28 +1,37 @@
 """Pods and nodes of the API, as the model's."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
+from typing import TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from gpuyard.engine.queues import QueueTree
+from gpuyard.kube import cards
 from gpuyard.kube.amounts import pod_amounts, read_amounts
 from gpuyard.kube.constraints import rules_of
-from gpuyard.kube.keys import PREFIX, Keys, Source, a_count, a_fraction, a_name
+from gpuyard.kube.gpu_keys import SHARE_KEYS, with_gpu_keys
+from gpuyard.kube.keys import PREFIX, Keys, Source, a_count, a_name
+from gpuyard.kube.node_faults import faults_in
 from gpuyard.kube.objects import NodeObject, PodObject
 from gpuyard.kube.terms import choose_queue, stated_terms, within_queue
+from gpuyard.model.health import Quarantine
+from gpuyard.model.layouts import Reshaping
 from gpuyard.model.nodes import CORDON, Effect, Node, Taint
-from gpuyard.model.pods import Gang, Phase, Pod, Seat, Shape
+from gpuyard.model.pods import Gang, Phase, Pod, Shape
 from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import Gated, Invalid, Reason, Unsupported
-from gpuyard.model.resources import Request
+from gpuyard.model.resources import GPU, Request, is_slice
 from gpuyard.model.selectors import Selector
-from gpuyard.model.units import parse_quantity
 
 SCHEDULER_NAME = "gpuyard"
 
 CLOSED = f"{PREFIX}closed"
+QUARANTINE = f"{PREFIX}quarantine"
+RESHAPING = f"{PREFIX}reshaping"
 PLACEHOLDER = f"{PREFIX}placeholder"
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
@@ -30,15 +39,9 @@ SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 
 _INDEX_FAILURES = "batch.kubernetes.io/job-index-failure-count"
 _INDEX_KEYS = "batch.kubernetes.io/job-completion-index", "apps.kubernetes.io/pod-index"
-# Placing a pod without regard to one of these would put it where it must not run.
-_UNSUPPORTED_KEYS = (
-    "gpu-fraction",
-    "gpu-memory",
-    "topology-required",
-    "min-cuda",
-    "min-compute-capability",
-    "min-gpu-memory",
-)
+_REFUSALS = "UnexpectedAdmissionError", "TopologyAffinityError", "OutOfnvidia.com/"
+
+T = TypeVar("T")
 
 
 def is_ours(pod: PodObject) -> bool:
@@ -57,10 +60,12 @@ def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree) -> Pod:
     faults: list[str] = []
     keys = Keys([Source("Pod", metadata), *owners] if is_ours(pod) else [], faults)
     queue, no_queue = choose_queue(tree, metadata.namespace, keys)
-    rules = rules_of(pod)
+    shape = Shape(Request.of(pod_amounts(pod, faults)), rules_of(pod))
     if is_ours(pod):
         keys.add_defaults(queue, tree.pod_defaults(queue))
-        rules = within_queue(rules, tree, queue)
+        _drop_shares_not_meant(pod, shape.request, keys)
+        shape = Shape(shape.request, within_queue(shape.rules, tree, queue))
+        shape = with_gpu_keys(shape, keys, tree.mig_profiles(queue))
     scheduled = pod.condition("PodScheduled")
     started = (scheduled and scheduled.last_transition_time) or metadata.creation_timestamp
     stated = metadata.labels | metadata.annotations
@@ -68,7 +73,7 @@ def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree) -> Pod:
         uid=metadata.uid,
         name=metadata.name,
         namespace=metadata.namespace,
-        shape=_shared(Shape(Request.of(pod_amounts(pod, faults)), rules)),
+        shape=_shared(shape),
         created=_seconds(metadata.creation_timestamp) or 0.0,
         labels=metadata.labels,
         claims=_claims(pod),
@@ -82,12 +87,13 @@ def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree) -> Pod:
         owner=metadata.controller.uid if metadata.controller else None,
         index=next((stated[key] for key in _INDEX_KEYS if key in stated), None),
         phase=_phase(pod),
-        seat=Seat(spec.node_name) if spec.node_name else None,
+        seat=cards.seat_of(pod, shape.request) if spec.node_name else None,
         started=_seconds(started) if spec.node_name else None,
         ended=_ended(pod),
         nominated=pod.status.nominated_node_name or None,
         leaves_by=_seconds(metadata.deletion_timestamp),
-        obstacle=None if spec.node_name else _obstacle(pod, keys, faults) or no_queue,
+        obstacle=None if spec.node_name else _obstacle(pod, shape.request, faults) or no_queue,
+        was_refused=pod.has_ended and pod.status.reason.startswith(_REFUSALS),
     )
 
 
@@ -95,6 +101,7 @@ def to_node(
     node: NodeObject, selector: Selector, volume_limits: dict[str, int], faults: list[str]
 ) -> Node:
     taints = (Taint(each.key, each.value, Effect(each.effect)) for each in node.spec.taints)
+    devices = {key: n for key, n in node.status.capacity.items() if key == GPU or is_slice(key)}
     return Node(
         name=node.metadata.name,
         allocatable=dict(read_amounts(node.status.allocatable, faults)),
@@ -107,6 +114,11 @@ def to_node(
         is_ready=any(it.type == "Ready" and it.status == "True" for it in node.status.conditions),
         is_pinned=_is_pinned(node.metadata.annotations),
         is_closed=node.spec.unschedulable and CLOSED in node.metadata.annotations,
+        capacity=dict(read_amounts(devices, [])),
+        faults=tuple(faults_in(node.status.conditions)),
+        boot_id=node.status.node_info.boot_id,
+        quarantine=_record(node, QUARANTINE, Quarantine),
+        reshaping=_record(node, RESHAPING, Reshaping),
     )
 
 
@@ -120,6 +132,27 @@ def ready_since(pod: PodObject) -> float | None:
 def _shared(shape: Shape) -> Shape:
     """One object for equal shapes: it saves memory, and caches then compare by identity."""
     return shape
+
+
+def _record(node: NodeObject, key: str, kind: type[T]) -> T | None:
+    """One that somebody has garbled is as good as none."""
+    with suppress(KeyError, msgspec.DecodeError):
+        return msgspec.json.decode(node.metadata.annotations[key], type=kind)
+    return None
+
+
+def _drop_shares_not_meant(pod: PodObject, request: Request, keys: Keys) -> None:
+    """A queue's default is for pods that are made for it. A running pod keeps what it was given."""
+    for key in (each for each in SHARE_KEYS if each in keys):
+        if pod.spec.node_name:
+            annotations = pod.metadata.annotations
+            is_meant = cards.CARD_TAG in annotations and PREFIX + key in annotations
+        else:
+            has_own = any(it in keys and keys.source(it).kind != "GpuQueue" for it in SHARE_KEYS)
+            takes_default = not (has_own or request.wants_gpu or cards.wiring_fault(pod))
+            is_meant = keys.source(key).kind != "GpuQueue" or takes_default
+        if not is_meant:
+            keys.drop(key)
 
 
 def _is_pinned(annotations: Mapping[str, str]) -> bool:
@@ -215,9 +248,7 @@ def _gang_owner(owners: Sequence[Source], stater: Source) -> Source | None:
     return owners[0] if owners else None
 
 
-def _obstacle(pod: PodObject, keys: Keys, faults: list[str]) -> Reason | None:
-    keys.get("gpu-fraction", a_fraction)
-    keys.get("gpu-memory", parse_quantity)
+def _obstacle(pod: PodObject, request: Request, faults: list[str]) -> Reason | None:
     if gates := pod.spec.scheduling_gates:
         return Gated(f"It is held by the scheduling gate {gates[0].name}.")
     if faults:
@@ -227,6 +258,4 @@ def _obstacle(pod: PodObject, keys: Keys, faults: list[str]) -> Reason | None:
             f"It has the DRA claim {claims[0].name}, and gpuyard cannot allocate those. "
             "Ask for nvidia.com/gpu, or use the default scheduler."
         )
-    if key := next((key for key in _UNSUPPORTED_KEYS if key in keys), None):
-        return Unsupported(f"gpuyard cannot honour {PREFIX}{key} on a live cluster.")
-    return None
+    return cards.wiring_fault(pod) if request.fraction or request.gpu_memory else None

@@ -14,20 +14,23 @@ from gpuyard.engine.serving.service import Service
 from gpuyard.kube import volumes
 from gpuyard.kube.api import Api
 from gpuyard.kube.budgets import BudgetObject
+from gpuyard.kube.cards import Cards, is_holder, place_of
 from gpuyard.kube.daemon_sets import DAEMON_SETS, DaemonSetObject
 from gpuyard.kube.events import Events
 from gpuyard.kube.gpu_pool import POOLS, PoolObject
 from gpuyard.kube.gpu_queue import QUEUES, QueueObject, to_queue
 from gpuyard.kube.inference_scaler import SCALERS, ScalerObject
+from gpuyard.kube.node_faults import oddity_of
 from gpuyard.kube.objects import NodeObject, Object, PodObject
 from gpuyard.kube.owners import Owners
 from gpuyard.kube.targets import TargetObject
 from gpuyard.kube.translate import PLACEHOLDER, is_ours, to_node, to_pod
 from gpuyard.kube.volumes import ByKey, Volumes
 from gpuyard.kube.watch import follow
-from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.pods import Phase, Pod, Shape
 from gpuyard.model.queues import Settings
 from gpuyard.model.reasons import OwnerUnknown, Reason
+from gpuyard.model.resources import Request
 from gpuyard.model.selectors import Selector
 from gpuyard.model.services import Scaler, Target
 
@@ -50,6 +53,9 @@ class View:
         self.cluster = Cluster(settings)
         self.pods: dict[str, PodObject] = {}
         self.volumes = Volumes()
+        self.cards = Cards()
+        self._sharing_nodes: set[str] = set()
+        """Those where a shared card has gained or lost a pod."""
         self.seating: dict[str, Pod] = {}
         """Pods that the engine has placed, and that the watch does not show as bound yet."""
         self.evicting: dict[str, Pod] = {}
@@ -69,7 +75,7 @@ class View:
         self._obstacles: dict[str, Reason] = {}
         self.nodes = ByKey[NodeObject]()
         self._csi_nodes = ByKey[volumes.CsiNodeObject]()
-        self._node_faults: dict[str, list[str]] = {}
+        self._node_faults: dict[str, list[tuple[str, str]]] = {}
         self._owners = Owners(api, tasks, self._touch)
         self._stale: dict[str, None] = {}
         self._unsynced: set[str] = set()
@@ -115,6 +121,12 @@ class View:
         stale, self._stale, now = self._stale, {}, time.time()
         for uid in stale:
             self._apply(uid, now)
+        for node in list(self._sharing_nodes):
+            residents = self.cluster.residents_of(node)
+            sharers = (pod.uid for pod in residents if place_of(pod) and pod.uid in self.pods)
+            for uid in (*self.cards.retire_unused(node, residents), *sharers):
+                self._apply(uid, now)
+        self._sharing_nodes.clear()
 
     def listen(self) -> asyncio.Event:
         """An event that is set at every change, for its one listener to clear."""
@@ -186,6 +198,8 @@ class View:
         self._touch(uid)
 
     def _apply(self, uid: str, now: float) -> None:
+        if (known := self.cluster.pods.get(uid)) and place_of(known):
+            self._sharing_nodes.add(known.node)
         if (given := self.pods.get(uid)) is None:
             self._owners.forget(uid)
             self.cluster.remove_pod(uid, now)
@@ -203,7 +217,19 @@ class View:
         for key, target in self._targets.get(pod.namespace, {}).items():
             if target.owns(given.metadata):
                 pod = self.cluster.services[key].enlist(target.as_replica(pod, given))
-        self.cluster.put_pod(pod, now)
+        self.cluster.put_pod(self._as_sharing(pod, given, now), now)
+
+    def _as_sharing(self, pod: Pod, given: PodObject, now: float) -> Pod:
+        """A card is counted once: for its sharers, and when they are gone, for its holder."""
+        if is_holder(given) and not given.has_ended:
+            if self.cards.is_in_use(given):
+                return replace(pod, shape=Shape(Request()), is_daemon=True)
+            leaves_by = pod.leaves_by or now
+            return replace(pod, is_daemon=True, phase=Phase.TERMINATING, leaves_by=leaves_by)
+        if place_of(pod):
+            self._sharing_nodes.add(pod.node)
+            return replace(pod, has_lost_card=self.cards.has_lost_card(pod, given))
+        return pod
 
     def _pod_changed(self, old: PodObject | None, new: PodObject | None) -> None:
         pod = new or old
@@ -214,6 +240,9 @@ class View:
             return
         if old and _is_placeholder(old):
             self.placeholders.pop(old.metadata.key, None)
+        if is_holder(pod):
+            self.cards.note(pod, exists=new is not None)
+            self._sharing_nodes.add(pod.spec.node_name)
         if new is None or new.spec.node_name:
             self.seating.pop(uid, None)
         if new is None or new.metadata.deletion_timestamp or new.has_ended:
@@ -235,11 +264,15 @@ class View:
         if node.spec.provider_id:
             self._by_provider_id[node.spec.provider_id] = name
         limits = self._csi_nodes[name].limits if name in self._csi_nodes else {}
-        faults = self._node_faults[name] = []
-        self.cluster.put_node(to_node(node, self._node_selector, limits, faults))
-        if faults and faults != known_faults:
-            message = f"{'; '.join(faults)}. It is taken as unlimited."
-            self._events.warn("Node", node.metadata, "InvalidNode", message)
+        faults: list[str] = []
+        self.cluster.put_node(found := to_node(node, self._node_selector, limits, faults))
+        complaints = self._node_faults[name] = []
+        if faults:
+            complaints.append(("InvalidNode", f"{'; '.join(faults)}. It is taken as unlimited."))
+        if found.managed and (odd := oddity_of(found)):
+            complaints.append(("UnknownHardware", odd))
+        for reason, message in (each for each in complaints if each not in known_faults):
+            self._events.warn("Node", node.metadata, reason, message)
 
     def _queue_changed(self, old: QueueObject | None, new: QueueObject | None) -> None:
         self.queues.apply(old, new)

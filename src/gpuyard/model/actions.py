@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from gpuyard.model.health import Quarantine
+from gpuyard.model.layouts import Reshaping
 from gpuyard.model.pods import Pod
 
 
@@ -55,8 +57,34 @@ class Reopen(Struct, frozen=True):
     node: str
 
 
+class Reshape(Struct, frozen=True):
+    """Ask the GPU Operator for a layout, or record what came of that."""
+
+    node: str
+    reshaping: Reshaping
+    labels: dict[str, str | None]
+    why: str
+
+
+class SetQuarantine(Struct, frozen=True):
+    node: str
+    quarantine: Quarantine | None
+    is_news: bool
+    """It begins or ends."""
+
+
+class Alert(Struct, frozen=True):
+    """Something that the people behind a node, or some pods, should know."""
+
+    code: str
+    message: str
+    node: str | None = None
+    pods: tuple[Pod, ...] = ()
+
+
+HardwareAction = Reshape | SetQuarantine | Alert
 NodeAction = Resize | GiveBack | Close | Reopen
-Action = Start | Evict | Scale | NodeAction
+Action = Start | Evict | Scale | NodeAction | HardwareAction
 
 
 class Plan(Struct, frozen=True):

@@ -2,12 +2,18 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import Struct
 
+from gpuyard.model.gpus import GPU_MODEL, Hardware, base_model, oddities, read_hardware
+from gpuyard.model.health import Fault, Quarantine
+from gpuyard.model.layouts import OPT_IN, Reshaping
+from gpuyard.model.resources import CARD, GPU, PART
 from gpuyard.model.selectors import NODE_NAME, Labels
 
-GPU_MODEL = "nvidia.com/gpu.product"
+CARD_MODEL = "GPU model"
+"""The key under which a node's model is seen as if it were a label, however its cards are cut."""
 ZONE = "topology.kubernetes.io/zone"
 
 _KARPENTER_LABEL = "karpenter.sh/nodepool"
@@ -53,7 +59,7 @@ CORDON = Taint("node.kubernetes.io/unschedulable")
 """What a cordon amounts to. A pod that tolerates it may land on a cordoned node."""
 
 
-class Node(Struct, frozen=True, kw_only=True):
+class Node(Struct, frozen=True, dict=True, kw_only=True):
     name: str
     allocatable: Mapping[str, int]
     labels: Labels = {}
@@ -68,6 +74,13 @@ class Node(Struct, frozen=True, kw_only=True):
     """It says that no autoscaler may remove it."""
     is_closed: bool = False
     """We have cordoned it, to give it back."""
+    capacity: Mapping[str, int] = {}
+    """Of its GPU resources. An unhealthy device is taken out of allocatable alone."""
+    faults: tuple[Fault, ...] = ()
+    """What its conditions say. In the fleet, those for which the budget kept it in service."""
+    boot_id: str = ""
+    quarantine: Quarantine | None = None
+    reshaping: Reshaping | None = None
 
     # What the engine adds to a node of one of our pools.
     group: str | None = None
@@ -78,9 +91,35 @@ class Node(Struct, frozen=True, kw_only=True):
     is_barred: bool = False
     """It exists, and is not yet or no longer in service."""
 
-    @property
+    @cached_property
     def gpu_model(self) -> str | None:
-        return self.labels.get(GPU_MODEL)
+        return base_model(self.labels.get(GPU_MODEL, "")) or None
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        return read_hardware(self.labels, self.allocatable)
+
+    @cached_property
+    def offered(self) -> Mapping[str, int]:
+        """Its allocatable, in which `GPU` counts whole cards alone."""
+        if not self.hardware.slice(PART):
+            return self.allocatable
+        return {**self.allocatable, GPU: 0, PART: self.allocatable.get(GPU, 0)}
+
+    @cached_property
+    def cards(self) -> int:
+        """The physical ones behind all that it offers."""
+        sliced = sum(it.milli_gpu * self.offered[it.resource] for it in self.hardware.slices)
+        return self.offered.get(GPU, 0) - (-sliced // CARD)
+
+    @property
+    def may_be_reshaped(self) -> bool:
+        is_given = self.labels.get(OPT_IN) == "true" and self.managed
+        return is_given and self.gpu_model is not None and not any(oddities(self.labels))
+
+    @property
+    def is_reshaping(self) -> bool:
+        return self.reshaping is not None and self.reshaping.is_under_way
 
     @property
     def autoscaler(self) -> Autoscaler | None:
@@ -97,4 +136,6 @@ class Node(Struct, frozen=True, kw_only=True):
         return any(taint.key in _NOTICES for taint in self.taints)
 
     def label(self, key: str) -> str | None:
+        if key == CARD_MODEL:
+            return self.gpu_model
         return self.name if key == NODE_NAME else self.labels.get(key)

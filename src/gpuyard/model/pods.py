@@ -37,6 +37,8 @@ class Seat(Struct, frozen=True):
     """For a fraction, which of the node's shared cards. It is a tag, not a device index."""
     volumes: tuple[tuple[str, str | None], ...] = ()
     """The volume chosen for each claim that was not bound. None has one made."""
+    slice: str | None = None
+    """For a pod that asks for GPU memory, the resource that it gets in place of a fraction."""
 
 
 class Phase(Enum):
@@ -54,6 +56,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     name: str
     namespace: str
     shape: Shape
+    takes: Request | None = None
+    """The engine's own: its request's form on its node, or while it waits, the least form."""
     created: float
     labels: Labels = {}
     claims: tuple[str, ...] = ()
@@ -97,6 +101,18 @@ class Pod(Struct, frozen=True, kw_only=True):
     """The end of its grace period, once it is shutting down."""
     obstacle: Reason | None = None
     """Why it cannot be placed or, once it runs, evicted."""
+    was_refused: bool = False
+    """The kubelet would not admit it."""
+    has_lost_card: bool = False
+    """Nothing keeps the device plugin from giving away the card that it shares."""
+
+    @property
+    def request(self) -> Request:
+        return self.takes or self.shape.request
+
+    @property
+    def milli_gpu(self) -> int:
+        return (self.takes or self.shape.request).milli_gpu
 
     @property
     def account(self) -> str:

@@ -47,6 +47,8 @@ class Queue(Struct, frozen=True, kw_only=True):
     max_priority: int | None = None
     pod_defaults: Mapping[str, str] = {}
     node_selector: Labels = {}
+    mig_profiles: tuple[str, ...] = ()
+    idle_timeout: float | None = None
 
 
 class Terms(Struct, frozen=True, cache_hash=True, kw_only=True):
@@ -99,3 +101,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """How long a disruption budget may keep a queue from its guarantee. None is for ever."""
     node_autoscaler: Autoscaler | None = None
     """None goes by the nodes' labels."""
+    quarantine_budget: float = 0.2
+    """The share of the GPU nodes that we may set aside on our own judgement. One always may be."""
+    reshape_timeout: float = 600.0
+    mixes_layouts: bool = False
+    """We may add layouts of our own to the MIG manager's."""

@@ -55,7 +55,7 @@ class NoRoom(Reason, frozen=True):
     request: Request
     refusals: tuple[Refusal | Shortage, ...]
     pinned: bool = False
-    """It is tied to nodes that exist, or to a model at which its queue is at its limit."""
+    """Somebody else's autoscaler would not know what to buy, or it would not help."""
 
     @property
     def wants_node(self) -> bool:
@@ -148,6 +148,14 @@ class AwaitingVolumes(Reason, frozen=True):
     def __str__(self) -> str:
         more = f" and {len(self.claims) - 1:,} more" if len(self.claims) > 1 else ""
         return f"Its node is chosen. It waits for a volume for the claim {self.claims[0]}{more}."
+
+
+class AwaitingCard(Reason, frozen=True):
+    code = "CardNotReady"
+    node: str
+
+    def __str__(self) -> str:
+        return f"It waits for the pod that will hold its shared card on {self.node} to start."
 
 
 class OwnerUnknown(Reason, frozen=True):
@@ -263,6 +271,25 @@ class NodeOrdered(Reason, frozen=True):
         return f"Room is held for it on {counted(self.nodes, 'new node')} of {self.group}, {usual}."
 
 
+class NodeReshaping(Reason, frozen=True):
+    code = "NodeReshaping"
+    node: str
+    layout: str
+
+    def __str__(self) -> str:
+        return f"Room is held for it on {self.node}, whose GPUs are being changed to {self.layout}."
+
+
+class NoSuchProfile(Reason, frozen=True):
+    code = "NoSuchProfile"
+    profile: str
+    nearest: tuple[str, ...]
+
+    def __str__(self) -> str:
+        advice = f" Did you mean {' or '.join(self.nearest)}?" if self.nearest else ""
+        return f"It asks for the MIG profile {self.profile}, which no GPU model offers.{advice}"
+
+
 class NotBought(Struct, frozen=True):
     pool: str
     why: str
@@ -301,6 +328,10 @@ class Invalid(Obstacle, frozen=True):
 
 class Unsupported(Obstacle, frozen=True):
     code = "Unsupported"
+
+
+class NotWired(Obstacle, frozen=True):
+    code = "FractionNotWired"
 
 
 class Gated(Obstacle, frozen=True):

@@ -1,5 +1,6 @@
 """What a pod asks for. Every amount is an integer: millicores, bytes, cards or milli-GPU."""
 
+from enum import StrEnum
 from functools import cached_property
 
 from msgspec import Struct
@@ -9,21 +10,43 @@ from gpuyard.model.units import counted, format_bytes, format_milli, parse_quant
 CPU = "cpu"
 MEMORY = "memory"
 PODS = "pods"
-GPU = "nvidia.com/gpu"
+NVIDIA = "nvidia.com/"
+GPU = f"{NVIDIA}gpu"
+MIG, SHARED = f"{NVIDIA}mig-", ".shared"
+"""How the names of the device plugin's other resources begin, or end."""
+PART = f"{GPU} slice"
+"""The engine's name for `nvidia.com/gpu` on a node where that is less than a card."""
 
 CARD = 1000
 """Milli-GPU in one card."""
+
+
+class Kind(StrEnum):
+    WHOLE = "whole"
+    ISOLATED = "isolated"
+    SHARED = "shared"
+
+
+def is_slice(resource: str) -> bool:
+    return resource.startswith(MIG) or resource in (GPU + SHARED, PART)
 
 
 class Request(Struct, frozen=True, cache_hash=True, dict=True, kw_only=True):
     cpu: int = 0
     memory: int = 0
     gpus: int = 0
-    """Whole cards."""
+    """Whole cards, unless `kinds` says otherwise."""
     fraction: int = 0
-    """Milli-GPU of one shared card, below `CARD`. Never together with `gpus`."""
+    """Milli-GPU of one shared card. Never together with `gpus`."""
     other: tuple[tuple[str, int], ...] = ()
     """Any further resource, sorted by name."""
+    kinds: tuple[Kind, ...] = (Kind.WHOLE,)
+    profiles: tuple[str, ...] = ()
+    """The only MIG profiles that will do."""
+    gpu_memory: int = 0
+    """In place of a fraction: so much of whichever card or slice it gets."""
+    sliced: int = 0
+    """The milli-GPU that its slices come to, in a form of it for some hardware."""
 
     @classmethod
     def of(cls, amounts: dict[str, int], fraction: int = 0) -> "Request":
@@ -39,17 +62,41 @@ class Request(Struct, frozen=True, cache_hash=True, dict=True, kw_only=True):
     @cached_property
     def amounts(self) -> tuple[tuple[str, int], ...]:
         """All that it takes from a node's allocatable. A fraction is accounted by card instead."""
-        named = (GPU, self.gpus), (CPU, self.cpu), (MEMORY, self.memory), *self.other, (PODS, 1)
+        cards = self.gpus * self.takes_only_cards
+        named = (GPU, cards), (CPU, self.cpu), (MEMORY, self.memory), *self.other, (PODS, 1)
         return tuple((name, amount) for name, amount in named if amount)
 
     @cached_property
     def milli_gpu(self) -> int:
-        return self.gpus * CARD + self.fraction
+        return self.gpus * CARD + self.fraction + self.sliced
+
+    @cached_property
+    def slices(self) -> tuple[tuple[str, int], ...]:
+        return tuple(each for each in self.other if is_slice(each[0]))
+
+    @property
+    def takes_only_cards(self) -> bool:
+        return self.kinds == (Kind.WHOLE,)
+
+    @cached_property
+    def wants_gpu(self) -> bool:
+        return bool(self.milli_gpu or self.slices or self.gpu_memory)
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether what it takes, or what that is worth, depends on the node."""
+        return bool(self.slices or self.gpu_memory) or not self.takes_only_cards
 
     def __str__(self) -> str:
         parts = [describe(name, amount) for name, amount in self.amounts if name != PODS]
         if self.fraction:
             parts.insert(0, describe_gpus(self.fraction))
+        elif self.gpu_memory:
+            parts.insert(0, f"{format_bytes(self.gpu_memory)} of GPU memory")
+        elif self.gpus and not self.takes_only_cards:
+            parts.insert(0, counted(self.gpus, f"{' or '.join(self.kinds)} GPU"))
+        if self.profiles:
+            parts[0] += f" of MIG {' or '.join(self.profiles)}"
         return ", ".join(parts) or "no resources"
 
 
@@ -64,6 +111,8 @@ def describe_gpus(milli_gpu: int) -> str:
 def describe(resource: str, amount: int) -> str:
     if resource == GPU:
         return describe_gpus(amount * CARD)
+    if resource == PART:
+        return counted(amount, "GPU slice")
     if resource == CPU:
         return f"{format_milli(amount)} CPU"
     if resource == PODS:

@@ -2,8 +2,10 @@
 
 from msgspec import Struct
 
+from gpuyard.model.gpus import Version
 from gpuyard.model.nodes import Taint
 from gpuyard.model.selectors import AnyOf, Selector
+from gpuyard.model.topology import Together
 
 
 class Toleration(Struct, frozen=True):
@@ -63,6 +65,14 @@ class Lock(Struct, frozen=True):
         return self.name == other.name and overlap and not (self.read_only and other.read_only)
 
 
+class GpuFloor(Struct, frozen=True, kw_only=True):
+    """The least that a pod's GPU must be."""
+
+    cuda: Version | None = None
+    compute_capability: Version | None = None
+    memory: int | None = None
+
+
 class Rules(Struct, frozen=True, cache_hash=True, kw_only=True):
     nodes: tuple[AnyOf, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
@@ -70,6 +80,8 @@ class Rules(Struct, frozen=True, cache_hash=True, kw_only=True):
     anti_affinity: tuple[PodTerm, ...] = ()
     spread: tuple[Spread, ...] = ()
     locks: tuple[Lock, ...] = ()
+    floor: GpuFloor = GpuFloor()
+    together: Together = Together()
 
     preferred_nodes: tuple[tuple[int, Selector], ...] = ()
     preferred_pods: tuple[tuple[int, PodTerm], ...] = ()
@@ -83,6 +95,10 @@ class Rules(Struct, frozen=True, cache_hash=True, kw_only=True):
     def peer_terms(self) -> tuple[PodTerm | Spread, ...]:
         """Every rule by which other pods' whereabouts can rule a node in or out."""
         return *self.affinity, *self.anti_affinity, *self.spread
+
+    @property
+    def has_preferences(self) -> bool:
+        return bool(self.preferred_nodes or self.preferred_pods or self.preferred_spread)
 
     @property
     def needs_peers(self) -> bool:

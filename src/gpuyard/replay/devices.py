@@ -1,8 +1,9 @@
 """The simulated kubelet's part: choosing the devices, and refusing what does not fit."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from gpuyard.model.mig import Cut
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD, GPU
@@ -12,50 +13,90 @@ class Overcommitted(Exception):
     """A policy put more on a node than it has. Nothing that it reports could be trusted."""
 
 
+class _Machine:
+    def __init__(self, node: Node, cuts: Sequence[Cut]) -> None:
+        self.free = Counter(node.offered)
+        whole = node.offered.get(GPU, 0)
+        cut = range(node.cards - whole)
+        self.loads = dict.fromkeys(range(len(cut), node.cards), 0)
+        """Milli-GPU, by whole card."""
+        self.slices = {
+            each.resource: [
+                it for it, own in enumerate(cuts) for name in own if name == each.profile
+            ]
+            or sorted(cut[number % len(cut)] for number in range(node.offered[each.resource]))
+            for each in node.hardware.slices
+        }
+        """The card of each that is free."""
+        self.tagged: dict[int | None, int] = {}
+        self.failed: set[int] = set()
+        self.users = 0
+
+
 class Devices:
-    """It keeps its own books, so that they check the engine's."""
+    """It keeps its own books, so that they check the engine's. A device is a card's index."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
-        self._free: dict[str, Counter[str]] = {}
-        self._loads: dict[str, list[int]] = {}
-        self._device_of_card: dict[tuple[str, int | None], int] = {}
+        self._machines: dict[str, _Machine] = {}
         for node in nodes:
             self.add(node)
 
-    def add(self, node: Node) -> None:
-        self._free[node.name] = Counter(node.allocatable)
-        self._loads[node.name] = [0] * node.allocatable[GPU]
+    def add(self, node: Node, cuts: Sequence[Cut] = ()) -> None:
+        self._machines[node.name] = _Machine(node, cuts)
 
     def remove(self, node: str) -> None:
-        self._free.pop(node, None)
-        if any(self._loads.pop(node, ())):
+        if node in self._machines and self._machines.pop(node).users:
             raise Overcommitted(f"{node} was given back with work on it")
+
+    def reshape(self, node: Node, cuts: Sequence[Cut]) -> None:
+        old, new = self._machines[node.name], _Machine(node, cuts)
+        if old.users:
+            raise Overcommitted(f"{node.name} was reshaped with work on its GPUs")
+        for resource in (it for it in old.free if it != GPU and it not in old.slices):
+            new.free[resource] = old.free[resource]
+        self._machines[node.name] = new
+
+    def set_failed(self, node: str, cards: Iterable[int]) -> Counter[str]:
+        """Nothing may run on them. Returns what the node then lacks."""
+        machine = self._machines[node]
+        machine.failed = set(cards)
+        on_cards = {GPU: list(machine.loads), **machine.slices}
+        return Counter(it for it, own in on_cards.items() for card in own if card in machine.failed)
 
     def take(self, pod: Pod) -> tuple[int, ...]:
         assert pod.seat is not None
-        request, card = pod.shape.request, (pod.seat.node, pod.seat.card)
-        idle = [index for index, load in enumerate(self._loads[pod.seat.node]) if not load]
+        machine, request = self._machines[pod.node], pod.request
+        idle = [it for it, load in machine.loads.items() if not (load or it in machine.failed)]
         if request.fraction and idle:
-            self._device_of_card.setdefault(card, idle[0])
-        shared = [self._device_of_card[card]] if card in self._device_of_card else []
-        devices = tuple(shared if request.fraction else idle[: request.gpus])
-        self._charge(pod, devices, 1)
-        has_its_gpus = len(devices) == (request.gpus or bool(request.fraction))
-        fullest = max(self._loads[pod.seat.node], default=0)
-        if not has_its_gpus or fullest > CARD or min(self._free[pod.seat.node].values()) < 0:
-            raise Overcommitted(f"{pod.name} does not fit on {pod.seat.node}")
-        return devices
+            machine.tagged.setdefault(pod.seat.card, idle[0])
+        shared = [machine.tagged[pod.seat.card]] if pod.seat.card in machine.tagged else []
+        devices = shared if request.fraction else idle[: request.gpus]
+        wanted = request.gpus or bool(request.fraction)
+        for resource, count in request.slices:
+            sound = [it for it in machine.slices.get(resource, ()) if it not in machine.failed]
+            devices, wanted = devices + sound[:count], wanted + count
+        if len(devices) == wanted:
+            _charge(machine, pod, devices, 1)
+        fullest = max(machine.loads.values(), default=0)
+        if len(devices) < wanted or fullest > CARD or min(machine.free.values()) < 0:
+            raise Overcommitted(f"{pod.name} does not fit on {pod.node}")
+        return tuple(devices)
 
     def give_back(self, pod: Pod, devices: tuple[int, ...]) -> None:
         assert pod.seat is not None
-        self._charge(pod, devices, -1)
-        if pod.shape.request.fraction and not self._loads[pod.seat.node][devices[0]]:
-            del self._device_of_card[pod.seat.node, pod.seat.card]
+        _charge(machine := self._machines[pod.node], pod, devices, -1)
+        if pod.request.fraction and not machine.loads[devices[0]]:
+            del machine.tagged[pod.seat.card]
 
-    def _charge(self, pod: Pod, devices: tuple[int, ...], sign: int) -> None:
-        assert pod.seat is not None
-        request = pod.shape.request
-        for resource, amount in request.amounts:
-            self._free[pod.seat.node][resource] -= sign * amount
-        for device in devices:
-            self._loads[pod.seat.node][device] += sign * (request.fraction or CARD)
+
+def _charge(machine: _Machine, pod: Pod, devices: Sequence[int], sign: int) -> None:
+    request, cards = pod.request, iter(devices)
+    machine.users += sign * bool(devices)
+    for resource, amount in request.amounts:
+        machine.free[resource] -= sign * amount
+    for _ in range(request.gpus or bool(request.fraction)):
+        machine.loads[next(cards)] += sign * (request.fraction or CARD)
+    for resource, count in request.slices:
+        free = machine.slices[resource]
+        for _ in range(count):
+            (free.remove if sign > 0 else free.append)(next(cards))

@@ -12,6 +12,7 @@ from gpuyard.replay.trace import Job, ServiceTrace
 class Outcome(StrEnum):
     FINISHED = "finished"
     EVICTED = "evicted"
+    FAILED = "failed"
     RUNNING = "running"
 
 
@@ -38,10 +39,16 @@ class Story:
     """Seconds spent on work that an eviction undid, and on restarting."""
     why_waiting: str | None = None
     """For a job that was still waiting when nothing more could happen."""
+    given: int | None = None
+    """The milli-GPU of its latest run, which for slices depends on the node."""
+
+    @property
+    def milli_gpu(self) -> int:
+        return self.job.milli_gpu if self.given is None else self.given
 
     @property
     def state(self) -> str:
-        if self.runs and self.runs[-1].outcome is not Outcome.EVICTED:
+        if self.runs and self.runs[-1].outcome in (Outcome.FINISHED, Outcome.RUNNING):
             return self.runs[-1].outcome.value
         return "dropped" if self.dropped else "waiting"
 
@@ -97,3 +104,4 @@ class History:
     end: float
     services: list[ServiceStory] = field(default_factory=list)
     rentals: list[Rental] = field(default_factory=list)
+    reshapes: int = 0

@@ -7,8 +7,10 @@ from datetime import datetime
 from pathlib import Path
 
 from gpuyard.errors import InputError
+from gpuyard.kube.keys import KNOWN_KEYS, a_truth, a_version, some_profiles
 from gpuyard.model.nodes import Node
 from gpuyard.model.resources import CARD
+from gpuyard.replay.equipment import MOST_TIME_SLICES, equipped
 from gpuyard.replay.tables import Layout, Row, Table, read_table
 from gpuyard.replay.trace import (
     DEFAULT_QUEUE,
@@ -22,7 +24,18 @@ from gpuyard.replay.trace import (
 log = logging.getLogger(__name__)
 
 _MIB = 2**20
-_PHILLY_NODE = 8
+_PHILLY_NODE = _LINGJUN_NODE = 8
+_GPU_KEYS = (
+    "gpu-kind",
+    "gpu-memory",
+    "mig-profile",
+    "min-cuda",
+    "min-compute-capability",
+    "min-gpu-memory",
+    "mixed-gpu-models",
+    "topology-required",
+    "topology-preferred",
+)
 
 
 def read_nodes(path: Path) -> list[Node]:
@@ -38,9 +51,9 @@ def read_jobs(path: Path) -> list[Job]:
 
 
 def _own_nodes(table: Table) -> list[Node]:
-    label_keys = [column for column in table.columns if "/" in column]
-    return [
-        machine(
+    label_keys, nodes = [column for column in table.columns if "/" in column], []
+    for name, row in _named(table, "name"):
+        bare = machine(
             name,
             at_most(row, "gpus", MOST_GPUS_A_NODE),
             row.optional("model", str, None),
@@ -48,8 +61,23 @@ def _own_nodes(table: Table) -> list[Node]:
             row.optional("memory", table.notation.memory, None),
             {key: row.text(key) for key in label_keys if row.text(key)},
         )
-        for name, row in _named(table, "name")
-    ]
+        is_sliced = row.optional("time_slices", str, None)
+        time_slices = at_most(row, "time_slices", MOST_TIME_SLICES) if is_sliced else None
+        try:
+            nodes.append(equipped(bare, row.optional("mig", str, None), time_slices))
+        except ValueError as error:
+            raise row.error("mig", str(error)) from None
+    return nodes
+
+
+def _lingjun_nodes(table: Table) -> list[Node]:
+    """The file has the switches alone. A rack's name is used again under each of those above."""
+
+    def tiers(row: Row) -> dict[str, str]:
+        names = [row.required(column, str) for column in ("dsw", "psw", "asw")]
+        return {f"fabric.topograph.run/tier-{n}": "-".join(names[: 3 - n]) for n in range(3)}
+
+    return [machine(name, _LINGJUN_NODE, labels=tiers(row)) for name, row in _named(table, "ip")]
 
 
 def _own_jobs(table: Table) -> list[Job]:
@@ -64,12 +92,14 @@ def _own_jobs(table: Table) -> list[Job]:
                 row.optional("cpu", notation.cpu, 0),
                 row.optional("memory", notation.memory, 0),
                 row.optional("models", _models, ()),
+                _mig_profile(row),
             ),
             pods=_pods(row),
             queue=row.text("queue") or DEFAULT_QUEUE,
             priority=row.optional("priority", notation.integer, 0),
             preemptible=row.optional("preemptible", notation.truth, None),
             expected=row.optional("expected", notation.seconds, None),
+            keys=tuple(_gpu_keys(row)),
         )
         for (name, row), submit in zip(_named(table, "name"), clock(table, "submit"), strict=True)
     ]
@@ -177,18 +207,46 @@ def _pods(row: Row) -> int:
     return pods
 
 
+def _mig_profile(row: Row) -> str | None:
+    profiles = row.optional("mig", some_profiles, ())
+    if len(profiles) > 1 or (
+        profiles and row.required("gpus", row.table.notation.milli_gpu) % CARD
+    ):
+        raise row.error("mig", "it is one profile, and gpus is then a whole number of its slices")
+    return next(iter(profiles), None)
+
+
+def _gpu_keys(row: Row) -> Iterator[tuple[str, str]]:
+    for key in _GPU_KEYS:
+        if (column := key.replace("-", "_")) in row.table.columns and row.optional(column, str, ""):
+            text, parse = row.text(column), KNOWN_KEYS[key]
+            if parse is a_truth:
+                text = str(row.required(column, row.table.notation.truth))
+            elif parse is a_version:
+                text = text.replace(",", ".")
+            try:
+                parse(text)
+            except ValueError as error:
+                raise row.error(column, str(error)) from None
+            yield key, text
+
+
 def _models(text: str) -> list[str]:
     return [model.strip() for model in text.split("|") if model.strip()]
 
 
 _NODE_LAYOUTS = [
-    Layout(("name", "gpus"), ("model", "cpu", "memory"), _own_nodes, takes_labels=True),
+    Layout(("name", "gpus"), ("model", "cpu", "memory", "mig", "time_slices"), _own_nodes, True),
+    Layout(("ip", "dsw", "psw", "asw"), (), _lingjun_nodes),
     Layout(("sn", "cpu_milli", "memory_mib", "gpu"), ("model",), _alibaba_nodes),
 ]
 _JOB_LAYOUTS = [
     Layout(
         ("name", "submit", "duration", "gpus"),
-        ("pods", "cpu", "memory", "queue", "models", "priority", "preemptible", "expected"),
+        (
+            *("pods", "cpu", "memory", "queue", "models", "priority", "preemptible", "expected"),
+            *("mig", *(key.replace("-", "_") for key in _GPU_KEYS)),
+        ),
         _own_jobs,
     ),
     Layout(

@@ -12,6 +12,13 @@ from gpuyard.documents import Document, read_documents
 from gpuyard.errors import InputError
 from gpuyard.model.nodes import Node
 from gpuyard.model.queues import Settings
+from gpuyard.replay.equipment import (
+    MOST_TIME_SLICES,
+    StatedFailure,
+    equipped,
+    read_failures,
+    time_sliced,
+)
 from gpuyard.replay.fields import NOTATION, beside, value
 from gpuyard.replay.manifests import read_manifests
 from gpuyard.replay.pools.stated import StatedSupply, read_supplies
@@ -22,13 +29,18 @@ from gpuyard.replay.trace import MOST_GPUS_A_NODE, Scenario, machine
 log = logging.getLogger(__name__)
 
 
-class _NodeGroup(Struct, forbid_unknown_fields=True):
+_TimeSlices = Annotated[int, Meta(ge=1, le=MOST_TIME_SLICES)]
+
+
+class _NodeGroup(Struct, forbid_unknown_fields=True, rename="camel"):
     gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS_A_NODE)]
     count: Annotated[int, Meta(ge=0, le=100_000)] = 1
     model: str | int | None = None
     cpu: str | int | float | None = None
     memory: str | int | float | None = None
-    labels: dict[str, str | int] = {}
+    labels: dict[str, str | int | bool] = {}
+    mig: str | None = None
+    time_slices: _TimeSlices | None = None
 
 
 class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
@@ -38,6 +50,10 @@ class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
     manifests: list[str] | str = []
     node_start_time: str | int | float | None = None
     supply: list[StatedSupply] = []
+    failures: list[StatedFailure] = []
+    reshape_time: str | int | float = "2m"
+    mixed_layouts: bool = False
+    time_slicing: list[_TimeSlices] = []
     checkpoint_interval: str | int | float | None = "30m"
     restart_cost: str | int | float = "60s"
     usage_half_life: str | int | float | None = None
@@ -73,7 +89,9 @@ def load_scenario(
     )
     if document:
         services = read_services(document, stated.services, scalers, scenario.most_gpus)
-        scenario = replace(scenario, services=services)
+        failures = read_failures(document, stated.failures, machines)
+        sharings = list(map(time_sliced, stated.time_slicing))
+        scenario = replace(scenario, services=services, failures=failures, sharings=sharings)
     _warn_of_undeclared_queues(scenario)
     return _with_times(scenario, document, stated) if document else scenario
 
@@ -85,11 +103,17 @@ def _with_times(scenario: Scenario, document: Document, stated: _ScenarioFile) -
     half_life = seconds(stated.usage_half_life, "usageHalfLife")
     if half_life == 0:
         raise document.error("it must be above zero", "usageHalfLife")
+    usual, reshape_time = Settings(), seconds(stated.reshape_time, "reshapeTime") or 0.0
     return replace(
         scenario,
+        reshape_time=reshape_time,
         checkpoint_interval=seconds(stated.checkpoint_interval, "checkpointInterval") or None,
         restart_cost=seconds(stated.restart_cost, "restartCost") or 0.0,
-        settings=Settings(usage_half_life=half_life) if half_life else Settings(),
+        settings=Settings(
+            usage_half_life=half_life or usual.usage_half_life,
+            reshape_timeout=max(usual.reshape_timeout, 2 * reshape_time),
+            mixes_layouts=stated.mixed_layouts,
+        ),
     )
 
 
@@ -118,8 +142,15 @@ def _machines(document: Document, groups: list[_NodeGroup]) -> list[Node]:
         cpu = value(document, NOTATION.cpu, group.cpu, "nodes", index, "cpu")
         memory = value(document, NOTATION.memory, group.memory, "nodes", index, "memory")
         model = None if group.model is None else str(group.model)
-        labels = {key: str(value) for key, value in group.labels.items()}
+        labels = {
+            key: str(it).lower() if it is True or it is False else str(it)
+            for key, it in group.labels.items()
+        }
         for _ in range(group.count):
             name = f"node-{len(machines) + 1:0{width}}"
-            machines.append(machine(name, group.gpus, model, cpu, memory, labels))
+            bare = machine(name, group.gpus, model, cpu, memory, labels)
+            try:
+                machines.append(equipped(bare, group.mig, group.time_slices))
+            except ValueError as error:
+                raise document.error(str(error), "nodes", index, "mig") from None
     return machines

@@ -5,10 +5,13 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from gpuyard.engine.queues import QueueTree
-from gpuyard.kube.keys import Keys
+from gpuyard.kube.gpu_keys import SHARE_KEYS, with_gpu_keys
+from gpuyard.kube.keys import PREFIX, Keys, Source
+from gpuyard.kube.objects import Metadata
 from gpuyard.kube.terms import stated_terms, within_queue
 from gpuyard.model.pods import Gang, Pod, Shape
 from gpuyard.model.queues import Terms
+from gpuyard.model.reasons import Invalid
 from gpuyard.replay.trace import Job, Scenario, ServiceTrace
 
 
@@ -21,12 +24,14 @@ class Submitter:
 
     def pods(self, job: Job, number: int, attempt: int, now: float) -> list[Pod]:
         gang = Gang(str(number), job.name, job.pods) if job.pods > 1 else None
+        shape, obstacle = self._shape(job.shape, job.queue, job.keys)
         return [
             Pod(
                 uid=f"{number}/{rank}/{attempt}",
                 name=f"{job.name}-{rank}" if gang else job.name,
                 namespace=job.queue,
-                shape=self._shape(job.shape, job.queue),
+                shape=shape,
+                obstacle=obstacle,
                 created=now,
                 priority=job.priority,
                 queue=job.queue,
@@ -40,11 +45,13 @@ class Submitter:
 
     def template(self, service: ServiceTrace) -> Pod:
         name, usual = service.scaler.name, self._terms(service.queue, None, None)
+        shape, obstacle = self._shape(service.shape, service.queue, ())
         return Pod(
             uid=name,
             name=name,
             namespace=service.queue,
-            shape=self._shape(service.shape, service.queue),
+            shape=shape,
+            obstacle=obstacle,
             created=0.0,
             labels={"app": name},
             priority=service.priority,
@@ -53,8 +60,16 @@ class Submitter:
             owner=f"service/{name}",
         )
 
-    def _shape_in_queue(self, shape: Shape, queue: str) -> Shape:
-        return Shape(shape.request, within_queue(shape.rules, self._tree, queue))
+    def _shape_in_queue(
+        self, shape: Shape, queue: str, stated: tuple[tuple[str, str], ...]
+    ) -> tuple[Shape, Invalid | None]:
+        faults: list[str] = []
+        own = Metadata(annotations={PREFIX + key: text for key, text in stated})
+        keys, defaults = Keys([Source("Pod", own)], faults), self._tree.pod_defaults(queue)
+        keys.add_defaults(queue, {key: it for key, it in defaults.items() if key not in SHARE_KEYS})
+        shape = Shape(shape.request, within_queue(shape.rules, self._tree, queue))
+        shape = with_gpu_keys(shape, keys, self._tree.mig_profiles(queue))
+        return shape, Invalid("; ".join(faults) + ".") if faults else None
 
     def _terms_in_queue(
         self, queue: str, preemptible: bool | None, expected: float | None

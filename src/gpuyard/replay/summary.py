@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from gpuyard.model.resources import CARD, GPU
+from gpuyard.model.resources import CARD
 from gpuyard.replay.history import History, Outcome, Story
 from gpuyard.replay.services.figures import ServiceFigures, figures_of
 from gpuyard.replay.trace import Job, Scenario
@@ -45,6 +45,7 @@ class Figures(Struct, rename="camel", kw_only=True):
     delay: Delay | None
     gpu_hours: float
     evictions: int
+    failures: int
     gpu_hours_lost: float
     gpu_time_lost: float
     """As a share of the GPU time held."""
@@ -70,6 +71,7 @@ class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     """Some of the jobs that were left waiting, and why."""
     services: dict[str, ServiceFigures]
     pools: dict[str, PoolFigures]
+    reshapes: int
 
 
 class Summary(Struct, rename="camel", kw_only=True):
@@ -93,7 +95,7 @@ def _policy(history: History, scenario: Scenario) -> PolicySummary:
     stories = history.stories
     makespan = history.end - history.start
     queues = sorted(grouped(stories, lambda job: job.queue).items())
-    held = sum(story.job.milli_gpu for story in stories if story.state == "running") / CARD
+    held = sum(story.milli_gpu for story in stories if story.state == "running") / CARD
     stuck = [(story.job.name, story.why_waiting) for story in stories if story.why_waiting]
     services = {each.service.scaler.name: figures_of(each) for each in history.services}
     serving = 3600 * sum(each.gpu_hours for each in services.values())
@@ -107,6 +109,7 @@ def _policy(history: History, scenario: Scenario) -> PolicySummary:
         by_queue={name: _sized_figures(team, history.end) for name, team in queues},
         stuck=dict(stuck[:_STUCK_LISTED]),
         services=services,
+        reshapes=history.reshapes,
         pools={pool.name: _pool(history, pool.name) for pool in scenario.pools},
     )
 
@@ -120,7 +123,7 @@ def _pool(history: History, name: str) -> PoolFigures:
 
 def _rented_gpu_seconds(history: History) -> float:
     return sum(
-        each.group.shape.allocatable[GPU]
+        each.group.shape.cards
         * max(0.0, min(each.released or math.inf, history.end) - each.launched)
         for each in history.rentals
         if each.group.shape
@@ -147,7 +150,7 @@ def _sized_figures(stories: Sequence[Story], end: float) -> SizedFigures:
 def _figures(stories: Sequence[Story], end: float) -> Figures:
     states = Counter(story.state for story in stories)
     held = _gpu_seconds(stories, end)
-    lost = sum(story.lost * story.job.milli_gpu / CARD for story in stories)
+    lost = sum(story.lost * story.milli_gpu / CARD for story in stories)
     return Figures(
         jobs=len(stories),
         finished=states["finished"],
@@ -157,6 +160,7 @@ def _figures(stories: Sequence[Story], end: float) -> Figures:
         delay=_delay([delay for story in stories if (delay := story.delay) is not None]),
         gpu_hours=round(held / 3600, 3),
         evictions=sum(run.outcome is Outcome.EVICTED for story in stories for run in story.runs),
+        failures=sum(run.outcome is Outcome.FAILED for story in stories for run in story.runs),
         gpu_hours_lost=round(lost / 3600, 3),
         gpu_time_lost=round(lost / held, 6) if held else 0.0,
     )
@@ -170,6 +174,4 @@ def _delay(delays: list[float]) -> Delay | None:
 
 
 def _gpu_seconds(stories: Sequence[Story], end: float) -> float:
-    return sum(
-        story.job.milli_gpu / CARD * run.length(end) for story in stories for run in story.runs
-    )
+    return sum(story.milli_gpu / CARD * run.length(end) for story in stories for run in story.runs)

@@ -13,7 +13,7 @@ Span = tuple[float, float | None, float]
 
 
 def gpus_in_use(stories: Iterable[Story], edges: Floats) -> Floats:
-    spans = [(run.start, run.end, s.job.milli_gpu / CARD) for s in stories for run in s.runs]
+    spans = [(run.start, run.end, s.milli_gpu / CARD) for s in stories for run in s.runs]
     return _means(spans, edges)
 
 

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuyard.model.nodes import GPU_MODEL, Node
+from gpuyard.model.forms import guessed
+from gpuyard.model.gpus import GPU_MODEL, base_model
+from gpuyard.model.layouts import Sharing
+from gpuyard.model.nodes import CARD_MODEL, Node
 from gpuyard.model.pods import Shape
 from gpuyard.model.pools import Pool
 from gpuyard.model.queues import Queue, Settings
-from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, PODS, Request
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, MIG, PODS, Request
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import HOSTNAME, AnyOf, Labels
 from gpuyard.model.services import Scaler
@@ -35,10 +38,13 @@ class Job(Struct, frozen=True, kw_only=True):
     priority: int = 0
     preemptible: bool | None = None
     expected: float | None = None
+    keys: tuple[tuple[str, str], ...] = ()
+    """The pod keys that bear on its GPUs."""
 
     @property
     def milli_gpu(self) -> int:
-        return self.pods * self.shape.request.milli_gpu
+        request = self.shape.request
+        return self.pods * (guessed(request) if request.varies else request).milli_gpu
 
 
 class ServiceTrace(Struct, frozen=True, kw_only=True):
@@ -69,6 +75,13 @@ class Supply(Struct, frozen=True):
     stock_outs: tuple[StockOut, ...] = ()
 
 
+class Failure(Struct, frozen=True):
+    node: str
+    gpu: int
+    since: float
+    until: float
+
+
 class Scenario(Struct, frozen=True, kw_only=True):
     nodes: list[Node]
     jobs: list[Job]
@@ -77,6 +90,9 @@ class Scenario(Struct, frozen=True, kw_only=True):
     pools: list[Pool] = []
     supplies: dict[str, Supply] = {}
     """By the key of each group."""
+    failures: list[Failure] = []
+    sharings: list[Sharing] = []
+    reshape_time: float = 120.0
     checkpoint_interval: float | None = 1800.0
     restart_cost: float = 60.0
     settings: Settings = Settings()
@@ -85,13 +101,11 @@ class Scenario(Struct, frozen=True, kw_only=True):
     def most_gpus(self) -> int:
         """With every pool at its largest."""
         groups = (group for pool in self.pools for group in pool.groups)
-        return self.gpus + sum(
-            it.max_nodes * it.shape.allocatable[GPU] for it in groups if it.shape
-        )
+        return self.gpus + sum(it.max_nodes * it.shape.cards for it in groups if it.shape)
 
     @property
     def gpus(self) -> int:
-        return sum(node.allocatable[GPU] for node in self.nodes)
+        return sum(node.cards for node in self.nodes)
 
 
 def unbounded(node: Node) -> Node:
@@ -113,9 +127,16 @@ def machine(
     return unbounded(Node(name=name, allocatable=stated, labels=labels))
 
 
-def shape_of(milli_gpu: int, cpu: int = 0, memory: int = 0, models: Iterable[str] = ()) -> Shape:
+def shape_of(
+    milli_gpu: int,
+    cpu: int = 0,
+    memory: int = 0,
+    models: Iterable[str] = (),
+    mig: str | None = None,
+) -> Shape:
+    """With a MIG profile, the GPUs are slices of that."""
     gpus, fraction = divmod(milli_gpu, CARD)
-    request = Request(cpu=cpu, memory=memory, gpus=gpus, fraction=fraction)
-    if models := sorted(set(models)):
-        return Shape(request, Rules(nodes=(AnyOf.labelled(GPU_MODEL, *models),)))
+    request = Request.of({CPU: cpu, MEMORY: memory, MIG + mig if mig else GPU: gpus}, fraction)
+    if models := sorted(set(map(base_model, models))):
+        return Shape(request, Rules(nodes=(AnyOf.labelled(CARD_MODEL, *models),)))
     return Shape(request)

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.model.actions import Action, Evict, Scale, Start
+from gpuyard.model.actions import Action, Alert, Evict, Reshape, Scale, SetQuarantine, Start
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.replay.devices import Devices
+from gpuyard.replay.hardware import Operator
 from gpuyard.replay.history import History, Outcome, Run, Story
 from gpuyard.replay.policies import POLICIES
 from gpuyard.replay.submission import Submitter
@@ -65,6 +66,7 @@ class _World:
         self._restart_cost = scenario.restart_cost
         self._submitter, self._devices = Submitter(scenario), Devices(scenario.nodes)
         self._buyer = POLICIES[policy].buyer(self._cluster, self._devices, scenario)
+        self._operator = Operator(self._cluster, self._devices, scenario, self._kill)
         self._stories = [Story(job) for job in sorted(scenario.jobs, key=lambda job: job.submit)]
         self._arrivals = deque(enumerate(self._stories))
         self._endings: list[tuple[float, int]] = []
@@ -96,6 +98,7 @@ class _World:
             self._buyer.advance(now)
             while self._next_ending() == now:
                 self._finish(self._live[heapq.heappop(self._endings)[1]], now)
+            self._operator.advance(now)
             arrived = []
             while self._arrivals and self._arrivals[0][1].job.submit == now:
                 arrived.append(self._arrive(*self._arrivals.popleft(), now))
@@ -112,7 +115,8 @@ class _World:
             if wait := waits.get(live.pods[0].uid):
                 live.story.why_waiting = wait.describe(lambda moment: f"{moment:,.0f} s")
         services = [each.story for each in self._deployments.values()]
-        return History(self._stories, start, self._last_event, services, self._buyer.rentals)
+        rentals, reshapes = self._buyer.rentals, self._operator.reshapes
+        return History(self._stories, start, self._last_event, services, rentals, reshapes)
 
     def _advance(self, deployment: "Deployment", now: float) -> None:
         steps = int(STEPS_A_SERVICE * deployment.progress)
@@ -125,10 +129,12 @@ class _World:
         arrival = self._arrivals[0][1].job.submit if self._arrivals else math.inf
         traffic = (each.next_moment for each in self._deployments.values())
         certain = min(arrival, self._next_ending(), *traffic)
-        wake_at = min(self._wake_at, self._buyer.next_arrival)
+        wake_at = min(self._wake_at, self._buyer.next_arrival, self._operator.next_moment)
         if certain == math.inf:
-            may_buy = self._buyer.has_pools and any(self._cluster.waiting)
-            is_open = self._unfinished or may_buy or self._buyer.has_nodes_to_give_back
+            may_change = self._buyer.has_pools or self._cluster.room.fleet.directory.has_reshapable
+            may_start = may_change and any(self._cluster.waiting)
+            is_open = self._unfinished or may_start or self._buyer.has_nodes_to_give_back
+            is_open = is_open or self._operator.next_moment < math.inf
             if not (is_open and wake_at < self._last_work + _PATIENCE):
                 return math.inf
         return min(certain, wake_at)
@@ -162,7 +168,9 @@ class _World:
             case Start(pods=pods):
                 self._start(self._job_of(pods), pods, now)
             case Evict(pods=pods):
-                self._evict(self._job_of(pods), now)
+                self._stop(self._job_of(pods), Outcome.EVICTED, now)
+            case Reshape() | SetQuarantine() | Alert():
+                self._operator.carry_out(action, now)
             case _:
                 self._buyer.carry_out(action, now)
 
@@ -187,17 +195,25 @@ class _World:
         live.pods = sorted(pods, key=lambda pod: int(pod.index or ""))
         live.works_from = now + self._restart_cost * bool(story.runs)
         story.runs.append(Run(now, [(pod.node, self._devices.take(pod)) for pod in live.pods]))
-        self._last_event = now
+        story.given, self._last_event = sum(pod.milli_gpu for pod in pods), now
         if story.job.duration is not None:
             live.ends_at = live.works_from + story.job.duration - live.saved
             heapq.heappush(self._endings, (live.ends_at, live.number))
         elif len(story.runs) == 1:
             self._on_progress()
 
-    def _evict(self, live: _LiveJob, now: float) -> None:
+    def _kill(self, node: str, card: int, now: float) -> None:
+        for live in list(self._live.values()):
+            seats = live.story.runs[-1].seats if live.pods[0].seat else []
+            if any(name == node and card in devices for name, devices in seats):
+                self._stop(live, Outcome.FAILED, now)
+        for deployment in self._deployments.values():
+            deployment.kill(node, card, now)
+
+    def _stop(self, live: _LiveJob, outcome: Outcome, now: float) -> None:
         worked, interval = max(0.0, now - live.works_from), live.pods[0].terms.checkpoint_interval
         live.saved += worked // interval * interval if interval else 0.0
-        self._end_run(live, Outcome.EVICTED, now)
+        self._end_run(live, outcome, now)
         live.story.lost = sum(run.length(now) for run in live.story.runs) - live.saved
         self._remove_pods(live, now)
         self._create_pods(live, now)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
@@ -15,7 +15,11 @@ from gpuyard.kube.api import Api, ApiError
 from gpuyard.kube.crds import definitions
 from gpuyard.kube.credentials import load_credentials
 from gpuyard.kube.objects import Fields, Object, PodObject
+from gpuyard.kube.operator_configs import MIG_FILE, path_of
+from gpuyard.model.resources import GPU
 from gpuyard.sandbox.control_plane import ControlPlane, answers
+from gpuyard.sandbox.dcgm_exporter import exporter_pod
+from gpuyard.sandbox.gpu_operator import MIG_LAYOUTS, OPERATORS, SHARINGS, GpuOperator
 from gpuyard.sandbox.kubelet import Kubelet
 from gpuyard.sandbox.machines import Manifest, SimulatedNode
 from gpuyard.sandbox.processes import Process, Processes, free_ports
@@ -43,6 +47,28 @@ class Sandbox:
     async def add_nodes(self, *nodes: SimulatedNode) -> None:
         manifests = [node.manifest(next(self._addresses)) for node in nodes]
         await asyncio.gather(*(self.api.post("/api/v1/nodes", each) for each in manifests))
+
+    async def add_operator_configs(self) -> list[str]:
+        """The GPU Operator's namespace and ConfigMaps. Returns the flags that tell gpuyard."""
+        sliced = {"timeSlicing": {"resources": [{"name": GPU, "replicas": 4}]}}
+        data = {
+            MIG_LAYOUTS: {MIG_FILE: "version: v1\nmig-configs:\n"},
+            SHARINGS: {"four-ways": json.dumps({"version": "v1", "sharing": sliced})},
+        }
+        with suppress(ApiError):  # They are there already.
+            await self.add_namespace(OPERATORS)
+            for key, files in data.items():
+                path, _, name = path_of(key).rpartition("/")
+                await self.api.post(path, {"metadata": {"name": name}, "data": files})
+        layouts = f"--mig-config={MIG_LAYOUTS}", "--mig-config-delay=0"
+        return [*layouts, f"--sharing-config={SHARINGS}", f"--dcgm-namespace={OPERATORS}"]
+
+    async def add_exporters(self, *nodes: str) -> None:
+        path = f"/api/v1/namespaces/{OPERATORS}/pods"
+        await asyncio.gather(*(self.api.post(path, exporter_pod(node)) for node in nodes))
+
+    async def annotate_node(self, name: str, key: str, value: str | None) -> None:
+        await self.api.patch(f"/api/v1/nodes/{name}", {"metadata": {"annotations": {key: value}}})
 
     async def remove_node(self, name: str) -> None:
         """Its pods go with it, as they do once a cloud has ended the machine."""
@@ -128,6 +154,7 @@ class Sandbox:
 async def _run_machines(sandbox: Sandbox) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(sandbox.kubelet.run())
+        tasks.create_task(GpuOperator(sandbox.api, sandbox.kubelet.devices).run())
         tasks.create_task(ServiceProxy(sandbox.api, sandbox.kubelet.ready_pods).run())
 
 

@@ -6,6 +6,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from functools import partial
 from ipaddress import IPv4Network
 from itertools import count
 from typing import NoReturn
@@ -16,9 +17,11 @@ from gpuyard.kube.events import timestamp
 from gpuyard.kube.objects import NodeObject, PodObject
 from gpuyard.kube.translate import ready_since
 from gpuyard.kube.watch import follow
-from gpuyard.model.nodes import GPU_MODEL
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.resources import GPU, PODS
 from gpuyard.model.units import parse_duration
+from gpuyard.sandbox import dcgm_exporter
+from gpuyard.sandbox.device_plugin import DevicePlugin
 from gpuyard.sandbox.machines import Manifest
 from gpuyard.sandbox.model_server import SERVE, model_server
 
@@ -26,6 +29,8 @@ RUN_FOR = "sandbox.gpuyard.io/run-for"
 EXIT_CODE = "sandbox.gpuyard.io/exit-code"
 STOP_AFTER = "sandbox.gpuyard.io/stop-after"
 START_AFTER = "sandbox.gpuyard.io/start-after"
+REFUSE = "sandbox.gpuyard.io/refuse"
+"""On a node: the reason for which it refuses every GPU pod."""
 
 Program = Callable[[PodObject, str, str], AbstractAsyncContextManager[object]]
 """What runs in a pod, given its address and GPU model. It is ready once it has been entered."""
@@ -53,7 +58,10 @@ class Kubelet:
         # From anywhere in the range, so that two sandboxes' servers do not meet.
         numbers = count(random.randrange(size := _POD_ADDRESSES.num_addresses - 2))
         self._addresses = (str(_POD_ADDRESSES[1 + number % size]) for number in numbers)
-        self.images: dict[str, Program] = {}
+        self.devices = DevicePlugin()
+        self.images: dict[str, Program] = {
+            dcgm_exporter.IMAGE: partial(dcgm_exporter.dcgm_exporter, self.devices)
+        }
         self._tasks = asyncio.TaskGroup()
         self.refusals: list[str] = []
         """One line for each pod that was bound to a node with no room for it."""
@@ -77,6 +85,7 @@ class Kubelet:
             life = self._lives[new.metadata.uid] = _Life(new)
             life.task = self._tasks.create_task(self._live(life))
         life.pod = new
+        self.devices.update(new)
         if new.has_ended:
             self._release(life)
         if new.metadata.deletion_timestamp:
@@ -105,30 +114,39 @@ class Kubelet:
     async def _admit(self, life: _Life) -> bool:
         pod, name = life.pod, life.pod.spec.node_name
         wanted = pod_amounts(pod, []) + Counter({PODS: 1})
-        offered: Counter[str] = Counter()
+        found: list[NodeObject] = []
 
         async def look_at_node() -> None:
-            node = await self._api.get(f"/api/v1/nodes/{name}", NodeObject)
-            life.gpu_model = node.metadata.labels.get(GPU_MODEL, "")
-            offered.update(read_amounts(node.status.allocatable, []))
+            found.append(await self._api.get(f"/api/v1/nodes/{name}", NodeObject))
 
         async with self._admitting[name]:
             await _persistently(look_at_node)
-            used = self._used[name]
-            lacking = next((it for it in wanted if used[it] + wanted[it] > offered[it]), None)
-            if lacking is None:
-                life.holds = wanted
-                used.update(wanted)
+            if not found:  # There is no such node, and so no kubelet to answer.
+                return False
+            if not (refusal := self._refusal(pod, found[0], wanted)):
+                life.holds, life.gpu_model = wanted, found[0].metadata.labels.get(GPU_MODEL, "")
+                self._used[name].update(wanted)
+                self.devices.allocate(found[0], pod, wanted)
                 return True
-        if offered:  # Else there is no such node, and so no kubelet to answer.
-            message = (
-                f"Pod was rejected: too little {lacking}. Requested: {wanted[lacking]}, "
-                f"used: {used[lacking]}, capacity: {offered[lacking]}"
-            )
-            self.refusals.append(f"{pod.metadata.key} on {name}: {message}")
-            reason = "UnexpectedAdmissionError" if lacking == GPU else f"OutOf{lacking}"
-            await self._report(life, {"phase": "Failed", "reason": reason, "message": message})
+        await self._report(life, {"phase": "Failed", "reason": refusal[0], "message": refusal[1]})
         return False
+
+    def _refusal(
+        self, pod: PodObject, node: NodeObject, wanted: Counter[str]
+    ) -> tuple[str, str] | None:
+        if (reason := node.metadata.annotations.get(REFUSE)) and wanted[GPU]:
+            return reason, "Pod was rejected: no healthy devices present"
+        used, offered = self._used[node.metadata.name], read_amounts(node.status.allocatable, [])
+        if not (
+            lacking := next((it for it in wanted if used[it] + wanted[it] > offered[it]), None)
+        ):
+            return None
+        message = (
+            f"Pod was rejected: too little {lacking}. Requested: {wanted[lacking]}, "
+            f"used: {used[lacking]}, capacity: {offered[lacking]}"
+        )
+        self.refusals.append(f"{pod.metadata.key} on {node.metadata.name}: {message}")
+        return "UnexpectedAdmissionError" if lacking == GPU else f"OutOf{lacking}", message
 
     async def _run_containers(self, life: _Life, began: str) -> int:
         """Returns their exit code."""
@@ -138,6 +156,7 @@ class Kubelet:
 
         async def report(is_ready: bool) -> None:
             status = _status(pod, {"running": {"startedAt": began}}, is_ready)
+            status["initContainerStatuses"] = self._init_statuses(pod)
             await self._report(life, status | {"podIP": address, "startTime": began})
 
         if (loading := _duration(stated.get(START_AFTER), 0)) or program:
@@ -153,6 +172,14 @@ class Kubelet:
                 return await self._stop_containers(life, running)
         code = stated.get(EXIT_CODE, "0")
         return int(code) if code.isdecimal() and len(code) < 4 else 1
+
+    def _init_statuses(self, pod: PodObject) -> list[Manifest]:
+        def state(command: list[str]) -> Manifest:
+            said = self.devices.listing(pod) if "nvidia-smi -L" in " ".join(command) else ""
+            return {"terminated": {"exitCode": 0, "reason": "Completed", "message": said}}
+
+        done = (each for each in pod.spec.init_containers if not each.is_sidecar)
+        return [{"name": it.name, "image": it.image, "state": state(it.command)} for it in done]
 
     async def _stop_containers(self, life: _Life, running: AsyncExitStack) -> int:
         stated = life.pod.metadata.annotations
@@ -170,6 +197,7 @@ class Kubelet:
     def _release(self, life: _Life) -> None:
         self._used[life.pod.spec.node_name].subtract(life.holds)
         life.holds = Counter()
+        self.devices.release(life.pod)
 
     async def _report(self, life: _Life, status: Manifest) -> None:
         patch = {"metadata": {"uid": life.pod.metadata.uid}, "status": status}

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuyard.kube.events import timestamp
-from gpuyard.model.nodes import GPU_MODEL
-from gpuyard.model.resources import GPU
+from gpuyard.model.gpus import GPU_MODEL
+from gpuyard.model.mig import MIB, mig_model
+from gpuyard.model.resources import GPU, NVIDIA
 from gpuyard.model.selectors import HOSTNAME
 
 Manifest = dict[str, Any]
+
+_COMPUTE_CAPABILITIES = ("H100", 9), ("H200", 9), ("B200", 10)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class SimulatedNode:
             resources[GPU] = str(self.gpus)
             labels[GPU_MODEL] = self.model
             labels |= {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.count": str(self.gpus)}
+            labels |= _discovered(self.model)
         resources |= self.allocatable
         return {
             "metadata": {"name": self.name, "labels": labels | dict(self.labels)},
@@ -49,6 +53,23 @@ class SimulatedNode:
                 "nodeInfo": {"kubeletVersion": "simulated"},
             },
         }
+
+
+def _discovered(product: str) -> dict[str, str]:
+    """What feature discovery adds for a model that MIG can cut."""
+    if not (model := mig_model(product)):
+        return {}
+    capability = next((major for name, major in _COMPUTE_CAPABILITIES if name in product), 8)
+    found = {
+        "gpu.memory": model.memory // MIB,
+        "gpu.compute.major": capability,
+        "gpu.compute.minor": 0,
+        "cuda.runtime-version.major": 12,
+        "cuda.runtime-version.minor": 8,
+        "mig.capable": "true",
+        "mig.strategy": "mixed",
+    }
+    return {NVIDIA + key: str(value) for key, value in found.items()}
 
 
 def gpu_nodes(count: int, gpus: int = 8) -> list[SimulatedNode]:

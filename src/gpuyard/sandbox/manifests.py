@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gpuyard.kube.cards import UUID_FIELD, VISIBLE_DEVICES
 from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.translate import SCHEDULER_NAME
-from gpuyard.model.resources import GPU
+from gpuyard.model.resources import GPU, MIG
 from gpuyard.sandbox.machines import Manifest
 
 Pairs = Mapping[str, str]
@@ -39,6 +40,19 @@ def pod(
         "metadata": {"name": name, "annotations": stated, "labels": dict(labels or {})},
         "spec": usual | spec,
     }
+
+
+def slice_pod(name: str, profile: str, keys: Pairs | None = None) -> Manifest:
+    one = {MIG + profile: "1"}
+    main = container() | {"resources": {"requests": one, "limits": one}}
+    return pod(name, keys=keys, containers=[main])
+
+
+def sharer(name: str, keys: Pairs) -> Manifest:
+    """A pod that is wired for a share of a card."""
+    source = {"fieldRef": {"fieldPath": UUID_FIELD}}
+    main = container() | {"env": [{"name": VISIBLE_DEVICES, "valueFrom": source}]}
+    return pod(name, keys=keys, containers=[main])
 
 
 def job(template: Manifest, pods: int = 1, **spec: Any) -> Manifest:

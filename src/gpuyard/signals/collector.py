@@ -84,6 +84,17 @@ class Collector:
             troubles=tuple(sorted(found.troubles, key=lambda each: each.message)),
         )
 
+    async def exporter_health(self, address: str) -> list[Sample]:
+        page = await self._fetcher.page(_url(address, dcgm.PORT, "/metrics"))
+        return parse_page(page, (*dcgm.STATE_NAMES, *dcgm.ALARM_NAMES))
+
+    async def fleet_health(self) -> list[Sample]:
+        return await self._prometheus.gpu_states()
+
+    @property
+    def has_prometheus(self) -> bool:
+        return self._configured is not None
+
     @property
     def _prometheus(self) -> Prometheus:
         if self._configured is None:

@@ -1,8 +1,10 @@
 """The DCGM exporter's samples, tied to the pods that hold the GPUs."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 
+from gpuyard.model.health import GpuReading, harm_of
 from gpuyard.model.readings import GpuUse
 from gpuyard.signals.series import Sample
 
@@ -10,6 +12,18 @@ PORT = 9400
 TENSOR_ACTIVITY = "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE"
 MEMORY_USED, MEMORY_FREE = "DCGM_FI_DEV_FB_USED", "DCGM_FI_DEV_FB_FREE"
 NAMES = TENSOR_ACTIVITY, MEMORY_USED, MEMORY_FREE
+
+DUTY_CYCLE, ENGINE_ACTIVITY = "DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
+LAST_XID, RECENT_XIDS = "DCGM_FI_DEV_XID_ERRORS", "DCGM_EXP_XID_ERRORS_COUNT"
+REMAP_FAILURE = "DCGM_FI_DEV_ROW_REMAP_FAILURE"
+_CODEC_USE = "DCGM_FI_DEV_ENC_UTIL", "DCGM_FI_DEV_DEC_UTIL"
+STATE_NAMES = DUTY_CYCLE, ENGINE_ACTIVITY, LAST_XID
+ALARM_NAMES = RECENT_XIDS, REMAP_FAILURE, *_CODEC_USE
+"""These say nothing while they are zero."""
+
+_REMAP_FAILED = 64
+# The exporter passes on DCGM's codes for "no value", which are near the largest integer.
+_BLANK_FROM = 2**31 - 16
 
 
 def use_of(samples: Iterable[Sample], namespace: str, pod: str) -> GpuUse:
@@ -21,6 +35,55 @@ def use_of(samples: Iterable[Sample], namespace: str, pod: str) -> GpuUse:
     activity, used, free = (values[name].values() for name in NAMES)
     memory = sum(used) + sum(free) if used and free else 0
     return GpuUse(fmean(activity) if activity else None, sum(used) / memory if memory else None)
+
+
+def readings_of(samples: Iterable[Sample], users: Callable[[str], list[str]]) -> list[GpuReading]:
+    """`users` gives the uids of the pods behind a holder's NAMESPACE/NAME."""
+    by_device: dict[tuple[str, str], list[Sample]] = defaultdict(list)
+    for sample in samples:
+        if 0 <= sample.value < _BLANK_FROM and (device := sample.labels.get("UUID")):
+            by_device[device, sample.labels.get("GPU_I_ID", "")].append(sample)
+    of_card: dict[str, list[Sample]] = defaultdict(list)
+    for (device, _), own in by_device.items():
+        of_card[device] += own
+    return [
+        GpuReading(
+            device=device,
+            pods=tuple({uid for it in own for uid in users("{}/{}".format(*_holder(it)))}),
+            activity=_activity(own, is_instance=bool(instance)),
+            last_xid=_last_xid(of_card[device]),
+            recent_xids=tuple(_recent_xids(of_card[device])),
+        )
+        for (device, instance), own in by_device.items()
+    ]
+
+
+def names_of_host(sample: Sample) -> list[str]:
+    """What may be the name of its node, or of the exporter's pod."""
+    keys = "node", "kubernetes_node", "Hostname", "hostname", "pod"
+    return [name for key in keys if (name := sample.labels.get(key))]
+
+
+def _activity(samples: list[Sample], is_instance: bool) -> float | None:
+    """Under MIG the duty cycle is absent or zero, whatever runs."""
+    shares = [it.value for it in samples if it.name == ENGINE_ACTIVITY]
+    shares += [it.value / 100 for it in samples if it.name == DUTY_CYCLE and not is_instance]
+    codecs = (it.value / 100 for it in samples if it.name in _CODEC_USE)
+    return max(*shares, *codecs, 0.0) if shares else None
+
+
+def _last_xid(samples: list[Sample]) -> int:
+    """Each code has a series of its own, and Prometheus may still show the one before."""
+    codes = (int(it.value) for it in samples if it.name == LAST_XID and it.value)
+    return max(codes, key=harm_of, default=0)
+
+
+def _recent_xids(samples: list[Sample]) -> Iterator[int]:
+    for sample in (it for it in samples if it.value):
+        if sample.name == REMAP_FAILURE:
+            yield _REMAP_FAILED
+        elif sample.name == RECENT_XIDS and (xid := sample.labels.get("xid", "")[:4]).isdecimal():
+            yield int(xid)
 
 
 def _holder(sample: Sample) -> tuple[str | None, str | None]:

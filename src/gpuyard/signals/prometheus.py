@@ -64,6 +64,14 @@ class Prometheus:
         either = " or ".join(f"{{{names},{holder}}}" for holder in holders)
         return await self._query(either)
 
+    async def gpu_states(self) -> list[Sample]:
+        """Of every GPU, with only the labels that are read."""
+        kept = "__name__, UUID, GPU_I_ID, xid, node, kubernetes_node, Hostname, hostname"
+        kept += ", namespace, pod, exported_namespace, exported_pod"
+        wanted = [*dcgm.STATE_NAMES, *(f"{name} > 0" for name in dcgm.ALARM_NAMES)]
+        # One at a time, so that a large cluster's reply stays within the limit.
+        return [it for each in wanted for it in await self._query(f"max by ({kept}) ({each})")]
+
     async def _query(self, query: str) -> list[Sample]:
         try:
             status, body = await self._fetcher.call(

@@ -13,11 +13,13 @@ from gpuyard.engine.placement import shared_domains, size_of
 from gpuyard.engine.pools.groups import Group
 from gpuyard.engine.pools.shapes import copies_on
 from gpuyard.engine.starting import find_seats, refusal
-from gpuyard.model.nodes import Node
+from gpuyard.engine.topology import Division
+from gpuyard.model.nodes import CARD_MODEL, Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
 from gpuyard.model.reasons import NotBought
-from gpuyard.model.resources import CARD, GPU
+from gpuyard.model.resources import CARD
+from gpuyard.model.topology import LEVELS, Level
 
 _BASKETS_TRIED = 24
 _SUSPECT_PRICE = 1e6
@@ -36,7 +38,7 @@ class Purchase:
 
     def cost(self, demand: Demand) -> float:
         """In GPU-seconds, as a victim's loss is: its own wait, and that of GPUs being paid for."""
-        bought = sum(node.allocatable.get(GPU, 0) for node in self.nodes)
+        bought = sum(node.cards for node in self.nodes)
         return self.wait * (demand.ask[GPUS] / CARD + bought)
 
 
@@ -131,6 +133,7 @@ def _baskets(cluster: Cluster, demand: Demand, backlog: int) -> list[Basket]:
     helpers = sorted({it for each in selling.values() for it in each}, key=lambda it: it.key)
     baskets += [{group: demand.count} for group in helpers if group.headroom >= demand.count]
     baskets.sort(key=lambda basket: sum(n * _node_price(it, now) for it, n in basket.items()))
+    baskets.sort(key=lambda basket: _looseness(basket, pod))
     if demand.count == 1 and (backlog := _within_limit(cluster, demand, backlog)) > 1:
         for_all = _cheapest_cover(holding, backlog, now)
         baskets[:0] = [{group: 1} for group in sorted(for_all, key=lambda it: -holding[it])]
@@ -143,11 +146,27 @@ def _choices(cluster: Cluster, pod: Pod, holding: dict[Group, int]) -> Iterator[
     """The sets of groups to buy from: all, each alone, and those in one zone or the like."""
     yield holding
     yield from ({group: copies} for group, copies in holding.items())
-    for topology in shared_domains(cluster.room, pod):
-        by_domain: dict[str | None, dict[Group, int]] = defaultdict(dict)
+    wishes = [(level,) for level in _wished_levels(pod)]
+    for division in (*shared_domains(cluster.room, pod), ((CARD_MODEL,),), *wishes):
+        by_domain: dict[object, dict[Group, int]] = defaultdict(dict)
         for group, copies in holding.items():
-            by_domain[group.shape.label(topology) if group.shape else None][group] = copies
+            by_domain[_domain_of(group, division)][group] = copies
         yield from by_domain.values()
+
+
+def _wished_levels(pod: Pod) -> list[Level]:
+    preferred = pod.shape.rules.together.preferred
+    return [*([(preferred,)] if preferred else []), *LEVELS] if pod.gang else []
+
+
+def _domain_of(group: Group, division: Division) -> tuple[str | None, ...]:
+    shape = group.shape
+    return tuple(shape.label(key) for level in division for key in level) if shape else ()
+
+
+def _looseness(basket: Basket, pod: Pod) -> list[bool]:
+    """At which levels its groups are known to lie apart."""
+    return [len({_domain_of(it, (level,)) for it in basket}) > 1 for level in _wished_levels(pod)]
 
 
 def _within_limit(cluster: Cluster, demand: Demand, backlog: int) -> int:
@@ -158,7 +177,7 @@ def _within_limit(cluster: Cluster, demand: Demand, backlog: int) -> int:
 
 def _node_price(group: Group, now: float) -> float:
     """At one price the smaller node wins, and then the smaller group, which evens out zones."""
-    gpus = group.shape.allocatable.get(GPU, 0) if group.shape else 0
+    gpus = group.shape.cards if group.shape else 0
     price = group.spec.price + _SUSPECT_PRICE * group.is_suspect(now)
     return price + 1e-4 * (gpus + 1) + 1e-8 * (len(group.members) + len(group.orders))
 

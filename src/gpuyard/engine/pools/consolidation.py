@@ -15,7 +15,6 @@ from gpuyard.engine.trial import Trial
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Evict
 from gpuyard.model.pods import Phase, Pod
-from gpuyard.model.resources import GPU
 
 RETRY_AFTER = 300.0
 _SAVING_COUNTED_FOR = tuning.HOUR
@@ -85,4 +84,4 @@ def _is_worth_it(cluster: Cluster, name: str, batch: list[Workload], now: float)
     ends = [tenancies.table["due"][it] - now if known[it] else _SAVING_COUNTED_FOR for it in slots]
     lasts = min(max(ends, default=_SAVING_COUNTED_FOR), _SAVING_COUNTED_FOR)
     loss = float(tenancies.losses(now)[slots].sum())
-    return bool(lasts * cluster.market.nodes[name].allocatable.get(GPU, 0) > loss)
+    return bool(lasts * cluster.market.nodes[name].cards > loss)

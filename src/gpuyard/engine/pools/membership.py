@@ -43,10 +43,14 @@ def admit(cluster: Cluster, group: Group, now: float) -> list[str]:
 def learn_shape(cluster: Cluster, group: Group) -> None:
     """Again at each change, since the GPU Operator labels a node some time after it has come."""
     members = (cluster.market.nodes[name] for name in sorted(group.members))
-    sound = {it.name: it for it in members if what_is_lacking(it, group.shape) is None}
+    sound = {it.name: it for it in members if _is_as_bought(cluster, it, group)}
     if group.teacher is None or (group.learned is None and group.teacher not in sound):
         group.teacher = min(sound, key=lambda name: len(sound[name].taints), default=None)
     if teacher := sound.get(group.teacher or ""):
         learned = learned_from(teacher, list(sound.values()), group.promised, group.learned)
         cluster.reliefs += learned != group.learned
         group.learned = learned
+
+
+def _is_as_bought(cluster: Cluster, node: Node, group: Group) -> bool:
+    return node.name not in cluster.workshop.latest and what_is_lacking(node, group.shape) is None

@@ -8,14 +8,13 @@ from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.holds import Hold, Reservation
+from gpuyard.engine.holds import Hold
 from gpuyard.engine.pools import membership
 from gpuyard.engine.pools.groups import Group, Member, Order
 from gpuyard.engine.pools.shapes import copies_on, what_is_lacking
 from gpuyard.engine.starting import claimants, redeem
 from gpuyard.model.actions import GiveBack, Resize
 from gpuyard.model.nodes import Node
-from gpuyard.model.pods import Seat
 from gpuyard.model.pools import Machine
 from gpuyard.model.readings import Trouble
 from gpuyard.model.units import counted, format_duration
@@ -66,7 +65,7 @@ def deadlines(group: Group) -> Iterable[float]:
 def drop(cluster: Cluster, group: Group, order: Order) -> None:
     """Whoever counted on it is planned anew."""
     group.orders.remove(order)
-    for kept in _kept_on(cluster, order.node):
+    for kept in cluster.kept_on(order.node):
         for member in (_member(cluster, pod.node) for pod in kept.stand_ins):
             if member and member.empty_since is None and len(kept.stand_ins) > 1:
                 member.is_leftover = True
@@ -101,10 +100,10 @@ def _fill(cycle: Cycle, group: Group, name: str) -> None:
     group.orders.remove(order)
     if not (group.orders or group.is_paused):
         group.failure, group.failures = None, 0
-    for kept in _kept_on(cluster, order.node):
+    for kept in cluster.kept_on(order.node):
         cluster.release_room(kept.workload)
         kept.stand_ins = [
-            replace(pod, seat=Seat(name, pod.seat.card))
+            replace(pod, seat=replace(pod.seat, node=name, volumes=()))
             if pod.seat and pod.node == order.node
             else pod
             for pod in kept.stand_ins
@@ -211,11 +210,6 @@ def call_off_unneeded(cycle: Cycle, group: Group) -> None:
             else:
                 newest = max(arriving(group), key=lambda each: group.first_seen[each.name])
                 give_back(cycle, group, newest.name, newest.node, why)
-
-
-def _kept_on(cluster: Cluster, node: str) -> list[Hold | Reservation]:
-    everything: list[Hold | Reservation] = [*cluster.holds.values(), *cluster.reservations.values()]
-    return [kept for kept in everything if any(pod.node == node for pod in kept.stand_ins)]
 
 
 def _member(cluster: Cluster, node: str) -> Member | None:

@@ -10,7 +10,7 @@ from gpuyard.engine.pools.membership import is_ours_to_remove
 from gpuyard.engine.pools.orders import give_back
 from gpuyard.model.actions import Close, Reopen
 from gpuyard.model.pods import Phase
-from gpuyard.model.resources import CARD, GPU
+from gpuyard.model.resources import CARD
 from gpuyard.model.units import format_duration
 
 CLOSED_FOR = 2.0
@@ -49,13 +49,13 @@ def deadlines(group: Group) -> Iterator[float]:
 
 
 def _note_use(cluster: Cluster, name: str, member: Member, now: float) -> None:
-    tenants, cards = cluster.tenants_of(name), cluster.market.nodes[name].allocatable.get(GPU, 0)
+    tenants, cards = cluster.tenants_of(name), cluster.market.nodes[name].cards
     if not tenants:
         member.empty_since = now if member.empty_since is None else member.empty_since
     else:
         member.empty_since = None
         member.is_leftover &= not any(pod.is_running for pod in tenants)
-    is_light = sum(pod.shape.request.milli_gpu for pod in tenants) <= _LIGHT_BELOW * cards * CARD
+    is_light = sum(pod.milli_gpu for pod in tenants) <= _LIGHT_BELOW * cards * CARD
     if not (tenants and is_light):
         member.light_since = None
     elif member.light_since is None:

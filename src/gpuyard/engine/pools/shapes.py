@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuyard.engine.directory import Directory
+from gpuyard.model.forms import forms_of
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod, Shape
 from gpuyard.model.resources import CARD, GPU, PODS, describe
@@ -72,9 +73,9 @@ def what_is_lacking(node: Node, shape: Node | None) -> str | None:
     if passing := next((it for it in node.taints if _PASSING_TAINT.match(it.key)), None):
         return None if node.cordoned else f"it has the taint {passing}"
     devices = (
-        (key for key, amount in shape.allocatable.items() if amount and "/" in key) if shape else ()
+        (key for key, amount in shape.offered.items() if amount and "/" in key) if shape else ()
     )
-    return next((f"it offers no {it}" for it in devices if not node.allocatable.get(it)), None)
+    return next((f"it offers no {it}" for it in devices if not node.offered.get(it)), None)
 
 
 def less_daemons(node: Node, daemons: Iterable[Shape]) -> Node:
@@ -89,8 +90,10 @@ def less_daemons(node: Node, daemons: Iterable[Shape]) -> Node:
 
 def copies_on(node: Node, pod: Pod) -> int:
     """How many such pods the empty node could hold, with no regard to rules about other pods."""
-    request = pod.shape.request
-    counts = [node.allocatable.get(resource, 0) // amount for resource, amount in request.amounts]
-    if request.fraction:
-        counts.append(node.allocatable.get(GPU, 0) * (CARD // request.fraction))
-    return min(counts) if min(counts) and Directory([node]).eligible(pod.shape.rules)[0] else 0
+    copies = 0
+    for form in forms_of(pod.shape.request, node.hardware):
+        counts = [node.offered.get(resource, 0) // amount for resource, amount in form.amounts]
+        if form.fraction:
+            counts.append(node.offered.get(GPU, 0) * (CARD // form.fraction))
+        copies = max(copies, min(counts))
+    return copies if copies and Directory([node]).eligible(pod.shape.rules)[0] else 0

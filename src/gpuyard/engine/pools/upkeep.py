@@ -52,7 +52,6 @@ def _requeue_interrupted(cycle: Cycle) -> None:
         cluster.market.interrupted.remove(name := min(cluster.market.interrupted))
         running = (pod for pod in cluster.tenants_of(name) if pod.is_running and pod.managed)
         for workload in dict.fromkeys(cluster.workloads.of_pod[pod.uid] for pod in running):
-            lost = [pod for pod in workload.running if pod.node == name]
-            pods = lost if len(lost) <= workload.spare else workload.running
+            pods = workload.going_with({pod.uid for pod in workload.running if pod.node == name})
             message = f"The spot node {name} is being taken away, so it starts again elsewhere."
             cycle.evict(Evict(tuple(pods), "SpotInterrupted", message))

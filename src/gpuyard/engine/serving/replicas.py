@@ -7,6 +7,7 @@ from enum import IntEnum
 
 from gpuyard.engine.fleet import Fleet
 from gpuyard.engine.placement import size_of
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.nodes import ZONE, Effect, Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import GPU
@@ -49,7 +50,7 @@ def replicas_of(pods: Iterable[Pod], fleet: Fleet, were_ready: Collection[str]) 
 
 def model_under(seated: Iterable[Pod], fleet: Fleet) -> str:
     node = fleet.node(max(seated, key=size_of).node)
-    return (node and node.gpu_model) or ""
+    return (node and node.label(GPU_MODEL)) or ""
 
 
 def _replica(pods: list[Pod], fleet: Fleet, were_ready: Collection[str]) -> Replica:

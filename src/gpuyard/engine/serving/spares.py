@@ -36,7 +36,7 @@ def _arrange(cycle: Cycle, service: Service, wanted: int, kept: Reservation | No
         _reserve(cluster, kept.workload, spares)
     is_first_in_line = not any(each.pods for each in service.wanted)
     while is_first_in_line and len(spares) < wanted * size:
-        pods = service.next_pods(cycle.now)
+        pods = list(map(cluster.sized, service.next_pods(cycle.now)))
         workload = Workload(spare_key(service.key), 0, pods[0])
         for pod in pods:
             workload.put(pod, cycle.now)

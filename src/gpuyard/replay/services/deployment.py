@@ -92,6 +92,16 @@ class Deployment:
         self._delete(self._live[pod.uid], Outcome.EVICTED, now)
         self._create(now)
 
+    def kill(self, node: str, card: int, now: float) -> None:
+        """The requests that a replica on a failed card has are dropped."""
+        for replica in self._all:
+            if replica.run and replica.pod.node == node and card in replica.run.seats[0][1]:
+                if replica.pod.uid in self._live:
+                    self._delete(replica, Outcome.FAILED, now)
+                    self._create(now)
+                if replica in self._draining:
+                    self._stop(replica, now)
+
     def scale(self, change: Scale, now: float) -> None:
         self.story.changes += change.replicas != len(self._live)
         for _ in range(change.replicas - len(self._live)):

@@ -1,0 +1,119 @@
+"""The life of a reshape: the node drains, its labels are changed, and allocatable is watched."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from gpuyard.engine import tuning
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.hardware.workshop import has_layout, labels_for
+from gpuyard.engine.holds import Hold
+from gpuyard.model.actions import Reshape
+from gpuyard.model.layouts import MIG_CONFIG, MIG_STATE, NO_MIG, Layout, Reshaping, Stage
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Phase
+from gpuyard.model.units import format_duration
+
+_STREAK_ENDS_AFTER = tuning.HOUR
+_FIRST_REST, _LONGEST_REST = 120.0, 960.0
+_REST_AFTER_FAILURE = tuning.HOUR
+
+
+def rests_until(latest: Reshaping | None) -> float:
+    """A node may be changed back at once. If that goes on, it stays put for ever longer."""
+    if latest is None:
+        return -math.inf
+    if latest.stage is Stage.FAILED:
+        return latest.since + _REST_AFTER_FAILURE
+    rest = min(_FIRST_REST * 2 ** min(latest.streak - 1, 8), _LONGEST_REST) if latest.streak else 0
+    return math.inf if latest.is_under_way else latest.since + float(rest)
+
+
+def begin(cycle: Cycle, layouts: Mapping[str, Layout]) -> None:
+    for name, layout in layouts.items():
+        last = cycle.cluster.workshop.latest.get(name)
+        streak = last.streak + 1 if last and cycle.now < last.since + _STREAK_ENDS_AFTER else 0
+        _set(
+            cycle.cluster,
+            name,
+            Reshaping(layout=layout, stage=Stage.DRAINING, since=cycle.now, streak=streak),
+        )
+
+
+def follow_reshapes(cycle: Cycle) -> bool:
+    cluster, workshop, now = cycle.cluster, cycle.cluster.workshop, cycle.now
+    if not (workshop.under_way or now >= workshop.wake_at):
+        return False
+    before = cluster.reliefs
+    cluster.reliefs += now >= workshop.wake_at  # A node has rested.
+    for name in sorted(workshop.under_way):
+        follow = _drain if workshop.latest[name].stage is Stage.DRAINING else _watch
+        follow(cycle, cluster.market.nodes[name], workshop.latest[name])
+    timeout, latest = cluster.settings.reshape_timeout, workshop.latest.values()
+    times = (it.since + timeout if it.is_under_way else rests_until(it) for it in latest)
+    workshop.wake_at = min((time for time in times if time > now), default=math.inf)
+    return cluster.reliefs != before
+
+
+def _drain(cycle: Cycle, node: Node, reshaping: Reshaping) -> None:
+    """The MIG manager evicts nobody, and destroys the instances of a card that it changes."""
+    cluster = cycle.cluster
+    tenants = [pod for pod in cluster.residents_of(node.name) if pod.milli_gpu]
+    waiting = [pod for pod in tenants if pod.phase is Phase.HELD]
+    if not (waiting and node.may_be_reshaped) or any(pod.is_running for pod in tenants):
+        _abandon(cluster, node.name, replace(reshaping, stage=Stage.DONE, since=cycle.now))
+    elif not any(pod.holds_room for pod in tenants):
+        labels = labels_for(node, reshaping.layout)
+        asked = replace(
+            reshaping,
+            stage=Stage.ASKED,
+            since=cycle.now,
+            before={key: node.labels.get(key) for key in labels},
+            shows_old_failure=node.labels.get(MIG_STATE) == "failed",
+        )
+        _set(cluster, node.name, asked)
+        why = f"{waiting[0].namespace}/{waiting[0].name} needs {waiting[0].shape.request}"
+        cycle.actions.append(Reshape(node.name, asked, labels, why))
+
+
+def _watch(cycle: Cycle, node: Node, reshaping: Reshaping) -> None:
+    cluster, now, timeout = cycle.cluster, cycle.now, cycle.cluster.settings.reshape_timeout
+    state = node.labels.get(MIG_STATE) if MIG_CONFIG in reshaping.before else None
+    if has_layout(node, reshaping.layout):
+        _set(cluster, node.name, done := replace(reshaping, stage=Stage.DONE, since=now))
+        for kept in cluster.kept_on(node.name):
+            nodes = {pod.node for pod in kept.stand_ins}
+            if isinstance(kept, Hold) and nodes.isdisjoint(cluster.workshop.under_way):
+                kept.deadline = min(kept.deadline, now + tuning.TIME_TO_RECREATE)
+        cycle.actions.append(Reshape(node.name, done, {}, ""))
+    elif state == "failed" and not reshaping.shows_old_failure:
+        _fail(cycle, node, reshaping, "the MIG manager says that it failed")
+    elif now >= reshaping.since + timeout:
+        said = f", and the MIG manager says {state}" if state else ""
+        _fail(cycle, node, reshaping, f"it is not there after {format_duration(timeout)}{said}")
+    elif reshaping.shows_old_failure and state != "failed":
+        _set(cluster, node.name, replace(reshaping, shows_old_failure=False))
+
+
+def _fail(cycle: Cycle, node: Node, reshaping: Reshaping, why: str) -> None:
+    """The old label is put back. Only a changed one makes a MIG manager that hangs try again."""
+    failed = replace(reshaping, stage=Stage.FAILED, since=cycle.now)
+    _abandon(cycle.cluster, node.name, failed)
+    labels = {
+        key: it or (NO_MIG if key == MIG_CONFIG else None) for key, it in failed.before.items()
+    }
+    cycle.actions.append(Reshape(node.name, failed, labels, why))
+
+
+def _abandon(cluster: Cluster, name: str, reshaping: Reshaping) -> None:
+    for kept in cluster.kept_on(name):
+        cluster.release_room(kept.workload)
+    _set(cluster, name, reshaping)
+
+
+def _set(cluster: Cluster, name: str, reshaping: Reshaping) -> None:
+    cluster.workshop.set(name, reshaping)
+    cluster.charts.note_node(cluster.market.nodes[name])
+    cluster.refresh_node(name)

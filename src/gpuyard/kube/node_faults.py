@@ -1,0 +1,61 @@
+"""What is amiss with a node's GPUs, by its conditions and its labels."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from gpuyard.kube.objects import Condition
+from gpuyard.model.gpus import oddities
+from gpuyard.model.health import Fault, Harm, harm_of
+from gpuyard.model.nodes import Node
+
+# A condition's type and its status when something is wrong, and how bad that is unless it says.
+_CONDITIONS = {
+    # NVSentinel
+    ("SysLogsXIDError", "True"): Harm.LOST,
+    ("SysLogsGPUFallenOff", "True"): Harm.LOST,
+    ("SysLogsSXIDError", "True"): Harm.UNSAFE,
+    ("GpuMemWatch", "True"): Harm.LOST,
+    **{
+        (f"Gpu{part}Watch", "True"): Harm.UNSAFE
+        for part in ("Nvlink", "Pcie", "Thermal", "Power", "Inforom", "Driver")
+    },
+    # GKE
+    ("XidCriticalError", "True"): Harm.LOST,
+    # EKS
+    ("AcceleratedHardwareReady", "False"): Harm.UNSAFE,
+    # AKS
+    ("XIDErrors", "True"): Harm.UNSAFE,
+    ("GPUMissing", "True"): Harm.LOST,
+    ("NVLinkStatusInactive", "True"): Harm.UNSAFE,
+    ("IBLinkFlapping", "True"): Harm.DOUBTFUL,
+}
+# `ErrorCode:79`, `{"79":true}`, `NvidiaXID79Error`, `Xid (PCI:0000:3b:00): 79`
+_XID = re.compile(r'(?:ErrorCode:|xid ?(?:\([^)]*\))?:? ?|"(?=\d+"))(\d{1,3})(?!\d)', re.IGNORECASE)
+_DEVICE = re.compile(r"GPU-[0-9a-f-]{36}")
+_ACTION = re.compile(r"Recommended Action=(\w+)")
+_LONGEST_QUOTE = 160
+
+
+def faults_in(conditions: Iterable[Condition]) -> Iterator[Fault]:
+    for condition in conditions:
+        if usual := _CONDITIONS.get((condition.type, condition.status)):
+            said = f"{condition.reason} {condition.message}".strip()
+            quote = f" ({said[:_LONGEST_QUOTE]})" if said else ""
+            message = f"its condition {condition.type} is {condition.status}{quote}"
+            harm = _harm(condition.type, said, usual)
+            devices = dict.fromkeys(_DEVICE.findall(said)) or [None]
+            yield from (Fault(harm, message, device) for device in devices if harm)
+
+
+def oddity_of(node: Node) -> str | None:
+    if not (found := "; ".join(oddities(node.labels))):
+        return None
+    return f"On {node.name}, {found}. Its GPUs are scheduled as they stand, and are never reshaped."
+
+
+def _harm(kind: str, said: str, usual: Harm) -> Harm:
+    """NVSentinel has read the subcode, so its advice goes before our table."""
+    if actions := set(_ACTION.findall(said)):
+        return Harm.NONE if actions == {"NONE"} else usual
+    xids = [] if kind == "SysLogsSXIDError" else _XID.findall(said)
+    return max((harm_of(int(xid)) for xid in xids), default=usual)

@@ -1,0 +1,71 @@
+"""What can be wrong with a node's GPUs, and how bad each thing is."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+HEALTH = "gpuyard.io/health"
+
+
+class Harm(IntEnum):
+    NONE = 0
+    DOUBTFUL = 1
+    """New work should keep away. What runs is let be."""
+    UNSAFE = 2
+    """The node needs repair, so its work should leave."""
+    LOST = 3
+    """And whatever runs on that GPU is dead."""
+
+
+_XIDS = {
+    Harm.LOST: (46, 48, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158),
+    # NVLink's. How bad they are lies in a subcode that no metric shows.
+    Harm.DOUBTFUL: (74, *range(144, 151)),
+}
+_XID_WORDS = {
+    48: "a double-bit memory error",
+    64: "a failed row remap",
+    79: "fallen off the bus",
+    95: "an uncontained memory error",
+}
+
+
+class Fault(Struct, frozen=True):
+    harm: Harm
+    message: str
+    device: str | None = None
+    """The GPU's UUID, where it is known."""
+    patience: float = 0.0
+    """How long it must last before work is moved for it."""
+
+
+def harm_of(xid: int) -> Harm:
+    """Any other is an application's own fault, is contained, or only informs."""
+    return next((harm for harm, codes in _XIDS.items() if xid in codes), Harm.NONE)
+
+
+def xid_fault(xid: int, device: str) -> Fault:
+    words = f" ({_XID_WORDS[xid]})" if xid in _XID_WORDS else ""
+    return Fault(harm_of(xid), f"{device} reported XID {xid}{words}", device)
+
+
+class GpuReading(Struct, frozen=True, kw_only=True):
+    """What DCGM says of one card, or of one MIG instance."""
+
+    device: str
+    pods: tuple[str, ...] = ()
+    """The uids of those that hold it."""
+    activity: float | None = None
+    last_xid: int = 0
+    """The gauge keeps it for as long as the exporter runs, so it may be months old."""
+    recent_xids: tuple[int, ...] = ()
+
+
+class Quarantine(Struct, frozen=True, rename="camel", kw_only=True):
+    """It is stored as it is here, so a field may be added but never changed."""
+
+    since: float
+    why: str
+    xids: dict[str, int] = {}
+    """By device. A new process could not tell them from old ones."""
+    boot_id: str = ""

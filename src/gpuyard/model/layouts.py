@@ -1,0 +1,63 @@
+"""How a node's cards are cut or shared, and the change from one such layout to another."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gpuyard.model.mig import Cut
+from gpuyard.model.resources import NVIDIA
+
+OPT_IN = "gpuyard.io/reshape"
+MIG_CONFIG = f"{NVIDIA}mig.config"
+MIG_STATE = f"{NVIDIA}mig.config.state"
+PLUGIN_CONFIG = f"{NVIDIA}device-plugin.config"
+NO_MIG = "all-disabled"
+
+
+class Sharing(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """One key of the device plugin's ConfigMap."""
+
+    name: str | None = None
+    """None is its default, which a node gets by having no label."""
+    replicas: int = 1
+    is_renamed: bool = False
+    is_mps: bool = False
+
+
+class Layout(Struct, frozen=True, rename="camel"):
+    cuts: tuple[Cut, ...]
+    """One for each card."""
+    mig: str = NO_MIG
+    """Its name to the MIG manager."""
+    sharing: Sharing = Sharing()
+
+    def __str__(self) -> str:
+        if self.sharing.replicas > 1:
+            return f"{self.sharing.name} ({self.sharing.replicas} pods a card)"
+        return self.mig if any(self.cuts) else "whole cards"
+
+
+class Stage(StrEnum):
+    DRAINING = "Draining"
+    ASKED = "Asked"
+    DONE = "Done"
+    FAILED = "Failed"
+
+
+class Reshaping(Struct, frozen=True, rename="camel", kw_only=True):
+    """A node's latest. It is stored as it is here, so a field may be added but never changed."""
+
+    layout: Layout
+    stage: Stage
+    since: float
+    """When it reached this stage."""
+    streak: int = 0
+    """How many others came shortly before it."""
+    before: dict[str, str | None] = {}
+    """The labels that it replaced."""
+    shows_old_failure: bool = False
+    """The MIG manager's state read `failed` already, and has not changed since."""
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.stage in (Stage.DRAINING, Stage.ASKED)

@@ -1,0 +1,27 @@
+"""The labels that say how near two nodes are."""
+
+from msgspec import Struct
+
+Level = tuple[str, ...]
+"""A label key, and those above it: a rack's name may be used again under another switch."""
+
+_HIERARCHIES = (
+    # NVLink is faster than any network, however many switches its domain spans.
+    ["nvidia.com/gpu.clique"],
+    ["accelerator.topograph.run/domain"],
+    ["network.topology.nvidia.com/accelerator"],
+    [f"topology.k8s.aws/network-node-layer-{layer}" for layer in (4, 3, 2, 1)],
+    [f"cloud.google.com/gce-topology-{level}" for level in ("host", "subblock", "block")],
+    [f"fabric.topograph.run/tier-{tier}" for tier in range(8)],
+    [f"network.topology.nvidia.com/{level}" for level in ("leaf", "spine", "core")],
+)
+LEVELS = tuple(tuple(keys[start:]) for keys in _HIERARCHIES for start in range(len(keys)))
+"""The closest first."""
+
+
+class Together(Struct, frozen=True, kw_only=True):
+    """How a pod keeps with the rest of its gang."""
+
+    required: str | None = None
+    preferred: str | None = None
+    mixes_models: bool = False

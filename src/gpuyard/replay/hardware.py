@@ -1,0 +1,81 @@
+"""The GPU Operator's part in a replay: GPUs that are reshaped, that fail, and that are mended."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.hardware.workshop import as_reshaped
+from gpuyard.model.actions import HardwareAction, Reshape
+from gpuyard.model.health import xid_fault
+from gpuyard.model.layouts import Layout, Stage
+from gpuyard.model.resources import GPU, PART
+from gpuyard.replay.devices import Devices
+from gpuyard.replay.trace import Scenario
+
+_FALLEN_OFF_THE_BUS = 79
+
+
+class Operator:
+    def __init__(
+        self,
+        cluster: Cluster,
+        devices: Devices,
+        scenario: Scenario,
+        kill: Callable[[str, int, float], None],
+    ) -> None:
+        """`kill` ends whatever runs on one card of a node."""
+        self._cluster, self._devices, self._kill = cluster, devices, kill
+        self._reshape_time = scenario.reshape_time
+        self._failed: dict[str, Counter[int]] = defaultdict(Counter)
+        self._sound = {node.name: node for node in scenario.nodes}
+        self._events: list[tuple[float, int, Callable[[float], None]]] = []
+        self._serials = count()
+        self.reshapes = 0
+        cluster.set_sharings(scenario.sharings)
+        for each in scenario.failures:
+            self._at(each.since, partial(self._set_health, each.node, each.gpu, 1))
+            self._at(each.until, partial(self._set_health, each.node, each.gpu, -1))
+
+    @property
+    def next_moment(self) -> float:
+        return self._events[0][0] if self._events else math.inf
+
+    def advance(self, now: float) -> None:
+        while self.next_moment <= now:
+            heapq.heappop(self._events)[2](now)
+
+    def carry_out(self, action: HardwareAction, now: float) -> None:
+        if isinstance(action, Reshape) and action.reshaping.stage is Stage.ASKED:
+            self.reshapes += 1
+            finish = partial(self._reshape, action.node, action.reshaping.layout)
+            self._at(now + self._reshape_time, finish)
+
+    def _at(self, moment: float, event: Callable[[float], None]) -> None:
+        heapq.heappush(self._events, (moment, next(self._serials), event))
+
+    def _reshape(self, name: str, layout: Layout, _now: float) -> None:
+        if name in self._cluster.market.nodes:
+            before = self._sound.get(name, self._cluster.market.nodes[name])
+            self._sound[name] = as_reshaped(before, layout)
+            self._devices.reshape(self._sound[name], layout.cuts)
+            self._show(name)
+
+    def _set_health(self, name: str, card: int, change: int, now: float) -> None:
+        self._failed[name][card] += change
+        self._kill(name, card, now)
+        self._show(name)
+
+    def _show(self, name: str) -> None:
+        """The device plugin withdraws a failed card, and a health checker reports it."""
+        node, failed = self._sound[name], +self._failed[name]
+        allocatable = dict(node.allocatable)
+        for resource, lacking in self._devices.set_failed(name, failed).items():
+            allocatable[GPU if resource == PART else resource] -= lacking
+        faults = tuple(xid_fault(_FALLEN_OFF_THE_BUS, f"GPU {card}") for card in failed)
+        self._cluster.put_node(replace(node, allocatable=allocatable, faults=faults))

@@ -1,0 +1,93 @@
+"""Which of a simulated node's devices each pod has."""
+
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuyard.kube.objects import NodeObject, PodObject
+from gpuyard.model import gpus
+from gpuyard.model.mig import Cut
+from gpuyard.model.resources import GPU, MIG, is_slice
+
+XID = "sandbox.gpuyard.io/xid"
+"""On a node: the last XID of some of its cards, as in `0=79,3=13`."""
+CARDS = "sandbox.gpuyard.io/cards"
+
+
+class Device(NamedTuple):
+    card: int
+    number: int = 0
+    """Which of the card's instances, or of its time-slices."""
+    profile: str | None = None
+
+
+def xids_on(node: NodeObject) -> dict[int, int]:
+    pairs = (
+        each.strip().partition("=") for each in node.metadata.annotations.get(XID, "").split(",")
+    )
+    return {int(card): int(xid) for card, _, xid in pairs if card.isdecimal() and xid.isdecimal()}
+
+
+def uuid_of(node: str, card: int) -> str:
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{card}.{node}')}"
+
+
+class DevicePlugin:
+    def __init__(self) -> None:
+        self.nodes: dict[str, NodeObject] = {}
+        self.cuts: dict[str, list[Cut]] = {}
+        """By the node's uid, once it has been reshaped."""
+        self._given: dict[str, dict[str, tuple[PodObject, list[Device]]]] = {}
+        """By node, and then by the pod's uid."""
+
+    def cards_of(self, node: NodeObject) -> int:
+        labels = node.metadata.labels
+        return gpus.number(labels, CARDS) or gpus.number(labels, gpus.COUNT) or 0
+
+    def is_busy(self, node: str) -> bool:
+        return any(devices for _, devices in self._given.get(node, {}).values())
+
+    def holders(self, node: str) -> dict[Device, PodObject]:
+        return {it: pod for pod, devices in self._given.get(node, {}).values() for it in devices}
+
+    def allocate(self, node: NodeObject, pod: PodObject, amounts: Counter[str]) -> None:
+        taken, devices = self.holders(node.metadata.name), []
+        for resource in filter(lambda it: it == GPU or is_slice(it), amounts):
+            free = [it for it in self.advertised(node, resource) if it not in taken]
+            # It knows a faulty card, though not for every XID.
+            devices += sorted(free, key=lambda it: it.card in xids_on(node))[: amounts[resource]]
+        self._given.setdefault(node.metadata.name, {})[pod.metadata.uid] = pod, devices
+
+    def update(self, pod: PodObject) -> None:
+        given = self._given.get(pod.spec.node_name, {})
+        if pod.metadata.uid in given:
+            given[pod.metadata.uid] = pod, given[pod.metadata.uid][1]
+
+    def release(self, pod: PodObject) -> None:
+        self._given.get(pod.spec.node_name, {}).pop(pod.metadata.uid, None)
+
+    def listing(self, pod: PodObject) -> str:
+        """What `nvidia-smi -L` prints in the pod."""
+        node, lines = pod.spec.node_name, []
+        for device in self._given.get(node, {}).get(pod.metadata.uid, (pod, []))[1]:
+            lines.append(f"GPU 0: simulated (UUID: {uuid_of(node, device.card)})")
+            if device.profile:
+                own = uuid_of(f"{device.number}.{node}", device.card).replace("GPU", "MIG")
+                lines.append(f"  MIG {device.profile}      Device  0: (UUID: {own})")
+        return "\n".join(lines)
+
+    def advertised(self, node: NodeObject, resource: str) -> Iterator[Device]:
+        """Of a node that was made with slices, only their number is known."""
+        cuts, cards = self.cuts.get(node.metadata.uid, []), self.cards_of(node) or 1
+        is_single = node.metadata.labels.get(gpus.MIG_STRATEGY) == "single"
+        if not any(cuts):
+            profile = resource.removeprefix(MIG) if resource.startswith(MIG) else None
+            for number in range(int(node.status.capacity.get(resource, 0))):
+                yield Device(number % cards, number // cards, profile)
+        for card, cut in enumerate(cuts if any(cuts) else ()):
+            if resource == GPU and not cut:
+                yield Device(card)
+            for number, profile in enumerate(cut):
+                if resource == (GPU if is_single else MIG + profile):
+                    yield Device(card, number, profile)

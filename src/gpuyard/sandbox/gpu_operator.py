@@ -1,0 +1,155 @@
+"""NVIDIA's MIG manager, device plugin and feature discovery, for every simulated node."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import yaml
+
+from gpuyard.kube.api import Api, ApiError
+from gpuyard.kube.objects import NodeObject
+from gpuyard.kube.operator_configs import MIG_FILE, ConfigMap, path_of, sharings_in
+from gpuyard.kube.watch import follow
+from gpuyard.model import gpus, mig
+from gpuyard.model.layouts import MIG_CONFIG, MIG_STATE, NO_MIG, PLUGIN_CONFIG, Sharing
+from gpuyard.model.mig import Cut
+from gpuyard.model.resources import GPU, MIG, SHARED, is_slice
+from gpuyard.model.selectors import Labels
+from gpuyard.sandbox.device_plugin import CARDS, DevicePlugin, xids_on
+
+OPERATORS = "gpu-operator"
+MIG_LAYOUTS, SHARINGS = f"{OPERATORS}/mig-layouts", f"{OPERATORS}/time-slicing"
+MIG_MANAGER = "sandbox.gpuyard.io/mig-manager"
+"""On a node: `fails`, `hangs`, or `dead`, which leaves its last state showing."""
+
+_TIME_TO_RESHAPE = 1.0
+# The device plugin takes a GPU away for any XID but these.
+_XIDS_IGNORED = 0, 13, 31, 43, 45, 68, 109
+
+
+class GpuOperator:
+    def __init__(self, api: Api, devices: DevicePlugin) -> None:
+        self._api, self._devices = api, devices
+        self._tasks = asyncio.TaskGroup()
+        self._work: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self) -> NoReturn:
+        async with self._tasks:
+            await follow(self._api, "/api/v1/nodes", NodeObject, self._changed, lambda _: None)
+
+    def _changed(self, old: NodeObject | None, new: NodeObject | None) -> None:
+        if new is None or not new.metadata.labels.get(gpus.GPU_MODEL):
+            return
+        name = new.metadata.name
+        self._devices.nodes[name] = new
+        if old and _asked_of(old) != _asked_of(new):
+            if name in self._work:
+                self._work[name].cancel()
+            self._work[name] = self._tasks.create_task(self._reconfigure(new))
+        elif old and xids_on(old) != xids_on(new):
+            self._tasks.create_task(self._mark_unhealthy(new))
+
+    async def _mark_unhealthy(self, node: NodeObject) -> None:
+        lost = sum(xid not in _XIDS_IGNORED for xid in xids_on(node).values())
+        if cards := int(node.status.capacity.get(GPU, 0)):
+            await self._patch(node, status={"allocatable": {GPU: str(max(0, cards - lost))}})
+
+    async def _reconfigure(self, node: NodeObject) -> None:
+        behaviour, labels = node.metadata.annotations.get(MIG_MANAGER), node.metadata.labels
+        if behaviour == "dead":
+            return
+        cards = self._devices.cards_of(node)
+        cuts, sharing = await self._cuts(labels, cards), await self._sharing(labels)
+        if cuts is None or behaviour == "fails" or self._devices.is_busy(node.metadata.name):
+            await self._patch(node, {MIG_STATE: "failed"})
+            return
+        gone = {it: "0" for it in node.status.capacity if it == GPU or is_slice(it)}
+        await self._patch(node, {MIG_STATE: "pending"}, {"allocatable": gone})
+        await asyncio.sleep(_TIME_TO_RESHAPE)
+        if behaviour != "hangs":
+            found, resources = discover(labels, cuts, sharing)
+            self._devices.cuts[node.metadata.uid] = cuts
+            amounts = gone | {resource: str(count) for resource, count in resources.items()}
+            # As on a real node, the resources come first and the labels follow.
+            await self._patch(node, status={"capacity": amounts, "allocatable": amounts})
+            await self._patch(node, found | {MIG_STATE: "success", CARDS: str(cards)})
+
+    async def _cuts(self, labels: Labels, cards: int) -> list[Cut] | None:
+        """None for a name that is not known, or a layout that the cards cannot take."""
+        name = labels.get(MIG_CONFIG, NO_MIG)
+        model = mig.mig_model(gpus.base_model(labels[gpus.GPU_MODEL]))
+        stock = mig.stock_cuts(model) if model else {NO_MIG: ()}
+        if name in stock:
+            return [stock[name]] * cards
+        text = (await self._config(MIG_LAYOUTS)).get(MIG_FILE, "")
+        if not (
+            model and (entries := (yaml.safe_load(text) or {}).get("mig-configs", {}).get(name))
+        ):
+            return None
+        cuts: list[Cut] = [()] * cards
+        for entry in entries:
+            instances = Counter[str](entry.get("mig-devices", {})).elements()
+            cut = tuple(each.replace("+", ".") for each in instances)
+            for index in range(cards) if entry["devices"] == "all" else entry["devices"]:
+                cuts[index] = cut
+        return cuts if all(mig.is_legal(model, cut) for cut in cuts) else None
+
+    async def _sharing(self, labels: Labels) -> Sharing:
+        offered = sharings_in(await self._config(SHARINGS), [])
+        return next((it for it in offered if it.name == labels.get(PLUGIN_CONFIG)), Sharing())
+
+    async def _config(self, name: str) -> Mapping[str, str]:
+        with suppress(ApiError):
+            return (await self._api.get(path_of(name), ConfigMap)).data
+        return {}
+
+    async def _patch(
+        self, node: NodeObject, labels: Mapping[str, str | None] | None = None, status: Any = None
+    ) -> None:
+        path = f"/api/v1/nodes/{node.metadata.name}"
+        with suppress(ApiError):  # The node has gone.
+            if labels:
+                await self._api.patch(path, {"metadata": {"labels": labels}})
+            if status:
+                await self._api.patch(f"{path}/status", {"status": status})
+
+
+def _asked_of(node: NodeObject) -> tuple[str, str | None]:
+    return node.metadata.labels.get(MIG_CONFIG, NO_MIG), node.metadata.labels.get(PLUGIN_CONFIG)
+
+
+def discover(
+    labels: Labels, cuts: list[Cut], sharing: Sharing
+) -> tuple[dict[str, str | None], dict[str, int]]:
+    """The labels that change, and the resources."""
+    product = gpus.base_model(labels[gpus.GPU_MODEL])
+    model, instances = mig.mig_model(product), Counter(profile for cut in cuts for profile in cut)
+    found: dict[str, str | None] = {key: None for key in labels if key.startswith(MIG)}
+    found |= {gpus.COUNT: str(len(cuts)), gpus.REPLICAS: "1", gpus.SHARING: "none"}
+    found |= {gpus.GPU_MEMORY: str(model.memory // mig.MIB)} if model else {}
+    resources = {GPU: cuts.count(())}
+    if instances and labels.get(gpus.MIG_STRATEGY) == "single":
+        profile, resources[GPU] = instances.most_common(1)[0]
+        found |= {gpus.COUNT: str(resources[GPU]), gpus.GPU_MEMORY: _memory_of(profile)}
+        product += f"-MIG-{profile}"
+    elif instances:
+        found[gpus.REPLICAS] = str(min(1, resources[GPU]))
+        for profile, count in instances.items():
+            resources[MIG + profile] = count
+            found |= {
+                f"{MIG}{profile}.count": str(count),
+                f"{MIG}{profile}.memory": _memory_of(profile),
+            }
+    elif sharing.replicas > 1:
+        resources = {GPU + SHARED * sharing.is_renamed: len(cuts) * sharing.replicas}
+        found[gpus.REPLICAS] = str(sharing.replicas)
+        found[gpus.SHARING] = "mps" if sharing.is_mps else "time-slicing"
+        product += "" if sharing.is_renamed else "-SHARED"
+    return found | {gpus.GPU_MODEL: product}, resources
+
+
+def _memory_of(profile: str) -> str:
+    return str(int(re.findall(r"(\d+)gb", profile)[0]) * 972)
