@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuyard.model.nodes import GPU_MODEL, Node
+from gpuyard.model.gpus import GPU_MODEL
+from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Shape
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
 

@@ -13,19 +13,22 @@ from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.inference_scaler import ScalerObject
 from gpuyard.kube.objects import Fields, PodObject
 from gpuyard.kube.tasks import in_background
+from gpuyard.model.layouts import OPT_IN
 from gpuyard.model.resources import GPU
 from gpuyard.sandbox.callers import calling
 from gpuyard.sandbox.cluster import Sandbox, open_sandbox
 from gpuyard.sandbox.cluster_api import MachineDeployment
+from gpuyard.sandbox.device_plugin import XID
+from gpuyard.sandbox.gpu_operator import OPERATORS
 from gpuyard.sandbox.machines import SimulatedNode, gpu_nodes
-from gpuyard.sandbox.manifests import deployment, job, pod, pool, queue, scaler
+from gpuyard.sandbox.manifests import deployment, job, pod, pool, queue, scaler, slice_pod
 from gpuyard.sandbox.model_server import SERVE
 from gpuyard.sandbox.programs import Programs
 
 T = TypeVar("T")
 
 _PATIENCE = 45.0
-_TIME_TO_READ = 1.0
+_TIME_TO_READ = 0.5
 
 
 async def tell(narrator: Narrator, programs: Programs) -> None:
@@ -33,10 +36,12 @@ async def tell(narrator: Narrator, programs: Programs) -> None:
     async with open_sandbox(programs) as sandbox:
         await sandbox.add_nodes(*gpu_nodes(NODES, GPUS))
         stage = _Stage(sandbox, narrator)
-        await asyncio.gather(
-            sandbox.start_controller("--scrape-interval=1s"), stage.machines.create()
+        await sandbox.add_operator_configs()
+        controller = sandbox.start_controller(
+            "--scrape-interval=1s", f"--dcgm-namespace={OPERATORS}"
         )
-        for scene in _gang_scene, _teams_scene, _scaling_scene, _burst_scene:
+        await asyncio.gather(controller, stage.machines.create(), sandbox.add_exporters("gpu-1"))
+        for scene in _gang_scene, _teams_scene, _scaling_scene, _burst_scene, _hardware_scene:
             await scene(narrator, stage)
     narrator.say("To try it with your own kubectl: gpuyard sandbox")
 
@@ -145,6 +150,31 @@ async def _burst_scene(narrator: Narrator, stage: "_Stage") -> None:
         await stage.show(pretrain=1, answer=1, train=11)
 
 
+async def _hardware_scene(narrator: Narrator, stage: "_Stage") -> None:
+    sandbox = stage.sandbox
+    narrator.scene(script.HARDWARE)
+    everything = "inferencescalers,deployments,jobs"
+    await sandbox.kubectl("delete", everything, "--all", "--all-namespaces")
+    narrator.say(script.SMALL_MODELS)
+    await sandbox.add_nodes(SimulatedNode("a100", 1, script.A100, {OPT_IN: "true"}))
+    await sandbox.create(deployment(slice_pod("model", script.SLICE), 7))
+    narrator.quote("a100", await stage.event("default", "Reshaping"))
+    await stage.show(model=7, quietly=True)
+    narrator.say(script.ON_ONE_CARD)
+    narrator.show_card(
+        "a100", [_job_of(it) for it in await sandbox.pods() if it.spec.node_name == "a100"]
+    )
+
+    narrator.say(script.GANG_RUNS)
+    await sandbox.create(deployment(pod("train", gpus=8, keys={"gang-size": "2"}), 2))
+    await stage.show(model=7, train=2)
+    narrator.say(script.GPU_FAILS)
+    await sandbox.annotate_node("gpu-1", XID, "3=79")
+    narrator.quote("train", await stage.event("default", "NodeFaulty"))
+    await _until(lambda: stage.has_left("train", "gpu-1"), "the gang to leave")
+    await stage.show(model=7, train=2)
+
+
 class _Stage:
     def __init__(self, sandbox: Sandbox, narrator: Narrator) -> None:
         self.sandbox, self._narrator = sandbox, narrator
@@ -163,7 +193,7 @@ class _Stage:
             held = [
                 Holding(each.spec.node_name, _job_of(each), pod_amounts(each, [])[GPU])
                 for each in await self.sandbox.pods()
-                if each.status.phase == "Running"
+                if each.status.phase == "Running" and each.metadata.namespace != OPERATORS
             ]
             return held if is_so(Counter(each.job for each in held)) else None
 
@@ -179,6 +209,14 @@ class _Stage:
             return next((each.message for each in shown if each and each.reason == reason), None)
 
         return await _until(said, f"{name} to be {reason}")
+
+    async def has_left(self, name: str, node: str) -> bool | None:
+        """Whether all of its pods that ran there, or beside one that did, have stopped."""
+        pods = (it for it in await self.sandbox.pods() if _job_of(it) == name and not it.has_ended)
+        return (
+            not any(it.spec.node_name == node or it.metadata.deletion_timestamp for it in pods)
+            or None
+        )
 
     async def has_only_its_own_nodes(self) -> bool | None:
         nodes = await self.sandbox.api.get("/api/v1/nodes", dict[str, Any])

@@ -36,7 +36,7 @@ class Narrator:
         self._console.print(Text.assemble("\n", (f"  {speaker}: ", "bold"), text), soft_wrap=False)
 
     def show(self, holdings: Iterable[Holding]) -> None:
-        held = sorted(holdings)
+        held = sorted(each for each in holdings if each.gpus)
         self._console.print()
         owned = [f"gpu-{number + 1}" for number in range(NODES)]
         bought = dict.fromkeys(each.node for each in held if each.node not in owned)
@@ -49,6 +49,11 @@ class Narrator:
             line.append(". " * (GPUS - len(cards)) + " ", "dim")
             line.append(Text(", ").join(Text(j, self._colour(j)) for j in dict.fromkeys(cards)))
             self._console.print(line)
+
+    def show_card(self, node: str, jobs: Iterable[str]) -> None:
+        """One card, with a letter for each of its slices."""
+        letters = (Text(job[0].lower(), self._colour(job)) for job in jobs)
+        self._console.print(Text.assemble(f"\n  {node}   [", Text("|").join(letters), "]"))
 
     def _colour(self, job: str) -> str:
         return self._colours.setdefault(job, _COLOURS[len(self._colours) % len(_COLOURS)])

@@ -5,15 +5,17 @@ from msgspec.structs import replace
 
 from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
+from gpuyard.model.layouts import OPT_IN
 from gpuyard.model.pools import NodeGroup, Pool
 from gpuyard.model.queues import Queue
 from gpuyard.model.readings import Measure
 from gpuyard.model.resources import CARD
 from gpuyard.model.services import Scaler, Slo
 from gpuyard.model.units import format_duration
+from gpuyard.replay.equipment import equipped
 from gpuyard.replay.history import History
 from gpuyard.replay.services.traffic import Rates
-from gpuyard.replay.trace import Job, Scenario, ServiceTrace, Supply, machine, shape_of
+from gpuyard.replay.trace import Failure, Job, Scenario, ServiceTrace, Supply, machine, shape_of
 from gpuyard.replay.world import replay
 from gpuyard.simulation.profiles import shipped
 
@@ -25,6 +27,7 @@ def tell(narrator: Narrator) -> None:
     _teams_scene(narrator)
     _scaling_scene(narrator)
     _burst_scene(narrator)
+    _hardware_scene(narrator)
     narrator.say("To replay a longer history: gpuyard replay --policy gpuyard,fifo --out report")
 
 
@@ -96,6 +99,23 @@ def _burst_scene(narrator: Narrator) -> None:
     )
     narrator.scene(script.BURST)
     _tell_of_the_spike(narrator, scenario, script.FULL, script.BURSTS, script.BACK)
+
+
+def _hardware_scene(narrator: Narrator) -> None:
+    narrator.scene(script.HARDWARE)
+    narrator.say(script.SMALL_MODELS)
+    a100 = equipped(machine("a100", 1, script.A100, labels={OPT_IN: "true"}), None, None)
+    model = Job(name="model", submit=0, duration=None, shape=shape_of(CARD, mig=script.SLICE))
+    stories = replay(Scenario(nodes=[a100], jobs=[model] * 7), "gpuyard").stories
+    narrator.say(script.ON_ONE_CARD)
+    narrator.show_card("a100", [story.job.name for story in stories if story.runs])
+
+    train = Job(name="train", submit=0, duration=3600, shape=shape_of(8 * CARD), pods=2)
+    failure = Failure("gpu-1", gpu=3, since=600, until=7200)
+    history = replay(Scenario(nodes=_NODES, jobs=[train], failures=[failure]), "gpuyard")
+    for line, moment in (script.GANG_RUNS, 0), (script.GPU_FAILS, failure.since):
+        narrator.say(line)
+        narrator.show(_holdings(history, moment))
 
 
 def _tell_of_the_spike(narrator: Narrator, scenario: Scenario, *lines: str) -> None:

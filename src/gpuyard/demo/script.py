@@ -29,3 +29,14 @@ BURST = "With no room to take, a pool grows from zero, and returns to zero"
 FULL = "Now training that does not checkpoint fills the cluster. The pool burst has no nodes."
 BURSTS = "Traffic leaps again. Nodes are ordered before the replicas' pods exist."
 BACK = "The spike passes, the new nodes empty, and they are given back. Training was never touched."
+
+HARDWARE = "A GPU is more than a number"
+SMALL_MODELS = (
+    "Seven small models each ask for a MIG slice. No node has one, but an idle A100 may be cut."
+)
+ON_ONE_CARD = "All seven run on that one card, each with its own memory."
+A100, SLICE = "NVIDIA-A100-SXM4-40GB", "1g.5gb"
+GANG_RUNS = "A gang runs on two nodes."
+GPU_FAILS = (
+    "One GPU of gpu-1 falls off the bus. The node is set aside, and the gang restarts whole."
+)

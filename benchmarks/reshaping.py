@@ -1,0 +1,144 @@
+"""The GPUs that a shifting mix of small models and training needs, with and without reshaping."""
+
+import argparse
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import combinations_with_replacement, count
+
+import highspy
+import numpy as np
+
+from gpuyard.engine.hardware.workshop import as_reshaped
+from gpuyard.model import mig
+from gpuyard.model.layouts import OPT_IN, Layout
+from gpuyard.model.mig import Cut
+from gpuyard.model.nodes import Node
+from gpuyard.model.queues import Settings
+from gpuyard.model.resources import CARD
+from gpuyard.replay.equipment import equipped
+from gpuyard.replay.trace import Job, Scenario, machine, shape_of
+from gpuyard.replay.world import replay
+
+HOUR, DAY = 3600.0, 86_400.0
+MODEL, CARDS = "A100-80GB", 8
+PROFILES = "1g.10gb", "2g.20gb", "3g.40gb"
+WHOLE = "whole"
+# The target: this share of each kind of work starts within this time.
+SHARE, PATIENCE = 0.95, 900.0
+
+
+def workload(seed: int, days: int, peak: float, swing: float) -> list[Job]:
+    """Small models peak by day and training by night, each at about `peak` GPUs."""
+    dice, jobs = random.Random(seed), []
+    favourites = [[dice.uniform(0.2, 1) for _ in PROFILES] for _ in range(days)]
+
+    def arrivals(
+        phase: float, mean_gpus: float, mean_hours: float
+    ) -> Iterator[tuple[float, float]]:
+        now = 0.0
+        while (now := now + dice.expovariate(peak / mean_gpus / mean_hours / HOUR)) < days * DAY:
+            if dice.random() < 1 - swing * (1 + math.cos(2 * math.pi * (now / DAY + phase))) / 2:
+                yield now, mean_hours * HOUR * dice.lognormvariate(-0.125, 0.5)
+
+    for submit, duration in arrivals(0, 2 / 7, 1):
+        (profile,) = dice.choices(PROFILES, favourites[int(submit // DAY)])
+        shape = shape_of(CARD, mig=profile)
+        jobs.append(Job(name=profile, submit=submit, duration=duration, shape=shape))
+    for submit, duration in arrivals(0.5, 3.75, 2):
+        shape = shape_of(dice.choice([1, 2, 4, 8]) * CARD)
+        jobs.append(Job(name=WHOLE, submit=submit, duration=duration, shape=shape))
+    return jobs
+
+
+def promptness(nodes: list[Node], jobs: list[Job], mixes: bool = False) -> tuple[float, int]:
+    """Of the kind of work that fares worst, the share that starts in time. And the reshapes."""
+    scenario = Scenario(nodes=nodes, jobs=jobs, settings=Settings(mixes_layouts=mixes))
+    history = replay(scenario, "gpuyard")
+    late = Counter(it.job.name for it in history.stories if it.delay is None or it.delay > PATIENCE)
+    shares = (1 - late[kind] / n for kind, n in Counter(job.name for job in jobs).items())
+    return min(shares), history.reshapes
+
+
+def least(is_enough: Callable[[int], bool], guess: int) -> int:
+    while not is_enough(guess):
+        guess += max(1, guess // 8)
+    while guess > 1 and is_enough(guess - 1):
+        guess -= 1
+    return guess
+
+
+def nodes_with(cuts: list[Cut], labels: dict[str, str] | None = None) -> list[Node]:
+    cuts = [*cuts, *[()] * (-len(cuts) % CARDS)]
+    bare = (
+        equipped(machine(f"n{it:03}", CARDS, MODEL, labels=labels), None, None) for it in count()
+    )
+    layouts = (Layout(tuple(cuts[it : it + CARDS])) for it in range(0, len(cuts), CARDS))
+    return [as_reshaped(node, layout) for layout, node in zip(layouts, bare, strict=False)]
+
+
+def best_fixed(jobs: list[Job], guess: int) -> tuple[int, float]:
+    """In hindsight: the fewest slices of each profile, cut from the fewest cards, in any mix.
+
+    A fixed layout keeps the kinds apart, so each can be sized alone. It need not fill a node.
+    """
+    needed, shares = [], []
+    for kind in (*PROFILES, WHOLE):
+        own = [job for job in jobs if job.name == kind]
+
+        def share(units: int, kind: str = kind, own: list[Job] = own) -> float:
+            if kind != WHOLE:
+                return promptness(nodes_with([(kind,)] * units), own)[0]
+            sizes = [CARDS] * (units // CARDS) + [units % CARDS]
+            return promptness([machine(f"n{n:03}", it) for n, it in enumerate(sizes)], own)[0]
+
+        needed.append(least(lambda units: share(units) >= SHARE, guess))
+        shares.append(share(needed[-1]))
+    return needed[-1] + fewest_cards(needed[:-1]), min(shares)
+
+
+def fewest_cards(slices: list[int]) -> int:
+    cuts = (it for size in range(1, 8) for it in combinations_with_replacement(PROFILES, size))
+    legal = [cut for cut in cuts if mig.is_legal(mig.MODELS[MODEL], cut)]
+    solver = highspy.Highs()
+    solver.silent()
+    cards = solver.addIntegrals(len(legal))
+    for profile, wanted in zip(PROFILES, slices, strict=True):
+        solver.addConstr((cards * np.array([cut.count(profile) for cut in legal])).sum() >= wanted)
+    solver.minimize(cards.sum())
+    return round(solver.getObjectiveValue())
+
+
+def reshaped(jobs: list[Job], guess: int, mixes: bool) -> str:
+    def run(nodes: int) -> tuple[float, int]:
+        return promptness(nodes_with([()] * CARDS * nodes, {OPT_IN: "true"}), jobs, mixes)
+
+    nodes = least(lambda it: run(it)[0] >= SHARE, guess // CARDS)
+    share, reshapes = run(nodes)
+    return f"{nodes * CARDS} ({share:.1%}, {reshapes} reshapes)"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--days", type=int, default=4)
+    parser.add_argument("--peak", type=int, default=96, help="GPUs that each kind uses at most")
+    parser.add_argument("--swing", type=float, nargs="+", default=[0.9, 0.5])
+    arguments = parser.parse_args()
+
+    print("| Swing | Seed | Jobs | Best fixed layout | Stock layouts | Mixed layouts |")
+    print("|---|---|---|---|---|---|")
+    for swing in arguments.swing:
+        for seed in arguments.seeds:
+            jobs = workload(seed, arguments.days, arguments.peak, swing)
+            fixed, share = best_fixed(jobs, arguments.peak)
+            ours = " | ".join(reshaped(jobs, fixed * 7 // 8, mixes) for mixes in (False, True))
+            print(
+                f"| {swing:.0%} | {seed} | {len(jobs):,} | {fixed} ({share:.1%}) | {ours} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
