@@ -34,12 +34,9 @@ async def flags(live):
 
 
 async def until_node_event(live, node, reason):
-    uid = (await live.get(f"/api/v1/nodes/{node}"))["metadata"]["uid"]
-
     async def said():
-        chosen = {"fieldSelector": f"reason={reason},involvedObject.uid={uid}"}
-        found = await live.api.get("/api/v1/events", dict, chosen)
-        return " ".join(each["message"] for each in found["items"])
+        found = await live.node_events(node)
+        return " ".join(each["message"] for each in found if each["reason"] == reason)
 
     return await eventually(said)
 

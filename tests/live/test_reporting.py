@@ -33,8 +33,7 @@ async def test_odd_node_is_told_so_and_still_used(live):
     await live.until_bound("good")
 
     async def warnings():
-        found = await live.get("/api/v1/events?fieldSelector=involvedObject.name=odd")
-        return sorted(event["reason"] for event in found["items"])
+        return sorted(event["reason"] for event in await live.node_events("odd"))
 
     await eventually(warnings, ["InvalidNode", "UnknownHardware"])
 

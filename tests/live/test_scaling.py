@@ -35,7 +35,7 @@ def server(name="chat", replicas=1, annotations=None, **fields):
 async def test_spike_takes_room_from_a_sweep_over_all_zones_and_gives_it_back(live):
     machines = [SimulatedNode(zone, gpus=3, labels={ZONE: zone}) for zone in "abc"]
     await live.start(*machines, flags=FAST)
-    await live.create(server(), scaler("chat", **SLO))
+    await live.create(server(), scaler("chat", **SLO | {"maxReplicas": 6}))
     await live.until_running("chat")
     await live.create(deployment(pod("sweep", keys={"preemptible": "true"}), 8))
     await live.until_running("sweep", 8)
@@ -44,8 +44,8 @@ async def test_spike_takes_room_from_a_sweep_over_all_zones_and_gives_it_back(li
     async with calling(f"{url}/v2/models/chat/infer", 4) as callers:
         await live.until_scaler("chat", "server", "Triton")
         callers.rate = 60
-        await eventually(lambda: live.has_grown("chat", 4))
-        assert set(await live.where("chat")) == set("abc")
+        await live.until_running("chat", 6)
+        assert await live.where("chat") == list("aabbcc")
         callers.rate = 4
         await live.until_running("sweep", 8)
 

@@ -171,6 +171,12 @@ class Live:
             if each["reason"] == reason and each["involvedObject"]["name"].startswith(prefix)
         ]
 
+    async def node_events(self, name):
+        """By uid, since other tests have had nodes and pods of the same name."""
+        uid = (await self.get(f"/api/v1/nodes/{name}"))["metadata"]["uid"]
+        chosen = {"fieldSelector": f"involvedObject.uid={uid}"}
+        return (await self.api.get("/api/v1/events", dict, chosen))["items"]
+
     async def clean_up(self):
         for controller in self.controllers:
             controller.kill()
