@@ -76,6 +76,7 @@ def run(
     from gpuyard.kube.credentials import load_credentials
     from gpuyard.kube.endpoints import SignalSettings
     from gpuyard.kube.outfitter import HardwareSettings
+    from gpuyard.kube.remit import Remit
     from gpuyard.signals.collector import Collector
     from gpuyard.signals.fetching import Fetcher
     from gpuyard.signals.prometheus import Prometheus
@@ -109,7 +110,9 @@ def run(
         async with Api(credentials) as api, Fetcher() as fetcher:
             queried = Prometheus(fetcher, url, prometheus_token_file) if url else None
             collector = Collector(fetcher, queried)
-            controller = Controller(api, selector, settings, collector, signal_settings, hardware)
+            controller = Controller(
+                api, Remit(selector), settings, collector, signal_settings, hardware
+            )
             async with serve(host, port, lambda: controller.is_ready):
                 await controller.run(stop)
 

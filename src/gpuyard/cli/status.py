@@ -51,6 +51,7 @@ def status(
     from gpuyard.kube.api import Api
     from gpuyard.kube.credentials import load_credentials
     from gpuyard.kube.overview import overview
+    from gpuyard.kube.remit import Remit
     from gpuyard.kube.survey import survey
 
     selector, settings = (
@@ -62,7 +63,7 @@ def status(
 
     async def look() -> "Overview":
         async with Api(credentials) as api:
-            return overview(await survey(api, selector, settings), time.time())
+            return overview(await survey(api, Remit(selector), settings), time.time())
 
     seen = asyncio.run(look())
     if as_json:

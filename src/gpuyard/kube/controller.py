@@ -23,6 +23,7 @@ from gpuyard.kube.gpu_monitor import GpuMonitor
 from gpuyard.kube.notices import Notifier
 from gpuyard.kube.outfitter import HardwareSettings, Outfitter
 from gpuyard.kube.pools import Pools
+from gpuyard.kube.remit import Remit
 from gpuyard.kube.reporter import Reporter
 from gpuyard.kube.scalers import Scalers
 from gpuyard.kube.tasks import in_background
@@ -30,7 +31,6 @@ from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Action, Alert, Evict, Reshape, Scale, SetQuarantine, Start
 from gpuyard.model.queues import Settings
-from gpuyard.model.selectors import Selector
 from gpuyard.model.waits import Wait
 from gpuyard.signals.collector import Collector
 
@@ -46,7 +46,7 @@ class Controller:
     def __init__(
         self,
         api: Api,
-        node_selector: Selector,
+        remit: Remit,
         settings: Settings,
         collector: Collector,
         signal_settings: SignalSettings,
@@ -56,7 +56,7 @@ class Controller:
         self._tasks = asyncio.TaskGroup()
         right_of_way = RightOfWay()
         self._events = Events(api, right_of_way)
-        self._view = View(api, self._tasks, self._events, node_selector, settings)
+        self._view = View(api, self._tasks, self._events, remit, settings)
         self._cards = CardKeeper(api, self._view, hardware.reservation_image)
         self._binder = Binder(api, self._view, self._events, right_of_way, self._cards)
         self._outfitter = Outfitter(api, self._view, self._events, hardware)

@@ -13,12 +13,12 @@ from gpuyard.engine.pools.neighbour import Notices, notices
 from gpuyard.kube.api import Api, ApiError, RequestFailed
 from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.objects import Metadata, PodObject
+from gpuyard.kube.remit import SCHEDULER_NAME
 from gpuyard.kube.translate import (
     DO_NOT_DISRUPT,
     PLACEHOLDER,
     SAFE_TO_EVICT,
     SCALE_DOWN_DISABLED,
-    SCHEDULER_NAME,
 )
 from gpuyard.kube.view import View
 from gpuyard.model.nodes import Autoscaler

@@ -15,7 +15,7 @@ from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.events import Events
 from gpuyard.kube.objects import Fields, Metadata, PodObject
 from gpuyard.kube.providers.provider import Busy, Provider, ProviderError, Throttled, Unreachable
-from gpuyard.kube.translate import is_daemon
+from gpuyard.kube.remit import is_daemon
 from gpuyard.kube.view import View
 from gpuyard.model.actions import GiveBack, Resize
 from gpuyard.model.pools import Stock

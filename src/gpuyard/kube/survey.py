@@ -10,20 +10,20 @@ from gpuyard.kube.api import Api
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.ledger import Ledger
 from gpuyard.kube.objects import Fields
+from gpuyard.kube.remit import Remit
 from gpuyard.kube.tasks import in_background
 from gpuyard.kube.view import View
 from gpuyard.model.queues import Settings
-from gpuyard.model.selectors import Selector
 
 _PATIENCE = 60.0
 
 
-async def survey(api: Api, node_selector: Selector, settings: Settings) -> View:
+async def survey(api: Api, remit: Remit, settings: Settings) -> View:
     # Watches try for ever, so an absent server or a lack of rights is found out first.
     for kind in "nodes", "pods":
         await api.get(f"/api/v1/{kind}", Fields, {"limit": 1})
     memory, tasks = await Ledger(api).load(), asyncio.TaskGroup()
-    view = View(api, tasks, Events(api, RightOfWay()), node_selector, settings)
+    view = View(api, tasks, Events(api, RightOfWay()), remit, settings)
     async with in_background(tasks):
         view.start()
         with suppress(TimeoutError):

@@ -16,6 +16,7 @@ from gpuyard.kube.constraints import selector_of
 from gpuyard.kube.inference_scaler import API_VERSIONS, TargetReference
 from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Fields, LabelSelector, Metadata, Object, PodObject, PodSpec
+from gpuyard.kube.remit import SCHEDULER_NAME
 from gpuyard.kube.translate import ready_since, to_pod
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.selectors import Selector
@@ -168,5 +169,10 @@ async def _admitted(api: Api, target: TargetObject, template: _Template, tree: Q
         labels = labels | {f"{_LWS}name": target.metadata.name}
     about = target.metadata
     metadata = replace(template.metadata, name=about.name, namespace=about.namespace, labels=labels)
-    pod = to_pod(PodObject(metadata=metadata, spec=spec), [Source(target.kind, about)], tree)
+    pod = to_pod(
+        PodObject(metadata=metadata, spec=spec),
+        [Source(target.kind, about)],
+        tree,
+        spec.scheduler_name == SCHEDULER_NAME,
+    )
     return replace(pod, seat=None, started=None)

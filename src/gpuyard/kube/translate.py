@@ -17,6 +17,7 @@ from gpuyard.kube.gpu_keys import SHARE_KEYS, with_gpu_keys
 from gpuyard.kube.keys import PREFIX, Keys, Source, a_count, a_name
 from gpuyard.kube.node_faults import faults_in
 from gpuyard.kube.objects import NodeObject, PodObject
+from gpuyard.kube.remit import is_daemon
 from gpuyard.kube.terms import choose_queue, stated_terms, within_queue
 from gpuyard.model.health import Quarantine
 from gpuyard.model.layouts import Reshaping
@@ -26,8 +27,6 @@ from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import Gated, Invalid, Reason, Unsupported
 from gpuyard.model.resources import GPU, Request, is_slice
 from gpuyard.model.selectors import Selector
-
-SCHEDULER_NAME = "gpuyard"
 
 CLOSED = f"{PREFIX}closed"
 QUARANTINE = f"{PREFIX}quarantine"
@@ -44,24 +43,14 @@ _REFUSALS = "UnexpectedAdmissionError", "TopologyAffinityError", "OutOfnvidia.co
 T = TypeVar("T")
 
 
-def is_ours(pod: PodObject) -> bool:
-    return pod.spec.scheduler_name == SCHEDULER_NAME
-
-
-def is_daemon(pod: PodObject) -> bool:
-    """A static pod is owned by its node."""
-    owner = pod.metadata.controller
-    return owner is not None and owner.kind in ("DaemonSet", "Node")
-
-
-def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree) -> Pod:
+def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree, is_ours: bool = True) -> Pod:
     """`owners` runs from the pod's own up to the topmost."""
     metadata, spec = pod.metadata, pod.spec
     faults: list[str] = []
-    keys = Keys([Source("Pod", metadata), *owners] if is_ours(pod) else [], faults)
+    keys = Keys([Source("Pod", metadata), *owners] if is_ours else [], faults)
     queue, no_queue = choose_queue(tree, metadata.namespace, keys)
     shape = Shape(Request.of(pod_amounts(pod, faults)), rules_of(pod))
-    if is_ours(pod):
+    if is_ours:
         keys.add_defaults(queue, tree.pod_defaults(queue))
         _drop_shares_not_meant(pod, shape.request, keys)
         shape = Shape(shape.request, within_queue(shape.rules, tree, queue))
@@ -78,7 +67,7 @@ def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree) -> Pod:
         labels=metadata.labels,
         claims=_claims(pod),
         priority=spec.priority,
-        managed=is_ours(pod),
+        managed=is_ours,
         is_daemon=is_daemon(pod),
         is_pinned=_is_pinned(metadata.annotations),
         queue=queue,

@@ -23,15 +23,15 @@ from gpuyard.kube.inference_scaler import SCALERS, ScalerObject
 from gpuyard.kube.node_faults import oddity_of
 from gpuyard.kube.objects import NodeObject, Object, PodObject
 from gpuyard.kube.owners import Owners
+from gpuyard.kube.remit import SCHEDULER_NAME, Remit
 from gpuyard.kube.targets import TargetObject
-from gpuyard.kube.translate import PLACEHOLDER, is_ours, to_node, to_pod
+from gpuyard.kube.translate import PLACEHOLDER, to_node, to_pod
 from gpuyard.kube.volumes import ByKey, Volumes
 from gpuyard.kube.watch import follow
 from gpuyard.model.pods import Phase, Pod, Shape
 from gpuyard.model.queues import Settings
 from gpuyard.model.reasons import OwnerUnknown, Reason
 from gpuyard.model.resources import Request
-from gpuyard.model.selectors import Selector
 from gpuyard.model.services import Scaler, Target
 
 T = TypeVar("T", bound=Object)
@@ -45,11 +45,11 @@ class View:
         api: Api,
         tasks: asyncio.TaskGroup,
         events: Events,
-        node_selector: Selector,
+        remit: Remit,
         settings: Settings,
     ) -> None:
         self._api, self._tasks, self._events = api, tasks, events
-        self._node_selector = node_selector
+        self.remit = remit
         self.cluster = Cluster(settings)
         self.pods: dict[str, PodObject] = {}
         self.volumes = Volumes()
@@ -204,8 +204,9 @@ class View:
             self._owners.forget(uid)
             self.cluster.remove_pod(uid, now)
             return
-        owners, unknown = self._owners.of(given.metadata) if is_ours(given) else ([], None)
-        pod = to_pod(given, owners, self.cluster.room.accounts.tree)
+        is_ours = self.remit.covers(given)
+        owners, unknown = self._owners.of(given.metadata) if is_ours else ([], None)
+        pod = to_pod(given, owners, self.cluster.room.accounts.tree, is_ours)
         if placed := self.seating.get(uid):
             pod = replace(pod, seat=placed.seat, started=placed.started, obstacle=None)
         elif pod.obstacle is None:
@@ -265,7 +266,7 @@ class View:
             self._by_provider_id[node.spec.provider_id] = name
         limits = self._csi_nodes[name].limits if name in self._csi_nodes else {}
         faults: list[str] = []
-        self.cluster.put_node(found := to_node(node, self._node_selector, limits, faults))
+        self.cluster.put_node(found := to_node(node, self.remit.nodes, limits, faults))
         complaints = self._node_faults[name] = []
         if faults:
             complaints.append(("InvalidNode", f"{'; '.join(faults)}. It is taken as unlimited."))
@@ -352,4 +353,5 @@ class View:
 
 
 def _is_placeholder(pod: PodObject) -> bool:
-    return PLACEHOLDER in pod.metadata.labels and is_ours(pod) and not pod.spec.node_name
+    is_ours = pod.spec.scheduler_name == SCHEDULER_NAME
+    return PLACEHOLDER in pod.metadata.labels and is_ours and not pod.spec.node_name
