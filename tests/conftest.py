@@ -4,6 +4,7 @@ from itertools import count
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from gpuyard.kube import cards
 from gpuyard.sandbox.cluster import open_sandbox
 from gpuyard.sandbox.programs import find_programs
 from tests.support.live import Live, or_left_out
@@ -56,6 +57,20 @@ async def live(sandbox):
 async def proxy(sandbox, tmp_path):
     async with open_proxy(sandbox.control_plane, tmp_path / "kubeconfig") as opened:
         yield opened
+
+
+@pytest.fixture
+def kube_scheduler(live):
+    flags = {"kubeconfig": live.sandbox.kubeconfig, "secure-port": 0, "leader-elect": "false"}
+    return lambda: live.controllers.append(live.sandbox.control_plane.run("kube-scheduler", flags))
+
+
+@pytest.fixture
+async def cards_cleared(live):
+    yield
+    for controller in live.controllers:
+        controller.kill()
+    await live.api.delete(f"/api/v1/namespaces/{cards.NAMESPACE}/pods", {"gracePeriodSeconds": 0})
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from gpuyard.engine.queues import QueueTree
-from gpuyard.kube.jobs import JobObject
+from gpuyard.kube.declarations.jobs import JobObject
 from gpuyard.kube.keys import Source
 from gpuyard.kube.label_selector import parse_selector
 from gpuyard.kube.objects import Metadata, PodObject
@@ -17,7 +17,7 @@ SIZE = "gpuyard.io/gang-size"
 
 def translated(manifest, owners=(), queues=(), **status):
     if owners:
-        kind, nearest, _ = owners[0]
+        kind, nearest, *_ = owners[0]
         reference = {"apiVersion": "v1", "kind": kind, "name": nearest.name, "uid": nearest.uid}
         manifest["metadata"]["ownerReferences"] = [reference]
     return to_pod(
@@ -152,7 +152,7 @@ def on_disruption(action):
 )
 def test_evictions_that_a_job_survives(spec, retries):
     job = msgspec.convert({"metadata": {}, "spec": spec, "status": {"failed": 2}}, JobObject)
-    assert translated(pod("p"), [owner("Job")._replace(job=job)]).terms.retries == retries
+    assert translated(pod("p"), [owner("Job")._replace(body=job)]).terms.retries == retries
 
 
 def in_namespace(manifest, *queues):

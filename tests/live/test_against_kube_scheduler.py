@@ -135,12 +135,6 @@ def random_resident(dice, number):
     )
 
 
-@pytest.fixture
-def kube_scheduler(live):
-    flags = {"kubeconfig": live.sandbox.kubeconfig, "secure-port": 0, "leader-elect": "false"}
-    return lambda: live.controllers.append(live.sandbox.control_plane.run("kube-scheduler", flags))
-
-
 async def is_placed(live, name, spec):
     path = f"{live.path}/pods/{name}"
     await live.create(pod(name, **spec))

@@ -33,7 +33,9 @@ def check_plan(cluster, before, decided):
 
 def _check_whole(cluster, member):
     if member.gang:
-        same = [pod for pod in cluster.pods.values() if pod.gang == member.gang]
+        same = [
+            pod for pod in cluster.pods.values() if pod.gang and pod.gang.key == member.gang.key
+        ]
         running = sum(pod.is_running for pod in same)
         finished = cluster.workloads.of_pod[member.uid]._succeeded
         assert running + len(finished) >= member.gang.size

@@ -39,6 +39,8 @@ class Proxy:
         self.calls = []
         self.intercept = None
         """Given each call. It may return a response, or LOSE_REPLY, or None to let it pass."""
+        self.rewrite = lambda body: body
+        """Given each reply, and each line of a watch."""
         self._watches = set()
 
     def drop_watches(self):
@@ -58,7 +60,7 @@ class Proxy:
             if verdict is LOSE_REPLY:
                 request.transport.abort()
             if "watch" not in call.query:
-                return web.Response(status=reply.status, body=await reply.read())
+                return web.Response(status=reply.status, body=self.rewrite(await reply.read()))
             return await self._stream(request, reply)
 
     async def _stream(self, request, reply):
@@ -67,8 +69,8 @@ class Proxy:
         try:
             with suppress(aiohttp.ClientError, ConnectionError):
                 await response.prepare(request)
-                async for chunk in reply.content.iter_any():
-                    await response.write(chunk)
+                async for line in reply.content:
+                    await response.write(self.rewrite(line))
         finally:
             self._watches.discard(transport)
         return response

@@ -12,6 +12,7 @@ import typer
 
 from gpuyard.cli.crds import crds
 from gpuyard.cli.demo import demo
+from gpuyard.cli.policy import policy
 from gpuyard.cli.replay import replay
 from gpuyard.cli.run import run
 from gpuyard.cli.sandbox import sandbox
@@ -19,7 +20,7 @@ from gpuyard.cli.status import status
 from gpuyard.errors import GpuyardError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in demo, sandbox, run, crds, status, replay:
+for command in demo, sandbox, run, crds, policy, status, replay:
     app.command()(command)
 
 

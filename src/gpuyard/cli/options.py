@@ -10,6 +10,7 @@ from yarl import URL
 
 from gpuyard.errors import InputError
 from gpuyard.kube.label_selector import parse_selector
+from gpuyard.kube.remit import SCHEDULER_NAME
 from gpuyard.model.queues import Settings
 from gpuyard.model.selectors import Selector
 from gpuyard.model.units import parse_duration
@@ -22,6 +23,10 @@ Context = Annotated[str | None, typer.Option(help="The kubeconfig's context to u
 NodeSelector = Annotated[
     str, typer.Option(metavar="S", help="Only the nodes with these labels, as in pool=gpu.")
 ]
+SchedulerNames = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Another scheduler's name, whose pods are gpuyard's too."),
+]
 UsageHalfLife = Annotated[
     str, typer.Option(metavar="TIME", help="How soon a queue's past borrowing is half forgotten.")
 ]
@@ -33,6 +38,21 @@ def selector_from(text: str) -> Selector:
         return parse_selector(text)
     except ValueError as error:
         raise InputError(f"--node-selector: {error}") from None
+
+
+def scheduler_names_from(given: list[str] | None) -> frozenset[str]:
+    names = {name.strip() for each in given or () for name in each.split(",")}
+    for name in names:
+        if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", name):
+            raise InputError(f"--scheduler-name: {name!r} is not a name such as kai-scheduler")
+    return frozenset([SCHEDULER_NAME, *names])
+
+
+def address_from(flag: str, text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if ":" not in text or not (port.isascii() and port.isdigit() and int(port[:9]) < 2**16):
+        raise InputError(f"{flag}: {text!r} is not an address such as 127.0.0.1:8420")
+    return host.strip("[]"), int(port)
 
 
 def settings_from(usage_half_life: str, override_budgets_after: str | None = None) -> Settings:

@@ -2,22 +2,60 @@
 
 import asyncio
 import logging
+import re
+from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from msgspec.structs import replace
 
 from gpuyard.cli import options
 from gpuyard.cli.signals import on_stop_signal
+from gpuyard.errors import InputError
+from gpuyard.kube.remit import Remit, WebhookOptions
 from gpuyard.model.nodes import Autoscaler
+
+if TYPE_CHECKING:
+    from gpuyard.kube.admission.registration import Address
 
 
 def run(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to serve /healthz and /readyz.")
+        str, typer.Option(metavar="HOST:PORT", help="Where to serve HTTP.")
     ] = "127.0.0.1:8420",
     node_selector: options.NodeSelector = "",
+    scheduler_name: options.SchedulerNames = None,
+    shadow: Annotated[
+        bool,
+        typer.Option("--shadow", help="Change nothing, and tell what gpuyard would have done."),
+    ] = False,
+    manifests: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--filename", "-f", metavar="MANIFESTS", help="Draft queues and scalers, for --shadow."
+        ),
+    ] = None,
+    webhook: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NS/SERVICE|HOST:PORT",
+            help="Serve the admission webhook, which the API server reaches here.",
+        ),
+    ] = None,
+    webhook_listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Default: :8443 behind a Service, else the same."),
+    ] = None,
+    stand_in_for_kueue: Annotated[
+        bool, typer.Option("--stand-in-for-kueue", help="The webhook lifts Kueue's suspend.")
+    ] = False,
+    tolerate_gpu_taint: Annotated[
+        bool, typer.Option("--tolerate-gpu-taint", help="It lets GPU pods past nvidia.com/gpu.")
+    ] = False,
+    keep_gpu_nodes_clear: Annotated[
+        bool, typer.Option("--keep-gpu-nodes-clear", help="It keeps other pods off GPU nodes.")
+    ] = False,
     usage_half_life: options.UsageHalfLife = options.DEFAULT_HALF_LIFE,
     override_budgets_after: Annotated[
         str | None,
@@ -71,18 +109,32 @@ def run(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log every bind.")] = False,
 ) -> None:
     """Manage a cluster: place the pods that say `schedulerName: gpuyard`, and scale services."""
+    from gpuyard.kube.admission.webhook import serve_webhook
     from gpuyard.kube.api import Api
     from gpuyard.kube.controller import Controller
     from gpuyard.kube.credentials import load_credentials
+    from gpuyard.kube.drafts import read_drafts
     from gpuyard.kube.endpoints import SignalSettings
     from gpuyard.kube.outfitter import HardwareSettings
-    from gpuyard.kube.remit import Remit
+    from gpuyard.kube.shadow import Shadow
+    from gpuyard.listening import listening
     from gpuyard.signals.collector import Collector
     from gpuyard.signals.fetching import Fetcher
     from gpuyard.signals.prometheus import Prometheus
-    from gpuyard.web.server import parse_address, serve
+    from gpuyard.web.server import application
 
-    selector = options.selector_from(node_selector)
+    wishes = WebhookOptions(stand_in_for_kueue, tolerate_gpu_taint, keep_gpu_nodes_clear)
+    _check_modes(
+        shadow, bool(manifests), bool(webhook), wishes != WebhookOptions() or bool(webhook_listen)
+    )
+    remit = Remit(
+        options.selector_from(node_selector),
+        options.scheduler_names_from(scheduler_name),
+        is_onlooker=shadow,
+        webhook=wishes if webhook else None,
+    )
+    drafts = read_drafts(manifests or ())
+    addresses = _webhook_addresses(webhook, webhook_listen) if webhook else None
     settings = options.settings_from(usage_half_life, override_budgets_after)
     settings = replace(
         settings,
@@ -99,7 +151,7 @@ def run(
     )
     url = options.url_from("--prometheus", prometheus)
     signal_settings = SignalSettings(options.scrape_interval_from(scrape_interval), dcgm_namespace)
-    host, port = parse_address(listen)
+    address = options.address_from("--listen", listen)
     credentials = load_credentials(kubeconfig, context)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("gpuyard").setLevel(logging.DEBUG if verbose else logging.INFO)
@@ -107,13 +159,38 @@ def run(
     async def manage() -> None:
         stop = asyncio.Event()
         on_stop_signal(stop.set)
-        async with Api(credentials) as api, Fetcher() as fetcher:
+        async with Api(credentials) as api, Fetcher() as fetcher, AsyncExitStack() as servers:
             queried = Prometheus(fetcher, url, prometheus_token_file) if url else None
-            collector = Collector(fetcher, queried)
-            controller = Controller(
-                api, Remit(selector), settings, collector, signal_settings, hardware
-            )
-            async with serve(host, port, lambda: controller.is_ready):
-                await controller.run(stop)
+            parts = api, remit, settings, Collector(fetcher, queried), signal_settings
+            loop = Shadow(*parts, drafts) if shadow else Controller(*parts, hardware)
+            if addresses:
+                await servers.enter_async_context(serve_webhook(api, loop.view, *addresses))
+            report = loop.report if isinstance(loop, Shadow) else None
+            async with listening(application(lambda: loop.is_ready, report), "--listen", *address):
+                await loop.run(stop)
 
     asyncio.run(manage())
+
+
+def _check_modes(is_shadow: bool, has_drafts: bool, has_webhook: bool, has_wishes: bool) -> None:
+    if has_drafts and not is_shadow:
+        raise InputError("-f: drafts are for --shadow. Otherwise apply them with kubectl")
+    if has_webhook and is_shadow:
+        raise InputError("--webhook: it changes pods, and --shadow changes nothing")
+    if has_wishes and not has_webhook:
+        raise InputError("--webhook: it must be given for its options to have any effect")
+
+
+def _webhook_addresses(webhook: str, listen: str | None) -> tuple["Address", tuple[str, int]]:
+    """Where the API server calls, and where we listen."""
+    from gpuyard.kube.admission.registration import Address
+
+    if ":" in webhook:
+        called = Address(*options.address_from("--webhook", webhook))
+        if not re.fullmatch(r"[\w.:-]+", called.host, re.ASCII):
+            raise InputError(f"--webhook: {webhook!r} is neither HOST:PORT nor NAMESPACE/SERVICE")
+    else:
+        namespace, _, name = (options.object_from("--webhook", webhook) or "").partition("/")
+        called = Address(f"{name}.{namespace}.svc", 443, (namespace, name))
+    usual = ":8443" if called.service else webhook
+    return called, options.address_from("--webhook-listen", listen or usual)

@@ -44,6 +44,7 @@ def status(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
     node_selector: options.NodeSelector = "",
+    scheduler_name: options.SchedulerNames = None,
     usage_half_life: options.UsageHalfLife = options.DEFAULT_HALF_LIFE,
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
 ) -> None:
@@ -54,16 +55,16 @@ def status(
     from gpuyard.kube.remit import Remit
     from gpuyard.kube.survey import survey
 
-    selector, settings = (
-        options.selector_from(node_selector),
-        options.settings_from(usage_half_life),
+    remit = Remit(
+        options.selector_from(node_selector), options.scheduler_names_from(scheduler_name)
     )
+    settings = options.settings_from(usage_half_life)
     credentials = load_credentials(kubeconfig, context)
     logging.getLogger("gpuyard.kube.api").disabled = True  # It would say an outage twice.
 
     async def look() -> "Overview":
         async with Api(credentials) as api:
-            return overview(await survey(api, Remit(selector), settings), time.time())
+            return overview(await survey(api, remit, settings), time.time())
 
     seen = asyncio.run(look())
     if as_json:

@@ -1,7 +1,7 @@
 """How many more pods each disruption budget lets go."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -15,6 +15,9 @@ class Budgets:
 
     def __bool__(self) -> bool:
         return bool(self._by_namespace)
+
+    def __iter__(self) -> Iterator[Budget]:
+        return (each for budgets in self._by_namespace.values() for each in budgets.values())
 
     def set(self, namespace: str, name: str, budget: Budget | None) -> None:
         budgets = self._by_namespace.setdefault(namespace, {})

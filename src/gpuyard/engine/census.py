@@ -29,7 +29,7 @@ PRESENT_OR_COMING = frozenset(Phase)
 class Census:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._namespaces: dict[str, Labels] = {}
+        self.namespaces: dict[str, Labels] = {}
         self._pods: dict[str, tuple[Pod, int]] = {}
         self._by_label: dict[str, dict[str, set[str]]] = {}
         self._counts: dict[Query, ByRow] = {}
@@ -41,9 +41,9 @@ class Census:
 
     def set_namespace(self, name: str, labels: Labels | None) -> None:
         if labels is None:
-            self._namespaces.pop(name, None)
+            self.namespaces.pop(name, None)
         else:
-            self._namespaces[name] = labels
+            self.namespaces[name] = labels
         self._counts.clear()
 
     def learn_keys(self, pod: Pod) -> bool:
@@ -85,7 +85,7 @@ class Census:
     def includes(self, peers: Peers, pod: Pod) -> bool:
         if pod.namespace not in peers.namespaces:
             selector = peers.namespace_selector
-            if selector is None or not selector.matches(self._namespaces.get(pod.namespace, {})):
+            if selector is None or not selector.matches(self.namespaces.get(pod.namespace, {})):
                 return False
         return peers.selector.matches(pod.labels)
 

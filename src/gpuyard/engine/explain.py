@@ -32,6 +32,7 @@ from gpuyard.model.reasons import (
     GangDoesNotFit,
     GangIncomplete,
     GangRestarting,
+    GangSizesDiffer,
     NodeOrdered,
     NodeReshaping,
     NoRoom,
@@ -204,8 +205,11 @@ def _own_reasons(room: Room, workload: Workload, known: dict[str, Wait]) -> dict
     name, size = workload.gang.name, workload.gang.size
     held_up = next((f"{p.name}: {own[p.uid]}" for p in workload.waiting if p.uid in own), None)
     stopping = sum(pod.phase is Phase.TERMINATING for pod in workload.pods.values())
-    reason: Reason = GangIncomplete(name, size, size - workload.missing + len(others), held_up)
-    if stopping and not held_up and not workload.running:
+    present = min(size - workload.missing + len(others), size - 1)
+    reason: Reason = GangIncomplete(name, size, present, held_up)
+    if workload.rival_sizes:
+        reason = GangSizesDiffer(name, workload.rival_sizes)
+    elif stopping and not held_up and not workload.running:
         reason = GangRestarting(name, stopping)
     return own | {pod.uid: reason for pod in others}
 

@@ -17,11 +17,14 @@ def release_time(gang: Workload) -> float:
     since, short_since = gang.running_since, gang.short_since
     assert since is not None and short_since is not None
     has_lost_a_pod = gang.last_loss is not None and gang.last_loss >= since
+    if not has_lost_a_pod and len(gang.running) >= (gang.whole_with or math.inf):
+        return math.inf  # It ran whole, and has since been asked to grow.
     is_starting = not has_lost_a_pod and short_since - since < _START_TAKES
     if is_starting and any(pod.created <= since for pod in gang.waiting):
         return short_since  # It never started whole, so it has no work to lose.
     is_broken = has_lost_a_pod or bool(gang.waiting)
-    return short_since + GRACE if is_broken and not gang.is_protected else math.inf
+    grace = 0.0 if gang.gang and gang.gang.has_failed_rank else GRACE
+    return short_since + grace if is_broken and not gang.is_protected else math.inf
 
 
 def release(gang: Workload) -> Evict:

@@ -45,8 +45,11 @@ def find_seats(
                 # Several at a time for speed, yet few enough that other queues get their turn.
                 _seat_any(cluster, trial, demand.workload, demand.pods[1 : len(demand.pods) // 32])
         elif not demand.is_extra and demand.count < len(demand.pods):
-            pods = sorted(demand.pods, key=size_of)
+            vital = demand.workload.vital
+            pods = sorted(demand.pods, key=lambda pod: (pod.uid not in vital, size_of(pod)))
             _seat_any(cluster, trial, demand.workload, pods, most=demand.count)
+            if sum(it.uid in vital for it in trial.seated) < sum(it.uid in vital for it in pods):
+                return []
         return trial.seated if len(trial) - start >= demand.count else []
 
 

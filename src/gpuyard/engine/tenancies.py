@@ -67,8 +67,10 @@ class Tenancies:
                 self.remove(uid)
         if not workload.running:
             return
-        shared = _workload_columns(workload, account)
+        usual = _workload_columns(workload, account, workload.spare)
+        of_vital = _workload_columns(workload, account, 0) if workload.vital else usual
         for place, pod in enumerate(workload.running):
+            shared = of_vital if pod.uid in workload.vital else usual
             self._put(pod, (*_footprint(pod, rows[pod.node]), -math.inf, place, True, *shared))
         rank = account.rank(workload.priority)
         self._of_workload[workload.key] = rank, [pod.uid for pod in workload.running]
@@ -133,10 +135,10 @@ def _footprint(pod: Pod, row: int) -> tuple[int, int, int, int]:
     return row, request.milli_gpu, request.cpu, request.memory
 
 
-def _workload_columns(workload: Workload, account: Account) -> tuple[object, ...]:
+def _workload_columns(workload: Workload, account: Account, spare: int) -> tuple[object, ...]:
     terms, since = workload.terms, workload.running_since or 0.0
     interval = terms.checkpoint_interval or math.inf
-    goes_alone = workload.spare > 0 or len(workload.running) == 1
+    goes_alone = spare > 0 or len(workload.running) == 1
     lost_pods = 1 if goes_alone else len(workload.running)
     yields = terms.yields
     gentle_from = max(since + account.min_runtime, workload.shielded_until)

@@ -286,7 +286,7 @@ class Search:
         workload = self._cluster.workloads.of_pod[pod.uid]
         others = [p for p in workload.running if p is not pod and p.uid not in lifted]
         can_spare_it = len(workload.running) - len(others) <= workload.spare
-        pods = [pod] if can_spare_it else [pod, *others]
+        pods = [pod] if can_spare_it and pod.uid not in workload.vital else [pod, *others]
         if self._heeds_budgets and self._cluster.budgets.broken_by([*self.evicted, *pods]):
             return None
         for ground, mask in zip(self._grounds, self._masks, strict=True):

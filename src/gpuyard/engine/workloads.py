@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container
 
-from gpuyard.engine import tuning
+from gpuyard.engine import roles, tuning
 from gpuyard.model.pods import Gang, Phase, Pod
 from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import Blockage
@@ -32,6 +32,12 @@ class Workload:
         """How many more pods must start together. Any beyond these are elastic."""
         self.spare = 0
         """How many of its running pods it can do without."""
+        self.vital: frozenset[str] = frozenset()
+        """The uids of the pods that make up their roles' minima, for which no other will do."""
+        self.rival_sizes: tuple[int, ...] = ()
+        """Those that its waiting pods state, if they disagree."""
+        self.whole_with: int | None = None
+        """How many pods ran when it last lacked none."""
         self.milli_gpu = 0
         self.waiting_since = first.created
         self.running_since: float | None = None
@@ -83,7 +89,8 @@ class Workload:
     def going_with(self, uids: Container[str]) -> list[Pod]:
         """Those of its running pods, or all if it cannot do without them."""
         lost = [pod for pod in self.running if pod.uid in uids]
-        return lost if len(lost) <= self.spare else self.running
+        can_spare = len(lost) <= self.spare and not any(pod.uid in self.vital for pod in lost)
+        return lost if can_spare else self.running
 
     def may_claim(self, now: float) -> bool:
         return self.terms.may_evict and self.may_claim_from <= now
@@ -122,12 +129,29 @@ class Workload:
         self.ready = [p for p in self.waiting if p.obstacle is None and p.account == self.queue]
         lacking = self._count_lacking(active) if active else 0
         self.missing, self.spare = max(lacking, 0), max(-lacking, 0)
+        self.vital, self.rival_sizes = frozenset(), ()
+        if self.gang:
+            self._heed_roles(self.gang)
         self.milli_gpu = sum(pod.milli_gpu for pod in self.running)
         # Protection lasts for the run though its source, such as a queue, is deleted.
         if self.terms.preemptible or self.milli_gpu > (self.protected_gpu or 0) or not self.running:
             self.protected_gpu = None
         self.is_unevictable = any(pod.obstacle for pod in self.running)
         self._keep_time(now)
+
+    def _heed_roles(self, gang: Gang) -> None:
+        self.rival_sizes = roles.rival_sizes(self.waiting)
+        self.vital, is_complete = roles.vital_pods(
+            gang, [*self._succeeded.values(), *self.running, *self.ready]
+        )
+        if self.vital:
+            for pods in self.running, self.ready:
+                pods.sort(key=lambda pod: pod.uid not in self.vital)
+            awaited = sum(pod.uid in self.vital for pod in self.ready)
+            self.missing = max(self.missing, awaited)
+            self.spare = 0 if self.missing else self.spare
+        if self.rival_sizes or not (is_complete or (self.running and not self.missing)):
+            self.ready = []
 
     def _count_lacking(self, active: list[Pod]) -> int:
         if self.gang is None:
@@ -138,7 +162,7 @@ class Workload:
         owners = {pod.owner for pod in active} - {None}
         # A rank that finished is not lost. One from an earlier gang of the same name is no rank.
         finished = sum(
-            pod.owner in owners or (pod.ended or 0) > active[0].created
+            self.gang.is_unique or pod.owner in owners or (pod.ended or 0) > active[0].created
             for pod in self._succeeded.values()
             if left is None or (pod.ended or 0) >= (self.running_since or active[0].created)
         )
@@ -157,6 +181,7 @@ class Workload:
                 self.waiting_since, self.has_starved, self.review_at = now, False, -math.inf
             self.ran_before, self.running_since = self.ran(now), None
         if not (self.running and self.missing):
+            self.whole_with = len(self.running) or None
             self.short_since = self.last_loss = None
         elif self.short_since is None:
             self.short_since = now
@@ -172,7 +197,8 @@ class Workload:
 
     def _begin_again_if_new(self, pod: Pod) -> None:
         """A gang's name can be used again, by work that has no claim on this one's history."""
-        if self._ended_well or pod.owner != self.owner:
+        is_others = pod.owner != self.owner and not (pod.gang and pod.gang.is_unique)
+        if self._ended_well or is_others:
             self.owner, self.submitted, self._ended_well = pod.owner, pod.created, False
             self.ran_before, self.running_since, self.waiting_since = 0.0, None, pod.created
             self.was_evicted = self.has_starved = False

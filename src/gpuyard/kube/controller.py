@@ -16,6 +16,8 @@ from gpuyard.kube.api import Api
 from gpuyard.kube.binder import Binder
 from gpuyard.kube.bookkeeper import Bookkeeper
 from gpuyard.kube.card_keeper import CardKeeper
+from gpuyard.kube.declarations.volcano_usher import let_in_forever
+from gpuyard.kube.declarations.words import VOLCANO_SCHEDULER
 from gpuyard.kube.endpoints import SignalSettings
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.evictor import Evictor
@@ -56,34 +58,34 @@ class Controller:
         self._tasks = asyncio.TaskGroup()
         right_of_way = RightOfWay()
         self._events = Events(api, right_of_way)
-        self._view = View(api, self._tasks, self._events, remit, settings)
-        self._cards = CardKeeper(api, self._view, hardware.reservation_image)
-        self._binder = Binder(api, self._view, self._events, right_of_way, self._cards)
-        self._outfitter = Outfitter(api, self._view, self._events, hardware)
+        self.view = View(api, self._tasks, self._events, remit, settings)
+        self._cards = CardKeeper(api, self.view, hardware.reservation_image)
+        self._binder = Binder(api, self.view, self._events, right_of_way, self._cards)
+        self._outfitter = Outfitter(api, self.view, self._events, hardware)
         self._sharing_config = hardware.sharing_config
         has_dcgm = signal_settings.dcgm_namespace or collector.has_prometheus
-        self._monitor = GpuMonitor(self._view, collector, signal_settings) if has_dcgm else None
-        self._evictor = Evictor(api, self._view, self._events)
-        self._reporter = Reporter(api, self._view, self._events, right_of_way)
-        self._pools = Pools(api, self._view, self._events, self._tasks)
-        chores = self._pools.keep_books, Notifier(api, self._view).notify
-        self._bookkeeper = Bookkeeper(api, self._view, right_of_way, chores)
-        means = Means(api, self._view, self._events, collector, signal_settings, self._plan_for)
+        self._monitor = GpuMonitor(self.view, collector, signal_settings) if has_dcgm else None
+        self._evictor = Evictor(api, self.view, self._events)
+        self._reporter = Reporter(api, self.view, self._events, right_of_way)
+        self._pools = Pools(api, self.view, self._events, self._tasks)
+        chores = self._pools.keep_books, Notifier(api, self.view).notify
+        self._bookkeeper = Bookkeeper(api, self.view, right_of_way, chores)
+        means = Means(api, self.view, self._events, collector, signal_settings, self._plan_for)
         self._scalers = Scalers(means, self._tasks)
         self._explained: tuple[float, dict[str, Wait]] = 0.0, {}
         self._under_way: set[asyncio.Task[None]] = set()
         self._alarm: asyncio.TimerHandle | None = None
-        self._changed = self._view.listen()
+        self._changed = self.view.listen()
 
     @property
     def is_ready(self) -> bool:
-        return self._view.is_complete and self._view.cluster.has_planned
+        return self.view.is_complete and self.view.cluster.has_planned
 
     async def run(self, stop: asyncio.Event) -> None:
         """Once told to stop it decides nothing more, but lets a gang's binds finish."""
         tasks = self._tasks
         async with in_background(tasks):
-            self._view.start()
+            self.view.start()
             for _ in range(_EVENT_SENDERS):
                 tasks.create_task(self._events.send_forever())
             deciding = [
@@ -96,6 +98,8 @@ class Controller:
                 deciding.append(tasks.create_task(self._monitor.monitor_forever()))
             if self._sharing_config:
                 tasks.create_task(self._outfitter.follow_sharings(self._sharing_config))
+            if VOLCANO_SCHEDULER in self.view.remit.scheduler_names:
+                deciding.append(tasks.create_task(let_in_forever(self._api)))
             await stop.wait()
             log.info("Stopping")
             for task in deciding:
@@ -106,12 +110,12 @@ class Controller:
 
     async def _plan_forever(self) -> NoReturn:
         memory = await self._bookkeeper.ledger.load()
-        await self._view.until(lambda: self._view.is_complete)
+        await self.view.until(lambda: self.view.is_complete)
         await asyncio.gather(
             self._scalers.until_all_have_looked(), self._pools.until_all_have_looked()
         )
-        self._view.catch_up()
-        recall(self._view.cluster, memory, time.time())
+        self.view.catch_up()
+        recall(self.view.cluster, memory, time.time())
         log.info("Ready: managing the cluster at %s", self._api.server)
         while True:
             self._changed.clear()
@@ -122,7 +126,7 @@ class Controller:
 
     def _cycle(self) -> bool:
         """Nothing is decided from a view with a part missing."""
-        view = self._view
+        view = self.view
         self._scalers.catch_up()
         self._pools.catch_up()
         view.catch_up()
@@ -138,7 +142,7 @@ class Controller:
         return True
 
     def _carry_out(self, actions: list[Action]) -> None:
-        view = self._view
+        view = self.view
         evictions: dict[object, list[Evict]] = defaultdict(list)
         for action in actions:
             if isinstance(action, Evict):
@@ -162,7 +166,7 @@ class Controller:
         if not self._cycle():
             return {}
         binding = {uid: Wait(reason) for uid, reason in self._binder.waits.items()}
-        self._explained = time.monotonic(), waits(self._view.cluster, time.time()) | binding
+        self._explained = time.monotonic(), waits(self.view.cluster, time.time()) | binding
         return self._explained[1]
 
     def _plan_for(self, service: Service) -> dict[str, Wait]:
@@ -182,7 +186,7 @@ class Controller:
     async def _finish(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_TIME_TO_FINISH):
-                if self._view.cluster.has_planned:
+                if self.view.cluster.has_planned:
                     await self._bookkeeper.save(is_last=True)
                 if self._under_way:
                     await asyncio.wait(self._under_way)

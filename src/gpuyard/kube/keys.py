@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
-from gpuyard.kube.jobs import JobObject
-from gpuyard.kube.objects import Metadata
+from gpuyard.kube.objects import Fields, Metadata
 from gpuyard.model.gpus import Version
 from gpuyard.model.mig import MIB, PROFILE
 from gpuyard.model.resources import Kind
@@ -24,7 +23,10 @@ _SEPARATOR = re.compile(r"\s*[,|]\s*")
 class Source(NamedTuple):
     kind: str
     metadata: Metadata
-    job: JobObject | None = None
+    body: Fields | None = None
+    """What we read of an owner besides its metadata."""
+    problem: str = ""
+    """Why we know no more of an owner, as in `may not be read`."""
 
 
 class Keys:
@@ -33,6 +35,7 @@ class Keys:
     def __init__(self, sources: Sequence[Source], faults: list[str]) -> None:
         self._faults = faults
         self._stated: dict[str, tuple[str, Source]] = {}
+        self._spellings: dict[str, str] = {}
         for source in sources:
             for pairs in source.metadata.annotations, source.metadata.labels:
                 for key, value in pairs.items():
@@ -42,6 +45,11 @@ class Keys:
     def add_defaults(self, queue: str | None, defaults: Mapping[str, str]) -> None:
         for key, value in defaults.items():
             self._stated.setdefault(key, (value, Source("GpuQueue", Metadata(name=queue or ""))))
+
+    def adopt(self, key: str, value: str, source: Source, spelling: str) -> None:
+        """Take another scheduler's word for a key that nobody has stated in ours."""
+        if key not in self._stated:
+            self._stated[key], self._spellings[key] = (value.strip(), source), spelling
 
     def __contains__(self, key: str) -> bool:
         return key in self._stated
@@ -61,14 +69,19 @@ class Keys:
     def drop(self, *keys: str) -> None:
         for key in keys:
             self._stated.pop(key, None)
+            self._spellings.pop(key, None)
 
     def refuse(self, problem: str) -> None:
         self._faults.append(problem)
 
     def fault(self, key: str, problem: str) -> None:
-        kind, metadata, _ = self.source(key)
+        self._faults.append(f"{self.spelling(key)}: {problem}")
+
+    def spelling(self, key: str) -> str:
+        """The key as it was written, and where."""
+        kind, metadata, *_ = self.source(key)
         where = "" if kind == "Pod" else f" on {kind} {metadata.name}"
-        self._faults.append(f"{PREFIX}{key}{where}: {problem}")
+        return self._spellings.get(key, PREFIX + key) + where
 
 
 def a_name(text: str) -> str:

@@ -44,6 +44,9 @@ class Metadata(Fields):
         owners = self.owner_references
         return next((each for each in owners if each.controller), owners[0] if owners else None)
 
+    def is_owned_by(self, owner: "Metadata") -> bool:
+        return self.controller is not None and self.controller.uid == owner.uid
+
 
 class Object(Fields):
     metadata: Metadata
@@ -195,12 +198,18 @@ class Named(Fields):
     name: str
 
 
+class SchedulingGroup(Fields):
+    pod_group_name: str = ""
+
+
 class PodSpec(Fields):
     containers: list[Container]
     init_containers: list[Container] = []
     overhead: Quantities = {}
     resources: Resources | None = None
     scheduler_name: str = ""
+    scheduling_group: SchedulingGroup | None = None
+    subdomain: str = ""
     node_name: str = ""
     runtime_class_name: str | None = None
     host_network: bool = False

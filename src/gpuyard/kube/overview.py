@@ -71,7 +71,7 @@ def overview(view: View, now: float) -> Overview:
         nodes=int(room.fleet.directory.managed.sum()),
         gpus={"total": gpus(room.accounts.capacity.get(GPUS, 0)), "inUse": gpus(in_use)},
         queues=[_queue(view, each) for each in found],
-        services=[_service(each) for _, each in sorted(view.scalers.items())],
+        services=[service_in_brief(each) for _, each in sorted(view.scalers.items())],
         pools=[_pool(each) for _, each in sorted(view.pools.items())],
         waiting=[_waiter(view, each, now) for each in waiting],
         hardware=[
@@ -111,7 +111,7 @@ def _queue(view: View, standing: Standing) -> dict[str, Any]:
     }
 
 
-def _service(scaler: ScalerObject) -> dict[str, Any]:
+def service_in_brief(scaler: ScalerObject) -> dict[str, Any]:
     """The figures are the controller's own, as it wrote them in the status."""
     status = scaler.status
     return {

@@ -2,11 +2,20 @@
 
 from msgspec import Struct
 
+from gpuyard.kube.declarations.words import is_gpu_pod, names_a_gang
+from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.objects import PodObject
-from gpuyard.model.resources import GPU, is_slice
 from gpuyard.model.selectors import Selector
 
 SCHEDULER_NAME = "gpuyard"
+OPT_IN = f"{PREFIX}enabled"
+"""The label of a namespace whose manifests our webhook may change."""
+
+
+class WebhookOptions(Struct, frozen=True):
+    stands_in_for_kueue: bool = False
+    tolerates_gpu_taint: bool = False
+    keeps_gpu_nodes_clear: bool = False
 
 
 class Remit(Struct, frozen=True):
@@ -14,20 +23,21 @@ class Remit(Struct, frozen=True):
     scheduler_names: frozenset[str] = frozenset([SCHEDULER_NAME])
     is_onlooker: bool = False
     """It changes nothing, and so looks at every scheduler's GPU pods as if they were ours."""
+    webhook: WebhookOptions | None = None
 
     def covers(self, pod: PodObject) -> bool:
-        if pod.spec.scheduler_name in self.scheduler_names:
-            return True
-        return self.is_onlooker and not is_daemon(pod) and asks_for_gpus(pod)
+        is_named = pod.spec.scheduler_name in self.scheduler_names
+        return is_named or (self.is_onlooker and belongs_with_us(pod))
+
+
+def belongs_with_us(pod: PodObject) -> bool:
+    """A gang's launcher has no GPU, yet the others would wait for it."""
+    return (is_gpu_pod(pod) or names_a_gang(pod)) and not (
+        is_daemon(pod) or pod.spec.resource_claims
+    )
 
 
 def is_daemon(pod: PodObject) -> bool:
     """A static pod is owned by its node."""
     owner = pod.metadata.controller
     return owner is not None and owner.kind in ("DaemonSet", "Node")
-
-
-def asks_for_gpus(pod: PodObject) -> bool:
-    containers = *pod.spec.containers, *pod.spec.init_containers
-    asked = (pair for each in containers for pair in each.resources.limits.items())
-    return any((name == GPU or is_slice(name)) and amount != "0" for name, amount in asked)

@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
+from gpuyard.kube.overview import service_in_brief
 from gpuyard.kube.tender import Means, Tender
 from gpuyard.model.actions import Scale
 
@@ -40,6 +43,11 @@ class Scalers:
         tender, _ = self._tenders[change.service]
         tender.expect_change()
         return tender.scale(change)
+
+    def advice(self) -> list[dict[str, Any]]:
+        """Each scaler as `gpuyard status` would show it, had its status been written."""
+        tenders = (self._tenders[key][0] for key in sorted(self._tenders))
+        return [service_in_brief(replace(each.given, status=each.status)) for each in tenders]
 
     def stop(self) -> None:
         for _, task in self._tenders.values():

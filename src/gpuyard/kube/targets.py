@@ -1,6 +1,6 @@
 """The workloads that a scaler can set, and the pods that they own."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
@@ -10,25 +10,27 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gpuyard.engine.queues import QueueTree
+from gpuyard.kube.admission.mutations import admit_pod
 from gpuyard.kube.amounts import default_requests
 from gpuyard.kube.api import Api, ApiError, RequestFailed
 from gpuyard.kube.constraints import selector_of
+from gpuyard.kube.declarations.context import Context
+from gpuyard.kube.declarations.owner_kinds import LWS
 from gpuyard.kube.inference_scaler import API_VERSIONS, TargetReference
 from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Fields, LabelSelector, Metadata, Object, PodObject, PodSpec
-from gpuyard.kube.remit import SCHEDULER_NAME
+from gpuyard.kube.remit import Remit
 from gpuyard.kube.translate import ready_since, to_pod
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.selectors import Selector
 
-_LWS = "leaderworkerset.sigs.k8s.io/"
 _LARGEST_GROUP = 1024
 _PLACING = "nodeSelector", "affinity", "tolerations", "runtimeClassName"
 _QUANTITIES = "requests", "limits", "overhead"
 _REVISION_LABELS = {
     "Deployment": "pod-template-hash",
     "StatefulSet": "controller-revision-hash",
-    "LeaderWorkerSet": f"{_LWS}template-revision-hash",
+    "LeaderWorkerSet": f"{LWS}template-revision-hash",
 }
 
 
@@ -69,7 +71,7 @@ class TargetObject(Object):
     @property
     def selector(self) -> Selector:
         stated = self.spec.selector
-        return selector_of(stated) if stated else Selector.of({f"{_LWS}name": self.metadata.name})
+        return selector_of(stated) if stated else Selector.of({f"{LWS}name": self.metadata.name})
 
     @property
     def identity(self) -> object:
@@ -102,32 +104,46 @@ class TargetObject(Object):
         return replace(
             pod,
             revision=labels.get(_REVISION_LABELS[self.kind], ""),
-            group=labels.get(f"{_LWS}group-index") if is_grouped else None,
-            is_worker=is_grouped and labels.get(f"{_LWS}worker-index", "0") != "0",
+            group=labels.get(f"{LWS}group-index") if is_grouped else None,
+            is_worker=is_grouped and labels.get(f"{LWS}worker-index", "0") != "0",
             ready_since=ready_since(given),
         )
 
 
-async def read_target(api: Api, reference: TargetReference, namespace: str) -> TargetObject:
+async def read_target(
+    api: Api, reference: TargetReference, namespace: str, admitter: Remit | None
+) -> TargetObject:
+    """`admitter` is given where our webhook will change its pods."""
     data = await api.get(path_of(reference, namespace), dict[str, Any])
+
+    def prepare(template: dict[str, Any]) -> None:
+        if admitter:
+            owner = Source(reference.kind, msgspec.convert(data, Object).metadata)
+            pod = msgspec.convert({"metadata": {}} | template, PodObject)
+            admit_pod(template, pod, [owner], admitter)
+        template["placing"] = {key: it for key, it in template["spec"].items() if key in _PLACING}
+
     try:
-        return msgspec.convert(_prepared(data), TargetObject)
+        return msgspec.convert(_prepared(data, prepare), TargetObject)
     except msgspec.ValidationError as error:
         raise RequestFailed(str(error)) from None
 
 
-def _prepared(data: object, is_quantities: bool = False) -> object:
+def _prepared(
+    data: object, prepare: Callable[[dict[str, Any]], None], is_quantities: bool = False
+) -> object:
     """A custom resource keeps `nvidia.com/gpu: 8` as the number that was typed."""
     if isinstance(data, list):
-        return list(map(_prepared, data))
+        return [_prepared(each, prepare) for each in data]
     if not isinstance(data, dict):
         return data
-    if isinstance(spec := data.get("spec"), dict) and "containers" in spec:
-        data = data | {"placing": {key: spec[key] for key in _PLACING if key in spec}}
-    return {
-        key: str(it) if is_quantities else _prepared(it, key in _QUANTITIES)
+    copy = {
+        key: str(it) if is_quantities else _prepared(it, prepare, key in _QUANTITIES)
         for key, it in data.items()
     }
+    if isinstance(spec := copy.get("spec"), dict) and spec.get("containers"):
+        prepare(copy)
+    return copy
 
 
 def path_of(reference: TargetReference, namespace: str) -> str:
@@ -136,12 +152,12 @@ def path_of(reference: TargetReference, namespace: str) -> str:
 
 
 async def next_replica(
-    api: Api, target: TargetObject, pods: Iterable[Pod], tree: QueueTree
+    api: Api, target: TargetObject, pods: Iterable[Pod], tree: QueueTree, context: Context
 ) -> tuple[Pod, ...]:
     """Its newest pod shows best what admission will make of the next. A group's pods differ."""
     templates, newest = target.templates, max(pods, key=lambda pod: pod.created, default=None)
     if newest is None or len(templates) > 1:
-        distinct = [await _admitted(api, target, each, tree) for each in templates[:2]]
+        distinct = [await _admitted(api, target, each, tree, context) for each in templates[:2]]
         return *distinct, *distinct[1:] * (len(templates) - 2)
     shared = {
         f"{newest.namespace}/{volume.persistent_volume_claim.claim_name}"
@@ -154,7 +170,9 @@ async def next_replica(
     return (replace(unborn, has_lost_card=False, nominated=None, claims=claims, obstacle=obstacle),)
 
 
-async def _admitted(api: Api, target: TargetObject, template: _Template, tree: QueueTree) -> Pod:
+async def _admitted(
+    api: Api, target: TargetObject, template: _Template, tree: QueueTree, context: Context
+) -> Pod:
     """With the defaults that the API server gives a pod and not a template."""
     spec = template.spec
     default_requests(spec)
@@ -166,13 +184,13 @@ async def _admitted(api: Api, target: TargetObject, template: _Template, tree: Q
     spec.volumes = [each for each in spec.volumes if each.ephemeral is None]
     labels = template.metadata.labels
     if target.kind == "LeaderWorkerSet":
-        labels = labels | {f"{_LWS}name": target.metadata.name}
+        labels = labels | {f"{LWS}name": target.metadata.name}
     about = target.metadata
     metadata = replace(template.metadata, name=about.name, namespace=about.namespace, labels=labels)
     pod = to_pod(
         PodObject(metadata=metadata, spec=spec),
         [Source(target.kind, about)],
         tree,
-        spec.scheduler_name == SCHEDULER_NAME,
+        context,
     )
     return replace(pod, seat=None, started=None)

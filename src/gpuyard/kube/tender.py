@@ -22,12 +22,13 @@ from gpuyard.kube.endpoints import SignalSettings, endpoint_of, exporters_among,
 from gpuyard.kube.events import Events, moment_in_words, timestamp
 from gpuyard.kube.gpu_queue import Fault, in_words
 from gpuyard.kube.inference_scaler import API_VERSIONS, ScalerObject, to_scaler
+from gpuyard.kube.remit import OPT_IN, Remit
 from gpuyard.kube.rivals import rival_of
 from gpuyard.kube.targets import TargetObject, next_replica, path_of, read_target
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Scale
 from gpuyard.model.readings import Trouble
-from gpuyard.model.services import Target
+from gpuyard.model.services import Scaler, Target
 from gpuyard.model.waits import Wait
 from gpuyard.signals.collector import Collector
 
@@ -54,9 +55,9 @@ class Tender:
         self._means, self._api, self._view = means, means.api, means.view
         self.given = given
         self.has_looked, self.due = asyncio.Event(), asyncio.Event()
-        self._service = self._view.set_service(to_scaler(*self._names, given.spec, []), None, None)
+        self._service = self._view.set_service(self._scaler([]), None, None)
         memory.recall(self._service, scaler_status.learned_in(given.status))
-        self._status, self._written_at = given.status, 0.0
+        self.status, self._written_at = given.status, 0.0
         self._last_scale = given.status.get("lastScale")
         self._fault: Trouble | None = None
         self._refused: tuple[int, Trouble] | None = None
@@ -103,18 +104,25 @@ class Tender:
         log.info("%s: %s", change.service, message)
 
     @property
-    def _names(self) -> tuple[str, str]:
-        return self.given.metadata.namespace, self.given.metadata.name
+    def _admitter(self) -> Remit | None:
+        remit, namespaces = self._view.remit, self._view.cluster.room.census.namespaces
+        is_opted_in = namespaces.get(self.given.metadata.namespace, {}).get(OPT_IN) == "true"
+        return remit if remit.webhook and is_opted_in else None
+
+    def _scaler(self, faults: list[Fault]) -> Scaler:
+        about = self.given.metadata
+        scaler = to_scaler(about.namespace, about.name, self.given.spec, faults)
+        return replace(scaler, only_recommends=True) if self._view.remit.is_onlooker else scaler
 
     async def _look(self) -> bool:
         """Returns False if the API server did not answer, and all stands as it was."""
         faults: list[Fault] = []
         answered, reference = self._answered, self.given.spec.scale_target_ref
-        scaler, target = to_scaler(*self._names, self.given.spec, faults), self._service.target
+        scaler, target = self._scaler(faults), self._service.target
         named, fault = f"{reference.kind} {reference.name}", _fault_among(faults)
         try:
             if reference.kind in API_VERSIONS:
-                found = await read_target(self._api, reference, scaler.namespace)
+                found = await read_target(self._api, reference, scaler.namespace, self._admitter)
                 target, self._found = await self._target_of(found), found
         except RequestFailed as error:
             fault = fault or Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
@@ -148,12 +156,12 @@ class Tender:
             raise RequestFailed("it has no pod template")
         rival = await rival_of(self._api, self.given, self._view.scalers.values())
         pods = [pod for pod in self._service.pods.values() if found.selector.matches(pod.labels)]
+        tree = self._view.cluster.room.accounts.tree
+        context = self._view.reader.context_for(self._service.key)
         return Target(
             selector=found.selector,
             replicas=found.spec.replicas,
-            template=await next_replica(
-                self._api, found, pods, self._view.cluster.room.accounts.tree
-            ),
+            template=await next_replica(self._api, found, pods, tree, context),
             lets_us_choose=found.kind == "Deployment",
             is_rolling=found.is_rolling,
             rival=rival,
@@ -209,12 +217,15 @@ class Tender:
             0
         )  # A change that has just been decided goes first, and is then told of.
         async with self._writing:
-            shown = self._status | {"lastScale": self._last_scale}
+            shown = self.status | {"lastScale": self._last_scale}
         status = scaler_status.status_of(found, memory.remember(service), self._fault, shown)
         status["observedGeneration"] = self.given.metadata.generation
-        is_news = scaler_status.gist_of(status) != scaler_status.gist_of(self._status)
+        if self._view.remit.is_onlooker:
+            self.status = status
+            return
+        is_news = scaler_status.gist_of(status) != scaler_status.gist_of(self.status)
         is_old = now - self._written_at >= _ROUNDS_A_REFRESH * means.settings.scrape_interval
-        if status == self._status or not (is_news or is_old):
+        if status == self.status or not (is_news or is_old):
             return
         try:
             replacement = [{"op": "add", "path": "/status", "value": status}]
@@ -222,8 +233,8 @@ class Tender:
         except RequestFailed as error:
             log.debug("Cannot write the status of scaler %s: %s", service.key, error)
             return
-        self._tell_of_changes(self._status, status)
-        self._status, self._written_at = status, now
+        self._tell_of_changes(self.status, status)
+        self.status, self._written_at = status, now
 
     def _tell_of_changes(self, before: scaler_status.Status, status: scaler_status.Status) -> None:
         events, about = self._means.events, self.given.metadata

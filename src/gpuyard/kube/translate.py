@@ -13,8 +13,14 @@ from gpuyard.engine.queues import QueueTree
 from gpuyard.kube import cards
 from gpuyard.kube.amounts import pod_amounts, read_amounts
 from gpuyard.kube.constraints import rules_of
+from gpuyard.kube.declarations.context import Context
+from gpuyard.kube.declarations.gangs import gang_of
+from gpuyard.kube.declarations.jobs import JobObject
+from gpuyard.kube.declarations.peers import Peers
+from gpuyard.kube.declarations.pod_groups import group_of
+from gpuyard.kube.declarations.shares import adopt_share
 from gpuyard.kube.gpu_keys import SHARE_KEYS, with_gpu_keys
-from gpuyard.kube.keys import PREFIX, Keys, Source, a_count, a_name
+from gpuyard.kube.keys import PREFIX, Keys, Source
 from gpuyard.kube.node_faults import faults_in
 from gpuyard.kube.objects import NodeObject, PodObject
 from gpuyard.kube.remit import is_daemon
@@ -22,7 +28,7 @@ from gpuyard.kube.terms import choose_queue, stated_terms, within_queue
 from gpuyard.model.health import Quarantine
 from gpuyard.model.layouts import Reshaping
 from gpuyard.model.nodes import CORDON, Effect, Node, Taint
-from gpuyard.model.pods import Gang, Phase, Pod, Shape
+from gpuyard.model.pods import Phase, Pod, Shape
 from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import Gated, Invalid, Reason, Unsupported
 from gpuyard.model.resources import GPU, Request, is_slice
@@ -37,19 +43,33 @@ SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 
 _INDEX_FAILURES = "batch.kubernetes.io/job-index-failure-count"
-_INDEX_KEYS = "batch.kubernetes.io/job-completion-index", "apps.kubernetes.io/pod-index"
+_INDEX_KEYS = (
+    "batch.kubernetes.io/job-completion-index",
+    "apps.kubernetes.io/pod-index",
+)
+_JOBSET_INDEX = "jobset.sigs.k8s.io/job-global-index"
 _REFUSALS = "UnexpectedAdmissionError", "TopologyAffinityError", "OutOfnvidia.com/"
 
 T = TypeVar("T")
 
 
-def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree, is_ours: bool = True) -> Pod:
+def to_pod(
+    pod: PodObject, owners: Sequence[Source], tree: QueueTree, context: Context | None = None
+) -> Pod:
     """`owners` runs from the pod's own up to the topmost."""
-    metadata, spec = pod.metadata, pod.spec
+    metadata, spec, context = pod.metadata, pod.spec, context or Context()
     faults: list[str] = []
+    is_ours = context.remit.covers(pod)
     keys = Keys([Source("Pod", metadata), *owners] if is_ours else [], faults)
+    amounts, priority, group = pod_amounts(pod, faults), spec.priority, None
+    if is_ours:
+        group = group_of(pod, keys, context)
+        peers = Peers(pod, owners, group, context)
+        peers.add_to(keys, tree)
+        adopt_share(pod, keys, amounts, context)
+        priority = peers.priority
     queue, no_queue = choose_queue(tree, metadata.namespace, keys)
-    shape = Shape(Request.of(pod_amounts(pod, faults)), rules_of(pod))
+    shape = Shape(Request.of(amounts), rules_of(pod))
     if is_ours:
         keys.add_defaults(queue, tree.pod_defaults(queue))
         _drop_shares_not_meant(pod, shape.request, keys)
@@ -57,7 +77,6 @@ def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree, is_ours: b
         shape = with_gpu_keys(shape, keys, tree.mig_profiles(queue))
     scheduled = pod.condition("PodScheduled")
     started = (scheduled and scheduled.last_transition_time) or metadata.creation_timestamp
-    stated = metadata.labels | metadata.annotations
     return Pod(
         uid=metadata.uid,
         name=metadata.name,
@@ -66,22 +85,24 @@ def to_pod(pod: PodObject, owners: Sequence[Source], tree: QueueTree, is_ours: b
         created=_seconds(metadata.creation_timestamp) or 0.0,
         labels=metadata.labels,
         claims=_claims(pod),
-        priority=spec.priority,
+        priority=priority,
         managed=is_ours,
         is_daemon=is_daemon(pod),
         is_pinned=_is_pinned(metadata.annotations),
         queue=queue,
         terms=_terms(pod, owners, keys),
-        gang=_gang(pod, owners, keys),
+        gang=gang_of(pod, owners, keys, group, context) if is_ours else None,
         owner=metadata.controller.uid if metadata.controller else None,
-        index=next((stated[key] for key in _INDEX_KEYS if key in stated), None),
+        index=_index(metadata.labels | metadata.annotations),
         phase=_phase(pod),
         seat=cards.seat_of(pod, shape.request) if spec.node_name else None,
         started=_seconds(started) if spec.node_name else None,
         ended=_ended(pod),
         nominated=pod.status.nominated_node_name or None,
         leaves_by=_seconds(metadata.deletion_timestamp),
-        obstacle=None if spec.node_name else _obstacle(pod, shape.request, faults) or no_queue,
+        obstacle=None
+        if spec.node_name
+        else _obstacle(pod, shape.request, faults, context) or no_queue,
         was_refused=pod.has_ended and pod.status.reason.startswith(_REFUSALS),
     )
 
@@ -144,6 +165,13 @@ def _drop_shares_not_meant(pod: PodObject, request: Request, keys: Keys) -> None
             keys.drop(key)
 
 
+def _index(stated: Mapping[str, str]) -> str | None:
+    """The Jobs of a JobSet each count from 0."""
+    index = next((stated[key] for key in _INDEX_KEYS if key in stated), None)
+    job = stated.get(_JOBSET_INDEX)
+    return index if job is None or index is None else f"{job:0>6}-{index:0>6}"
+
+
 def _is_pinned(annotations: Mapping[str, str]) -> bool:
     """Karpenter's key may hold a duration, which is taken as for ever."""
     return bool(annotations) and (
@@ -176,9 +204,9 @@ def _was_stopped(pod: PodObject) -> bool:
 
 def _terms(pod: PodObject, owners: Sequence[Source], keys: Keys) -> Terms:
     spec, retries = pod.spec, None
-    if pod.metadata.controller is None:
-        retries = 0
-    elif owners and (job := owners[0].job):
+    if pod.metadata.controller is None or pod.metadata.labels.get("spark-role") == "driver":
+        retries = 0  # A Spark application ends with its driver.
+    elif owners and isinstance(job := owners[0].body, JobObject):
         failures = pod.metadata.annotations.get(_INDEX_FAILURES, "")
         retries = job.retries(int(failures) if failures.isdecimal() and len(failures) < 10 else 0)
     return replace(
@@ -210,34 +238,9 @@ def _claims(pod: PodObject) -> tuple[str, ...]:
     return tuple(f"{pod.metadata.namespace}/{name}" for name in dict.fromkeys(names))
 
 
-def _gang(pod: PodObject, owners: Sequence[Source], keys: Keys) -> Gang | None:
-    name, size = keys.get("gang", a_name), keys.get("gang-size", a_count)
-    if name and "gang-size" not in keys:
-        keys.fault("gang", f"it needs {PREFIX}gang-size, the number of pods that start together")
-    if size is None:
-        return None
-    if name:
-        return Gang(name, name, size)
-    if whose := _gang_owner(owners, keys.source("gang-size")):
-        left = whose.job.left if whose.job else None
-        return Gang(whose.metadata.uid, whose.metadata.name, size, left)
-    if owner := pod.metadata.controller:
-        return Gang(owner.uid, owner.name, size)
-    if size > 1:
-        keys.fault("gang-size", f"a pod with no owner needs {PREFIX}gang too, to name its gang")
-    return None
-
-
-def _gang_owner(owners: Sequence[Source], stater: Source) -> Source | None:
-    """A gang lasts through a Deployment's updates, but each Job of a CronJob is a new one."""
-    if len(owners) > 1 and owners[1].kind == "Deployment" and stater not in owners[2:]:
-        return owners[1]
-    if stater in owners and stater.kind != "CronJob":
-        return stater
-    return owners[0] if owners else None
-
-
-def _obstacle(pod: PodObject, request: Request, faults: list[str]) -> Reason | None:
+def _obstacle(
+    pod: PodObject, request: Request, faults: list[str], context: Context
+) -> Reason | None:
     if gates := pod.spec.scheduling_gates:
         return Gated(f"It is held by the scheduling gate {gates[0].name}.")
     if faults:
@@ -247,4 +250,6 @@ def _obstacle(pod: PodObject, request: Request, faults: list[str]) -> Reason | N
             f"It has the DRA claim {claims[0].name}, and gpuyard cannot allocate those. "
             "Ask for nvidia.com/gpu, or use the default scheduler."
         )
-    return cards.wiring_fault(pod) if request.fraction or request.gpu_memory else None
+    # An onlooker takes it that our webhook would have wired the pod.
+    needs_wiring = (request.fraction or request.gpu_memory) and not context.remit.is_onlooker
+    return context.obstacle or (cards.wiring_fault(pod) if needs_wiring else None)

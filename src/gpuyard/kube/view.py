@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -16,21 +16,22 @@ from gpuyard.kube.api import Api
 from gpuyard.kube.budgets import BudgetObject
 from gpuyard.kube.cards import Cards, is_holder, place_of
 from gpuyard.kube.daemon_sets import DAEMON_SETS, DaemonSetObject
+from gpuyard.kube.drafts import Drafts
 from gpuyard.kube.events import Events
 from gpuyard.kube.gpu_pool import POOLS, PoolObject
 from gpuyard.kube.gpu_queue import QUEUES, QueueObject, to_queue
 from gpuyard.kube.inference_scaler import SCALERS, ScalerObject
 from gpuyard.kube.node_faults import oddity_of
 from gpuyard.kube.objects import NodeObject, Object, PodObject
-from gpuyard.kube.owners import Owners
+from gpuyard.kube.pod_reader import PodReader
 from gpuyard.kube.remit import SCHEDULER_NAME, Remit
 from gpuyard.kube.targets import TargetObject
-from gpuyard.kube.translate import PLACEHOLDER, to_node, to_pod
+from gpuyard.kube.translate import PLACEHOLDER, to_node
 from gpuyard.kube.volumes import ByKey, Volumes
 from gpuyard.kube.watch import follow
 from gpuyard.model.pods import Phase, Pod, Shape
 from gpuyard.model.queues import Settings
-from gpuyard.model.reasons import OwnerUnknown, Reason
+from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import Request
 from gpuyard.model.services import Scaler, Target
 
@@ -47,7 +48,9 @@ class View:
         events: Events,
         remit: Remit,
         settings: Settings,
+        drafts: Drafts | None = None,
     ) -> None:
+        self._drafts = drafts or Drafts()
         self._api, self._tasks, self._events = api, tasks, events
         self.remit = remit
         self.cluster = Cluster(settings)
@@ -76,7 +79,7 @@ class View:
         self.nodes = ByKey[NodeObject]()
         self._csi_nodes = ByKey[volumes.CsiNodeObject]()
         self._node_faults: dict[str, list[tuple[str, str]]] = {}
-        self._owners = Owners(api, tasks, self._touch)
+        self.reader = PodReader(api, tasks, events, remit, self.cluster, self.pods, self._touch)
         self._stale: dict[str, None] = {}
         self._unsynced: set[str] = set()
         self._has_synced = False
@@ -90,7 +93,11 @@ class View:
             f"{_STORAGE}/csinodes", volumes.CsiNodeObject, self._csi_nodes, self._node_changed
         )
         self._follow("/apis/policy/v1/poddisruptionbudgets", BudgetObject, self._budget_changed)
-        self._follow(QUEUES, QueueObject, self._queue_changed, optional=True)
+        self._follow(QUEUES, QueueObject, self._queue_changed, True, self.remit.is_onlooker)
+        for queue in self._drafts.queues.values():
+            self._queue_changed(None, queue)
+        for scaler in self._drafts.scalers.values():
+            self._scaler_changed(None, scaler)
         # An installation with no scalers or pools need not have been given the right to read them.
         self._follow(SCALERS, ScalerObject, self._scaler_changed, optional=True, if_allowed=True)
         self._follow(POOLS, PoolObject, self._pool_changed, optional=True, if_allowed=True)
@@ -106,7 +113,7 @@ class View:
     @property
     def is_complete(self) -> bool:
         """At the start, a running pod whose owner is unread could belong to any gang."""
-        if not (self._unsynced or self._stale or self._owners.awaited):
+        if not (self._unsynced or self._stale or self.reader.is_waiting):
             self._has_synced = True
         return self._has_synced and not self._unsynced
 
@@ -118,6 +125,7 @@ class View:
             self._queues_changed = False
             self.cluster.set_queues(to_queue(name, it.spec, []) for name, it in self.queues.items())
             self._stale |= dict.fromkeys(self.pods)
+        self._stale |= dict.fromkeys(self.reader.outdated_by_nodes())
         stale, self._stale, now = self._stale, {}, time.time()
         for uid in stale:
             self._apply(uid, now)
@@ -177,6 +185,7 @@ class View:
         namespace = self.cluster.services[key].scaler.namespace
         self.cluster.remove_service(key)
         self._targets[namespace].pop(key, None)
+        self.reader.forget(key)
         self._touch_namespace(namespace)
 
     def unseat(self, uid: str) -> None:
@@ -201,18 +210,14 @@ class View:
         if (known := self.cluster.pods.get(uid)) and place_of(known):
             self._sharing_nodes.add(known.node)
         if (given := self.pods.get(uid)) is None:
-            self._owners.forget(uid)
+            self.reader.forget(uid)
             self.cluster.remove_pod(uid, now)
             return
-        is_ours = self.remit.covers(given)
-        owners, unknown = self._owners.of(given.metadata) if is_ours else ([], None)
-        pod = to_pod(given, owners, self.cluster.room.accounts.tree, is_ours)
+        pod = self.reader.read(given)
         if placed := self.seating.get(uid):
             pod = replace(pod, seat=placed.seat, started=placed.started, obstacle=None)
-        elif pod.obstacle is None:
-            # An owner that is not known may protect a running pod, so that too must wait for it.
-            owner = OwnerUnknown(unknown.kind, unknown.name) if unknown else None
-            pod = replace(pod, obstacle=owner or self._obstacles.get(uid))
+        elif pod.obstacle is None and uid in self._obstacles:
+            pod = replace(pod, obstacle=self._obstacles[uid])
         if (evicted := self.evicting.get(uid)) and pod.phase is Phase.ACTIVE:
             pod = replace(pod, phase=Phase.TERMINATING, leaves_by=evicted.leaves_by)
         for key, target in self._targets.get(pod.namespace, {}).items():
@@ -241,6 +246,7 @@ class View:
             return
         if old and _is_placeholder(old):
             self.placeholders.pop(old.metadata.key, None)
+        self.reader.owners.note_pod(old, new)
         if is_holder(pod):
             self.cards.note(pod, exists=new is not None)
             self._sharing_nodes.add(pod.spec.node_name)
@@ -276,10 +282,14 @@ class View:
             self._events.warn("Node", node.metadata, reason, message)
 
     def _queue_changed(self, old: QueueObject | None, new: QueueObject | None) -> None:
+        if _is_shadowed(old, new, self._drafts.queues):
+            return
         self.queues.apply(old, new)
         self._queues_changed |= (old and old.spec) != (new and new.spec)
 
     def _scaler_changed(self, old: ScalerObject | None, new: ScalerObject | None) -> None:
+        if _is_shadowed(old, new, self._drafts.scalers):
+            return
         self.scalers.apply(old, new)
         self._changed_scalers |= {each.metadata.key: None for each in (old, new) if each}
 
@@ -350,6 +360,12 @@ class View:
     def announce(self) -> None:
         for listener in self._listeners:
             listener.set()
+
+
+def _is_shadowed(old: T | None, new: T | None, drafts: Mapping[str, T]) -> bool:
+    """A draft takes the place of the cluster's own object of its name."""
+    changed = new or old
+    return changed is not None and drafts.get(changed.metadata.key, changed) is not changed
 
 
 def _is_placeholder(pod: PodObject) -> bool:

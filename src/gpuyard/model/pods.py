@@ -27,6 +27,14 @@ class Gang(Struct, frozen=True):
     size: int
     left: int | None = None
     """The most pods that have yet to succeed, where its owner says."""
+    role: str = ""
+    """This pod's. Roles that are created later state a larger size."""
+    minima: tuple[tuple[str, int], ...] = ()
+    """How many pods of each role are among its `size`."""
+    is_unique: bool = False
+    """No earlier gang had its key."""
+    has_failed_rank: bool = False
+    """Its owner has given up on one of its pods."""
 
 
 class Seat(Struct, frozen=True):

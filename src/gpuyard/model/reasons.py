@@ -111,6 +111,30 @@ class GangIncomplete(Reason, frozen=True):
         return f"{count} that can be placed. {self.held_up}" if self.held_up else f"{count} so far."
 
 
+class GangSizesDiffer(Reason, frozen=True):
+    code = "GangSizesDiffer"
+
+    gang: str
+    sizes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        sizes = " and ".join(f"{size:,}" for size in self.sizes[:_REFUSALS_SHOWN])
+        return f"Gang {self.gang} is given the sizes {sizes}. Its pods must all state the same."
+
+
+class NoPodGroup(Reason, frozen=True):
+    code = "NoPodGroup"
+
+    name: str
+    api_group: str
+
+    def __str__(self) -> str:
+        return (
+            f"It names the PodGroup {self.name} of {self.api_group}, which does not exist in its "
+            "namespace, or which gpuyard may not read."
+        )
+
+
 class GangRestarting(Reason, frozen=True):
     code = "GangRestarting"
 

@@ -1,5 +1,7 @@
 """The labels that say how near two nodes are."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 Level = tuple[str, ...]
@@ -17,6 +19,13 @@ _HIERARCHIES = (
 )
 LEVELS = tuple(tuple(keys[start:]) for keys in _HIERARCHIES for start in range(len(keys)))
 """The closest first."""
+
+
+def network_tiers(present: Sequence[Level]) -> tuple[str, ...]:
+    """The keys of one hierarchy of switches, the lowest first. NVLink has no switches above it."""
+    found = {level[0] for level in present}
+    used = (keys for keys in _HIERARCHIES if len(keys) > 1 and found.intersection(keys))
+    return tuple(key for key in next(used, ()) if key in found)
 
 
 class Together(Struct, frozen=True, kw_only=True):

@@ -1,23 +1,14 @@
-"""The health endpoints."""
+"""The HTTP endpoints of `gpuyard run`."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from http import HTTPStatus
 
 from aiohttp import web
 
-from gpuyard.errors import InputError
 
-
-def parse_address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if ":" not in text or not (port.isascii() and port.isdigit() and int(port) < 2**16):
-        raise InputError(f"--listen: {text!r} is not an address such as 127.0.0.1:8420")
-    return host.strip("[]"), int(port)
-
-
-@asynccontextmanager
-async def serve(host: str, port: int, is_ready: Callable[[], bool]) -> AsyncIterator[None]:
+def application(
+    is_ready: Callable[[], bool], shadow_report: Callable[[], object] | None = None
+) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -27,15 +18,13 @@ async def serve(host: str, port: int, is_ready: Callable[[], bool]) -> AsyncIter
         text = "the view of the cluster is not complete\n"
         return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=text)
 
+    async def shadow(_: web.Request) -> web.Response:
+        if shadow_report is None:
+            raise web.HTTPNotFound(text="gpuyard is not running with --shadow\n")
+        return web.json_response(shadow_report())
+
     app = web.Application()
-    app.add_routes([web.get("/healthz", health), web.get("/readyz", readiness)])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host or None, port).start()
-        except OSError as error:
-            raise InputError(f"--listen: cannot listen on {host}:{port}: {error}") from None
-        yield
-    finally:
-        await runner.cleanup()
+    app.add_routes(
+        [web.get("/healthz", health), web.get("/readyz", readiness), web.get("/shadow", shadow)]
+    )
+    return app

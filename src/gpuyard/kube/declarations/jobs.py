@@ -2,7 +2,9 @@
 
 from msgspec import field
 
-from gpuyard.kube.objects import Fields, Object
+from gpuyard.kube.declarations.rosters import OwnerSpec, Role, Roster, Template
+from gpuyard.kube.declarations.words import KUEUE, KUEUE_QUEUE
+from gpuyard.kube.objects import Fields, Metadata, Object, PodObject
 
 
 class _OnCondition(Fields):
@@ -19,21 +21,55 @@ class _FailurePolicy(Fields):
     rules: list[_FailureRule] = []
 
 
-class _JobSpec(Fields):
+class GangPolicy(Fields):
+    min_count: int | None = None
+
+
+class SchedulingPolicy(Fields):
+    gang: GangPolicy | None = None
+
+
+class _Scheduling(Fields):
+    scheduling_policy: SchedulingPolicy = field(default_factory=SchedulingPolicy)
+
+
+class JobSpec(OwnerSpec):
     backoff_limit: int = 6
     backoff_limit_per_index: int | None = None
     completions: int | None = None
+    completion_mode: str = "NonIndexed"
     parallelism: int = 1
     pod_failure_policy: _FailurePolicy = field(default_factory=_FailurePolicy)
+    scheduling: _Scheduling = field(default_factory=_Scheduling)
+    template: Template = field(default_factory=Template)
+
+    @property
+    def at_once(self) -> int:
+        return min(self.parallelism, self.completions or self.parallelism)
+
+    def roster(self, pod: PodObject, owner: Metadata) -> Roster | None:
+        """Ranks that have DNS names talk to each other. Kueue admits any Job whole."""
+        if not pod.metadata.is_owned_by(owner):
+            return None
+        gang = self.scheduling.scheduling_policy.gang
+        has_ranks = self.completion_mode == "Indexed" and bool(pod.spec.subdomain)
+        partial = owner.annotations.get(f"{KUEUE}job-min-parallelism", "")[:9]
+        return Roster(
+            "",
+            [Role("", self.at_once, self.template)],
+            minimum=gang.min_count if gang else int(partial) if partial.isdecimal() else None,
+            is_gang=has_ranks or gang is not None or KUEUE_QUEUE in owner.labels,
+        )
 
 
 class _JobStatus(Fields):
     failed: int = 0
     succeeded: int = 0
+    failed_indexes: str = ""
 
 
 class JobObject(Object):
-    spec: _JobSpec = field(default_factory=_JobSpec)
+    spec: JobSpec = field(default_factory=JobSpec)
     status: _JobStatus = field(default_factory=_JobStatus)
 
     def retries(self, index_failures: int = 0) -> int | None:
@@ -51,6 +87,10 @@ class JobObject(Object):
         ):
             return 0
         return max(0, spec.backoff_limit - self.status.failed)
+
+    @property
+    def gist(self) -> object:
+        return self.spec, self.retries(), self.left, bool(self.status.failed_indexes)
 
     @property
     def left(self) -> int | None:

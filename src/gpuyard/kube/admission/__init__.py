@@ -1,0 +1,1 @@
+"""The admission webhook, which lets manifests that never heard of gpuyard run under it."""

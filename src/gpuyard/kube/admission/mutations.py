@@ -1,0 +1,130 @@
+"""What the webhook changes in a manifest. To change one twice is to change it once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gpuyard.kube import cards
+from gpuyard.kube.declarations import words
+from gpuyard.kube.declarations.shares import share_of, sharing_container
+from gpuyard.kube.gpu_keys import SHARE_KEYS
+from gpuyard.kube.keys import PREFIX, Keys, Source
+from gpuyard.kube.objects import PodObject
+from gpuyard.kube.remit import SCHEDULER_NAME, Remit, belongs_with_us, is_daemon
+from gpuyard.model.resources import GPU, NVIDIA
+
+Manifest = dict[str, Any]
+
+_KUEUE_GATES = f"{words.KUEUE}admission", f"{words.KUEUE}topology"
+_NO_GPU = {"key": f"{NVIDIA}gpu.present", "operator": "NotIn", "values": ["true"]}
+_TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
+_WIRING = {"valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": cards.UUID_FIELD}}}
+_SPARING = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+_MOST_FAILURE_RULES = 20
+
+
+def admit_pod(manifest: Manifest, pod: PodObject, owners: Sequence[Source], remit: Remit) -> None:
+    """`pod` is the manifest as it came. A DRA claim may be for GPUs, and is not ours to place."""
+    assert remit.webhook is not None
+    spec, options = manifest["spec"], remit.webhook
+    if options.stands_in_for_kueue and pod.spec.scheduling_gates:
+        spec["schedulingGates"] = [
+            it for it in spec["schedulingGates"] if it["name"] not in _KUEUE_GATES
+        ]
+    if is_daemon(pod) or pod.spec.resource_claims:
+        return
+    sharer = None if pod.spec.node_name else _sharing_container(manifest, pod, owners)
+    wants_gpus = sharer is not None or words.is_gpu_pod(pod)
+    is_ours = not pod.spec.node_name and (wants_gpus or belongs_with_us(pod))
+    _set_visible_devices(spec, pod, sharer)
+    if is_ours and not remit.covers(pod):
+        _annotate(manifest, words.ROUTED_FROM, pod.spec.scheduler_name or "default-scheduler")
+        spec["schedulerName"] = SCHEDULER_NAME
+    if wants_gpus and options.tolerates_gpu_taint and not _tolerates_gpu_taint(pod):
+        spec["tolerations"] = [*spec.get("tolerations", ()), _TOLERATION]
+    if options.keeps_gpu_nodes_clear and not (wants_gpus or is_ours or pod.spec.node_name):
+        _keep_off_gpu_nodes(spec, pod)
+
+
+def admit_owner(manifest: Manifest, remit: Remit) -> None:
+    """Kueue would have resumed it once it had quota. Our queues hold its pods back instead."""
+    assert remit.webhook is not None
+    labels, spec = manifest["metadata"].get("labels") or {}, manifest["spec"]
+    if remit.webhook.stands_in_for_kueue and words.KUEUE_QUEUE in labels:
+        for holder in spec, spec.get("runPolicy") or {}:
+            if holder.get("suspend"):
+                holder["suspend"] = False
+
+
+def spare_retries(job: Manifest, template: PodObject) -> None:
+    """The rule goes first, or else one about exit codes would match the evicted pod's."""
+    spec = job["spec"]
+    rules = (spec.get("podFailurePolicy") or {}).get("rules") or []
+    conditions = (it["type"] for rule in rules for it in rule.get("onPodConditions") or ())
+    is_allowed = template.spec.restart_policy == "Never" and len(rules) < _MOST_FAILURE_RULES
+    if is_allowed and "DisruptionTarget" not in conditions:
+        spec["podFailurePolicy"] = {"rules": [_SPARING, *rules]}
+        spec["podReplacementPolicy"] = "Failed"  # Kubernetes allows no other beside a policy.
+
+
+def _sharing_container(manifest: Manifest, pod: PodObject, owners: Sequence[Source]) -> str | None:
+    """The one that gets a share of a card. Volcano's resources become our key, or whole GPUs."""
+    if wired := next(filter(cards.is_wired, pod.spec.containers), None):
+        return wired.name
+    if share := share_of(pod):
+        if share.spelling.startswith(words.VGPU) and (share.cards == 1 or share.key is None):
+            _replace_vgpus(manifest["spec"], share.container, 0 if share.key else share.cards)
+            if share.key:
+                _annotate(manifest, PREFIX + share.key, share.text)
+        return share.container if share.key else None
+    keys = Keys([Source("Pod", pod.metadata), *owners], [])
+    has_gpus = any(words.has_gpus(each.resources.limits) for each in pod.spec.containers)
+    return sharing_container(pod) if any(it in keys for it in SHARE_KEYS) and not has_gpus else None
+
+
+def _replace_vgpus(spec: Manifest, name: str, whole_gpus: int) -> None:
+    resources = next(it for it in _containers(spec) if it["name"] == name)["resources"]
+    for side in resources.keys() & {"limits", "requests"}:
+        kept = {key: it for key, it in resources[side].items() if not key.startswith(words.VGPU)}
+        resources[side] = kept | ({GPU: str(whole_gpus)} if whole_gpus else {})
+
+
+def _set_visible_devices(spec: Manifest, pod: PodObject, sharer: str | None) -> None:
+    """CUDA images ask for every GPU of the node, and the runtime obliges."""
+    read = [*pod.spec.containers, *pod.spec.init_containers]
+    for container, known in zip(_containers(spec), read, strict=True):
+        is_sharer = known.name == sharer or (sharer is not None and cards.is_wired(known))
+        if is_sharer or not words.has_gpus(known.resources.limits):
+            others = [
+                it for it in container.get("env") or () if it["name"] != cards.VISIBLE_DEVICES
+            ]
+            value = _WIRING if is_sharer else {"value": "void"}
+            container["env"] = [*others, {"name": cards.VISIBLE_DEVICES, **value}]
+
+
+def _keep_off_gpu_nodes(spec: Manifest, pod: PodObject) -> None:
+    """One that asks for a GPU node by its labels is let be."""
+    chosen = pod.spec.affinity and pod.spec.affinity.node_affinity.required
+    terms = chosen.node_selector_terms or () if chosen else ()
+    keys = [*pod.spec.node_selector, *(it.key for term in terms for it in term.match_expressions)]
+    if any(key.startswith(NVIDIA) for key in keys) or any(term.match_fields for term in terms):
+        return
+    affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+    for term in required.setdefault("nodeSelectorTerms", [{}]):
+        term.setdefault("matchExpressions", []).append(_NO_GPU)
+
+
+def _tolerates_gpu_taint(pod: PodObject) -> bool:
+    return any(
+        each.key in (GPU, "") and each.operator == "Exists" and each.effect in ("", "NoSchedule")
+        for each in pod.spec.tolerations
+    )
+
+
+def _containers(spec: Manifest) -> list[Manifest]:
+    return [*spec["containers"], *(spec.get("initContainers") or ())]
+
+
+def _annotate(manifest: Manifest, key: str, value: str) -> None:
+    metadata = manifest.setdefault("metadata", {})
+    metadata["annotations"] = (metadata.get("annotations") or {}) | {key: value}

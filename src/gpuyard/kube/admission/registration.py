@@ -1,0 +1,116 @@
+"""Telling the API server where the webhook is, and whom to trust there."""
+
+import asyncio
+import logging
+import re
+from http import HTTPStatus
+from typing import Any, NamedTuple, NoReturn
+
+from msgspec import field
+
+from gpuyard.kube.admission.server import PATH
+from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.declarations.owner_kinds import KINDS
+from gpuyard.kube.objects import Fields, Object
+from gpuyard.kube.remit import OPT_IN
+
+log = logging.getLogger(__name__)
+
+CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+NAME = "gpuyard"
+OPTED_IN = {"matchLabels": {OPT_IN: "true"}}
+
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----\n", re.DOTALL)
+# Enough for every replica, also in the middle of an upgrade.
+_CERTIFICATES_TRUSTED = 8
+_LOOK_EVERY = 10.0
+_SUSPENDED_KINDS = [kind for kind in KINDS if kind[1].endswith(("Job", "JobSet", "RayCluster"))]
+
+
+class Address(NamedTuple):
+    """Where the API server finds us: by a Service, or else by a host's own name."""
+
+    host: str
+    port: int
+    service: tuple[str, str] | None = None
+
+    @property
+    def client_config(self) -> dict[str, object]:
+        if not self.service:
+            host = f"[{self.host}]" if ":" in self.host else self.host
+            return {"url": f"https://{host}:{self.port}{PATH}"}
+        namespace, name = self.service
+        return {"service": {"namespace": namespace, "name": name, "port": self.port, "path": PATH}}
+
+
+class _ClientConfig(Fields):
+    ca_bundle: bytes = b""
+
+
+class _Webhook(Fields):
+    client_config: _ClientConfig = field(default_factory=_ClientConfig)
+
+
+class _Configuration(Object):
+    webhooks: list[_Webhook] = []
+
+
+class Registration:
+    def __init__(self, api: Api, address: Address, certificate: bytes, lifts_suspend: bool) -> None:
+        self._api, self._address, self._certificate = api, address, certificate
+        kinds = [("", "Pod"), *(_SUSPENDED_KINDS if lifts_suspend else [("batch", "Job")])]
+        self._rules = [_rule(*kind) for kind in kinds if kind[1] != "CronJob"]
+        self._is_done = False
+
+    async def keep_forever(self) -> NoReturn:
+        complaint = ""
+        while True:
+            try:
+                await self._register()
+                self._is_done, complaint = True, ""
+            except RequestFailed as error:
+                if isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT:
+                    continue  # Another replica has just added itself.
+                if complaint != (complaint := str(error)):
+                    log.warning("The webhook cannot be registered: %s", error)
+            await asyncio.sleep(_LOOK_EVERY if self._is_done else 1)
+
+    async def _register(self) -> None:
+        try:
+            found = await self._api.get(f"{CONFIGURATIONS}/{NAME}", _Configuration)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            await self._api.post(CONFIGURATIONS, {"metadata": {"name": NAME}} | self._trusting([]))
+            return
+        trusted = _CERTIFICATE.findall(
+            b"".join(it.client_config.ca_bundle for it in found.webhooks)
+        )
+        if not (self._is_done and self._certificate in trusted):
+            version = {"metadata": {"resourceVersion": found.metadata.resource_version}}
+            await self._api.patch(f"{CONFIGURATIONS}/{NAME}", version | self._trusting(trusted))
+
+    def _trusting(self, others: list[bytes]) -> dict[str, Any]:
+        bundle = b"".join([*others, self._certificate][-_CERTIFICATES_TRUSTED:])
+        webhook = {
+            "name": "admit.gpuyard.io",
+            "clientConfig": self._address.client_config | {"caBundle": bundle},
+            "rules": self._rules,
+            "namespaceSelector": OPTED_IN,
+            "failurePolicy": "Ignore",
+            "timeoutSeconds": 5,
+            "reinvocationPolicy": "IfNeeded",  # Another webhook may add containers after us.
+            "sideEffects": "None",
+            "admissionReviewVersions": ["v1"],
+        }
+        return {"webhooks": [webhook]}
+
+
+def _rule(group: str, kind: str) -> dict[str, list[str]]:
+    resources = [f"{kind.lower()}s"]
+    return {
+        "operations": ["CREATE"],
+        "apiGroups": [group],
+        "apiVersions": ["*"],
+        "resources": resources,
+    }

@@ -1,0 +1,90 @@
+"""Answering the API server's admission reviews. Nothing is ever refused."""
+
+import asyncio
+import base64
+import copy
+import logging
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from gpuyard.kube.admission.mutations import Manifest, admit_owner, admit_pod, spare_retries
+from gpuyard.kube.api import RequestFailed
+from gpuyard.kube.declarations.owners import Owners
+from gpuyard.kube.declarations.words import is_gpu_pod
+from gpuyard.kube.keys import Source
+from gpuyard.kube.objects import Fields, PodObject
+from gpuyard.kube.remit import Remit, belongs_with_us
+
+log = logging.getLogger(__name__)
+
+PATH = "/admit"
+# The API server takes objects of up to 3 MiB.
+_LARGEST_REVIEW = 8 * 2**20
+_TIME_FOR_OWNERS = 2.0
+
+
+class _Request(Fields):
+    uid: str
+    namespace: str
+    object: dict[str, Any]
+
+
+class _Review(Fields):
+    request: _Request
+
+
+class Admitter:
+    def __init__(self, remit: Remit, owners: Owners) -> None:
+        self._remit, self._owners = remit, owners
+        self.application = web.Application(client_max_size=_LARGEST_REVIEW)
+        self.application.router.add_post(PATH, self._answer)
+
+    async def _answer(self, call: web.Request) -> web.Response:
+        try:
+            request = msgspec.json.decode(await call.read(), type=_Review).request
+        except msgspec.DecodeError as error:
+            raise web.HTTPBadRequest(text=f"this is not an AdmissionReview: {error}\n") from None
+        response: dict[str, object] = {"uid": request.uid, "allowed": True}
+        try:
+            if patch := _patch(request.object, await self._admitted(request)):
+                encoded = base64.b64encode(msgspec.json.encode(patch)).decode()
+                response |= {"patchType": "JSONPatch", "patch": encoded}
+        except (msgspec.ValidationError, LookupError, TypeError, AttributeError) as error:
+            # Validation comes after us, and will say what is wrong far better.
+            log.debug("An object of %s is admitted as it is: %r", request.namespace, error)
+        review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
+        return web.json_response(review | {"response": response})
+
+    async def _admitted(self, request: _Request) -> Manifest:
+        manifest = copy.deepcopy(request.object)
+        kind = manifest["apiVersion"], manifest["kind"]
+        if kind == ("v1", "Pod"):
+            pod = msgspec.convert(request.object, PodObject)
+            admit_pod(manifest, pod, await self._owners_of(pod, request.namespace), self._remit)
+            return manifest
+        admit_owner(manifest, self._remit)
+        if kind == ("batch/v1", "Job"):
+            template = msgspec.convert({"metadata": {}} | manifest["spec"]["template"], PodObject)
+            if self._remit.covers(template) or belongs_with_us(template):
+                spare_retries(manifest, template)
+        return manifest
+
+    async def _owners_of(self, pod: PodObject, namespace: str) -> list[Source]:
+        """They may ask for a share of a card on its behalf."""
+        if not is_gpu_pod(pod):
+            with suppress(TimeoutError, RequestFailed):
+                async with asyncio.timeout(_TIME_FOR_OWNERS):
+                    return await self._owners.fetch(replace(pod.metadata, namespace=namespace))
+        return []
+
+
+def _patch(before: Manifest, after: Manifest) -> list[Manifest]:
+    return [
+        {"op": "add", "path": f"/{part}", "value": after[part]}
+        for part in ("metadata", "spec")
+        if after[part] != before[part]
+    ]

@@ -1,0 +1,30 @@
+"""Serving the webhook, and keeping it registered."""
+
+from asyncio import TaskGroup
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from gpuyard.kube.admission.certificate import self_signed
+from gpuyard.kube.admission.registration import Address, Registration
+from gpuyard.kube.admission.server import Admitter
+from gpuyard.kube.api import Api
+from gpuyard.kube.tasks import in_background
+from gpuyard.kube.view import View
+from gpuyard.listening import listening
+
+
+@asynccontextmanager
+async def serve_webhook(
+    api: Api, view: View, address: Address, listen: tuple[str, int]
+) -> AsyncIterator[None]:
+    """The registration is left when it ends: another replica, or our successor, goes on."""
+    assert view.remit.webhook is not None
+    tls, certificate = self_signed(address.host)
+    registration = Registration(api, address, certificate, view.remit.webhook.stands_in_for_kueue)
+    application = Admitter(view.remit, view.reader.owners).application
+    async with (
+        listening(application, "--webhook-listen", *listen, tls),
+        in_background(tasks := TaskGroup()),
+    ):
+        tasks.create_task(registration.keep_forever())
+        yield

@@ -1,0 +1,1 @@
+"""What owners, and the words of other schedulers, say about a pod."""

@@ -1,0 +1,97 @@
+"""Objects that pods name, such as PodGroups. A kind is watched once a pod has named one."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from gpuyard.kube.api import Api
+from gpuyard.kube.objects import Object
+from gpuyard.kube.watch import follow
+
+T = TypeVar("T", bound=Object)
+
+
+@dataclass(frozen=True, eq=False)
+class Shelf(Generic[T]):
+    """One kind, of which a cluster may serve any version or none."""
+
+    kind: str
+    group: str
+    versions: tuple[str, ...]
+    plural: str
+    read_as: type[T]
+
+    @property
+    def paths(self) -> list[str]:
+        return [f"/apis/{self.group}/{version}/{self.plural}" for version in self.versions]
+
+
+_Entry = tuple[Shelf[Any], str]
+
+
+class Catalogue:
+    def __init__(
+        self, api: Api, tasks: asyncio.TaskGroup, on_change: Callable[[str], object]
+    ) -> None:
+        """`on_change` is given the uid of each pod that has asked for what has now changed."""
+        self._api, self._tasks, self._on_change = api, tasks, on_change
+        self._objects: dict[str, dict[str, Any]] = {}
+        """By path, and then by key."""
+        self._askers: dict[_Entry, set[str]] = defaultdict(set)
+        self._asked: dict[str, set[_Entry]] = defaultdict(set)
+        self.awaited: set[str] = set()
+        """The paths that have yet to be listed for the first time."""
+
+    def find(self, asker: str, shelf: Shelf[T], key: str) -> T | None:
+        self._askers[shelf, key].add(asker)
+        self._asked[asker].add((shelf, key))
+        for path in shelf.paths:
+            if path not in self._objects:
+                self._follow(shelf, path)
+        found = (self._objects[path].get(key) for path in shelf.paths)
+        return next(filter(None, found), None)
+
+    def awaited_by(self, asker: str) -> tuple[str, str] | None:
+        """The kind and key of something that may exist though it was not found."""
+        asked = self._asked.get(asker, ()) if self.awaited else ()
+        return next(((it.kind, key) for it, key in asked if self.awaited & {*it.paths}), None)
+
+    def forget(self, asker: str) -> None:
+        for entry in self._asked.pop(asker, ()):
+            self._askers[entry].discard(asker)
+            if not self._askers[entry]:
+                del self._askers[entry]
+
+    def _follow(self, shelf: Shelf[Any], path: str) -> None:
+        self._objects[path] = {}
+        self.awaited.add(path)
+        changed, synced = partial(self._changed, shelf, path), partial(self._synced, shelf, path)
+        self._tasks.create_task(
+            follow(self._api, path, shelf.read_as, changed, synced, optional=True, if_allowed=True)
+        )
+
+    def _changed(
+        self, shelf: Shelf[Any], path: str, old: Object | None, new: Object | None
+    ) -> None:
+        if new:
+            self._objects[path][new.metadata.key] = new
+        elif old:
+            self._objects[path].pop(old.metadata.key, None)
+        if (changed := new or old) and not (old and new and _gist(old) == _gist(new)):
+            for asker in self._askers.get((shelf, changed.metadata.key), ()):
+                self._on_change(asker)
+
+    def _synced(self, shelf: Shelf[Any], path: str, is_synced: bool) -> None:
+        if is_synced and path in self.awaited:
+            self.awaited.remove(path)
+            for asker in {uid for key, it in self._askers.items() if key[0] is shelf for uid in it}:
+                self._on_change(asker)
+
+
+def _gist(stored: Object) -> object:
+    """A scheduler rewrites a PodGroup's status all the time."""
+    fields = (getattr(stored, name) for name in stored.__struct_fields__ if name != "metadata")
+    return stored.metadata.annotations, stored.metadata.labels, *fields

@@ -1,0 +1,30 @@
+"""What reading one pod needs to know of the cluster, and what came up in reading it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from gpuyard.kube.declarations.catalogue import Shelf
+from gpuyard.kube.objects import Object
+from gpuyard.kube.remit import Remit
+from gpuyard.model.reasons import Reason
+
+T = TypeVar("T", bound=Object)
+
+
+@dataclass(slots=True)
+class Context:
+    remit: Remit = field(default_factory=Remit)
+    look_up: Callable[[Shelf[Any], str], Any] = lambda *_: None
+    tiers: Callable[[], Sequence[str]] = tuple
+    """The node labels of the cluster's network, from the lowest switch up."""
+    obstacle: Reason | None = None
+    remarks: list[tuple[str, str]] = field(default_factory=list)
+    """The reason and message of each Event that the pod should get."""
+
+    def find(self, shelf: Shelf[T], key: str) -> T | None:
+        found: T | None = self.look_up(shelf, key)
+        return found
+
+    def hold_up(self, obstacle: Reason) -> None:
+        self.obstacle = self.obstacle or obstacle

@@ -1,0 +1,222 @@
+"""The objects above our pods. A kind is watched from the first time that a pod names it."""
+
+import asyncio
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.declarations.jobs import JobObject
+from gpuyard.kube.declarations.owner_kinds import KINDS
+from gpuyard.kube.keys import Source
+from gpuyard.kube.objects import Fields, Metadata, Object, OwnerReference
+from gpuyard.kube.watch import follow
+
+_DEEPEST = 6
+_UNKNOWN = "is of a kind that gpuyard does not know"
+# A pod's author can write anything into an owner reference.
+_GROUP_PATH = re.compile(r"/apis?/([a-z0-9][a-z0-9.-]*/)?v[a-z0-9]+")
+
+
+class _Resource(Fields):
+    name: str
+    kind: str
+    namespaced: bool
+
+
+class _Resources(Fields):
+    resources: list[_Resource]
+
+
+class _Custom(Object):
+    """Its spec is read apart, so that an odd one does not hide its keys."""
+
+    spec: Any = None
+
+
+class Owners:
+    def __init__(
+        self,
+        api: Api,
+        tasks: asyncio.TaskGroup,
+        pods: Mapping[str, Object],
+        on_change: Callable[[str], object],
+    ) -> None:
+        """`on_change` is given the uid of each pod whose owners are now known, or have changed."""
+        self._api, self._tasks, self._pods, self._on_change = api, tasks, pods, on_change
+        self._kinds: dict[tuple[str, str], _Resource] = {}
+        self._watched: dict[str, Source] = {}
+        self._kept: dict[str, Source | None] = {}
+        """What no watch has, for as long as a pod needs it. None is gone."""
+        self._dependants: dict[str, set[str]] = {}
+        self._needs: dict[str, list[str]] = {}
+        self._sought: set[str] = set()
+        self.awaited: set[str] = set()
+        """Owners whose first lookup is still under way."""
+
+    def of(self, pod: Metadata) -> tuple[list[Source], OwnerReference | None]:
+        """A pod's owners from the nearest up, and the next one if that is not known yet."""
+        owners: list[Source] = []
+        needed, reference = [], pod.controller
+        while reference and len(owners) < _DEEPEST:
+            needed.append(reference.uid)
+            owner = self._watched.get(reference.uid) or self._kept.get(reference.uid)
+            if parent := self._pods.get(reference.uid):
+                owner = Source("Pod", parent.metadata)
+            if owner is None and reference.uid not in self._kept:
+                self._need(pod.uid, needed)
+                self._seek(reference, pod.namespace)
+                return owners, reference
+            if owner is None:
+                break
+            # Above an owner that we know, one that we do not is no matter.
+            if not owners and (_group_of(reference), reference.kind) not in KINDS:
+                owner = owner._replace(problem=owner.problem or _UNKNOWN)
+            owners.append(owner)
+            reference = owner.metadata.controller
+        self._need(pod.uid, needed)
+        return owners, None
+
+    async def fetch(self, pod: Metadata) -> list[Source]:
+        """The owners of a pod that does not exist yet."""
+        owners: list[Source] = []
+        while (reference := (owners[-1].metadata if owners else pod).controller) and len(
+            owners
+        ) < _DEEPEST:
+            owner = self._watched.get(reference.uid) or await self._fetch(reference, pod.namespace)
+            if owner is None:
+                break
+            owners.append(owner)
+        return owners
+
+    def forget(self, pod_uid: str) -> None:
+        self._need(pod_uid, [])
+
+    def note_pod(self, old: Object | None, new: Object | None) -> None:
+        """Pods own pods too, and are watched already."""
+        if old and old.metadata.uid in self._dependants:
+            before = Source("Pod", old.metadata)
+            if new is None:
+                self._kept[old.metadata.uid] = before
+            elif _stated(before) != _stated(Source("Pod", new.metadata)):
+                self._tell_dependants(old.metadata.uid)
+
+    def _need(self, pod_uid: str, uids: list[str]) -> None:
+        for uid in uids:
+            self._dependants.setdefault(uid, set()).add(pod_uid)
+        for uid in set(self._needs.pop(pod_uid, ())).difference(uids):
+            self._dependants[uid].discard(pod_uid)
+            if not self._dependants[uid]:
+                del self._dependants[uid]
+                self._kept.pop(uid, None)
+        if uids:
+            self._needs[pod_uid] = uids
+
+    def _seek(self, reference: OwnerReference, namespace: str) -> None:
+        if reference.uid not in self._sought:
+            self._sought.add(reference.uid)
+            self.awaited.add(reference.uid)
+            self._tasks.create_task(self._look_up(reference, namespace))
+
+    async def _look_up(self, reference: OwnerReference, namespace: str) -> None:
+        """Watches are not ordered with each other, so a pod can be seen before its owner."""
+        uid, backoff = reference.uid, Backoff()
+        while uid in self._dependants and uid not in self._watched and uid not in self._kept:
+            try:
+                owner = await self._fetch(reference, namespace)
+                if uid in self._dependants:
+                    self._kept[uid] = owner if owner and owner.metadata.uid == uid else None
+            except RequestFailed:
+                self.awaited.discard(uid)
+                self._tell_dependants(uid)
+                await backoff.wait()
+        self._sought.discard(uid)
+        self.awaited.discard(uid)
+        self._tell_dependants(uid)
+
+    async def _fetch(self, reference: OwnerReference, namespace: str) -> Source | None:
+        version, named = reference.api_version, Metadata(name=reference.name, uid=reference.uid)
+        path = f"/apis/{version}" if "/" in version else f"/api/{version}"
+        try:
+            if not (resource := await self._follow_kind(path, reference)):
+                return Source(reference.kind, named, problem=_UNKNOWN)
+            scope = f"{path}/namespaces/{namespace}" if resource.namespaced else path
+            name = quote(reference.name, safe="")
+            found = await self._api.get(f"{scope}/{resource.name}/{name}", _type_of(reference))
+        except ApiError as error:
+            if error.status == HTTPStatus.FORBIDDEN:
+                return Source(reference.kind, named, problem="may not be read by gpuyard")
+            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST):
+                return None
+            raise
+        return _source_of(reference, found)
+
+    async def _follow_kind(self, path: str, reference: OwnerReference) -> _Resource | None:
+        key = path, reference.kind
+        if key not in self._kinds and _GROUP_PATH.fullmatch(path):
+            for resource in await self._resources_at(path):
+                is_wanted = resource.kind == reference.kind and "/" not in resource.name
+                if is_wanted and key not in self._kinds:
+                    self._kinds[key] = resource
+                    if key != ("/api/v1", "Pod"):
+                        self._watch(f"{path}/{resource.name}", reference)
+        return self._kinds.get(key)
+
+    async def _resources_at(self, path: str) -> list[_Resource]:
+        try:
+            return (await self._api.get(path, _Resources)).resources
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return []
+
+    def _watch(self, path: str, like: OwnerReference) -> None:
+        changed = partial(self._changed, like)
+        watch = follow(self._api, path, _type_of(like), changed, lambda _: None, optional=True)
+        self._tasks.create_task(watch)
+
+    def _changed(self, like: OwnerReference, old: Object | None, new: Object | None) -> None:
+        if new:
+            before = self._watched.get(new.metadata.uid)
+            after = self._watched[new.metadata.uid] = _source_of(like, new)
+            if before is None or _stated(before) != _stated(after):
+                self._tell_dependants(new.metadata.uid)
+        elif old:
+            last = self._watched.pop(old.metadata.uid, None)  # Each version's watch tells of it.
+            if last and old.metadata.uid in self._dependants:
+                self._kept[old.metadata.uid] = last
+
+    def _tell_dependants(self, uid: str) -> None:
+        for pod_uid in self._dependants.get(uid, ()):
+            self._on_change(pod_uid)
+
+
+def _group_of(reference: OwnerReference) -> str:
+    return reference.api_version.rpartition("/")[0]
+
+
+def _type_of(reference: OwnerReference) -> type[Object]:
+    kind = _group_of(reference), reference.kind
+    return JobObject if kind == ("batch", "Job") else _Custom if KINDS.get(kind) else Object
+
+
+def _source_of(like: OwnerReference, owner: Object) -> Source:
+    source = Source(like.kind, owner.metadata, owner if isinstance(owner, JobObject) else None)
+    if isinstance(owner, _Custom) and (spec := KINDS[_group_of(like), like.kind]):
+        try:
+            return source._replace(body=msgspec.convert(owner.spec, spec))
+        except msgspec.ValidationError as error:
+            return source._replace(problem=f"has a spec that cannot be read ({error})")
+    return source
+
+
+def _stated(owner: Source) -> object:
+    """A Job's counts change with each pod that ends, and seldom bear on the others."""
+    metadata, body = owner.metadata, owner.body
+    gist = body.gist if isinstance(body, JobObject) else body
+    return metadata.annotations, metadata.labels, metadata.owner_references, gist

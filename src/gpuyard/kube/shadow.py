@@ -1,0 +1,139 @@
+"""The live loop of an onlooker: it plans, changes nothing, and tells where it would differ."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from gpuyard.engine import hindsight
+from gpuyard.kube.api import Api
+from gpuyard.kube.drafts import Drafts
+from gpuyard.kube.endpoints import SignalSettings
+from gpuyard.kube.events import Events, RightOfWay, moment_in_words, timestamp
+from gpuyard.kube.remit import Remit
+from gpuyard.kube.scalers import Scalers
+from gpuyard.kube.tasks import in_background
+from gpuyard.kube.tender import Means
+from gpuyard.kube.view import View
+from gpuyard.model.differences import Deed, Difference
+from gpuyard.model.queues import Settings
+from gpuyard.signals.collector import Collector
+
+log = logging.getLogger(__name__)
+
+# Time for an owner to make the rest of a gang, and for the other scheduler to have its turn.
+_HEAD_START = 2.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
+_DIFFERENCES_KEPT = 1000
+
+
+class Shadow:
+    def __init__(
+        self,
+        api: Api,
+        remit: Remit,
+        settings: Settings,
+        collector: Collector,
+        signal_settings: SignalSettings,
+        drafts: Drafts,
+    ) -> None:
+        self._api, self._tasks = api, asyncio.TaskGroup()
+        unsent = Events(api, RightOfWay())
+        self.view = View(api, self._tasks, unsent, remit, settings, drafts)
+        means = Means(api, self.view, unsent, collector, signal_settings, lambda _: {})
+        self._scalers = Scalers(means, self._tasks)
+        self._unjudged: dict[str, float] = {}
+        """When each pod was first seen, until its bind has been compared with ours."""
+        self._judged: set[str] = set()
+        self._standing: set[tuple[Deed, str, str]] = set()
+        self._since, self._binds, self._alike = timestamp(), 0, 0
+        self._counts = Counter(dict.fromkeys(Deed, 0))
+        self._latest: deque[dict[str, str]] = deque(maxlen=_DIFFERENCES_KEPT)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.view.is_complete and self.view.cluster.has_planned
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "since": self._since,
+            "binds": self._binds,
+            "bindsAlike": self._alike,
+            "counts": dict(self._counts),
+            "differences": list(self._latest),
+            "services": self._scalers.advice(),
+        }
+
+    async def run(self, stop: asyncio.Event) -> None:
+        async with in_background(self._tasks):
+            self.view.start()
+            self._tasks.create_task(self._compare_forever())
+            await stop.wait()
+        counts = ", ".join(f"{deed} {count:,}" for deed, count in (+self._counts).items())
+        alike = f"Of {self._binds:,} binds, {self._alike:,} were as gpuyard's would have been."
+        log.info("%s Differences: %s.", alike, counts or "none")
+
+    async def _compare_forever(self) -> NoReturn:
+        view, changed = self.view, self.view.listen()
+        await view.until(lambda: view.is_complete)
+        await self._scalers.until_all_have_looked()
+        view.catch_up()
+        self._judged = {uid for uid, pod in view.cluster.pods.items() if pod.seat}
+        log.info("Ready: shadowing the cluster at %s, and changing nothing", self._api.server)
+        while True:
+            began = time.monotonic()
+            changed.clear()
+            self._scalers.catch_up()
+            view.catch_up()
+            is_settled = not view.is_complete or self._compare(time.time())
+            # A copy of the cluster is dear, so it may take a fifth of our time at most.
+            await asyncio.sleep(max(_SHORTEST_PAUSE, 4 * (time.monotonic() - began)))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_PAUSE if is_settled else 0):
+                    await changed.wait()
+
+    def _compare(self, now: float) -> bool:
+        """Returns False while some pods are too new to judge."""
+        cluster = self.view.cluster
+        hindsight.observe(cluster, now)
+        too_new = self._note_arrivals(now)
+        just_bound = {uid for uid in self._unjudged if cluster.pods[uid].is_running}
+        found = hindsight.differences(cluster, just_bound, now, moment_in_words)
+        found = [each for each in found if too_new.isdisjoint(each.pods)]
+        judged = just_bound - too_new
+        self._judged |= judged
+        self._binds += len(judged)
+        self._alike += len(judged.difference(*(each.pods for each in found)))
+        standing, self._standing = self._standing, set()
+        for difference in found:
+            self._standing.add(key := (difference.deed, difference.subject, difference.occasion))
+            if key not in standing:
+                self._tell(difference)
+        return not too_new
+
+    def _note_arrivals(self, now: float) -> set[str]:
+        """Returns the uids of all the pods of the workloads that are still arriving."""
+        cluster = self.view.cluster
+        self._judged &= cluster.pods.keys()
+        self._unjudged = {
+            uid: self._unjudged.get(uid, now)
+            for uid, pod in cluster.pods.items()
+            if pod.managed and uid not in self._judged
+            if pod.is_waiting or (pod.is_running and self._is_on_our_nodes(pod.node))
+        }
+        new = (uid for uid, seen in self._unjudged.items() if now - seen < _HEAD_START)
+        return {uid for each in {cluster.workloads.of_pod[uid] for uid in new} for uid in each.pods}
+
+    def _is_on_our_nodes(self, name: str) -> bool:
+        node = self.view.cluster.market.nodes.get(name)
+        return node is not None and node.managed
+
+    def _tell(self, difference: Difference) -> None:
+        deed, subject, message = difference.deed, difference.subject, difference.message
+        self._counts[deed] += 1
+        self._latest.append(
+            {"time": timestamp(), "kind": deed, "object": subject, "message": message}
+        )
+        log.info("%s: %s", subject, message)

@@ -1,0 +1,26 @@
+"""Serving an HTTP application for as long as a block lasts."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from ssl import SSLContext
+
+from aiohttp import web
+
+from gpuyard.errors import InputError
+
+
+@asynccontextmanager
+async def listening(
+    application: web.Application, flag: str, host: str, port: int, tls: SSLContext | None = None
+) -> AsyncIterator[None]:
+    """`flag` is the one that gave the address."""
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host or None, port, ssl_context=tls).start()
+        except OSError as error:
+            raise InputError(f"{flag}: cannot listen on {host}:{port}: {error}") from None
+        yield
+    finally:
+        await runner.cleanup()

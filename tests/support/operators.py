@@ -1,0 +1,196 @@
+"""Stand-ins for other projects' controllers. Each makes what its original would, labelled alike."""
+
+import json
+from pathlib import Path
+
+import yaml
+
+from gpuyard.sandbox.manifests import loose_definition
+from tests.support.live import eventually
+
+WORKLOADS = Path(__file__).parents[2] / "examples" / "workloads"
+JOBSET, LWS, KUBEFLOW = (
+    "jobset.sigs.k8s.io/",
+    "leaderworkerset.sigs.k8s.io/",
+    "training.kubeflow.org/",
+)
+
+
+def example(name):
+    return list(yaml.safe_load_all((WORKLOADS / f"{name}.yaml").read_text()))
+
+
+def resource(api_version, kind, name, spec, **metadata):
+    return {
+        "apiVersion": api_version,
+        "kind": kind,
+        "metadata": {"name": name, **metadata},
+        "spec": spec,
+    }
+
+
+async def make(live, manifest, owner=None, scope="Namespaced"):
+    """Creates it, with its CRD if need be, and plays its controller. Returns it as stored."""
+    version, kind = manifest["apiVersion"], manifest["kind"]
+    if "." in version.rpartition("/")[0]:
+        await define(live, version, kind, scope)
+    if owner:
+        reference = {key: owner[key] for key in ("apiVersion", "kind")} | {"controller": True}
+        reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
+        manifest["metadata"]["ownerReferences"] = [reference]
+    root = "/api/v1" if version == "v1" else f"/apis/{version}"
+    within = f"/namespaces/{live.namespace}" if scope == "Namespaced" else ""
+    made = json.loads(await live.api.post(f"{root}{within}/{_plural(kind)}", manifest))
+    if controller := _CONTROLLERS.get(kind):
+        await controller(live, made)
+    return made
+
+
+async def define(live, version, kind, scope="Namespaced"):
+    definition = loose_definition(version, kind, scope)
+    definition["spec"]["names"]["plural"] = _plural(kind)
+    definition["metadata"] = {
+        "name": f"{_plural(kind)}.{definition['spec']['group']}",
+        "annotations": {"api-approved.kubernetes.io": "unapproved, a stand-in"},
+    }
+    await live.sandbox.define(definition)
+
+
+def _plural(kind):
+    name = kind.lower()
+    return f"{name[:-1]}ies" if name[-1] == "y" else f"{name}es" if name[-1] == "s" else f"{name}s"
+
+
+def _labelled(template, labels, annotations=None, **spec):
+    given = template.get("metadata", {})
+    metadata = {
+        "labels": given.get("labels", {}) | labels,
+        "annotations": given.get("annotations", {}) | (annotations or {}),
+    }
+    return {"metadata": metadata, "spec": template["spec"] | spec}
+
+
+async def _pod(live, owner, name, template):
+    return await make(
+        live, resource("v1", "Pod", name, template["spec"], **template["metadata"]), owner
+    )
+
+
+async def start_replicated_job(live, jobset, job):
+    name, given = jobset["metadata"]["name"], job["template"]["spec"]
+    for index in range(job.get("replicas", 1)):
+        labels = {"jobset-name": name, "replicatedjob-name": job["name"], "job-index": str(index)}
+        labels = {JOBSET + key: value for key, value in labels.items()}
+        template = _labelled(given["template"], labels, labels, subdomain=name)
+        spec = {"completions": 1} | given | {"completionMode": "Indexed", "template": template}
+        child = resource("batch/v1", "Job", f"{name}-{job['name']}-{index}", spec, labels=labels)
+        await make(live, child, jobset)
+
+
+async def _jobset(live, jobset):
+    for job in jobset["spec"]["replicatedJobs"]:
+        if not job.get("dependsOn"):
+            await start_replicated_job(live, jobset, job)
+
+
+async def _train_job(live, train):
+    scope = f"/apis/{train['apiVersion']}/namespaces/{live.namespace}"
+    runtime = await live.get(f"{scope}/trainingruntimes/{train['spec']['runtimeRef']['name']}")
+    spec, nodes = runtime["spec"]["template"]["spec"], train["spec"]["trainer"]["numNodes"]
+    spec["replicatedJobs"][-1]["template"]["spec"] |= {"parallelism": nodes, "completions": nodes}
+    await make(
+        live, resource("jobset.x-k8s.io/v1alpha2", "JobSet", train["metadata"]["name"], spec), train
+    )
+
+
+async def _stateful_set(live, owner, name, template, replicas, **spec):
+    selector = {"matchLabels": template["metadata"]["labels"]}
+    spec |= {"replicas": replicas, "selector": selector, "template": template}
+    spec |= {"podManagementPolicy": "Parallel"}
+    await make(live, resource("apps/v1", "StatefulSet", name, spec), owner)
+
+
+async def _leader_worker_set(live, lws):
+    """Its one group. The original's webhook gives each worker its own index."""
+    name, group = lws["metadata"]["name"], lws["spec"]["leaderWorkerTemplate"]
+
+    def template(index):
+        labels = {f"{LWS}name": name, f"{LWS}group-index": "0", f"{LWS}worker-index": index}
+        return _labelled(group["workerTemplate"], labels, {f"{LWS}size": str(group["size"])})
+
+    await _stateful_set(live, lws, name, template("0"), 1)
+    await eventually(lambda: live.pods(name))
+    if lws["spec"].get("startupPolicy") == "LeaderReady":
+        await live.until_running(name)
+    leader = await live.get(f"{live.path}/pods/{name}-0")
+    workers = group["size"] - 1
+    await _stateful_set(live, leader, f"{name}-0", template("1"), workers, ordinals={"start": 1})
+
+
+async def _pytorch_job(live, job):
+    name = job["metadata"]["name"]
+    for role, replicas in job["spec"]["pytorchReplicaSpecs"].items():
+        for index in range(replicas.get("replicas", 1)):
+            labels = {"job-name": name, "replica-type": role.lower(), "replica-index": str(index)}
+            labels = {KUBEFLOW + key: value for key, value in labels.items()}
+            template = _labelled(replicas["template"], labels, restartPolicy="OnFailure")
+            await _pod(live, job, f"{name}-{role.lower()}-{index}", template)
+
+
+async def _mpi_job(live, job):
+    name, specs = job["metadata"]["name"], job["spec"]["mpiReplicaSpecs"]
+
+    def template(role, restart):
+        labels = {f"{KUBEFLOW}job-name": name, f"{KUBEFLOW}job-role": role.lower()}
+        return _labelled(specs[role]["template"], labels, restartPolicy=restart, subdomain=name)
+
+    for index in range(specs["Worker"]["replicas"]):
+        await _pod(live, job, f"{name}-worker-{index}", template("Worker", "Never"))
+    if job["spec"].get("launcherCreationPolicy") == "WaitForWorkersReady":
+        await live.until_running(name, specs["Worker"]["replicas"])
+    launcher = {"template": template("Launcher", "OnFailure")}
+    await make(live, resource("batch/v1", "Job", f"{name}-launcher", launcher), job)
+
+
+async def _ray_cluster(live, cluster):
+    name, spec = cluster["metadata"]["name"], cluster["spec"]
+    head = spec["headGroupSpec"] | {"groupName": "headgroup", "replicas": 1}
+    for kind, group in ("head", head), *(("worker", it) for it in spec["workerGroupSpecs"]):
+        labels = {"cluster": name, "node-type": kind, "group": group["groupName"]}
+        template = _labelled(group["template"], {f"ray.io/{key}": it for key, it in labels.items()})
+        for index in range(group["replicas"]):
+            await _pod(live, cluster, f"{name}-{group['groupName']}-{index}", template)
+
+
+async def _ray_job(live, job):
+    name, spec = f"{job['metadata']['name']}-cluster", job["spec"]["rayClusterSpec"]
+    await make(live, resource("ray.io/v1", "RayCluster", name, spec), job)
+
+
+async def _spark_application(live, application):
+    name, spec = application["metadata"]["name"], application["spec"]
+
+    def template(role):
+        gpu = spec[role].get("gpu")
+        limits = {gpu["name"]: gpu["quantity"]} if gpu else {}
+        main = {"name": "spark", "image": spec["image"], "resources": {"limits": limits}}
+        pod = {"schedulerName": spec[role]["schedulerName"], "containers": [main]}
+        labels = {"spark-app-selector": f"spark-{name}", "spark-role": role}
+        return _labelled({"spec": pod}, labels, restartPolicy="Never")
+
+    driver = await _pod(live, application, f"{name}-driver", template("driver"))
+    await live.until_running(name)
+    for number in range(spec["executor"]["instances"]):
+        await _pod(live, driver, f"{name}-exec-{number + 1}", template("executor"))
+
+
+_CONTROLLERS = {
+    "JobSet": _jobset,
+    "TrainJob": _train_job,
+    "LeaderWorkerSet": _leader_worker_set,
+    "PyTorchJob": _pytorch_job,
+    "MPIJob": _mpi_job,
+    "RayCluster": _ray_cluster,
+    "RayJob": _ray_job,
+    "SparkApplication": _spark_application,
+}
