@@ -10,9 +10,8 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from gpuyard.documents import Document, read_documents
+from gpuyard.documents import Document, manifest_files, objects_in, read_documents
 from gpuyard.engine.queues import QueueTree
-from gpuyard.errors import InputError
 from gpuyard.kube.gpu_pool import PoolSpec, to_pool
 from gpuyard.kube.gpu_queue import API_VERSION, Fault, QueueSpec, to_queue
 from gpuyard.kube.inference_scaler import ScalerSpec, to_scaler
@@ -43,16 +42,21 @@ class _Manifest(Fields, Generic[T], forbid_unknown_fields=True):
 
 
 def read_manifests(paths: Iterable[Path]) -> Manifests:
-    """A folder stands for the manifests in it, as with kubectl. Other kinds are passed over."""
+    """Other kinds are passed over."""
     found: dict[str, dict[str, Any]] = {kind: {} for kind in _READERS}
-    for path in dict.fromkeys(file.resolve() for given in paths for file in _files(given)):
-        documents = [each for document in read_documents(path) for each in _objects(document)]
-        if not (wanted := [each for each in documents if each.data["kind"] in _READERS]):
+    scaler_namespaces: dict[str, object] = {}
+    for path in manifest_files(paths):
+        if not (wanted := list(filter(_is_ours, objects_in(read_documents(path))))):
             log.warning("%s: there is no %s in it.", path, " or ".join(_READERS))
         for document in wanted:
             kind = document.data["kind"]
             name, read = _read(document, kind)
-            if found[kind].setdefault(name, read) is not read:
+            namespace = document.data["metadata"].get("namespace")
+            if kind == "InferenceScaler" and (
+                scaler_namespaces.setdefault(name, namespace) != namespace
+            ):
+                log.warning("Several namespaces have a scaler %s. Replay takes the first.", name)
+            elif found[kind].setdefault(name, read) is not read:
                 raise document.error(
                     f"a second {_READERS[kind][0]} named {name}", "metadata", "name"
                 )
@@ -62,27 +66,12 @@ def read_manifests(paths: Iterable[Path]) -> Manifests:
     return Manifests(list(queues.values()), scalers, list(pools.values()))
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if files := sorted(
-        each for each in path.iterdir() if each.suffix in (".yaml", ".yml", ".json")
-    ):
-        return files
-    raise InputError(f"{path}: there are no manifests in this folder")
-
-
-def _objects(document: Document) -> list[Document]:
-    data = document.data
-    if not isinstance(data, dict) or not isinstance(kind := data.get("kind"), str):
-        raise document.error("a manifest needs a `kind`")
+def _is_ours(document: Document) -> bool:
+    kind = document.data["kind"]
     for ours in _READERS:
         if kind != ours and kind.lower() == ours.lower():
             raise document.error(f"it is spelt {ours}", "kind")
-    if not (kind.endswith("List") and isinstance(data.get("items"), list)):
-        return [document]
-    items = (document.part("items", index) for index in range(len(data["items"])))
-    return [each for item in items for each in _objects(item)]
+    return kind in _READERS
 
 
 def _read(document: Document, kind: str) -> tuple[str, object]:
