@@ -12,6 +12,7 @@ import typer
 
 from gpuyard.cli.crds import crds
 from gpuyard.cli.demo import demo
+from gpuyard.cli.importing import import_
 from gpuyard.cli.policy import policy
 from gpuyard.cli.replay import replay
 from gpuyard.cli.run import run
@@ -22,6 +23,7 @@ from gpuyard.errors import GpuyardError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in demo, sandbox, run, crds, policy, status, replay:
     app.command()(command)
+app.command("import")(import_)
 
 
 @app.callback()

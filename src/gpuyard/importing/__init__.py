@@ -1,0 +1,1 @@
+"""Other schedulers' and autoscalers' configuration, as our resources."""

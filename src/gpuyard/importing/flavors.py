@@ -1,0 +1,121 @@
+"""Kueue's quota, which is by flavor and resource."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from gpuyard.importing.amounts import ONLY_THESE, unit_of
+from gpuyard.importing.sources import Field, Source
+from gpuyard.model.gpus import GPU_MODEL, base_model
+from gpuyard.model.queues import GPUS, model_key
+from gpuyard.model.resources import GPU, NVIDIA
+
+
+class Allowance(NamedTuple):
+    """Of one resource in one flavor."""
+
+    flavor: str
+    resource: str
+    keys: tuple[str, ...]
+    """Those of ours that it counts toward."""
+    nominal: int
+    borrowing: int | None
+    """None is any amount."""
+    borrowing_field: Field
+
+
+def guarantee_from(allowances: Iterable[Allowance]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for each in allowances:
+        total.update(dict.fromkeys(each.keys, each.nominal))
+    return dict(total)
+
+
+def limit_from(allowances: list[Allowance], may_borrow: bool) -> dict[str, int]:
+    """A key has a limit only if all that counts toward it has one."""
+    bounded = [it for it in allowances if it.borrowing is not None]
+    if not may_borrow:
+        for each in bounded:
+            each.borrowing_field.leave_out("It is in no cohort, so it has nobody to borrow from.")
+        return guarantee_from(allowances)
+    places = {(it.flavor, it.resource) for it in bounded}
+    free = {key for it in allowances if (it.flavor, it.resource) not in places for key in it.keys}
+    for each in (it for it in bounded if free.issuperset(it.keys)):
+        each.borrowing_field.leave_out(
+            f"It shares {each.keys[-1]} with quota that may borrow without limit."
+        )
+    most = (it._replace(nominal=it.nominal + (it.borrowing or 0)) for it in allowances)
+    return {key: amount for key, amount in guarantee_from(most).items() if key not in free}
+
+
+class Flavors:
+    def __init__(self, sources: list[Source]) -> None:
+        self._sources = {source.name: source for source in sources}
+        self._unused = dict(self._sources)
+
+    def allowances(self, spec: Field) -> list[Allowance]:
+        """Of a ClusterQueue or a Cohort."""
+        for group in spec["resourceGroups"].elements():
+            for covered in group["coveredResources"].elements():
+                covered.text()  # Each flavor of the group names it again.
+        return [each for flavor in _flavors_in(spec) for each in self._allowances(flavor)]
+
+    def node_selector(self, spec: Field) -> dict[str, str]:
+        """The labels that its pods got whichever flavor they were given."""
+        flavors = [(it["name"], self._labels(it["name"])) for it in _flavors_in(spec)]
+        common = {
+            key: label.text()
+            for _, labels in flavors
+            for key, label in labels.items()
+            if all(key in other and other[key].value == label.value for _, other in flavors)
+        }
+        for name, labels in flavors:
+            if lost := [key for key in labels if key not in common and key != GPU_MODEL]:
+                name.approximate(
+                    f"Its quota is not tied to nodes by {', '.join(lost)}. Only {GPU_MODEL} "
+                    "sets one flavor's quota apart from the others'."
+                )
+        return common
+
+    def leave_out_the_rest(self) -> None:
+        for source in self._sources.values():
+            source.spec["nodeTaints"].leave_out("The nodes' own taints are what counts.")
+            source.spec["tolerations"].leave_out("A queue adds none. Put them on the pods.")
+            source.spec["topologyName"].leave_out("Topology is read from the nodes' labels.")
+        for source in self._unused.values():
+            source.leave_out("No ClusterQueue or Cohort in the input has this flavor.")
+
+    def _labels(self, name: Field) -> Mapping[str, Field]:
+        self._unused.pop(name.as_name(), None)
+        if source := self._sources.get(name.as_name()):
+            return source.spec["nodeLabels"].entries()
+        name.to_do("This ResourceFlavor is not in the input, so its quota holds on any node.")
+        return {}
+
+    def _allowances(self, flavor: Field) -> Iterator[Allowance]:
+        label = self._labels(flavor["name"]).get(GPU_MODEL)
+        for quota in flavor["resources"].elements():
+            resource = quota["name"].text()
+            product = label.text() if label and resource.startswith(NVIDIA) else ""
+            if not (unit := unit_of(resource, product)):
+                quota.leave_out(ONLY_THESE)
+                continue
+            if resource == GPU and product.endswith("-SHARED"):
+                quota["nominalQuota"].to_do(
+                    "This counts shares of time-sliced GPUs, and a quota here counts cards. "
+                    "Divide it by the replicas of a card."
+                )
+            nominal, most = unit.read(quota["nominalQuota"]), quota["borrowingLimit"]
+            quota["lendingLimit"].leave_out("All of an idle guarantee is lent, and taken back.")
+            yield Allowance(
+                flavor=flavor["name"].as_name(),
+                resource=resource,
+                keys=(GPUS, model_key(base_model(product))) if product else (unit.key,),
+                nominal=nominal,
+                borrowing=unit.read(most) if most else None,
+                borrowing_field=most,
+            )
+
+
+def _flavors_in(spec: Field) -> list[Field]:
+    return [it for group in spec["resourceGroups"].elements() for it in group["flavors"].elements()]

@@ -1,0 +1,138 @@
+"""Kueue's ClusterQueues, with their cohorts as parents and their LocalQueues' namespaces."""
+
+from collections import defaultdict
+
+from gpuyard.importing.flavors import Allowance, Flavors, guarantee_from, limit_from
+from gpuyard.importing.queues import NEVER_CLOSED, Draft
+from gpuyard.importing.sources import Field, Source
+from gpuyard.model.gpus import GPU_MODEL
+from gpuyard.model.queues import GPUS, model_of
+
+_MILLIONTHS = 10**6
+_NAMESPACE_NAME = "kubernetes.io/metadata.name"
+_PROTECT = 'podDefaults: {preemptible: "false"} protects a queue\'s work, up to a cap.'
+
+
+def import_queues(
+    cluster_queues: list[Source],
+    local_queues: list[Source],
+    cohort_sources: list[Source],
+    flavor_sources: list[Source],
+) -> list[Draft]:
+    cohorts = {it.name: Draft(it.name, it, "cohort") for it in cohort_sources}
+    queues = {it.name: Draft(it.name, it, "kueue", is_named_by_pods=True) for it in cluster_queues}
+    flavors, own = Flavors(flavor_sources), dict[Draft, list[Allowance]]()
+    for draft in [*cohorts.values(), *queues.values()]:
+        own[draft] = flavors.allowances(spec := draft.origin["spec"])
+        if weight := spec["fairSharing"]["weight"]:
+            draft.weigh(weight.quantity(_MILLIONTHS) / _MILLIONTHS, weight)
+    for source in cohort_sources:
+        _join(cohorts[source.name], source.spec["parentName"] or source.spec["parent"], cohorts)
+    for source in cluster_queues:
+        queue, spec = queues[source.name], source.spec
+        _join(queue, spec["cohortName"] or spec["cohort"], cohorts)
+        queue.node_selector = flavors.node_selector(spec)
+        _compare_policies(spec, is_in_cohort=queue.parent is not None)
+    flavors.leave_out_the_rest()
+
+    models = {key for each in own.values() for key in guarantee_from(each) if model_of(key)}
+    for queue in queues.values():
+        _set_quota(queue, own[queue], models)
+    for cohort in cohorts.values():
+        below = [it for draft in own if cohort in draft.ancestors() for it in own[draft]]
+        _set_shared_quota(cohort, own.get(cohort, []), below)
+    _add_namespaces(queues, local_queues)
+    return [*cohorts.values(), *queues.values()]
+
+
+def _join(member: Draft, name: Field, cohorts: dict[str, Draft]) -> None:
+    """A cohort exists as soon as something names it."""
+    if name:
+        cohorts.setdefault(name.as_name(), Draft(name.as_name(), name, "cohort"))
+        member.place_under(name, cohorts)
+
+
+def _set_quota(queue: Draft, allowances: list[Allowance], models: set[str]) -> None:
+    queue.guarantee = guarantee_from(allowances)
+    queue.limit = limit_from(allowances, may_borrow=queue.parent is not None)
+    gpus = [each for each in allowances if GPUS in each.keys]
+    if not gpus:
+        queue.limit[GPUS] = 0
+        queue.origin.approximate("It has no quota of GPUs, so it gets a limit of none.")
+    elif GPU_MODEL not in queue.node_selector and all(len(each.keys) > 1 for each in gpus):
+        queue.limit |= dict.fromkeys(models - queue.guarantee.keys(), 0)
+        queue.origin.approximate(
+            "Its pods may also get GPU models that no flavor in the input names. "
+            "A limit of 0 for gpu/<product label> keeps them off one."
+        )
+
+
+def _set_shared_quota(cohort: Draft, own: list[Allowance], below: list[Allowance]) -> None:
+    """A cohort's own quota comes on top of its members'. With none, it has their sum anyway."""
+    allowances = own + [each._replace(borrowing=None) for each in below]
+    cohort.guarantee = guarantee_from(allowances) if own else {}
+    cohort.limit = limit_from(allowances, may_borrow=cohort.parent is not None)
+    if cohort.limit:
+        cohort.origin.approximate(
+            f"The limit of cohort {cohort.name} is worked out from its members in the input, and "
+            "does not follow them. Delete it to let them use any GPU that is idle."
+        )
+
+
+def _compare_policies(spec: Field, is_in_cohort: bool) -> None:
+    """Kueue preempts nothing unless it is told to, so an absent policy differs too."""
+    preemption = spec["preemption"]
+    within = preemption["withinClusterQueue"]
+    if not within.matches("LowerPriority"):
+        within.approximate(f"Here a higher priority preempts a lower in its queue. {_PROTECT}")
+    between = [
+        (preemption["reclaimWithinCohort"], "Any", "a guarantee takes back any borrowed work"),
+        (preemption["borrowWithinCohort"]["policy"], "LowerPriority", "priority evicts borrowers"),
+    ]
+    for policy, ours, in_words in between:
+        if not (policy.matches(ours) or (not is_in_cohort and policy.matches(None, "Never"))):
+            policy.approximate(f"Here {in_words}. {_PROTECT}")
+    spec["queueingStrategy"].leave_out(
+        "Work that does not fit is passed over, until it has starved.", unless="BestEffortFIFO"
+    )
+    spec["flavorFungibility"].leave_out("Flavors have no order. A pod gets any model that fits.")
+    spec["stopPolicy"].leave_out(NEVER_CLOSED, unless="None")
+    for checks in spec["admissionChecks"], spec["admissionChecksStrategy"]:
+        checks.leave_out("There are no admission checks. A GpuPool buys nodes for waiting work.")
+
+
+def _add_namespaces(queues: dict[str, Draft], local_queues: list[Source]) -> None:
+    users: dict[str, list[tuple[Source, Draft]]] = defaultdict(list)
+    for local in local_queues:
+        if not (queue := queues.get(local.spec["clusterQueue"].as_name())):
+            local.leave_out("Its ClusterQueue is not in the input.")
+        elif _selects(queue.origin["spec"]["namespaceSelector"], local.namespace or "default"):
+            users[local.namespace_or_default()].append((local, queue))
+            local.spec["stopPolicy"].leave_out(NEVER_CLOSED, unless="None")
+        else:
+            local.leave_out("Its ClusterQueue's namespaceSelector does not admit this namespace.")
+    for namespace, uses in sorted(users.items()):
+        for queue in (listing := dict.fromkeys(queue for _, queue in uses)):
+            queue.namespaces.append(namespace)
+        for local, _ in uses if len(listing) > 1 else ():
+            local.to_do("Its namespace has several queues. Keep it, so that pods can choose by it.")
+    for queue in (each for each in queues.values() if not each.namespaces):
+        queue.origin.to_do("No LocalQueue in the input may use it. List its namespaces.")
+
+
+def _selects(selector: Field, namespace: str) -> bool:
+    """Of a namespace's labels only its name is known. No selector selects nothing."""
+    unknown = "Namespaces are listed by name. Check that each LocalQueue's has these labels."
+    verdicts = [bool(selector)]
+    for key, value in selector["matchLabels"].entries().items():
+        if key == _NAMESPACE_NAME:
+            verdicts.append(value.text() == namespace)
+        else:
+            value.leave_out(unknown)
+    for rule in selector["matchExpressions"].elements():
+        if rule["key"].text() == _NAMESPACE_NAME and rule["operator"].text() in ("In", "NotIn"):
+            is_named = namespace in [each.text() for each in rule["values"].elements()]
+            verdicts.append(is_named == (rule["operator"].value == "In"))
+        else:
+            rule.leave_out(unknown)
+    return all(verdicts)
