@@ -76,6 +76,8 @@ def test_users_text_stays_text():
         ("kind: Queue\n", ":1:1: apiVersion: it is missing"),
         ("&a {kind: List, items: [*a]}", ":1:1: it is nested too deeply, or its aliases repeat"),
         (KAI.replace("a}", "A_b}"), ":3:12: metadata.name: 'A_b' is not a name that Kubernetes"),
+        (KAI.replace("Queue", "queue"), ":2:1: kind: it is spelt Queue"),
+        (VOLCANO + "spec: {weight: 1.5}", ":4:8: spec.weight: 1.5 is not a whole number"),
         (KAI + "spec: [1]", ":4:1: spec: it must be a mapping"),
         (KAI + "spec: {parentQueue: a}", ":4:8: spec.parentQueue: it makes a its own ancestor"),
         (KAI + "spec:\n  resources: {gpu: {limit: x}}", ":5:21: spec.resources.gpu.limit: it must"),

@@ -82,8 +82,10 @@ def _by_kind(sources: list[Source]) -> dict[_Kind, list[Source]]:
 
 
 def _kind_of(source: Source) -> _Kind | None:
-    namesakes = [kind for kind in _KINDS if kind.name == source.kind]
+    namesakes = [kind for kind in _KINDS if kind.name.lower() == source.kind.lower()]
     for kind in namesakes:
+        if source.kind != kind.name:
+            raise source["kind"].error(f"it is spelt {kind.name}")
         if source["apiVersion"].text() in kind.api_versions:
             return kind
     if versions := [version for kind in namesakes for version in kind.api_versions]:

@@ -110,7 +110,7 @@ class Flavors:
             yield Allowance(
                 flavor=flavor["name"].as_name(),
                 resource=resource,
-                keys=(GPUS, model_key(base_model(product))) if product else (unit.key,),
+                keys=(GPUS, model_key(model)) if (model := base_model(product)) else (unit.key,),
                 nominal=nominal,
                 borrowing=unit.read(most) if most else None,
                 borrowing_field=most,

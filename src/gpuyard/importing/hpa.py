@@ -9,7 +9,7 @@ def import_hpa(source: Source, scalers: Scalers) -> None:
         return
     spec = source.spec
     scaler.bound(spec["minReplicas"], spec["maxReplicas"])
-    if spec["minReplicas"].value == 0:
+    if spec["minReplicas"].count(default=1) == 0:
         spec["minReplicas"].approximate("One replica stays, since zero needs a wakeQuery.")
     scaler.follow(spec["behavior"])
     for metric in [*spec["metrics"].elements(), spec["targetCPUUtilizationPercentage"]]:

@@ -20,7 +20,7 @@ def import_scaled_object(source: Source, scalers: Scalers) -> None:
     if not most:
         most.approximate(f"maxReplicas is KEDA's default of {_USUAL_MOST_REPLICAS}.")
     scaler.follow(spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"])
-    if not least.value:
+    if least.count(default=0) == 0:
         _scale_to_zero(scaler, spec)
     for trigger in spec["triggers"].elements():
         if scaler.wake_query and trigger["type"].value == "prometheus":

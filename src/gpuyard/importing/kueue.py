@@ -118,6 +118,8 @@ def _add_namespaces(queues: dict[str, Draft], local_queues: list[Source]) -> Non
             local.to_do("Its namespace has several queues. Keep it, so that pods can choose by it.")
     for queue in (each for each in queues.values() if not each.namespaces):
         queue.origin.to_do("No LocalQueue in the input may use it. List its namespaces.")
+        selector = queue.origin["spec"]["namespaceSelector"]
+        selector.leave_out("Namespaces are listed by name, from LocalQueues.", unless={})
 
 
 def _selects(selector: Field, namespace: str) -> bool:

@@ -65,15 +65,16 @@ class Field:
             number = float(str(self._read(int | float | str, "a number", default)))
         except ValueError:
             raise self.error("it must be a number") from None
-        if not least <= number <= LARGEST_QUANTITY:
-            raise self.error(f"{number:g} is not a number from {least:g} to {LARGEST_QUANTITY:.1e}")
+        if number < least:
+            raise self.error(f"it must be at least {least:g}")
+        if not number <= LARGEST_QUANTITY:
+            raise self.error(f"{number:g} is too large a number")
         return number
 
     def count(self, default: int | None = None, least: int = 0) -> int:
-        count: int = self._read(int, "a whole number", default)
-        if not least <= count <= _LARGEST_COUNT:
-            raise self.error(f"{count} is not a number from {least} to {_LARGEST_COUNT:,}")
-        return count
+        if (count := self.number(default, least)) % 1 or count > _LARGEST_COUNT:
+            raise self.error(f"{count:g} is not a whole number up to {_LARGEST_COUNT:,}")
+        return int(count)
 
     def quantity(self, scale: int) -> int:
         text = str(self._read(str | int | float, "a quantity", None))
