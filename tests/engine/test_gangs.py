@@ -1,10 +1,17 @@
 from itertools import permutations
 
 import pytest
+from msgspec.structs import replace
 
 from gpuyard.engine.gangs import GRACE
-from gpuyard.model.pods import Phase, Seat
-from gpuyard.model.reasons import GangDoesNotFit, GangIncomplete, GangRestarting, Invalid
+from gpuyard.model.pods import Gang, Phase, Seat
+from gpuyard.model.reasons import (
+    GangDoesNotFit,
+    GangIncomplete,
+    GangRestarting,
+    GangSizesDiffer,
+    Invalid,
+)
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import HOSTNAME, AnyOf
 from tests.support.yard import Yard, as_gang, gang, near, node, nodes, pod, pods
@@ -195,3 +202,63 @@ def test_gang_found_short_after_a_long_run_has_its_grace():
     yard.now = 90_000
     assert yard.wait(GRACE - 1).evicted() == []
     assert yard.wait(1).evicted() == [train[0].name, train[1].name]
+
+
+def with_roles(size, minima, **roles):
+    def member(role, each):
+        together = Gang("g", "g", size, role=role, minima=tuple(minima.items()))
+        return replace(each, gang=together, owner="g")
+
+    return [[member(role, each) for each in members] for role, members in roles.items()]
+
+
+def test_no_worker_stands_in_for_the_head():
+    yard = Yard(nodes(4, gpus=1))
+    workers, head = with_roles(2, {"head": 1}, worker=pods(3), head=[pod(gpus=2)])
+    yard.submit(workers)
+    assert yard.settle().bound(workers) == 0 and isinstance(yard.why(workers), GangIncomplete)
+    yard.submit(head)
+    assert yard.settle().bound(workers) == 0
+
+    yard.add(node("big", gpus=2))
+    assert yard.settle().bound(workers + head) == 4
+
+
+def test_elastic_gang_spares_a_worker_and_never_its_head_alone():
+    yard = Yard(node("a", gpus=1), node("b", gpus=4, labels={"pool": "b"}))
+    workers, head = with_roles(2, {"head": 1}, worker=pods(2, gpus=2, on="b"), head=[pod(on="a")])
+    yard.started(workers + head)
+    yard.submit(pod(priority=1))
+    assert yard.settle().evicted() == [workers[1].name]
+
+    yard.submit(pod(priority=2, rules=Rules(nodes=(AnyOf.labelled(HOSTNAME, "a"),))))
+    assert yard.settle().bound(workers + head) == 0
+
+
+def test_gang_that_is_asked_to_grow_keeps_what_it_has():
+    yard = Yard(node("a", gpus=2))
+    running = yard.started(gang(2, name="g"))
+    more = yard.submit(gang(2, size=4, name="g"))
+    assert yard.wait(10 * GRACE).evicted() == [] and yard.bound(running) == 2
+
+    yard.add(node("b", gpus=1))
+    assert yard.settle().bound(more) == 0
+    yard.add(node("c", gpus=1))
+    assert yard.settle().bound(more) == 2
+
+
+def test_sizes_that_conflict_hold_a_gang_until_the_odd_pod_is_gone():
+    yard = Yard(node("a"))
+    members, odd = yard.submit(gang(2, name="g")), yard.submit(gang(1, size=3, name="g"))
+    assert yard.settle().why(members) == GangSizesDiffer("g", (2, 3))
+    yard.delete(odd)
+    assert yard.settle().bound(members) == 2
+
+
+def test_gang_of_several_jobs_starts_again_without_the_job_that_finished():
+    yard, together = Yard(node("a")), Gang("set", "set", 3, is_unique=True)
+    done, *rest = yard.started([pod(gang=together, owner=f"job-{n}") for n in range(3)])
+    yard.finish(done)
+    yard.wait(10).delete(rest)
+    again = yard.submit([pod(gang=together, owner=f"job-{n}") for n in (1, 2)])
+    assert yard.settle().bound(again) == 2

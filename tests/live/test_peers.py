@@ -48,12 +48,17 @@ async def test_pods_wait_for_their_pod_group_and_then_start_together(live, peer)
 
 
 async def test_kubernetes_own_pod_group(live, proxy):
-    """This API server is too old for the pod's field, so the proxy puts it in."""
+    """This API server is too old for the kind and the pod's field, so the proxy stands in."""
+
+    async def redirect(call):
+        call.path = call.path.replace("scheduling.k8s.io/v1alpha2", "native.example.com/v1alpha2")
+
+    proxy.intercept = redirect
     field = b'"schedulingGroup":{"podGroupName":"g"},"schedulerName":'
     proxy.rewrite = lambda body: body.replace(b'"schedulerName":', field)
     await live.start(SimulatedNode("first", gpus=2), kubeconfig=proxy.kubeconfig)
     spec = {"schedulingPolicy": {"gang": {"minCount": 3}}}
-    await make(live, resource("scheduling.k8s.io/v1alpha2", "PodGroup", "g", spec))
+    await make(live, resource("native.example.com/v1alpha2", "PodGroup", "g", spec))
     await live.create(*members(3))
     await starts_whole(live)
 
@@ -104,7 +109,7 @@ async def test_each_peers_queue_is_ours_of_the_same_name(live):
 async def test_peers_priorities_evict_and_their_protection_holds(live):
     await live.start(SimulatedNode("only", gpus=4))
     urgent = resource(f"{KUEUE}v1beta2", "WorkloadPriorityClass", live.namespace, {})
-    await make(live, urgent | {"value": 1000}, scope="Cluster")
+    await make(live, urgent | {"value": 1000})
     await live.create(
         pod("safe-kai", labels={"kai.scheduler/preemptibility": "non-preemptible"}),
         pod("safe-volcano", annotations={"volcano.sh/preemptable": "false"}),
@@ -123,7 +128,7 @@ async def test_peers_priorities_evict_and_their_protection_holds(live):
 async def test_peers_topology_keeps_a_gang_in_one_rack(live):
     await live.start(*(SimulatedNode(it, gpus=1, labels={RACK: it}) for it in "ab"))
     levels = {"levels": [{"nodeLabel": RACK, "alias": "rack"}]}
-    await make(live, resource("kai.scheduler/v1alpha1", "Topology", "net", levels), scope="Cluster")
+    await make(live, resource("kai.scheduler/v1alpha1", "Topology", "net", levels))
     within = {"topologyConstraint": {"topology": "net", "requiredTopologyLevel": "rack"}}
     await make(live, resource(KAI, "PodGroup", "kai", {"minMember": 2} | within))
     within = {"networkTopology": {"mode": "hard", "highestTierAllowed": 1}}

@@ -9,10 +9,11 @@ from gpuyard.model.nodes import ZONE
 from gpuyard.sandbox.callers import calling
 from gpuyard.sandbox.kubelet import START_AFTER
 from gpuyard.sandbox.machines import SimulatedNode
-from gpuyard.sandbox.manifests import container, deployment, loose_definition, pod, scaler
+from gpuyard.sandbox.manifests import container, deployment, pod, scaler
 from gpuyard.sandbox.model_server import SERVE
 from tests.support.command import gpuyard
 from tests.support.live import FAST, eventually, nodes
+from tests.support.operators import define, make
 from tests.support.proxy import refusal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -163,8 +164,7 @@ async def test_stateful_set_is_scaled_and_what_was_learned_is_read_back_whole(li
 
 async def test_leader_worker_set_grows_by_whole_groups_with_room_held_for_them(live):
     kind = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet"}
-    scale = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
-    await live.sandbox.define(loose_definition(*kind.values(), subresources={"scale": scale}))
+    await define(live, *kind.values())
     await live.start(*nodes(3), flags=FAST)
     await live.create(deployment(pod("sweep", gpus=8, keys={"preemptible": "true"}), 3))
     await live.until_running("sweep", 3)
@@ -183,7 +183,8 @@ async def test_leader_worker_set_grows_by_whole_groups_with_room_held_for_them(l
         labels = {"name": "big", "group-index": "0", "worker-index": str(rank)}
         labels = {f"leaderworkerset.sigs.k8s.io/{key}": value for key, value in labels.items()}
         stated = {} if rank else {SERVE: "llama-3.1-8b-h200"}
-        await live.create(pod(f"big-0-{rank}", gpus=8, labels=labels, annotations=stated))
+        member = pod(f"big-0-{rank}", gpus=8, labels=labels, annotations=stated)
+        await make(live, member, await live.get(path))
     await live.until_running("big", 2)
     status = await live.until_scaler("big", "server", "vLLM")
     await live.until_trouble("big", None)

@@ -15,6 +15,24 @@ JOBSET, LWS, KUBEFLOW = (
     "training.kubeflow.org/",
 )
 
+# Coscheduling's PodGroup is left out, so that one kind is installed after gpuyard has asked for it.
+_USUAL = {
+    "jobset.x-k8s.io/v1alpha2": ["JobSet"],
+    "leaderworkerset.x-k8s.io/v1": ["LeaderWorkerSet"],
+    "kubeflow.org/v1": ["PyTorchJob", "TFJob"],
+    "kubeflow.org/v2beta1": ["MPIJob"],
+    "trainer.kubeflow.org/v1alpha1": ["TrainJob", "TrainingRuntime"],
+    "ray.io/v1": ["RayCluster", "RayJob"],
+    "sparkoperator.k8s.io/v1beta2": ["SparkApplication"],
+    "scheduling.run.ai/v2alpha2": ["PodGroup"],
+    "scheduling.volcano.sh/v1beta1": ["PodGroup"],
+    "native.example.com/v1alpha2": ["PodGroup"],
+    "kueue.x-k8s.io/v1beta2": ["LocalQueue", "WorkloadPriorityClass"],
+    "kai.scheduler/v1alpha1": ["Topology"],
+    "example.com/v1": ["Workflow"],
+}
+_CLUSTER_WIDE = "WorkloadPriorityClass", "Topology"
+
 
 def example(name):
     return list(yaml.safe_load_all((WORKLOADS / f"{name}.yaml").read_text()))
@@ -29,31 +47,37 @@ def resource(api_version, kind, name, spec, **metadata):
     }
 
 
-async def make(live, manifest, owner=None, scope="Namespaced"):
+async def make(live, manifest, owner=None):
     """Creates it, with its CRD if need be, and plays its controller. Returns it as stored."""
     version, kind = manifest["apiVersion"], manifest["kind"]
     if "." in version.rpartition("/")[0]:
-        await define(live, version, kind, scope)
+        await define(live, version, kind)
     if owner:
         reference = {key: owner[key] for key in ("apiVersion", "kind")} | {"controller": True}
         reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
         manifest["metadata"]["ownerReferences"] = [reference]
     root = "/api/v1" if version == "v1" else f"/apis/{version}"
-    within = f"/namespaces/{live.namespace}" if scope == "Namespaced" else ""
+    within = "" if kind in _CLUSTER_WIDE else f"/namespaces/{live.namespace}"
     made = json.loads(await live.api.post(f"{root}{within}/{_plural(kind)}", manifest))
     if controller := _CONTROLLERS.get(kind):
         await controller(live, made)
     return made
 
 
-async def define(live, version, kind, scope="Namespaced"):
-    definition = loose_definition(version, kind, scope)
+async def define(live, version, kind):
+    """The usual ones all at once, since the API server pauses for 2 s after each batch."""
+    usual = [(each, name) for each, names in _USUAL.items() for name in names]
+    kinds = dict.fromkeys([*usual, (version, kind)])
+    await live.sandbox.define(*(_definition(*each) for each in kinds))
+
+
+def _definition(version, kind):
+    scale = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
+    scope = "Cluster" if kind in _CLUSTER_WIDE else "Namespaced"
+    definition = loose_definition(version, kind, scope, subresources={"scale": scale})
     definition["spec"]["names"]["plural"] = _plural(kind)
-    definition["metadata"] = {
-        "name": f"{_plural(kind)}.{definition['spec']['group']}",
-        "annotations": {"api-approved.kubernetes.io": "unapproved, a stand-in"},
-    }
-    await live.sandbox.define(definition)
+    definition["metadata"]["name"] = f"{_plural(kind)}.{definition['spec']['group']}"
+    return definition
 
 
 def _plural(kind):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import web
+from yarl import URL
 
 from gpuyard.sandbox.processes import free_ports
 
@@ -55,7 +56,7 @@ class Proxy:
         if isinstance(verdict, web.Response):
             return verdict
         headers = {"Content-Type": request.content_type}
-        url = self._server + request.path_qs
+        url = URL(self._server).with_path(call.path).with_query(call.query)
         async with self._session.request(call.method, url, data=body, headers=headers) as reply:
             if verdict is LOSE_REPLY:
                 request.transport.abort()

@@ -1,0 +1,103 @@
+"""Our resources from the very files that the cluster takes."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import field
+
+from gpuyard.documents import Document, manifest_files, objects_in, read_documents
+from gpuyard.kube.gpu_pool import PoolSpec, to_pool
+from gpuyard.kube.gpu_queue import API_VERSION, Fault, QueueSpec, to_queue
+from gpuyard.kube.inference_scaler import ScalerSpec, to_scaler
+from gpuyard.kube.objects import Fields, Metadata, Named
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_KINDS: dict[str, tuple[str, type, Callable[[str, Any, list[Fault]], object]]] = {
+    "GpuQueue": ("queue", QueueSpec, to_queue),
+    "InferenceScaler": ("scaler", ScalerSpec, lambda *given: to_scaler("", *given)),
+    "GpuPool": (
+        "pool",
+        PoolSpec,
+        lambda name, spec, faults: to_pool(name, spec, -math.inf, faults),
+    ),
+}
+
+
+class Resource(NamedTuple):
+    metadata: Metadata
+    spec: Any
+    document: Document
+
+
+class Resources(NamedTuple):
+    queues: list[Resource]
+    scalers: list[Resource]
+    pools: list[Resource]
+
+
+class _Name(Named):
+    namespace: str | None = None
+
+
+class _Manifest(Fields, Generic[T], forbid_unknown_fields=True):
+    metadata: _Name
+    kind: str
+    api_version: str = API_VERSION
+    spec: T | None = None
+    status: object = field(default=None)
+
+
+def read_resources(paths: Iterable[Path]) -> Resources:
+    """Other kinds are passed over."""
+    found: dict[str, dict[str, Resource]] = {kind: {} for kind in _KINDS}
+    for path in manifest_files(paths):
+        if not (wanted := list(filter(_is_ours, objects_in(read_documents(path))))):
+            log.warning("%s: there is no %s in it.", path, " or ".join(_KINDS))
+        for document in wanted:
+            read = _read(document, kind := document.data["kind"])
+            if found[kind].setdefault(read.metadata.key, read) is not read:
+                second = f"a second {_KINDS[kind][0]} named {read.metadata.name}"
+                raise document.error(second, "metadata", "name")
+    return Resources(*(list(each.values()) for each in found.values()))
+
+
+def _is_ours(document: Document) -> bool:
+    kind = document.data["kind"]
+    for ours in _KINDS:
+        if kind != ours and kind.lower() == ours.lower():
+            raise document.error(f"it is spelt {ours}", "kind")
+    return kind in _KINDS
+
+
+def _read(document: Document, kind: str) -> Resource:
+    _, spec_type, check = _KINDS[kind]
+    manifest: _Manifest[Any] = document.parse(_Manifest[Any])
+    if manifest.api_version != API_VERSION:
+        raise document.error(f"a {kind} is of {API_VERSION}", "apiVersion")
+    document.data["spec"] = manifest.spec or {}
+    spec = document.parse(_Manifest[spec_type]).spec  # type: ignore[valid-type]
+    faults = list(_unknown_fields(manifest.spec, msgspec.to_builtins(spec)))
+    check(manifest.metadata.name, spec, faults)
+    for steps, problem in faults:
+        raise document.error(problem, "spec", *steps)
+    namespace = (manifest.metadata.namespace or "default") if kind == "InferenceScaler" else ""
+    return Resource(Metadata(name=manifest.metadata.name, namespace=namespace), spec, document)
+
+
+def _unknown_fields(given: object, read: object, *steps: str | int) -> Iterator[Fault]:
+    """Those that the API server would refuse."""
+    if isinstance(given, list) and isinstance(read, list | tuple):
+        given, read = dict(enumerate(given)), dict(enumerate(read))
+    if isinstance(given, dict) and isinstance(read, dict):
+        for key, value in given.items():
+            if key in read:
+                yield from _unknown_fields(value, read[key], *steps, key)
+            else:
+                yield (*steps, key), "there is no such field"
