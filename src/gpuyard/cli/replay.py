@@ -12,11 +12,14 @@ from gpuyard.errors import InputError
 
 def replay(
     scenario_file: Annotated[
-        Path | None, typer.Argument(metavar="[SCENARIO]", help="A scenario in YAML.")
+        Path | None,
+        typer.Argument(metavar="[SCENARIO]", help="A scenario in YAML, or a recording."),
     ] = None,
     *,
     nodes: Annotated[Path | None, typer.Option(help="The nodes, as CSV.")] = None,
-    jobs: Annotated[Path | None, typer.Option(help="The jobs, as CSV.")] = None,
+    jobs: Annotated[
+        Path | None, typer.Option(help="The jobs, as CSV or as Slurm's sacct lists them.")
+    ] = None,
     manifests: Annotated[
         list[Path] | None,
         typer.Option(
@@ -45,6 +48,7 @@ def replay(
 
     from gpuyard.cli.console import errors, output, printable, show_table
     from gpuyard.replay import comparison, world
+    from gpuyard.replay.actual import ACTUAL, actual_history
     from gpuyard.replay.example import write_example
     from gpuyard.replay.outputs import write_outputs, writing_to
     from gpuyard.replay.scenario import load_scenario
@@ -64,6 +68,8 @@ def replay(
             total = len(scenario.jobs) + world.STEPS_A_SERVICE * len(scenario.services)
             advance = partial(progress.advance, progress.add_task(name, total=total))
             histories[name] = world.replay(scenario, name, drop_unplaced, advance)
+    if scenario.actual is not None:
+        histories[ACTUAL] = actual_history(scenario)
     summary = summarise(scenario, histories)
     write_outputs(out, summary, histories)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuyard.model.units import counted, format_duration
 from gpuyard.replay.services.figures import ServiceFigures
-from gpuyard.replay.summary import Figures, PolicySummary, Summary
+from gpuyard.replay.summary import Figures, PolicySummary, PoolFigures, Summary
 
 _NONE = "-"
 _SERVICE_MEASURES: dict[str, Callable[[ServiceFigures], str]] = {
@@ -16,6 +16,10 @@ _SERVICE_MEASURES: dict[str, Callable[[ServiceFigures], str]] = {
     "mean replicas": lambda service: f"{service.mean_replicas:,.1f}",
     "changes of size": lambda service: f"{service.changes:,}",
     "replicas evicted": lambda service: f"{service.evictions:,}",
+}
+_POOL_MEASURES: dict[str, Callable[[PoolFigures], str]] = {
+    "cost": lambda pool: f"{pool.cost:,.2f}",
+    "nodes bought": lambda pool: f"{pool.nodes_bought:,}",
 }
 
 
@@ -50,14 +54,13 @@ def overview(summary: Summary) -> Comparison:
         )
         rows = rows if summary.jobs else []
     for name in services:
+        served = [each.services.get(name) for each in summary.policies.values()]
         for what, show in _SERVICE_MEASURES.items():
-            rows.append(
-                [f"{name}: {what}", *(show(it.services[name]) for it in summary.policies.values())]
-            )
+            rows.append([f"{name}: {what}", *(show(it) if it else _NONE for it in served)])
     for name in next(iter(summary.policies.values())).pools:
-        pools = [each.pools[name] for each in summary.policies.values()]
-        rows.append([f"Pool {name}: cost", *(f"{each.cost:,.2f}" for each in pools)])
-        rows.append([f"Pool {name}: nodes bought", *(f"{each.nodes_bought:,}" for each in pools)])
+        pools = [each.pools.get(name) for each in summary.policies.values()]
+        for what, tell in _POOL_MEASURES.items():
+            rows.append([f"Pool {name}: {what}", *(tell(it) if it else _NONE for it in pools)])
     return Comparison(title, ["", *summary.policies], [r for r in rows if set(r[1:]) != {"0"}])
 
 

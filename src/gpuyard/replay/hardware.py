@@ -1,4 +1,4 @@
-"""The GPU Operator's part in a replay: GPUs that are reshaped, that fail, and that are mended."""
+"""The GPU Operator's part in a replay: GPUs that come and go, are reshaped, fail and are mended."""
 
 import heapq
 import math
@@ -16,7 +16,7 @@ from gpuyard.model.health import xid_fault
 from gpuyard.model.layouts import Layout, Stage
 from gpuyard.model.resources import GPU, PART
 from gpuyard.replay.devices import Devices
-from gpuyard.replay.trace import Scenario
+from gpuyard.replay.trace import Scenario, Tenure
 
 _FALLEN_OFF_THE_BUS = 79
 
@@ -27,9 +27,9 @@ class Operator:
         cluster: Cluster,
         devices: Devices,
         scenario: Scenario,
-        kill: Callable[[str, int, float], None],
+        kill: Callable[[str, int | None, float], None],
     ) -> None:
-        """`kill` ends whatever runs on one card of a node."""
+        """`kill` ends whatever runs on one card of a node, or with None on all of it."""
         self._cluster, self._devices, self._kill = cluster, devices, kill
         self._reshape_time = scenario.reshape_time
         self._failed: dict[str, Counter[int]] = defaultdict(Counter)
@@ -38,6 +38,13 @@ class Operator:
         self._serials = count()
         self.reshapes = 0
         cluster.set_sharings(scenario.sharings)
+        for node in scenario.nodes:
+            tenure = scenario.tenures.get(node.name, Tenure())
+            if tenure.joins == -math.inf:
+                cluster.put_node(node)
+            else:
+                self._at(tenure.joins, partial(self._join, node.name))
+            self._at(tenure.leaves, partial(self._leave, node.name))
         for each in scenario.failures:
             self._at(each.since, partial(self._set_health, each.node, each.gpu, 1))
             self._at(each.until, partial(self._set_health, each.node, each.gpu, -1))
@@ -57,7 +64,15 @@ class Operator:
             self._at(now + self._reshape_time, finish)
 
     def _at(self, moment: float, event: Callable[[float], None]) -> None:
-        heapq.heappush(self._events, (moment, next(self._serials), event))
+        if moment < math.inf:
+            heapq.heappush(self._events, (moment, next(self._serials), event))
+
+    def _join(self, name: str, _now: float) -> None:
+        self._show(name)
+
+    def _leave(self, name: str, now: float) -> None:
+        self._kill(name, None, now)
+        self._cluster.remove_node(name)
 
     def _reshape(self, name: str, layout: Layout, _now: float) -> None:
         if name in self._cluster.market.nodes:
@@ -68,8 +83,9 @@ class Operator:
 
     def _set_health(self, name: str, card: int, change: int, now: float) -> None:
         self._failed[name][card] += change
-        self._kill(name, card, now)
-        self._show(name)
+        if name in self._cluster.market.nodes:
+            self._kill(name, card, now)
+            self._show(name)
 
     def _show(self, name: str) -> None:
         """The device plugin withdraws a failed card, and a health checker reports it."""

@@ -13,6 +13,7 @@ class Outcome(StrEnum):
     FINISHED = "finished"
     EVICTED = "evicted"
     FAILED = "failed"
+    CANCELLED = "cancelled"
     RUNNING = "running"
 
 
@@ -105,3 +106,5 @@ class History:
     services: list[ServiceStory] = field(default_factory=list)
     rentals: list[Rental] = field(default_factory=list)
     reshapes: int = 0
+    is_actual: bool = False
+    """It really happened, and so knows nothing of the scenario's services and pools."""

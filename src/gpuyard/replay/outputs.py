@@ -11,8 +11,9 @@ from gpuyard.errors import InputError
 from gpuyard.replay import report
 from gpuyard.replay.history import History, Run
 from gpuyard.replay.summary import Summary
+from gpuyard.replay.tables import as_text, seconds_cell
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+RUN_COLUMNS = "pod", "node", "devices", "start", "end", "outcome"
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def write_outputs(directory: Path, summary: Summary, histories: dict[str, Histor
             ]
             if history.services:
                 _write_runs(directory / policy / "replicas.csv", "service", replicas)
-            if any(each.pools for each in summary.policies.values()):
+            if summary.policies[policy].pools:
                 _write_rentals(directory / policy / "rentals.csv", history)
     with writing_to(directory):
         figures = msgspec.json.format(msgspec.json.encode(summary))
@@ -46,17 +47,19 @@ def write_outputs(directory: Path, summary: Summary, histories: dict[str, Histor
         (directory / "report.html").write_text(report.render(summary, histories), "utf-8")
 
 
+def run_rows(run: Run, owner: str, first: int = 0) -> Iterator[list[object]]:
+    """`first` is the number of its first pod."""
+    name, times = as_text(owner), (seconds_cell(run.start), seconds_cell(run.end))
+    for rank, (node, devices) in enumerate(run.seats, first):
+        yield [name, rank, as_text(node), ";".join(map(str, devices)), *times, run.outcome]
+
+
 def _write_runs(path: Path, kind: str, runs: Iterable[tuple[Run, str, int]]) -> None:
-    """Each run comes with its owner's name, and the number of its first pod."""
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([kind, "pod", "node", "devices", "start", "end", "outcome"])
+        writer.writerow([kind, *RUN_COLUMNS])
         for run, owner, first in sorted(runs, key=lambda each: each[0].start):
-            name, times = _as_text(owner), (_seconds(run.start), _seconds(run.end))
-            writer.writerows(
-                [name, rank, _as_text(node), ";".join(map(str, devices)), *times, run.outcome]
-                for rank, (node, devices) in enumerate(run.seats, first)
-            )
+            writer.writerows(run_rows(run, owner, first))
 
 
 def _write_rentals(path: Path, history: History) -> None:
@@ -64,14 +67,6 @@ def _write_rentals(path: Path, history: History) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["node", "pool", "group", "launched", "joined", "released"])
         for each in sorted(history.rentals, key=lambda rental: rental.launched):
-            names = map(_as_text, (each.node, each.pool, each.group.name))
-            writer.writerow([*names, *map(_seconds, (each.launched, each.joined, each.released))])
-
-
-def _seconds(time: float | None) -> str:
-    return "" if time is None else f"{time:.6f}".rstrip("0").removesuffix(".")
-
-
-def _as_text(name: str) -> str:
-    """A spreadsheet would run a name such as `=1+1`."""
-    return f"'{name}" if name.startswith(_FORMULA_STARTS) else name
+            names = map(as_text, (each.node, each.pool, each.group.name))
+            times = map(seconds_cell, (each.launched, each.joined, each.released))
+            writer.writerow([*names, *times])

@@ -6,17 +6,22 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpuyard.errors import InputError
-from gpuyard.kube.keys import KNOWN_KEYS, a_truth, a_version, some_profiles
+from gpuyard.kube.keys import KNOWN_KEYS, a_duration, a_truth, a_version, some_profiles
 from gpuyard.model.nodes import Node
-from gpuyard.model.resources import CARD
+from gpuyard.model.pods import Shape
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, Request
+from gpuyard.replay import lists
 from gpuyard.replay.equipment import MOST_TIME_SLICES, equipped
-from gpuyard.replay.tables import Layout, Row, Table, read_table
+from gpuyard.replay.tables import Layout, Row, Table, from_text, read_table
 from gpuyard.replay.trace import (
     DEFAULT_QUEUE,
     MOST_GPUS_A_NODE,
     MOST_PODS_A_JOB,
     Job,
+    Tenure,
     machine,
     shape_of,
 )
@@ -25,7 +30,9 @@ log = logging.getLogger(__name__)
 
 _MIB = 2**20
 _PHILLY_NODE = _LINGJUN_NODE = 8
-_GPU_KEYS = (
+_POD_KEYS = (
+    "serving",
+    "checkpoint-interval",
     "gpu-kind",
     "gpu-memory",
     "mig-profile",
@@ -39,18 +46,22 @@ _GPU_KEYS = (
 
 
 def read_nodes(path: Path) -> list[Node]:
+    return [node for node, _ in read_tenures(path)]
+
+
+def read_tenures(path: Path) -> list[tuple[Node, Tenure]]:
     if nodes := read_table(path, "nodes", _NODE_LAYOUTS):
         return nodes
     raise InputError(f"{path}: there are no nodes in it")
 
 
-def read_jobs(path: Path) -> list[Job]:
-    if jobs := read_table(path, "jobs", _JOB_LAYOUTS):
+def read_jobs(path: Path, text: str | None = None) -> list[Job]:
+    if jobs := read_table(path, "jobs", _JOB_LAYOUTS, text):
         return jobs
     raise InputError(f"{path}: there are no jobs in it")
 
 
-def _own_nodes(table: Table) -> list[Node]:
+def _own_nodes(table: Table) -> list[tuple[Node, Tenure]]:
     label_keys, nodes = [column for column in table.columns if "/" in column], []
     for name, row in _named(table, "name"):
         bare = machine(
@@ -59,54 +70,101 @@ def _own_nodes(table: Table) -> list[Node]:
             row.optional("model", str, None),
             row.optional("cpu", table.notation.cpu, None),
             row.optional("memory", table.notation.memory, None),
-            {key: row.text(key) for key in label_keys if row.text(key)},
+            row.optional("labels", lists.read_pairs, dict[str, str]())
+            | {key: row.text(key) for key in label_keys if row.text(key)},
+        )
+        bare = replace(
+            bare,
+            allocatable={**bare.allocatable, **_resources(row)},
+            taints=row.optional("taints", lists.read_taints, ()),
         )
         is_sliced = row.optional("time_slices", str, None)
         time_slices = at_most(row, "time_slices", MOST_TIME_SLICES) if is_sliced else None
         try:
-            nodes.append(equipped(bare, row.optional("mig", str, None), time_slices))
+            node = equipped(bare, row.optional("mig", str, None), time_slices)
         except ValueError as error:
             raise row.error("mig", str(error)) from None
+        nodes.append((node, _tenure(row)))
     return nodes
 
 
-def _lingjun_nodes(table: Table) -> list[Node]:
+def _tenure(row: Row) -> Tenure:
+    joins = row.optional("joins", row.table.notation.seconds, -math.inf)
+    leaves = row.optional("leaves", row.table.notation.seconds, math.inf)
+    if leaves < joins:
+        raise row.error("leaves", "it is before the node joins")
+    return Tenure(joins, leaves)
+
+
+def _lingjun_nodes(table: Table) -> list[tuple[Node, Tenure]]:
     """The file has the switches alone. A rack's name is used again under each of those above."""
 
     def tiers(row: Row) -> dict[str, str]:
         names = [row.required(column, str) for column in ("dsw", "psw", "asw")]
         return {f"fabric.topograph.run/tier-{n}": "-".join(names[: 3 - n]) for n in range(3)}
 
-    return [machine(name, _LINGJUN_NODE, labels=tiers(row)) for name, row in _named(table, "ip")]
+    return [
+        (machine(name, _LINGJUN_NODE, labels=tiers(row)), Tenure())
+        for name, row in _named(table, "ip")
+    ]
 
 
 def _own_jobs(table: Table) -> list[Job]:
     notation = table.notation
-    return [
-        Job(
+    jobs = {
+        name: Job(
             name=name,
             submit=submit,
             duration=row.optional("duration", notation.seconds, None),
-            shape=shape_of(
-                row.required("gpus", notation.milli_gpu),
-                row.optional("cpu", notation.cpu, 0),
-                row.optional("memory", notation.memory, 0),
-                row.optional("models", _models, ()),
-                _mig_profile(row),
-            ),
+            shape=_shape(row),
             pods=_pods(row),
             queue=row.text("queue") or DEFAULT_QUEUE,
             priority=row.optional("priority", notation.integer, 0),
             preemptible=row.optional("preemptible", notation.truth, None),
             expected=row.optional("expected", notation.seconds, None),
-            keys=tuple(_gpu_keys(row)),
+            keys=tuple(_pod_keys(row)),
+            cancelled=_cancelled(row, submit),
         )
         for (name, row), submit in zip(_named(table, "name"), clock(table, "submit"), strict=True)
-    ]
+    }
+    parts = {name: row for name, row in _named(table, "name") if row.text("part_of")}
+    for name, row in parts.items():
+        if (whole := row.required("part_of", from_text)) in parts or whole not in jobs:
+            raise row.error("part_of", f"{whole!r} is not a job, or is itself a part")
+        jobs[whole] = replace(jobs[whole], parts=(*jobs[whole].parts, jobs.pop(name)))
+    return list(jobs.values())
 
 
-def _alibaba_nodes(table: Table) -> list[Node]:
-    return [
+def _shape(row: Row) -> Shape:
+    notation = row.table.notation
+    shape = shape_of(
+        row.required("gpus", notation.milli_gpu),
+        row.optional("cpu", notation.cpu, 0),
+        row.optional("memory", notation.memory, 0),
+        row.optional("models", lists.read_list, ()),
+        _mig_profile(row),
+    )
+    request, rules = shape.request, shape.rules
+    if resources := _resources(row):
+        if named := resources.keys() & {GPU, CPU, MEMORY}:
+            raise row.error("resources", f"{min(named)} has a column of its own")
+        request = replace(request, other=Request.of(dict(request.other) | resources).other)
+    nodes = rules.nodes + row.optional("node_selector", lists.read_node_selector, ())
+    tolerations = row.optional("tolerations", lists.read_tolerations, ())
+    return Shape(request, replace(rules, nodes=nodes, tolerations=tolerations))
+
+
+def _resources(row: Row) -> dict[str, int]:
+    return row.optional("resources", lists.read_resources, dict[str, int]())
+
+
+def _cancelled(row: Row, submit: float) -> float | None:
+    after = row.optional("cancel_after", row.table.notation.seconds, None)
+    return None if after is None else submit + after
+
+
+def _alibaba_nodes(table: Table) -> list[tuple[Node, Tenure]]:
+    nodes = [
         machine(
             name,
             at_most(row, "gpu", MOST_GPUS_A_NODE),
@@ -116,6 +174,7 @@ def _alibaba_nodes(table: Table) -> list[Node]:
         )
         for name, row in _named(table, "sn")
     ]
+    return [(node, Tenure()) for node in nodes]
 
 
 def _alibaba_jobs(table: Table) -> list[Job]:
@@ -135,7 +194,7 @@ def _alibaba_jobs(table: Table) -> list[Job]:
             cards * each,
             row.required("cpu_milli", notation.count),
             row.optional("memory_mib", notation.count, 0) * _MIB,
-            row.optional("gpu_spec", _models, ()),
+            row.optional("gpu_spec", lists.read_list, ()),
         )
         duration = None if deleted is None else deleted - started
         jobs.append(Job(name=name, submit=created, duration=duration, shape=shape))
@@ -164,7 +223,7 @@ def _philly_jobs(table: Table) -> list[Job]:
 def _named(table: Table, column: str) -> Iterator[tuple[str, Row]]:
     lines: dict[str, int] = {}
     for row in table.rows:
-        name = row.required(column, str)
+        name = row.required(column, from_text)
         if lines.setdefault(name, row.line) != row.line:
             raise row.error(column, f"{name!r} is on line {lines[name]} too")
         yield name, row
@@ -216,12 +275,14 @@ def _mig_profile(row: Row) -> str | None:
     return next(iter(profiles), None)
 
 
-def _gpu_keys(row: Row) -> Iterator[tuple[str, str]]:
-    for key in _GPU_KEYS:
+def _pod_keys(row: Row) -> Iterator[tuple[str, str]]:
+    for key in _POD_KEYS:
         if (column := key.replace("-", "_")) in row.table.columns and row.optional(column, str, ""):
             text, parse = row.text(column), KNOWN_KEYS[key]
             if parse is a_truth:
                 text = str(row.required(column, row.table.notation.truth))
+            elif parse is a_duration:
+                text = f"{row.required(column, row.table.notation.seconds):f}s"
             elif parse is a_version:
                 text = text.replace(",", ".")
             try:
@@ -231,12 +292,16 @@ def _gpu_keys(row: Row) -> Iterator[tuple[str, str]]:
             yield key, text
 
 
-def _models(text: str) -> list[str]:
-    return [model.strip() for model in text.split("|") if model.strip()]
-
-
 _NODE_LAYOUTS = [
-    Layout(("name", "gpus"), ("model", "cpu", "memory", "mig", "time_slices"), _own_nodes, True),
+    Layout(
+        ("name", "gpus"),
+        (
+            *("model", "cpu", "memory", "mig", "time_slices"),
+            *("resources", "labels", "taints", "joins", "leaves"),
+        ),
+        _own_nodes,
+        takes_labels=True,
+    ),
     Layout(("ip", "dsw", "psw", "asw"), (), _lingjun_nodes),
     Layout(("sn", "cpu_milli", "memory_mib", "gpu"), ("model",), _alibaba_nodes),
 ]
@@ -245,7 +310,8 @@ _JOB_LAYOUTS = [
         ("name", "submit", "duration", "gpus"),
         (
             *("pods", "cpu", "memory", "queue", "models", "priority", "preemptible", "expected"),
-            *("mig", *(key.replace("-", "_") for key in _GPU_KEYS)),
+            *("mig", "resources", "node_selector", "tolerations", "part_of", "cancel_after"),
+            *(key.replace("-", "_") for key in _POD_KEYS),
         ),
         _own_jobs,
     ),

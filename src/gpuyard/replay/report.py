@@ -43,7 +43,8 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
         series = {name: timelines.gpus_in_use(each[queue], edges) for name, each in teams.items()}
         return _chart(f"queue-{number}", edges, series, None, size=(470, 200))
 
-    rented = {name: timelines.pool_nodes(each.rentals, edges) for name, each in histories.items()}
+    replayed = {name: each for name, each in histories.items() if not each.is_actual}
+    rented = {name: timelines.pool_nodes(each.rentals, edges) for name, each in replayed.items()}
     rented = rented if any(each.rentals for each in histories.values()) else {}
     pool_charts = (
         {"Nodes paid for in pools": _chart("pools", edges, rented, None)} if rented else {}
@@ -60,9 +61,8 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
         colours=dict(zip(histories, _COLOURS, strict=False)),
         overview=comparison.overview(summary),
         has_jobs=bool(summary.jobs),
-        charts=dict(_service_charts(histories))
-        | pool_charts
-        | (job_charts if summary.jobs else {}),
+        has_actual=len(replayed) < len(histories),
+        charts=dict(_service_charts(replayed)) | pool_charts | (job_charts if summary.jobs else {}),
         breakdowns=[comparison.by_size(summary), comparison.by_queue(summary)] * bool(summary.jobs),
         details=comparison.by_queue_and_size(summary),
         queue_charts={name: queue_chart(n, name) for n, name in enumerate(busiest) if len(use) > 1},

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from gpuyard.documents import Document, read_documents
 from gpuyard.errors import InputError
+from gpuyard.files import read_text
 from gpuyard.model.nodes import Node
-from gpuyard.model.queues import Settings
+from gpuyard.model.queues import Settings, own_queue
+from gpuyard.replay.actual import read_runs
 from gpuyard.replay.equipment import (
     MOST_TIME_SLICES,
     StatedFailure,
@@ -22,12 +24,16 @@ from gpuyard.replay.equipment import (
 from gpuyard.replay.fields import NOTATION, beside, value
 from gpuyard.replay.manifests import read_manifests
 from gpuyard.replay.pools.stated import StatedSupply, read_supplies
-from gpuyard.replay.readers import read_jobs, read_nodes
+from gpuyard.replay.readers import read_jobs, read_tenures
 from gpuyard.replay.services.stated import StatedService, read_services
-from gpuyard.replay.trace import MOST_GPUS_A_NODE, Scenario, machine
+from gpuyard.replay.slurm.export import read_export
+from gpuyard.replay.slurm.translate import with_export
+from gpuyard.replay.trace import MOST_GPUS_A_NODE, Scenario, Tenure, machine
 
 log = logging.getLogger(__name__)
 
+SCENARIO_FILE = "scenario.yaml"
+SCENARIO_VERSION = 1
 
 _TimeSlices = Annotated[int, Meta(ge=1, le=MOST_TIME_SLICES)]
 
@@ -44,8 +50,10 @@ class _NodeGroup(Struct, forbid_unknown_fields=True, rename="camel"):
 
 
 class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
+    version: int = SCENARIO_VERSION
     nodes: str | list[_NodeGroup] | None = None
     jobs: str | None = None
+    actual: str | None = None
     services: list[StatedService] = []
     manifests: list[str] | str = []
     node_start_time: str | int | float | None = None
@@ -67,29 +75,38 @@ def load_scenario(
     stated = document.parse(_ScenarioFile) if document else _ScenarioFile()
     if document and isinstance(stated.nodes, str):
         nodes = nodes or beside(document, stated.nodes, "nodes")
-    if document and stated.jobs:
-        jobs = jobs or beside(document, stated.jobs, "jobs")
+    runs = None
+    if document and stated.jobs and not jobs:
+        jobs = beside(document, stated.jobs, "jobs")
+        runs = beside(document, stated.actual, "actual") if stated.actual else None
 
-    machines = read_nodes(nodes) if nodes else []
+    text = read_text(jobs) if jobs else ""
+    export = read_export(jobs, text) if jobs else None
+    listed = read_tenures(nodes) if nodes else []
+    machines = [node for node, _ in listed]
     if document and not nodes and isinstance(stated.nodes, list):
         machines = _machines(document, stated.nodes)
     if document:
         names = [stated.manifests] if isinstance(stated.manifests, str) else stated.manifests
         manifests = [*(beside(document, name, "manifests") for name in names), *manifests]
     queues, scalers, pools = read_manifests(manifests)
-    if not (machines or pools) or not (jobs or stated.services):
+    if not (machines or pools or export) or not (jobs or stated.services):
         what = "jobs" if machines or pools else "nodes"
         raise InputError(f"there are no {what} to replay. Give --{what}, or `{what}` in a scenario")
     scenario = Scenario(
         nodes=machines,
-        jobs=read_jobs(jobs) if jobs else [],
+        jobs=read_jobs(jobs, text) if jobs and not export else [],
+        tenures={node.name: tenure for node, tenure in listed if tenure != Tenure()},
+        actual=read_runs(runs) if runs else None,
         queues=queues,
         pools=pools,
         supplies=read_supplies(document, stated.supply, stated.node_start_time, pools),
     )
+    if export:
+        scenario = with_export(scenario, export)
     if document:
         services = read_services(document, stated.services, scalers, scenario.most_gpus)
-        failures = read_failures(document, stated.failures, machines)
+        failures = read_failures(document, stated.failures, scenario.nodes)
         sharings = list(map(time_sliced, stated.time_slicing))
         scenario = replace(scenario, services=services, failures=failures, sharings=sharings)
     _warn_of_undeclared_queues(scenario)
@@ -120,18 +137,22 @@ def _with_times(scenario: Scenario, document: Document, stated: _ScenarioFile) -
 def _warn_of_undeclared_queues(scenario: Scenario) -> None:
     declared = {queue.name for queue in scenario.queues}
     used = {each.queue for each in scenario.jobs} | {each.queue for each in scenario.services}
-    if declared and (others := sorted(used - declared)):
+    others = sorted(name for name in used - declared if not name.startswith(own_queue("")))
+    if declared and others:
         listed = ", ".join(map(repr, others[:10]))
         log.warning("No GpuQueue is named %s. Each gets weight 1 and no guarantee.", listed)
 
 
 def _only_document(path: Path) -> Document:
-    documents = read_documents(path)
+    documents = read_documents(path := path / SCENARIO_FILE if path.is_dir() else path)
     if len(documents) != 1 or not isinstance(documents[0].data, dict):
         raise InputError(
             f"{path}:1:1: a scenario is one YAML mapping with `nodes` and `jobs`. "
             "A CSV file goes after --nodes or --jobs"
         )
+    version = documents[0].data.get("version")
+    if isinstance(version, int) and version > SCENARIO_VERSION:
+        raise documents[0].error("a later gpuyard wrote this. Upgrade to read it", "version")
     return documents[0]
 
 

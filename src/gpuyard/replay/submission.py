@@ -14,6 +14,8 @@ from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import Invalid
 from gpuyard.replay.trace import Job, Scenario, ServiceTrace
 
+_Stated = tuple[tuple[str, str], ...]
+
 
 class Submitter:
     def __init__(self, scenario: Scenario) -> None:
@@ -23,8 +25,12 @@ class Submitter:
         self._terms = lru_cache(4096)(self._terms_in_queue)
 
     def pods(self, job: Job, number: int, attempt: int, now: float) -> list[Pod]:
-        gang = Gang(str(number), job.name, job.pods) if job.pods > 1 else None
-        shape, obstacle = self._shape(job.shape, job.queue, job.keys)
+        shapes = [
+            each
+            for part in job.all_parts
+            for each in [self._shape(part.shape, job.queue, part.keys)] * part.pods
+        ]
+        gang = Gang(str(number), job.name, len(shapes)) if len(shapes) > 1 else None
         return [
             Pod(
                 uid=f"{number}/{rank}/{attempt}",
@@ -35,16 +41,16 @@ class Submitter:
                 created=now,
                 priority=job.priority,
                 queue=job.queue,
-                terms=self._terms(job.queue, job.preemptible, job.expected),
+                terms=self._terms(job.queue, job.preemptible, job.expected, job.keys),
                 gang=gang,
                 owner=str(number),
                 index=str(rank),
             )
-            for rank in range(job.pods)
+            for rank, (shape, obstacle) in enumerate(shapes)
         ]
 
     def template(self, service: ServiceTrace) -> Pod:
-        name, usual = service.scaler.name, self._terms(service.queue, None, None)
+        name, usual = service.scaler.name, self._terms(service.queue, None, None, ())
         shape, obstacle = self._shape(service.shape, service.queue, ())
         return Pod(
             uid=name,
@@ -61,26 +67,31 @@ class Submitter:
         )
 
     def _shape_in_queue(
-        self, shape: Shape, queue: str, stated: tuple[tuple[str, str], ...]
+        self, shape: Shape, queue: str, stated: _Stated
     ) -> tuple[Shape, Invalid | None]:
         faults: list[str] = []
-        own = Metadata(annotations={PREFIX + key: text for key, text in stated})
-        keys, defaults = Keys([Source("Pod", own)], faults), self._tree.pod_defaults(queue)
+        keys, defaults = _keys(stated, faults), self._tree.pod_defaults(queue)
         keys.add_defaults(queue, {key: it for key, it in defaults.items() if key not in SHARE_KEYS})
         shape = Shape(shape.request, within_queue(shape.rules, self._tree, queue))
         shape = with_gpu_keys(shape, keys, self._tree.mig_profiles(queue))
         return shape, Invalid("; ".join(faults) + ".") if faults else None
 
     def _terms_in_queue(
-        self, queue: str, preemptible: bool | None, expected: float | None
+        self, queue: str, preemptible: bool | None, expected: float | None, stated: _Stated
     ) -> Terms:
-        keys = Keys([], [])
+        keys = _keys(stated, [])
+        interval = None if "checkpoint-interval" in keys else self._checkpoint_interval
         keys.add_defaults(queue, self._tree.pod_defaults(queue))
         usual = stated_terms(keys)
         return replace(
             usual,
             preemptible=usual.preemptible if preemptible is None else preemptible,
             expected_runtime=expected or usual.expected_runtime,
-            checkpoint_interval=self._checkpoint_interval or usual.checkpoint_interval,
+            checkpoint_interval=interval or usual.checkpoint_interval,
             grace=0.0,
         )
+
+
+def _keys(stated: _Stated, faults: list[str]) -> Keys:
+    own = Metadata(annotations={PREFIX + key: text for key, text in stated})
+    return Keys([Source("Pod", own)], faults)

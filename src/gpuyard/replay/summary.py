@@ -99,7 +99,9 @@ def _policy(history: History, scenario: Scenario) -> PolicySummary:
     stuck = [(story.job.name, story.why_waiting) for story in stories if story.why_waiting]
     services = {each.service.scaler.name: figures_of(each) for each in history.services}
     serving = 3600 * sum(each.gpu_hours for each in services.values())
-    gpus = scenario.gpus + _rented_gpu_seconds(history) / (makespan or 1)
+    gpus = scenario.mean_gpus(history.start, history.end)
+    gpus += _rented_gpu_seconds(history) / (makespan or 1)
+    pools = [] if history.is_actual else scenario.pools
     used = (_gpu_seconds(stories, history.end) + serving) / makespan if makespan else held
     return PolicySummary(
         **asdict(_sized_figures(stories, history.end)),
@@ -110,7 +112,7 @@ def _policy(history: History, scenario: Scenario) -> PolicySummary:
         stuck=dict(stuck[:_STUCK_LISTED]),
         services=services,
         reshapes=history.reshapes,
-        pools={pool.name: _pool(history, pool.name) for pool in scenario.pools},
+        pools={pool.name: _pool(history, pool.name) for pool in pools},
     )
 
 

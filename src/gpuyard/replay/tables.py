@@ -18,10 +18,13 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Default = TypeVar("Default")
+Record = tuple[int, list[str]]
+"""The line that it starts on, and its cells."""
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 30
+HEADER_WITHIN = 30
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _BLANKS = {"", "-", "n/a", "#n/a", "null", "nan"}
 
 
@@ -60,14 +63,14 @@ class Layout(Generic[T]):
 
 
 class Table:
-    def __init__(self, path: Path, text: str, delimiter: str, header_line: int) -> None:
+    def __init__(self, path: Path, records: Sequence[Record], delimiter: str) -> None:
+        """The first record is the header."""
         self.path = path
-        records = [each for each in _records(path, text, delimiter) if each[0] >= header_line]
-        header = records[0][1]
+        self.header_line, header = records[0]
         self.columns: dict[str, int] = {}
         for index, name in enumerate(map(_column_name, header)):
             if name in self.columns:
-                raise InputError(f"{path}:{header_line}:{index + 1}: a second column {name}")
+                raise InputError(f"{path}:{self.header_line}:{index + 1}: a second column {name}")
             if name:
                 self.columns[name] = index
         self.rows = []
@@ -84,14 +87,16 @@ class Table:
         self.notation = Notation(delimiter, [cells for _, cells in records[1:]])
 
 
-def read_table(path: Path, what: str, layouts: Sequence[Layout[T]]) -> T:
-    text = read_text(path)
+def read_table(path: Path, what: str, layouts: Sequence[Layout[T]], text: str | None = None) -> T:
+    """`text` is for a file that has been read already: a pipe cannot be read twice."""
+    text = read_text(path) if text is None else text
     nearest = 0, 1, layouts[0].required
     for line, delimiter, names in _possible_headers(text):
         for layout in layouts:
             missing = tuple(name for name in layout.required if name not in names)
             if not missing:
-                table = Table(path, text, delimiter, line)
+                records = [each for each in csv_records(path, text, delimiter) if each[0] >= line]
+                table = Table(path, records, delimiter)
                 _warn_of_unknown_columns(table, layout)
                 return layout.read(table)
             if (found := len(layout.required) - len(missing)) > nearest[0]:
@@ -100,8 +105,21 @@ def read_table(path: Path, what: str, layouts: Sequence[Layout[T]]) -> T:
     raise InputError(f"{path}:{line}:1: a {what} file needs a header with: {', '.join(missing)}")
 
 
+def as_text(name: str) -> str:
+    """A spreadsheet would run a name such as `=1+1`."""
+    return f"'{name}" if name.startswith(_FORMULA_STARTS) else name
+
+
+def from_text(cell: str) -> str:
+    return cell[1:] if cell == as_text(cell[1:]) else cell
+
+
+def seconds_cell(time: float | None) -> str:
+    return "" if time is None else f"{time:.6f}".rstrip("0").removesuffix(".")
+
+
 def _possible_headers(text: str) -> Iterator[tuple[int, str, set[str]]]:
-    for number, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], start=1):
+    for number, line in enumerate(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN], start=1):
         for delimiter in _DELIMITERS:
             yield number, delimiter, {_column_name(name) for name in line.split(delimiter)}
 
@@ -111,8 +129,8 @@ def _column_name(text: str) -> str:
     return name if "/" in name else re.sub(r"[\s-]+", "_", name.lower().lstrip("# "))
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record with the line that it starts on, less blank lines and comments."""
+def csv_records(path: Path, text: str, delimiter: str) -> Iterator[Record]:
+    """Less blank lines and comments."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:

@@ -27,14 +27,14 @@ def pool_nodes(rentals: Iterable[Rental], edges: Floats) -> Floats:
 
 def jobs_waiting(stories: Iterable[Story], edges: Floats) -> Floats:
     spans: list[Span] = []
-    for story in (story for story in stories if not story.dropped):
+    for story in (it for it in stories if not it.dropped or it.job.cancelled is not None):
         since: float | None = story.job.submit
         for run in story.runs:
             assert since is not None
             spans.append((since, run.start, 1))
             since = run.end
-        if story.state == "waiting" and since is not None:
-            spans.append((since, None, 1))
+        if story.state in ("waiting", "dropped") and since is not None:
+            spans.append((since, story.job.cancelled, 1))
     return _means(spans, edges)
 
 

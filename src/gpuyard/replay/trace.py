@@ -1,6 +1,8 @@
 """What a replay is given: machines, jobs and services, with a future hidden from the engine."""
 
+import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,6 +21,9 @@ from gpuyard.model.services import Scaler
 from gpuyard.model.units import LARGEST_QUANTITY
 from gpuyard.replay.services.traffic import Traffic
 from gpuyard.simulation.profiles import Profile
+
+if TYPE_CHECKING:
+    from gpuyard.replay.history import Run
 
 DEFAULT_QUEUE = "default"
 
@@ -39,12 +44,21 @@ class Job(Struct, frozen=True, kw_only=True):
     preemptible: bool | None = None
     expected: float | None = None
     keys: tuple[tuple[str, str], ...] = ()
-    """The pod keys that bear on its GPUs."""
+    """The pod keys that have no field here."""
+    cancelled: float | None = None
+    """When its owner takes it away, unless it has finished."""
+    parts: tuple["Job", ...] = ()
+    """The rest of a gang of unlike pods. Only their pods, shapes and keys count."""
+
+    @property
+    def all_parts(self) -> tuple["Job", ...]:
+        return self, *self.parts
 
     @property
     def milli_gpu(self) -> int:
         request = self.shape.request
-        return self.pods * (guessed(request) if request.varies else request).milli_gpu
+        own = self.pods * (guessed(request) if request.varies else request).milli_gpu
+        return own + sum(part.milli_gpu for part in self.parts)
 
 
 class ServiceTrace(Struct, frozen=True, kw_only=True):
@@ -82,9 +96,25 @@ class Failure(Struct, frozen=True):
     until: float
 
 
+class Tenure(Struct, frozen=True):
+    """When a node is in the cluster."""
+
+    joins: float = -math.inf
+    leaves: float = math.inf
+
+    def share_of(self, start: float, end: float) -> float:
+        if start == end:
+            return float(self.joins <= start < self.leaves)
+        return max(0.0, min(end, self.leaves) - max(start, self.joins)) / (end - start)
+
+
 class Scenario(Struct, frozen=True, kw_only=True):
     nodes: list[Node]
     jobs: list[Job]
+    tenures: dict[str, Tenure] = {}
+    """Of the nodes that come or go."""
+    actual: "dict[str, list[Run]] | None" = None
+    """The runs that each job really had, where the input tells."""
     services: list[ServiceTrace] = []
     queues: list[Queue] = []
     pools: list[Pool] = []
@@ -106,6 +136,10 @@ class Scenario(Struct, frozen=True, kw_only=True):
     @property
     def gpus(self) -> int:
         return sum(node.cards for node in self.nodes)
+
+    def mean_gpus(self, start: float, end: float) -> float:
+        tenures = ((node, self.tenures.get(node.name, Tenure())) for node in self.nodes)
+        return sum(node.cards * tenure.share_of(start, end) for node, tenure in tenures)
 
 
 def unbounded(node: Node) -> Node:

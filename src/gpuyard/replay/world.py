@@ -59,17 +59,16 @@ class _World:
         on_progress: Callable[[], object],
     ) -> None:
         self._cluster = Cluster(scenario.settings)
-        for node in scenario.nodes:
-            self._cluster.put_node(node)
-        self._policy = POLICIES[policy].scheduler(self._cluster, scenario)
         self._drop_unplaced, self._on_progress = drop_unplaced, on_progress
         self._restart_cost = scenario.restart_cost
         self._submitter, self._devices = Submitter(scenario), Devices(scenario.nodes)
-        self._buyer = POLICIES[policy].buyer(self._cluster, self._devices, scenario)
         self._operator = Operator(self._cluster, self._devices, scenario, self._kill)
+        self._policy = POLICIES[policy].scheduler(self._cluster, scenario)
+        self._buyer = POLICIES[policy].buyer(self._cluster, self._devices, scenario)
         self._stories = [Story(job) for job in sorted(scenario.jobs, key=lambda job: job.submit)]
         self._arrivals = deque(enumerate(self._stories))
         self._endings: list[tuple[float, int]] = []
+        self._cancellations: list[tuple[float, int]] = []
         self._live: dict[int, _LiveJob] = {}
         self._unfinished = sum(job.duration is not None for job in scenario.jobs)
         self._wake_at = math.inf
@@ -102,12 +101,14 @@ class _World:
             arrived = []
             while self._arrivals and self._arrivals[0][1].job.submit == now:
                 arrived.append(self._arrive(*self._arrivals.popleft(), now))
+            while self._next_cancellation() == now:
+                self._drop(self._live[heapq.heappop(self._cancellations)[1]], now)
             for deployment in self._deployments.values():
                 if deployment.next_moment == now:
                     self._advance(deployment, now)
             self._decide(now)
             for live in arrived:
-                if self._drop_unplaced and not live.story.runs:
+                if self._drop_unplaced and not (live.story.runs or live.story.dropped):
                     self._drop(live, now)
         self._cluster.catch_up()
         waits = self._policy.waits(now)
@@ -128,7 +129,7 @@ class _World:
     def _next_moment(self) -> float:
         arrival = self._arrivals[0][1].job.submit if self._arrivals else math.inf
         traffic = (each.next_moment for each in self._deployments.values())
-        certain = min(arrival, self._next_ending(), *traffic)
+        certain = min(arrival, self._next_ending(), self._next_cancellation(), *traffic)
         wake_at = min(self._wake_at, self._buyer.next_arrival, self._operator.next_moment)
         if certain == math.inf:
             may_change = self._buyer.has_pools or self._cluster.room.fleet.directory.has_reshapable
@@ -146,6 +147,11 @@ class _World:
                 return moment
             heapq.heappop(self._endings)  # The job was evicted before then.
         return math.inf
+
+    def _next_cancellation(self) -> float:
+        while self._cancellations and self._cancellations[0][1] not in self._live:
+            heapq.heappop(self._cancellations)
+        return self._cancellations[0][0] if self._cancellations else math.inf
 
     def _decide(self, now: float) -> None:
         """New replicas and evicted pods are created at once, so there is then more to decide."""
@@ -182,6 +188,8 @@ class _World:
     def _arrive(self, number: int, story: Story, now: float) -> _LiveJob:
         live = self._live[number] = _LiveJob(number, story)
         self._create_pods(live, now)
+        if story.job.cancelled is not None:
+            heapq.heappush(self._cancellations, (story.job.cancelled, number))
         self._last_event = self._last_work = now
         return live
 
@@ -202,10 +210,10 @@ class _World:
         elif len(story.runs) == 1:
             self._on_progress()
 
-    def _kill(self, node: str, card: int, now: float) -> None:
+    def _kill(self, node: str, card: int | None, now: float) -> None:
         for live in list(self._live.values()):
             seats = live.story.runs[-1].seats if live.pods[0].seat else []
-            if any(name == node and card in devices for name, devices in seats):
+            if any(name == node and card in (None, *devices) for name, devices in seats):
                 self._stop(live, Outcome.FAILED, now)
         for deployment in self._deployments.values():
             deployment.kill(node, card, now)
@@ -234,7 +242,10 @@ class _World:
             self._devices.give_back(pod, devices)
 
     def _drop(self, live: _LiveJob, now: float) -> None:
+        if live.pods[0].seat:
+            self._end_run(live, Outcome.CANCELLED, now)
         live.story.dropped = True
+        self._last_event = self._last_work = now
         self._retire(live, now)
 
     def _retire(self, live: _LiveJob, now: float) -> None:

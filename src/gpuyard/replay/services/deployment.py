@@ -92,10 +92,11 @@ class Deployment:
         self._delete(self._live[pod.uid], Outcome.EVICTED, now)
         self._create(now)
 
-    def kill(self, node: str, card: int, now: float) -> None:
-        """The requests that a replica on a failed card has are dropped."""
+    def kill(self, node: str, card: int | None, now: float) -> None:
+        """The requests that a replica on a failed card has are dropped. None is every card."""
         for replica in self._all:
-            if replica.run and replica.pod.node == node and card in replica.run.seats[0][1]:
+            run = replica.run
+            if run and replica.pod.node == node and card in (None, *run.seats[0][1]):
                 if replica.pod.uid in self._live:
                     self._delete(replica, Outcome.FAILED, now)
                     self._create(now)

@@ -1,0 +1,100 @@
+"""What really happened to the jobs, as a history to set beside the policies'."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuyard.model.forms import held_on
+from gpuyard.model.gpus import Hardware
+from gpuyard.replay.history import History, Outcome, Run, Story
+from gpuyard.replay.submission import Submitter
+from gpuyard.replay.tables import Layout, Row, Table, from_text, read_table
+from gpuyard.replay.trace import Job, Scenario
+
+ACTUAL = "actual"
+
+
+def read_runs(path: Path) -> dict[str, list[Run]]:
+    """By job, from a file like those that a replay writes."""
+    required = "job", "start", "end", "outcome"
+    return read_table(path, "runs", [Layout(required, ("pod", "node", "devices"), _runs)])
+
+
+def work_in(runs: Sequence[Run], checkpoint_interval: float | None) -> float:
+    """How long a job that has finished would have taken, had nothing evicted it."""
+
+    def kept(run: Run) -> float:
+        length = run.length(run.start)
+        if run.outcome is not Outcome.EVICTED:
+            return length
+        return length - length % checkpoint_interval if checkpoint_interval else 0.0
+
+    return sum(map(kept, runs))
+
+
+def actual_history(scenario: Scenario) -> History:
+    assert scenario.actual is not None
+    submitter, hardware = Submitter(scenario), {it.name: it.hardware for it in scenario.nodes}
+    stories, moments = [], []
+    for job in sorted(scenario.jobs, key=lambda job: job.submit):
+        stories.append(story := _story(job, scenario.actual.get(job.name, [])))
+        if story.runs and any(it.keys or it.shape.request.varies for it in job.all_parts):
+            pods = zip(submitter.pods(job, 0, 0, 0.0), story.runs[-1].seats, strict=False)
+            story.given = sum(
+                held_on(pod.request, hardware.get(node, Hardware())).milli_gpu
+                for pod, (node, _) in pods
+            )
+        moments += [job.submit, job.cancelled if story.dropped else None]
+        moments += [moment for run in story.runs for moment in (run.start, run.end)]
+    known = [moment for moment in moments if moment is not None]
+    return History(stories, min(known, default=0.0), max(known, default=0.0), is_actual=True)
+
+
+def _story(job: Job, runs: list[Run]) -> Story:
+    story = Story(job, runs)
+    story.dropped = job.cancelled is not None and story.state == "waiting"
+    if story.state == Outcome.FINISHED:
+        duration = work_in(runs, None) if job.duration is None else job.duration
+        story.job = replace(job, duration=duration)
+        lost = sum(run.length(run.start) for run in runs) - duration
+        story.lost = max(0.0, lost) if len(runs) > 1 else 0.0
+    return story
+
+
+def _runs(table: Table) -> dict[str, list[Run]]:
+    seconds, jobs = table.notation.seconds, dict[str, list[Run]]()
+    for row in sorted(table.rows, key=lambda row: row.required("start", seconds)):
+        runs = jobs.setdefault(row.required("job", from_text), [])
+        run = _run(row)
+        last = runs[-1] if runs else None
+        if not last or (last.start, last.end, last.outcome) != (run.start, run.end, run.outcome):
+            if last and run.start < (math.inf if last.end is None else last.end):
+                raise row.error("start", "it is before the job's earlier run has ended")
+            runs.append(run)
+        runs[-1].seats.append((from_text(row.text("node")), row.optional("devices", _devices, ())))
+    return jobs
+
+
+def _run(row: Row) -> Run:
+    seconds = row.table.notation.seconds
+    start, end = row.required("start", seconds), row.optional("end", seconds, None)
+    outcome = row.required("outcome", _outcome)
+    if (end is None) != (outcome is Outcome.RUNNING):
+        raise row.error("end", "it is empty when the outcome is running, and only then")
+    if end is not None and end < start:
+        raise row.error("end", "it is before the start")
+    return Run(start, [], end, outcome)
+
+
+def _outcome(text: str) -> Outcome:
+    if text.lower() not in list(Outcome):
+        raise ValueError(f"{text!r} is not one of {', '.join(Outcome)}")
+    return Outcome(text.lower())
+
+
+def _devices(text: str) -> tuple[int, ...]:
+    if not all(each.strip().isdecimal() for each in text.split(";")):
+        raise ValueError(f"{text!r} is not a list of cards such as 0;1")
+    return tuple(map(int, text.split(";")))

@@ -1,0 +1,1 @@
+"""Slurm's accounting, as a replay's jobs and nodes."""
