@@ -1,8 +1,9 @@
-"""One look at a live cluster, which changes nothing."""
+"""Looking at a live cluster, once or for a while. It changes nothing."""
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from gpuyard.engine.memory import recall
 from gpuyard.errors import GpuyardError
@@ -18,19 +19,30 @@ from gpuyard.model.queues import Settings
 _PATIENCE = 60.0
 
 
-async def survey(api: Api, remit: Remit, settings: Settings) -> View:
+@asynccontextmanager
+async def watching(api: Api, remit: Remit, settings: Settings) -> AsyncIterator[View]:
+    """A complete view, which hears of changes for as long as the block lasts."""
     # Watches try for ever, so an absent server or a lack of rights is found out first.
     for kind in "nodes", "pods":
         await api.get(f"/api/v1/{kind}", Fields, {"limit": 1})
-    memory, tasks = await Ledger(api).load(), asyncio.TaskGroup()
+    tasks = asyncio.TaskGroup()
     view = View(api, tasks, Events(api, RightOfWay()), remit, settings)
-    async with in_background(tasks):
-        view.start()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
-                await view.until(lambda: view.is_complete)
-    if not view.is_complete:
-        raise GpuyardError(f"could not read all of the cluster in {_PATIENCE:.0f} s")
+    try:
+        async with in_background(tasks):
+            view.start()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    await view.until(lambda: view.is_complete)
+            if not view.is_complete:
+                raise GpuyardError(f"could not read all of the cluster in {_PATIENCE:.0f} s")
+            yield view
+    except* GpuyardError as group:
+        raise group.exceptions[0] from None
+
+
+async def survey(api: Api, remit: Remit, settings: Settings) -> View:
+    async with watching(api, remit, settings) as view:
+        memory = await Ledger(api).load()
     recall(view.cluster, memory, now := time.time())
     view.cluster.catch_up()
     view.cluster.room.accounts.pass_time(now, settings.usage_half_life)
