@@ -1,0 +1,1 @@
+"""A live cluster's history, as input for a replay."""

@@ -1,0 +1,155 @@
+"""Following a live cluster, and saving what is seen."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from gpuyard.errors import InputError
+from gpuyard.kube.gpu_queue import QueueSpec
+from gpuyard.kube.view import View
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Pod, Shape
+from gpuyard.model.reasons import Gated
+from gpuyard.model.resources import PART
+from gpuyard.recording.folder import Entry, Folder, entries_of
+from gpuyard.recording.journal import Journal
+from gpuyard.recording.roll import Roll
+
+log = logging.getLogger(__name__)
+
+_SAVE_INTERVAL = 5.0
+_REST = 10
+"""Times as long as the work took. It bounds the share of a core that a large cluster costs."""
+
+
+class Recorder:
+    def __init__(self, view: View, folder: Folder) -> None:
+        """The view must be complete."""
+        self._view, self._folder = view, folder
+        self._began = time.time()
+        self._journal, self._roll = Journal(self._began), Roll()
+        self._queues: dict[str, QueueSpec] = {}
+        self._closed: list[Entry] = []
+        self._pods: dict[str, Pod] = {}
+        self._nodes: dict[str, Node] = {}
+        """Those in service, as last noted."""
+        self._has_news = True
+        created = (pod.created for pod in view.cluster.pods.values() if _is_work(pod))
+        self._origin = math.floor(min([self._began, *created]))
+        self.jobs = 0
+        self._look(self._began)
+
+    @property
+    def nodes(self) -> int:
+        return len(self._roll.enrolments)
+
+    async def follow(self) -> NoReturn:
+        changed = self._view.listen()
+        while True:
+            changed.clear()
+            self._look(now := time.time())
+            await asyncio.sleep(_REST * (time.time() - now))
+            await changed.wait()
+
+    async def keep_saving(self) -> NoReturn:
+        took = 0.0
+        while True:
+            await asyncio.sleep(max(_SAVE_INTERVAL, _REST * took))
+            began = time.monotonic()
+            try:
+                if self._has_news:
+                    self.save()
+            except InputError as error:
+                log.warning("%s. The recording goes on, and will try again.", error)
+            took = time.monotonic() - began
+
+    def save(self) -> None:
+        self._look(now := time.time())
+        for node in self._nodes.values():
+            self._note_node(node, now)  # Its daemons may have changed.
+        self._closed += entries_of(self._journal.close(now), self._origin)
+        entries = sorted([*self._closed, *entries_of(self._journal.open.values(), self._origin)])
+        self._folder.save(self._roll.enrolments.values(), entries, self._queues, self._origin)
+        self.jobs, self._has_news = len(entries), False
+
+    def _look(self, now: float) -> None:
+        view = self._view
+        # A deleted pod's last state is there only until the view catches up.
+        gone = [pod for uid, pod in view.cluster.pods.items() if uid not in view.pods]
+        view.catch_up()
+        view.cluster.catch_up()
+        present = map(view.cluster.pods.__getitem__, view.pods)
+        changed = [*gone, *(it for it in present if it is not self._pods.get(it.uid))]
+        new = [it for it in changed if it.uid not in self._pods and _is_work(it)]
+        # Losses go first, so that each new pod finds the place that it fills.
+        for pod in (it for it in changed if it.uid in self._pods):
+            self._note(pod, now)
+        for pod in sorted((it for it in new if not _is_obstructed(it)), key=_arrival):
+            self._note(pod, now)
+        self._look_at_nodes(now)
+        self._queues |= {name: queue.spec for name, queue in view.queues.items()}
+        self._has_news = True
+
+    def _note(self, pod: Pod, now: float) -> None:
+        given = self._view.pods.get(pod.uid)
+        disruption = given.condition("DisruptionTarget") if given else None
+        is_evicted = disruption is not None and disruption.status == "True"
+        node = self._view.cluster.market.nodes.get(pod.node) if pod.seat else None
+        workload = self._journal.note(
+            replace(pod, shape=self._own_shape(pod, node)), now, is_evicted
+        )
+        workload.is_elsewhere |= node is not None and not node.managed
+        self._pods[pod.uid] = pod
+        if given is None:
+            del self._pods[pod.uid]
+            self._journal.remove(pod.uid, now)
+
+    def _own_shape(self, pod: Pod, node: Node | None) -> Shape:
+        """Less what its queue adds, so that the queue can be changed for a replay."""
+        request, rules = pod.shape.request, pod.shape.rules
+        of_queue = self._view.cluster.room.accounts.tree.node_rules(pod.queue)
+        # Other schedulers give a slice to any pod that asks for a GPU.
+        part = node.hardware.slice(PART) if node and request.gpus else None
+        if part and part.kind not in request.kinds:
+            request = replace(request, kinds=(*request.kinds, part.kind))
+        own = tuple(rule for rule in rules.nodes if rule not in of_queue)
+        return Shape(request, replace(rules, nodes=own))
+
+    def _look_at_nodes(self, now: float) -> None:
+        cluster, before = self._view.cluster, self._nodes
+        self._nodes = {it.name: it for it in cluster.market.nodes.values() if self._serves(it)}
+        for name in before.keys() - self._nodes.keys():
+            self._roll.strike(name, now)
+        for name, node in self._nodes.items():
+            if node is not before.get(name):
+                self._note_node(node, now)
+
+    def _note_node(self, node: Node, now: float) -> None:
+        created = self._view.nodes[node.name].metadata.creation_timestamp
+        since = created.timestamp() if created and now == self._began else now
+        daemons = (pod for pod in self._view.cluster.residents_of(node.name) if pod.is_daemon)
+        self._roll.note(node, daemons, since)
+
+    def _serves(self, node: Node) -> bool:
+        """One that is being drained does until it is empty."""
+        is_open = node.is_ready and not node.cordoned
+        residents = self._view.cluster.residents_of
+        return node.managed and (is_open or any(map(_is_work, residents(node.name))))
+
+
+def _is_work(pod: Pod) -> bool:
+    return pod.managed and not pod.is_daemon
+
+
+def _is_obstructed(pod: Pod) -> bool:
+    """Its gang is not known yet, or no room would let it start. A gate is another's queue."""
+    return pod.obstacle is not None and not isinstance(pod.obstacle, Gated)
+
+
+def _arrival(pod: Pod) -> tuple[float, float]:
+    """A list comes in the order of names, so its pods' starts must tell which came first."""
+    return pod.created, pod.started or math.inf

@@ -1,0 +1,275 @@
+"""Pods and nodes as a recording sees them, and as a replay then reads them."""
+
+import pytest
+from msgspec.structs import replace
+
+from gpuyard.engine.hardware.workshop import as_reshaped
+from gpuyard.errors import InputError
+from gpuyard.kube.gpu_queue import QueueSpec
+from gpuyard.model.layouts import Layout
+from gpuyard.model.nodes import Taint
+from gpuyard.model.pods import Gang, Phase, Pod, Seat, Shape
+from gpuyard.model.queues import Terms
+from gpuyard.model.resources import CPU, Kind, Request
+from gpuyard.model.rules import GpuFloor, Rules, Toleration
+from gpuyard.model.selectors import NODE_NAME, AnyOf, Operator, Requirement, Selector
+from gpuyard.model.topology import Together
+from gpuyard.recording.folder import Folder, entries_of
+from gpuyard.recording.journal import Journal
+from gpuyard.recording.roll import Roll
+from gpuyard.replay.actual import actual_history
+from gpuyard.replay.equipment import equipped, time_sliced
+from gpuyard.replay.scenario import load_scenario
+from gpuyard.replay.submission import Submitter
+from gpuyard.replay.summary import summarise
+from gpuyard.replay.trace import Tenure, machine, shape_of
+from gpuyard.replay.world import replay
+
+ORIGIN = 1_700_000_000
+
+
+class Tape:
+    """Times are seconds since the recording began."""
+
+    def __init__(self, path):
+        self.journal, self.roll, self.folder = Journal(ORIGIN), Roll(), Folder(path)
+        self.queues, self._pods = {}, {}
+        self.node(0, machine("n", 8, cpu=64_000, memory=2**40))
+
+    def node(self, at, node, daemons=()):
+        self.roll.note(node, daemons, ORIGIN + at)
+
+    def create(self, at, uid, **fields):
+        usual = {"name": uid, "namespace": "ns", "shape": shape_of(1000)}
+        self._note(at, Pod(uid=uid, created=ORIGIN + at, **usual | fields))
+
+    def bind(self, at, *uids):
+        for uid in uids:
+            self._note(at, replace(self._pods[uid], seat=Seat("n"), started=ORIGIN + at))
+
+    def run(self, at, uid, **fields):
+        self.create(at, uid, **fields)
+        self.bind(at, uid)
+
+    def end(self, at, *uids, phase=Phase.SUCCEEDED, is_evicted=False):
+        for uid in uids:
+            self._note(at, replace(self._pods[uid], phase=phase, ended=ORIGIN + at), is_evicted)
+
+    def evict(self, at, *uids):
+        self.end(at, *uids, phase=Phase.FAILED, is_evicted=True)
+
+    def delete(self, at, uid):
+        self.journal.remove(uid, ORIGIN + at)
+
+    def read(self):
+        entries = list(entries_of(self.journal.open.values(), ORIGIN))
+        self.folder.save(self.roll.enrolments.values(), entries, self.queues, ORIGIN)
+        return load_scenario(self.folder.path, None, None)
+
+    def runs(self):
+        actual = self.read().actual
+        return {job: [(it.start, it.end, it.outcome) for it in actual[job]] for job in actual}
+
+    def _note(self, at, pod, is_evicted=False):
+        self._pods[pod.uid] = pod
+        self.journal.note(pod, ORIGIN + at, is_evicted)
+
+
+@pytest.fixture
+def tape(tmp_path):
+    return Tape(tmp_path)
+
+
+def test_evicted_gang_is_one_job_whose_work_counts_up_to_its_checkpoint(tape):
+    fields = {"gang": Gang("g", "train", 2), "terms": Terms(checkpoint_interval=60)}
+    tape.create(1, "a", **fields)
+    tape.create(2, "b", **fields)
+    tape.bind(10, "a", "b")
+    tape.evict(110, "a", "b")
+    tape.create(111, "c", **fields)
+    tape.create(111, "d", **fields)
+    tape.bind(200, "c", "d")
+    tape.end(240, "c")
+    tape.end(250, "d")
+    assert tape.runs() == {"ns/train": [(10, 110, "evicted"), (200, 250, "finished")]}
+    (story,) = actual_history(tape.read()).stories
+    assert (story.job.submit, story.job.pods, story.job.duration, story.lost) == (2, 2, 110, 40)
+
+
+def test_retry_belongs_to_its_job_and_the_next_pod_of_a_sweep_does_not(tape):
+    tape.run(0, "first", owner="sweep")
+    tape.end(10, "first", phase=Phase.FAILED)
+    tape.run(20, "retry", owner="sweep")
+    tape.end(50, "retry")
+    tape.run(50, "next", owner="sweep")
+    assert tape.runs() == {
+        "ns/first": [(0, 10, "failed"), (20, 50, "finished")],
+        "ns/next": [(50, None, "running")],
+    }
+    assert [it.duration for it in tape.read().jobs] == [40, None]
+
+
+def test_deleted_replica_was_evicted_only_if_another_follows_at_once(tape):
+    tape.run(0, "a", owner="set")
+    tape.delete(10, "a")
+    tape.run(11, "b", owner="set")
+    tape.delete(20, "b")
+    tape.run(300, "c", owner="set")
+    assert tape.runs()["ns/a"] == [(0, 10, "evicted"), (11, 20, "finished")]
+
+
+def test_gang_of_unlike_pods_is_replayed_whole_and_an_extra_pod_stands_alone(tape):
+    gang = Gang("g", "mpi", 3)
+    for uid, milli_gpu in ("w0", 2000), ("launcher", 0), ("w1", 2000), ("extra", 2000):
+        tape.run(0, uid, gang=gang, shape=shape_of(milli_gpu))
+    whole, extra = replay(tape.read(), "gpuyard").stories
+    assert [len(devices) for _, devices in whole.runs[0].seats] == [2, 2, 0]
+    assert extra.job.name == "ns/extra"
+
+
+def test_gang_that_never_had_all_its_pods_is_left_out(tape):
+    tape.create(0, "a", gang=Gang("g", "train", 2))
+    tape.create(0, "b")
+    assert [it.name for it in tape.read().jobs] == ["ns/b"]
+
+
+def test_pod_deleted_while_waiting_leaves_the_replay_then_even_if_it_runs_there(tape):
+    tape.create(5, "a")
+    tape.delete(30, "a")
+    (actual,), (story,) = actual_history(tape.read()).stories, replay(tape.read(), "fifo").stories
+    assert actual.state == story.state == "dropped"
+    assert (story.runs[0].end, story.runs[0].outcome) == (30, "cancelled")
+
+
+def test_names_are_unique_and_never_formulas(tape):
+    tape.create(0, "1", name="a")
+    tape.create(0, "2", name="a", namespace="other")
+    tape.create(0, "3", name="a")
+    tape.run(0, "4", gang=Gang("g", '=1+1,"\n#2', 1))
+    names = [it.name for it in tape.read().jobs]
+    assert names == ["ns/a", "other/a", "ns/a#2", 'ns/=1+1,"__2']
+
+
+def test_job_that_is_long_over_is_handed_out_once_and_forgotten(tape):
+    tape.run(0, "a", owner="job")
+    tape.evict(10, "a")
+    assert not list(tape.journal.close(ORIGIN + 20))
+    assert [it.name for it in tape.journal.close(ORIGIN + 1000)] == ["ns/a"]
+    assert not tape.journal.open
+
+
+ZONES = Requirement("zone", Operator.NOT_IN, ("a", "b")), Requirement("n", Operator.GREATER, ("3",))
+SHAPES = [
+    shape_of(250, cpu=1500, memory=123_456_789),
+    shape_of(2000, mig="1g.10gb"),
+    Shape(Request(gpu_memory=10 * 2**30)),
+    Shape(Request(gpus=1, kinds=(Kind.ISOLATED,), profiles=("1g.10gb", "2g.20gb"))),
+    Shape(Request(gpus=1, other=(("example.com/rdma", 1),))),
+    *(
+        Shape(Request(gpus=1), rules)
+        for rules in (
+            Rules(nodes=(AnyOf((Selector(ZONES), *AnyOf.labelled(NODE_NAME, "n").selectors)),)),
+            Rules(tolerations=(Toleration(), Toleration("a", "", "NoSchedule"), Toleration("b"))),
+            Rules(floor=GpuFloor(cuda=(12, 10), compute_capability=(9, 0), memory=80 * 2**30)),
+            Rules(together=Together(required="rack", preferred="a.b/c", mixes_models=True)),
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_replayed_pod_asks_for_what_the_real_one_did(tape, shape):
+    terms = Terms(preemptible=False, serving=True, expected_runtime=90, checkpoint_interval=30)
+    tape.create(0, "a", shape=shape, terms=terms, priority=-5, queue="team")
+    scenario = tape.read()
+    (pod,) = Submitter(scenario).pods(scenario.jobs[0], 0, 0, 0)
+    assert (pod.shape, pod.terms) == (shape, replace(terms, grace=0))
+    assert (pod.priority, pod.queue, pod.obstacle) == (-5, "team", None)
+
+
+def test_replayed_node_offers_what_the_real_one_did(tape):
+    bare = equipped(machine("x", 2, "H100", 8000, 2**30, {"pool": "a"}), None, None)
+    cut = replace(equipped(bare, "balanced", None), name="cut", taints=(Taint("team", "a"),))
+    sliced = as_reshaped(bare, Layout(((), ()), sharing=time_sliced(4)))
+    tape.node(0, cut)
+    tape.node(0, sliced)
+    tape.create(0, "a")
+    assert tape.read().nodes[1:] == [cut, sliced]
+
+
+def test_node_is_recorded_less_its_daemons_and_its_passing_taints(tape):
+    node = replace(machine("n", 8, cpu=64_000, memory=2**40), taints=(Taint("leaving"),))
+    daemon = Pod(uid="d", name="d", namespace="ns", created=0, shape=shape_of(0, cpu=500))
+    tape.node(9, node, [daemon])
+    tape.create(0, "a")
+    (read,) = tape.read().nodes
+    assert (read.allocatable[CPU], read.taints) == (63_500, ())
+
+
+def test_nodes_come_and_go_in_the_replay(tape):
+    tape.run(0, "a", shape=shape_of(8000))
+    tape.roll.strike("n", ORIGIN + 50)
+    tape.node(100, machine("late", 8, cpu=1000, memory=2**30))
+    scenario = tape.read()
+    assert scenario.tenures == {"n": Tenure(leaves=50), "late": Tenure(joins=100)}
+    history = replay(scenario, "gpuyard")
+    runs = [(it.seats[0][0], it.start, it.outcome) for it in history.stories[0].runs]
+    assert runs == [("n", 0, "failed"), ("late", 100, "running")]
+    assert summarise(scenario, {"gpuyard": history}).policies["gpuyard"].gpu_use == 1
+
+
+def test_queue_is_recorded_less_what_the_cluster_passed_over(tape):
+    tape.queues["team"] = QueueSpec(guarantee={"gpu": 4, "gpus": 1}, min_runtime="soon")
+    tape.create(0, "a")
+    assert [it.guarantee for it in tape.read().queues] == [{"gpu": 4000}]
+
+
+def test_earlier_recording_is_never_replaced(tape, tmp_path):
+    tape.create(0, "a")
+    tape.read()
+    with pytest.raises(InputError, match=r"would replace .*scenario\.yaml"):
+        Folder(tmp_path)
+
+
+FIRST_VERSION = {
+    "scenario.yaml": "version: 1\nnodes: nodes.csv\njobs: jobs.csv\nactual: runs.csv\n"
+    "manifests: []\ncheckpointInterval: never\nrestartCost: 0s\n",
+    "nodes.csv": "name,gpus,model,cpu,memory,joins,leaves,resources,taints,labels\n"
+    "n,2,H100,8,1Ti,,,pods=110,gpu:NoSchedule,pool=a\n",
+    "jobs.csv": "name,submit,duration,gpus,pods,cpu,memory,queue,priority,cancel_after,part_of,"
+    "preemptible,serving,expected,checkpoint_interval,resources,node_selector,tolerations,"
+    "gpu_kind,gpu_memory,mig_profile,min_cuda,min_compute_capability,min_gpu_memory,"
+    "mixed_gpu_models,topology_required,topology_preferred\n"
+    "ns/a,0,10,1,1,0,0,namespace/ns,,,,,,,,,pool=a,gpu,,,,,,,,,\n",
+    "runs.csv": "job,pod,node,devices,start,end,outcome\nns/a,0,n,,5,15,finished\n",
+}
+
+
+def stored(path, name="", old="", new=""):
+    for each, text in FIRST_VERSION.items():
+        (path / each).write_text(text.replace(old, new) if each == name else text)
+    return load_scenario(path, None, None)
+
+
+def test_recording_of_the_first_version_still_opens(tmp_path, caplog):
+    scenario = stored(tmp_path)
+    histories = replay(scenario, "gpuyard"), actual_history(scenario)
+    assert [each.stories[0].delay for each in histories] == [0, 5]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("scenario.yaml", "version: 1", "version: 2", ":1:1: version: a later gpuyard"),
+        ("runs.csv", "5,15", "25,15", ":2:6: column end: it is before the start"),
+        ("runs.csv", "finished", "done", ":2:7: column outcome: 'done' is not one of"),
+        ("jobs.csv", "pool=a", "pool a", ":2:17: column node_selector: 'pool a' is not"),
+        ("jobs.csv", "ns,,,", "ns,,,b", ":2:11: column part_of: 'b' is not a job"),
+        ("nodes.csv", "NoSchedule", "Never", ":2:9: column taints: 'Never' is not one of"),
+    ],
+)
+def test_damaged_recording_is_refused_by_line_and_column(tmp_path, name, old, new, message):
+    with pytest.raises(InputError) as refusal:
+        stored(tmp_path, name, old, new)
+    assert name + message in str(refusal.value)
