@@ -14,6 +14,7 @@ from gpuyard.cli.crds import crds
 from gpuyard.cli.demo import demo
 from gpuyard.cli.importing import import_
 from gpuyard.cli.policy import policy
+from gpuyard.cli.record import record
 from gpuyard.cli.replay import replay
 from gpuyard.cli.run import run
 from gpuyard.cli.sandbox import sandbox
@@ -21,7 +22,7 @@ from gpuyard.cli.status import status
 from gpuyard.errors import GpuyardError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in demo, sandbox, run, crds, policy, status, replay:
+for command in demo, sandbox, run, crds, policy, status, record, replay:
     app.command()(command)
 app.command("import")(import_)
 
