@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import deque
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -48,11 +49,13 @@ class Recorder:
         return len(self._roll.enrolments)
 
     async def follow(self) -> NoReturn:
-        changed = self._view.listen()
+        changed, took = self._view.listen(), deque([0.0], maxlen=5)
         while True:
             changed.clear()
             self._look(now := time.time())
-            await asyncio.sleep(_REST * (time.time() - now))
+            took.append(time.time() - now)
+            # One slow look is no reason to blur the order of what comes next.
+            await asyncio.sleep(_REST * min(took))
             await changed.wait()
 
     async def keep_saving(self) -> NoReturn:
@@ -82,7 +85,7 @@ class Recorder:
         gone = [pod for uid, pod in view.cluster.pods.items() if uid not in view.pods]
         view.catch_up()
         view.cluster.catch_up()
-        present = map(view.cluster.pods.__getitem__, view.pods)
+        present = filter(None, map(view.cluster.pods.get, view.pods))
         changed = [*gone, *(it for it in present if it is not self._pods.get(it.uid))]
         new = [it for it in changed if it.uid not in self._pods and _is_work(it)]
         # Losses go first, so that each new pod finds the place that it fills.
