@@ -18,7 +18,9 @@ from gpuyard.recording.folder import Folder, entries_of
 from gpuyard.recording.journal import Journal
 from gpuyard.recording.roll import Roll
 from gpuyard.replay.actual import actual_history
+from gpuyard.replay.comparison import overview
 from gpuyard.replay.equipment import equipped, time_sliced
+from gpuyard.replay.report import render
 from gpuyard.replay.scenario import load_scenario
 from gpuyard.replay.submission import Submitter
 from gpuyard.replay.summary import summarise
@@ -256,6 +258,16 @@ def test_recording_of_the_first_version_still_opens(tmp_path, caplog):
     histories = replay(scenario, "gpuyard"), actual_history(scenario)
     assert [each.stories[0].delay for each in histories] == [0, 5]
     assert not caplog.text
+
+
+def test_service_added_to_a_recording_has_no_actual_figures(tmp_path):
+    (tmp_path / "chat.csv").write_text("time,input_tokens,output_tokens\n0,10,10\n1,10,10\n")
+    service = "{name: chat, requests: chat.csv, profile: llama-3.1-8b-h200, slo: {ttft: 1s}}"
+    scenario = stored(tmp_path, "scenario.yaml", "manifests: []", f"services: [{service}]")
+    histories = {"gpuyard": replay(scenario, "gpuyard"), "actual": actual_history(scenario)}
+    summary = summarise(scenario, histories)
+    assert ["chat: requests", "2", "-"] in overview(summary).rows
+    assert "chat: requests a second" in render(summary, histories)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuyard.model.forms import held_on
 from gpuyard.model.gpus import Hardware
+from gpuyard.model.units import parse_duration
 from gpuyard.replay.history import History, Outcome, Run, Story
 from gpuyard.replay.submission import Submitter
 from gpuyard.replay.tables import Layout, Row, Table, from_text, read_table
@@ -23,7 +24,7 @@ def read_runs(path: Path) -> dict[str, list[Run]]:
 
 
 def work_in(runs: Sequence[Run], checkpoint_interval: float | None) -> float:
-    """How long a job that has finished would have taken, had nothing evicted it."""
+    """The length of those that have ended, less what evictions undid."""
 
     def kept(run: Run) -> float:
         length = run.length(run.start)
@@ -55,11 +56,13 @@ def actual_history(scenario: Scenario) -> History:
 def _story(job: Job, runs: list[Run]) -> Story:
     story = Story(job, runs)
     story.dropped = job.cancelled is not None and story.state == "waiting"
+    interval = dict(job.keys).get("checkpoint-interval")
+    work = work_in(runs, parse_duration(interval) if interval else None)
     if story.state == Outcome.FINISHED:
-        duration = work_in(runs, None) if job.duration is None else job.duration
-        story.job = replace(job, duration=duration)
-        lost = sum(run.length(run.start) for run in runs) - duration
-        story.lost = max(0.0, lost) if len(runs) > 1 else 0.0
+        work = work if job.duration is None else job.duration
+        story.job = replace(job, duration=work)
+    if any(run.outcome is Outcome.EVICTED for run in runs):
+        story.lost = max(0.0, sum(run.length(run.start) for run in runs) - work)
     return story
 
 

@@ -82,6 +82,7 @@ def load_scenario(
 
     text = read_text(jobs) if jobs else ""
     export = read_export(jobs, text) if jobs else None
+    own_jobs = read_jobs(jobs, text) if jobs and not export else []
     listed = read_tenures(nodes) if nodes else []
     machines = [node for node, _ in listed]
     if document and not nodes and isinstance(stated.nodes, list):
@@ -95,7 +96,7 @@ def load_scenario(
         raise InputError(f"there are no {what} to replay. Give --{what}, or `{what}` in a scenario")
     scenario = Scenario(
         nodes=machines,
-        jobs=read_jobs(jobs, text) if jobs and not export else [],
+        jobs=own_jobs,
         tenures={node.name: tenure for node, tenure in listed if tenure != Tenure()},
         actual=read_runs(runs) if runs else None,
         queues=queues,
