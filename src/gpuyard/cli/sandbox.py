@@ -28,6 +28,7 @@ def sandbox(
     from gpuyard.sandbox.cluster import open_sandbox
     from gpuyard.sandbox.cluster_api import MachineDeployment
     from gpuyard.sandbox.machines import SimulatedNode, gpu_nodes
+    from gpuyard.sandbox.processes import free_ports
     from gpuyard.sandbox.programs import find_programs
 
     programs = find_programs()
@@ -41,7 +42,7 @@ def sandbox(
             if cluster_api:
                 await burst.create()
             if controller:
-                await box.start_controller(*flags)
+                await box.start_controller(*flags, f"--webhook=127.0.0.1:{free_ports(1)[0]}")
             output.print(
                 f"The sandbox is up, with {nodes} nodes of {gpus} GPUs. In another terminal:\n\n"
                 f"  export KUBECONFIG={shlex.quote(str(box.kubeconfig))}\n"

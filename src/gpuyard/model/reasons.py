@@ -189,7 +189,7 @@ class OwnerUnknown(Reason, frozen=True):
     name: str
 
     def __str__(self) -> str:
-        return f"Its {self.kind} {self.name} may make it part of a gang, and cannot be read yet."
+        return f"Its {self.kind} {self.name} bears on how it runs, and cannot be read yet."
 
 
 class OverLimit(Reason, frozen=True):
