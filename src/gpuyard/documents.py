@@ -92,7 +92,7 @@ def parse_documents(text: str | bytes, path: Path) -> list[Document]:
         while root := loader.check_node() and loader.get_node():
             if (data := loader.construct_document(root)) is not None:
                 documents.append(document := Document(path, root, data))
-                if not _is_bounded(data, _MOST_VALUES_A_CHARACTER * len(text)):
+                if not is_bounded(data, len(text)):
                     raise document.error("it is nested too deeply, or its aliases repeat too much")
     except yaml.MarkedYAMLError as error:
         at = error.problem_mark
@@ -133,9 +133,9 @@ def _files(path: Path) -> list[Path]:
     raise InputError(f"{path}: there are no manifests in this folder")
 
 
-def _is_bounded(data: object, most_values: int) -> bool:
+def is_bounded(data: object, characters: int) -> bool:
     """Through aliases a value can hold itself, or a few lines can stand for billions."""
-    unvisited = [(data, 0)]
+    unvisited, most_values = [(data, 0)], _MOST_VALUES_A_CHARACTER * characters
     while unvisited:
         value, depth = unvisited.pop()
         if isinstance(value, dict | list | tuple):

@@ -7,11 +7,13 @@ import io
 import logging
 import os
 import sys
+from pathlib import Path
 
 import typer
 
 from gpuyard.cli.crds import crds
 from gpuyard.cli.demo import demo
+from gpuyard.cli.diagnose import doctor, why
 from gpuyard.cli.importing import import_
 from gpuyard.cli.policy import policy
 from gpuyard.cli.record import record
@@ -22,7 +24,7 @@ from gpuyard.cli.status import status
 from gpuyard.errors import GpuyardError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in demo, sandbox, run, crds, policy, status, record, replay:
+for command in demo, sandbox, run, crds, policy, status, why, doctor, record, replay:
     app.command()(command)
 app.command("import")(import_)
 
@@ -39,7 +41,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the locale.
     try:
-        app(prog_name="gpuyard")
+        app(prog_name="kubectl gpuyard" if "kubectl-" in Path(sys.argv[0]).name else "gpuyard")
     except GpuyardError as error:
         print(f"gpuyard: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -98,7 +98,7 @@ class Api:
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            headers={"Accept": _JSON, "User-Agent": f"gpuyard/{version('gpuyard')}"},
+            headers={"Accept": f"{_JSON}, */*", "User-Agent": f"gpuyard/{version('gpuyard')}"},
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -118,6 +118,10 @@ class Api:
             return msgspec.json.decode(body, type=into)
         except msgspec.DecodeError as error:
             raise RequestFailed(f"cannot read {self.server}{path}: {error}") from None
+
+    async def read(self, path: str, params: Params | None = None) -> bytes:
+        """What is not JSON, such as a log."""
+        return await self._call("GET", path, params=params)
 
     async def post(self, path: str, body: object, params: Params | None = None) -> bytes:
         return await self._call("POST", path, body, params)

@@ -1,9 +1,11 @@
 """Where the API server is and who we are to it, found as kubectl finds them.
 
-The `kubernetes` library does the logging in. It is imported late, as that takes most of a second.
+The `kubernetes` library runs plugins and auth providers. To import it takes most of a second, so a
+plain token or certificate does without it.
 """
 
 import asyncio
+import base64
 import ipaddress
 import math
 import os
@@ -17,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import certifi
@@ -46,11 +48,21 @@ class Identity:
     expires: float
 
 
+class _Settings(NamedTuple):
+    authorization: str | None
+    verify_ssl: bool
+    ssl_ca_cert: str | None
+    cert_file: str | None
+    key_file: str | None
+
+
 class Credentials:
     """One cluster and one user of a kubeconfig. Logs in at once, and again when that runs out."""
 
-    def __init__(self, source: str, cluster: Fields, user: Fields) -> None:
-        self.source = source
+    def __init__(
+        self, source: str, cluster: Fields, user: Fields, namespace: str = "default"
+    ) -> None:
+        self.source, self.namespace = source, namespace
         self.server = str(cluster.get("server", "")).rstrip("/")
         self.tls_server_name: str | None = cluster.get("tls-server-name")
         self._cluster, self._user = cluster, user
@@ -86,10 +98,13 @@ class Credentials:
             # The ssl module takes keys from files only. These do not outlive the call.
             with tempfile.TemporaryDirectory() as scratch:
                 user, expires = self._current_user(Path(scratch))
-                settings = _library_settings(self._cluster, user, scratch)
+                is_plain = user.keys().isdisjoint(["auth-provider", "username"])
+                settings = (_plain_settings if is_plain else _library_settings)(
+                    self._cluster, user, scratch
+                )
                 headers = _impersonation(user)
-                if authorization := settings.api_key.get("BearerToken"):
-                    headers.append(("Authorization", authorization.strip()))
+                if settings.authorization:
+                    headers.append(("Authorization", settings.authorization.strip()))
                 return Identity(headers, self._tls_context(settings), expires)
         except Exception as error:  # The library, plugins and OpenSSL raise all kinds.
             raise InputError(f"{self.source}: cannot log in to {self.server}: {error}") from error
@@ -116,7 +131,7 @@ class Credentials:
             return user, datetime.fromisoformat(expiry).timestamp() - EXPIRY_MARGIN
         return user, math.inf
 
-    def _tls_context(self, settings: Any) -> ssl.SSLContext:
+    def _tls_context(self, settings: _Settings) -> ssl.SSLContext:
         """Connections are pooled by context, so a new one is made only for new certificates."""
         files = settings.ssl_ca_cert, settings.cert_file, settings.key_file
         contents = tuple(Path(file).read_bytes() for file in files if file)
@@ -178,7 +193,12 @@ def _from_files(paths: list[Path], context_name: str | None) -> Credentials:
         raise InputError(f"{source}: no current-context is set. Choose one with --context")
     context = entry("context", chosen)
     user = entry("user", context["user"]) if context.get("user") else {}
-    return Credentials(source, entry("cluster", context.get("cluster")), user)
+    return Credentials(
+        source,
+        entry("cluster", context.get("cluster")),
+        user,
+        str(context.get("namespace", "default")),
+    )
 
 
 def _read(path: Path) -> Fields:
@@ -205,7 +225,24 @@ def _anchored(entry: Fields, directory: Path) -> Fields:
     return fields
 
 
-def _library_settings(cluster: Fields, user: Fields, scratch: str) -> Any:
+def _plain_settings(cluster: Fields, user: Fields, scratch: str) -> _Settings:
+    def file_of(fields: Fields, name: str) -> str | None:
+        if (data := fields.get(f"{name}-data")) is None:
+            return fields.get(name)
+        (file := Path(scratch, name)).write_bytes(base64.b64decode(data))
+        return str(file)
+
+    token = Path(user["tokenFile"]).read_text() if "tokenFile" in user else user.get("token")
+    return _Settings(
+        f"Bearer {token}" if token else None,
+        not cluster.get("insecure-skip-tls-verify"),
+        file_of(cluster, "certificate-authority"),
+        file_of(user, "client-certificate"),
+        file_of(user, "client-key"),
+    )
+
+
+def _library_settings(cluster: Fields, user: Fields, scratch: str) -> _Settings:
     from kubernetes.client import Configuration
     from kubernetes.config.kube_config import KubeConfigLoader
 
@@ -219,7 +256,8 @@ def _library_settings(cluster: Fields, user: Fields, scratch: str) -> Any:
     }
     settings = Configuration()
     KubeConfigLoader(config, "it", temp_file_path=scratch).load_and_set(settings)
-    return settings
+    files = settings.ssl_ca_cert, settings.cert_file, settings.key_file
+    return _Settings(settings.api_key.get("BearerToken"), settings.verify_ssl, *files)
 
 
 def _run_plugin(plugin: Fields, cluster: Fields) -> Fields:
@@ -255,12 +293,14 @@ def _check_url(what: str, url: str) -> None:
 
 def _environment_proxy(server: str) -> str | None:
     """HTTPS_PROXY and NO_PROXY as Go reads them: with CIDR ranges, and never for loopback."""
-    from requests.utils import get_environ_proxies
-
     parts = urlsplit(server)
     with suppress(ValueError):
         if parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback:
             return None
+    if not any(name.lower().endswith("_proxy") for name in os.environ):
+        return None
+    from requests.utils import get_environ_proxies
+
     proxy = get_environ_proxies(server).get(parts.scheme)
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 

@@ -9,6 +9,9 @@ from gpuyard.model.reasons import Blockage, Estimate, NotBought, Reason
 from gpuyard.model.resources import describe_gpus
 from gpuyard.model.units import format_milli
 
+IDLE_BUT_HELD = "Work that came before it has a hold on"
+"""Nothing but a pod's message shows a reservation to `gpuyard why`."""
+
 
 class Standing(Struct, frozen=True, kw_only=True):
     """GPUs are in milli-GPU. A parent's figures include its children's."""
@@ -46,7 +49,7 @@ class Wait(Struct, frozen=True):
         sentences = [str(self.reason)]
         if self.kept_for_others:
             kept = describe_gpus(self.kept_for_others)
-            sentences.append(f"Work that came before it has a hold on {kept} now idle.")
+            sentences.append(f"{IDLE_BUT_HELD} {kept} now idle.")
         if self.is_reserved:
             sentences.append("Room is reserved for it as it comes free.")
         if blockage := self.blockage:

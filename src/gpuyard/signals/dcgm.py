@@ -29,7 +29,7 @@ _BLANK_FROM = 2**31 - 16
 def use_of(samples: Iterable[Sample], namespace: str, pod: str) -> GpuUse:
     values: dict[str, dict[object, float]] = {name: {} for name in NAMES}
     for sample in samples:
-        if sample.name in values and _holder(sample) == (namespace, pod):
+        if sample.name in values and holder_of(sample) == (namespace, pod):
             device = tuple(map(sample.labels.get, ("UUID", "gpu", "GPU_I_ID")))
             values[sample.name][device] = sample.sound
     activity, used, free = (values[name].values() for name in NAMES)
@@ -49,7 +49,7 @@ def readings_of(samples: Iterable[Sample], users: Callable[[str], list[str]]) ->
     return [
         GpuReading(
             device=device,
-            pods=tuple({uid for it in own for uid in users("{}/{}".format(*_holder(it)))}),
+            pods=tuple({uid for it in own for uid in users("{}/{}".format(*holder_of(it)))}),
             activity=_activity(own, is_instance=bool(instance)),
             last_xid=_last_xid(of_card[device]),
             recent_xids=tuple(_recent_xids(of_card[device])),
@@ -86,7 +86,7 @@ def _recent_xids(samples: list[Sample]) -> Iterator[int]:
             yield int(xid)
 
 
-def _holder(sample: Sample) -> tuple[str | None, str | None]:
+def holder_of(sample: Sample) -> tuple[str | None, str | None]:
     """Unless Prometheus honours the exporter's labels, `pod` is the exporter itself."""
     prefix = "exported_" if sample.labels.get("exported_pod") else ""
     return sample.labels.get(f"{prefix}namespace"), sample.labels.get(f"{prefix}pod")

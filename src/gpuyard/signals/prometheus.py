@@ -40,7 +40,7 @@ class Prometheus:
         self._url = url / "api" / "v1" / "query"
 
     async def values(self, query: str) -> list[float]:
-        if not (samples := await self._query(query)):
+        if not (samples := await self.query(query)):
             raise SignalFault("EmptyResult", "matches no series")
         return [each.sound for each in samples]
 
@@ -51,7 +51,7 @@ class Prometheus:
         when = f'max by (pod, job, instance) (timestamp({{__name__=~"{queues}",{of_pods}}}))'
         marked = f'label_replace({when}, "__name__", "{SCRAPED_AT}", "", "")'
         by_scraper: dict[tuple[str, ...], list[Sample]] = defaultdict(list)
-        for it in await self._query(f'{{__name__=~"{_any_of(NAMES)}",{of_pods}}} or {marked}'):
+        for it in await self.query(f'{{__name__=~"{_any_of(NAMES)}",{of_pods}}} or {marked}'):
             by_scraper[tuple(it.labels.get(key, "") for key in ("pod", "job", "instance"))].append(
                 it
             )
@@ -62,7 +62,7 @@ class Prometheus:
         names, among = f'__name__=~"{_any_of(dcgm.NAMES)}"', _any_of(pods)
         holders = (f'{it}namespace="{namespace}",{it}pod=~"{among}"' for it in ("", "exported_"))
         either = " or ".join(f"{{{names},{holder}}}" for holder in holders)
-        return await self._query(either)
+        return await self.query(either)
 
     async def gpu_states(self) -> list[Sample]:
         """Of every GPU, with only the labels that are read."""
@@ -70,9 +70,9 @@ class Prometheus:
         kept += ", namespace, pod, exported_namespace, exported_pod"
         wanted = [*dcgm.STATE_NAMES, *(f"{name} > 0" for name in dcgm.ALARM_NAMES)]
         # One at a time, so that a large cluster's reply stays within the limit.
-        return [it for each in wanted for it in await self._query(f"max by ({kept}) ({each})")]
+        return [it for each in wanted for it in await self.query(f"max by ({kept}) ({each})")]
 
-    async def _query(self, query: str) -> list[Sample]:
+    async def query(self, query: str) -> list[Sample]:
         try:
             status, body = await self._fetcher.call(
                 "POST", self._url, self._headers, {"query": query}

@@ -75,7 +75,7 @@ class Owners:
             if owner is None:
                 break
             # Above an owner that we know, one that we do not is no matter.
-            if not owners and (_group_of(reference), reference.kind) not in KINDS:
+            if not owners and _kind_of(reference) not in KINDS:
                 owner = owner._replace(problem=owner.problem or _UNKNOWN)
             owners.append(owner)
             reference = owner.metadata.controller
@@ -147,14 +147,16 @@ class Owners:
                 return Source(reference.kind, named, problem=_UNKNOWN)
             scope = f"{path}/namespaces/{namespace}" if resource.namespaced else path
             name = quote(reference.name, safe="")
-            found = await self._api.get(f"{scope}/{resource.name}/{name}", _type_of(reference))
+            found = await self._api.get(
+                f"{scope}/{resource.name}/{name}", type_of(*_kind_of(reference))
+            )
         except ApiError as error:
             if error.status == HTTPStatus.FORBIDDEN:
                 return Source(reference.kind, named, problem="may not be read by gpuyard")
             if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST):
                 return None
             raise
-        return _source_of(reference, found)
+        return source_of(*_kind_of(reference), found)
 
     async def _follow_kind(self, path: str, reference: OwnerReference) -> _Resource | None:
         key = path, reference.kind
@@ -177,13 +179,15 @@ class Owners:
 
     def _watch(self, path: str, like: OwnerReference) -> None:
         changed = partial(self._changed, like)
-        watch = follow(self._api, path, _type_of(like), changed, lambda _: None, optional=True)
+        watch = follow(
+            self._api, path, type_of(*_kind_of(like)), changed, lambda _: None, optional=True
+        )
         self._tasks.create_task(watch)
 
     def _changed(self, like: OwnerReference, old: Object | None, new: Object | None) -> None:
         if new:
             before = self._watched.get(new.metadata.uid)
-            after = self._watched[new.metadata.uid] = _source_of(like, new)
+            after = self._watched[new.metadata.uid] = source_of(*_kind_of(like), new)
             if before is None or _stated(before) != _stated(after):
                 self._tell_dependants(new.metadata.uid)
         elif old:
@@ -196,18 +200,19 @@ class Owners:
             self._on_change(pod_uid)
 
 
-def _group_of(reference: OwnerReference) -> str:
-    return reference.api_version.rpartition("/")[0]
+def _kind_of(reference: OwnerReference) -> tuple[str, str]:
+    return reference.api_version.rpartition("/")[0], reference.kind
 
 
-def _type_of(reference: OwnerReference) -> type[Object]:
-    kind = _group_of(reference), reference.kind
-    return JobObject if kind == ("batch", "Job") else _Custom if KINDS.get(kind) else Object
+def type_of(group: str, kind: str) -> type[Object]:
+    if (group, kind) == ("batch", "Job"):
+        return JobObject
+    return _Custom if KINDS.get((group, kind)) else Object
 
 
-def _source_of(like: OwnerReference, owner: Object) -> Source:
-    source = Source(like.kind, owner.metadata, owner if isinstance(owner, JobObject) else None)
-    if isinstance(owner, _Custom) and (spec := KINDS[_group_of(like), like.kind]):
+def source_of(group: str, kind: str, owner: Object) -> Source:
+    source = Source(kind, owner.metadata, owner if isinstance(owner, JobObject) else None)
+    if isinstance(owner, _Custom) and (spec := KINDS[group, kind]):
         try:
             return source._replace(body=msgspec.convert(owner.spec, spec))
         except msgspec.ValidationError as error:

@@ -1,0 +1,157 @@
+"""`gpuyard why` and `gpuyard doctor`"""
+
+import asyncio
+import gc
+import logging
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from gpuyard.cli import options
+from gpuyard.diagnose.findings import Finding, Report, Severity, some
+from gpuyard.errors import InputError
+from gpuyard.kube.remit import Remit
+
+if TYPE_CHECKING:
+    from gpuyard.diagnose.case import Case, Owner
+
+_Saved = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--from", metavar="FILE", help="Saved `kubectl get` output or DCGM metrics, for no cluster."
+    ),
+]
+_Logs = Annotated[list[str] | None, typer.Option(metavar="[POD=]FILE", help="A saved log.")]
+_Prometheus = Annotated[
+    str | None, typer.Option(metavar="URL", help="For half an hour of DCGM's metrics.")
+]
+_Token = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="A bearer token for it.")
+]
+_Json = Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")]
+_COLOURS = {Severity.FAULT: "red", Severity.WARNING: "yellow", Severity.NOTE: "blue"}
+
+
+def why(
+    name: Annotated[
+        str, typer.Argument(metavar="POD", help="A pod, or an owner such as job/train.")
+    ],
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="Default: the kubeconfig's.")
+    ] = None,
+    saved: _Saved = None,
+    logs: _Logs = None,
+    prometheus: _Prometheus = None,
+    prometheus_token_file: _Token = None,
+    scheduler_name: options.SchedulerNames = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    as_json: _Json = False,
+) -> None:
+    """Say why a pod is waiting, failing or slow, and what to do. Any scheduler's will do."""
+    from gpuyard.diagnose import diagnosis
+
+    remit = Remit(scheduler_names=options.scheduler_names_from(scheduler_name))
+    cluster = kubeconfig, context, prometheus, prometheus_token_file
+    case, subject = _gather(name, namespace, saved, logs, *cluster)
+    assert subject is not None
+    _show(diagnosis.why(case, subject, remit), f"No cause found for {subject.title}.", as_json)
+
+
+def doctor(
+    saved: _Saved = None,
+    logs: _Logs = None,
+    prometheus: _Prometheus = None,
+    prometheus_token_file: _Token = None,
+    scheduler_name: options.SchedulerNames = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    as_json: _Json = False,
+) -> None:
+    """Look for faults, waste and risky settings in a whole cluster. Exit 1 if there is a fault."""
+    from gpuyard.diagnose import diagnosis
+
+    remit = Remit(scheduler_names=options.scheduler_names_from(scheduler_name))
+    case, _ = _gather(
+        None, None, saved, logs, kubeconfig, context, prometheus, prometheus_token_file
+    )
+    if not (case.pods or case.nodes or case.snapshot.kinds):
+        raise InputError(
+            f"nothing could be read: {'; '.join(case.snapshot.unread) or 'no objects'}"
+        )
+    _show(report := diagnosis.doctor(case, remit), "Nothing is amiss.", as_json)
+    if any(each.severity is Severity.FAULT for each in report.findings):
+        raise typer.Exit(1)
+
+
+def _gather(
+    name: str | None,
+    namespace: str | None,
+    saved: list[Path] | None,
+    logs: list[str] | None,
+    kubeconfig: Path | None,
+    context: str | None,
+    prometheus: str | None,
+    token_file: Path | None,
+) -> tuple["Case", "Owner | None"]:
+    from gpuyard.diagnose import inquiry
+    from gpuyard.diagnose.subjects import find_subject
+    from gpuyard.kube.api import Api
+    from gpuyard.kube.credentials import load_credentials
+    from gpuyard.signals.fetching import Fetcher
+    from gpuyard.signals.prometheus import Prometheus
+
+    gc.disable()  # All that is read is kept to the end, so to look for garbage only takes time.
+    url = options.url_from("--prometheus", prometheus)
+    if namespace is not None and not re.fullmatch(r"[a-z0-9-]+", namespace):
+        raise InputError(f"--namespace: {namespace!r} is not the name of a namespace")
+    if saved and url:
+        raise InputError("--prometheus: its figures are of now, and those of --from are not")
+
+    def find(case: "Case") -> "Owner | None":
+        return None if name is None else find_subject(case, name, namespace)
+
+    async def ask() -> tuple["Case", "Owner | None"]:
+        async with Api(credentials) as api, Fetcher() as fetcher:
+            history = Prometheus(fetcher, url, token_file) if url else None
+            return await inquiry.from_cluster(api, history, namespace, find)
+
+    if saved:
+        case, subject = inquiry.from_files(saved, find)
+    else:
+        credentials = load_credentials(kubeconfig, context)
+        namespace = namespace or (credentials.namespace if name else None)
+        logging.getLogger("gpuyard.kube.api").disabled = True  # It would say an outage twice.
+        case, subject = asyncio.run(ask())
+    inquiry.add_logs(case, subject, logs or ())
+    return case, subject
+
+
+def _show(report: Report, if_none: str, as_json: bool) -> None:
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(report)).decode())
+        return
+    from gpuyard.cli.console import output, printable
+
+    for finding in report.findings:
+        _show_finding(finding)
+    if not report.findings:
+        output.print(printable(if_none), style="bold")
+        output.print(printable(f"Checked: {'; '.join(report.checked)}."))
+    if report.unread:
+        output.print(printable(f"Not read: {'; '.join(report.unread)}."), style="dim")
+
+
+def _show_finding(finding: Finding) -> None:
+    from gpuyard.cli.console import output, printable
+
+    output.print(f"{finding.severity} {finding.code}", style=_COLOURS[finding.severity], end=" ")
+    output.print(printable(finding.object))
+    output.print(f"  {printable(finding.message)}", style="bold")
+    others = [f"Likewise: {some(finding.objects[1:])}."] * (len(finding.objects) > 1)
+    for line in *finding.evidence, *others:
+        output.print(f"  - {printable(line)}")
+    output.print(f"  Fix: {printable(finding.fix)}\n")

@@ -1,0 +1,1 @@
+"""`gpuyard why` and `gpuyard doctor`: from what a cluster shows to the causes behind it."""

@@ -1,0 +1,1 @@
+"""One module for each family of causes. Each reads a case, and yields findings."""

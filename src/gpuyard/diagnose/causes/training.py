@@ -1,0 +1,169 @@
+"""Why training on several GPUs or nodes hangs or crawls."""
+
+import re
+from collections.abc import Iterator
+
+from gpuyard.diagnose.case import Case, gpu_containers, lines_with
+from gpuyard.diagnose.findings import Cause, Severity, quoted, some
+from gpuyard.diagnose.objects import Pod
+from gpuyard.kube.declarations.owner_kinds import KINDS
+from gpuyard.kube.declarations.words import is_gpu_pod, names_a_gang
+from gpuyard.kube.keys import PREFIX
+from gpuyard.model.resources import GPU
+from gpuyard.model.units import format_duration
+
+_SHARED_MEMORY = (
+    "failed to extend /dev/shm/nccl-",
+    "Error while creating shared memory segment",
+    "insufficient shared memory",
+    "out of shared memory",
+    "unable to write to file </torch_",
+)
+_TIMED_OUT = (
+    "Timed out initializing process group",
+    "RendezvousTimeoutError",
+    "waiting for clients",
+    "socket has timed out",
+    "Socket Timeout",
+    "DistStoreError",
+)
+_RDMA = re.compile(r"rdma|/efa$|/hostdev|mlnx|roce|infiniband|/ib\d*$", re.IGNORECASE)
+_OF_RANKS = "WORLD_SIZE", "MASTER_ADDR", "PET_NNODES", "PET_RDZV_ENDPOINT", "NNODES"
+_MOMENT_APART, _LONG_APART = 60.0, 600.0
+
+
+def ranks_of(case: Case, pod: Pod) -> list[Pod]:
+    """The GPU pods that it trains with, itself among them. A sweep's pods are not ranks."""
+    owners, labels = case.owners_of(pod.metadata), pod.metadata.labels
+    has_ranks = (
+        any(KINDS.get(it.kind) and it.kind.name not in ("Job", "StatefulSet") for it in owners)
+        or any(each.variable(name) is not None for each in pod.containers for name in _OF_RANKS)
+        or any(
+            f"{PREFIX}gang-size" in it.annotations
+            for it in (pod.metadata, *(o.metadata for o in owners))
+        )
+        or bool(pod.spec.subdomain and owners and owners[0].kind.name == "Job")
+        or (names_a_gang(pod) and "NCCL" in case.log_of(pod))
+    )
+    if not (
+        has_ranks
+        and (owners := [it for it in owners if it.kind.name not in ("CronJob", "Deployment")])
+    ):
+        return [pod]
+    group = "leaderworkerset.sigs.k8s.io/group-index"
+    alike = (
+        it for it in case.pods_of(owners[-1]) if it.metadata.labels.get(group) == labels.get(group)
+    )
+    return [each for each in alike if is_gpu_pod(each) and (each is pod or not each.has_ended)]
+
+
+def causes_of_slow_training(case: Case, pod: Pod, is_asked: bool) -> Iterator[Cause]:
+    """What no log confirms is told only to somebody who asks about this very pod."""
+    if pod.status.phase == "Succeeded":
+        return
+    ranks, log = ranks_of(case, pod), case.log_of(pod)
+    spans_nodes = len({each.spec.node_name for each in ranks}) > 1
+    yield from _started_apart(case, pod, ranks, log)
+    yield from _shared_memory(pod, log, is_asked and spans_nodes)
+    if line := next(
+        lines_with(log, "Duplicate GPU detected", "Ranks are using the same GPU"), None
+    ):
+        fix = "Run one process a GPU, on whole GPUs, and choose the device by LOCAL_RANK."
+        yield Cause(
+            "RanksShareGpu",
+            "Two of its ranks use one GPU, which NCCL refuses.",
+            fix,
+            [quoted(line)],
+        )
+    if spans_nodes or re.search(r"nNodes ([2-9]|\d\d)|via NET/", log):
+        yield from _network(case, pod, log)
+
+
+def _started_apart(case: Case, pod: Pod, ranks: list[Pod], log: str) -> Iterator[Cause]:
+    waiting = [it for it in ranks if it.is_waiting and case.age_of(it) > _MOMENT_APART]
+    starts = sorted(it.started for it in ranks if it.spec.node_name and it.started)
+    timed_out = [quoted(line) for line in [next(lines_with(log, *_TIMED_OUT), "")] if line]
+    fix = "Schedule its ranks as a gang, as gpuyard does, so that all start or none."
+    is_elastic = pod.spec.scheduler_name == "gpuyard" and not timed_out
+    if waiting and not is_elastic:
+        message = (
+            "It holds its GPUs and waits for ranks that have no node: "
+            f"{some(it.metadata.name for it in waiting)}."
+        )
+        yield Cause("RanksStartedApart", message, fix, timed_out)
+    elif starts and (gap := starts[-1] - starts[0]) > (_MOMENT_APART if timed_out else _LONG_APART):
+        message = (
+            f"Its ranks started {format_duration(gap)} apart, and the first may have given up on "
+            "the last."
+        )
+        if timed_out:
+            yield Cause("RanksStartedApart", message, fix, timed_out)
+
+
+def _shared_memory(pod: Pod, log: str, on_suspicion: bool) -> Iterator[Cause]:
+    line = next(lines_with(log, *_SHARED_MEMORY), None)
+    mounts = (it for each in pod.spec.containers for it in each.volume_mounts)
+    mounted = next((it.name for it in mounts if it.mount_path.rstrip("/") == "/dev/shm"), None)
+    has_several = any(
+        each.resources.limits.get(GPU, "1") not in "01" for each in gpu_containers(pod)
+    )
+    if line or (on_suspicion and has_several and not (mounted or pod.spec.host_ipc)):
+        size = (
+            f"Its volume {mounted} at /dev/shm is too small"
+            if mounted
+            else "Its /dev/shm is the default 64 MB"
+        )
+        yield Cause(
+            "SharedMemoryTooSmall",
+            f"{size}, and NCCL and data loaders pass their data through it.",
+            "Mount a volume of emptyDir: {medium: Memory, sizeLimit: 16Gi} at /dev/shm.",
+            [quoted(line)]
+            if line
+            else ["Nothing is mounted there. No log shows a failure for it."],
+            severity=None if line else Severity.WARNING,
+        )
+
+
+def _network(case: Case, pod: Pod, log: str) -> Iterator[Cause]:
+    def seen(*phrases: str) -> list[str]:
+        return [quoted(line) for line in [next(lines_with(log, *phrases), "")] if line]
+
+    node = case.nodes.get(pod.spec.node_name)
+    offered = (
+        [name for name, n in node.allocatable.items() if n and _RDMA.search(name)] if node else []
+    )
+    asked = any(_RDMA.search(name) for each in pod.containers for name in each.resources.limits)
+    is_privileged = any(
+        it.security_context and it.security_context.privileged for it in pod.containers
+    )
+    on_sockets, on_rdma = (
+        seen("Using network Socket", "via NET/Socket"),
+        seen("via NET/IB", "Using network IB", "via NET/OFI", "via NET/AWS", "via NET/Libfabric"),
+    )
+    is_off = any(each.variable("NCCL_IB_DISABLE") == "1" for each in pod.containers)
+    if offered and not (asked or is_privileged or on_rdma):
+        yield Cause(
+            "NoRdmaRequested",
+            f"Its nodes offer {offered[0]} and it asks for none, so its ranks talk over TCP.",
+            f"Add {offered[0]}: 1 to its resources.limits, and IPC_LOCK to its capabilities.",
+            on_sockets,
+        )
+    elif on_sockets and not on_rdma:
+        fix = (
+            "Give it an RDMA device and the verbs or EFA libraries. NCCL_NET=IB makes it fail and "
+            "not crawl."
+        )
+        yield Cause(
+            "NcclOnSockets",
+            "NCCL sends between its nodes over TCP sockets, and not by RDMA.",
+            "Remove NCCL_IB_DISABLE=1." if is_off else fix,
+            [*on_sockets, *seen("NET/IB : No device found", "No eligible providers")],
+        )
+    elif (channels := seen("via NET/IB")) and "GDRDMA" not in log:
+        yield Cause(
+            "NoGpuDirect",
+            "NCCL uses RDMA without GPUDirect, so every transfer is copied through the host's RAM.",
+            "Load nvidia-peermem or use DMA-BUF (driver.rdma.enabled in the GPU Operator), and "
+            "check NCCL_NET_GDR_LEVEL.",
+            channels,
+        )

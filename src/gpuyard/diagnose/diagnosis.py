@@ -1,0 +1,200 @@
+"""The two questions: why is this so, and what is amiss anywhere."""
+
+from collections.abc import Iterable, Iterator
+
+from gpuyard.diagnose import kinds
+from gpuyard.diagnose.case import Case, Owner
+from gpuyard.diagnose.causes import creation, failing, nodes, risks, training, use
+from gpuyard.diagnose.causes.waiting import causes_of_waiting
+from gpuyard.diagnose.findings import Cause, Finding, Report, Severity
+from gpuyard.diagnose.objects import Pod, Workload
+from gpuyard.kube.declarations.words import is_gpu_pod
+from gpuyard.kube.remit import Remit
+from gpuyard.model.units import counted
+
+Found = tuple[str, str, Cause]
+"""The title of an object, that of its owner, and a cause."""
+
+_FORGOTTEN_AFTER = 86_400.0
+_WAITS_EXAMINED = 200
+_LOGS_FOR_ONE, _LOGS_FOR_ALL = 8, 60
+
+
+def why(case: Case, subject: Owner, remit: Remit) -> Report:
+    pods, found = _worst_first(case.pods_of(subject)), list[Found]()
+    if subject.kind != kinds.POD:
+        found += (
+            (subject.title, subject.title, it) for it in creation.causes_of_lack(case, subject)
+        )
+    found += _of_pods(case, pods, remit, is_asked=True)
+    if any(cause.code == "RanksStartedApart" for *_, cause in found):
+        ranks = (it for pod in pods[:1] for it in training.ranks_of(case, pod) if it not in pods)
+        found += _of_pods(case, [each for each in ranks if each.is_waiting], remit, is_asked=True)
+    tops = {case.top_of(pod).metadata.key for pod in pods[:1]} | {subject.metadata.key}
+    found += _risks_of(case, pods)
+    for scaler, target, cause in risks.risks_of_autoscalers(case):
+        if f"{scaler.metadata.namespace}/{target}" in tops:
+            found.append((scaler.title, scaler.title, cause))
+    return Report(_merged(found), list(_checked_of(case, pods)), list(_unread(case, pods)))
+
+
+def doctor(case: Case, remit: Remit) -> Report:
+    found: list[Found] = []
+    for node in case.nodes.values():
+        causes = *nodes.troubles_of(case, node), *risks.crowding_of(case, node)
+        found += ((f"Node/{node.name}", "", cause) for cause in causes)
+    pods = [each for each in _gpu_pods(case) if not _is_forgotten(case, each)]
+    found += _of_pods(case, pods, remit, is_asked=False)
+    for owner in _gpu_workloads(case):
+        found += ((owner.title, owner.title, it) for it in creation.causes_of_lack(case, owner))
+    found += _risks_of(case, case.pods.values())
+    scalers = ((scaler, cause) for scaler, _, cause in risks.risks_of_autoscalers(case))
+    for about, cause in (
+        *scalers,
+        *risks.risks_of_node_pools(case),
+        *risks.troubles_of_our_resources(case),
+    ):
+        found.append((about.title, about.title, cause))
+    findings = sorted(_merged(found), key=lambda each: list(Severity).index(each.severity))
+    gpu_nodes = sum(map(nodes.has_gpus, case.nodes.values()))
+    checked = [
+        f"{counted(gpu_nodes, 'GPU node')}, with the GPU Operator's parts",
+        f"{counted(len(pods), 'GPU pod')}, with their owners and autoscalers",
+        f"the logs of {counted(len(case.snapshot.logs), 'pod')}",
+        f"the use and health of {counted(len(case.gpus), 'GPU')}",
+    ]
+    return Report(findings, checked, list(_unread(case, pods)))
+
+
+def logs_wanted(case: Case, subject: Owner | None) -> list[Pod]:
+    """Of like pods, one stands for all."""
+    parts = [it for it in case.pods.values() if it.has_failed and nodes.part_of(it)]
+    parts = list({nodes.part_of(each): each for each in parts}.values())
+    if subject:
+        pods = _worst_first(case.pods_of(subject))
+        started = [each for each in pods if each.spec.node_name][:_LOGS_FOR_ONE]
+        return started + parts * any(each.is_waiting for each in pods)
+    telling = (it for it in _gpu_pods(case) if it.spec.node_name and not _is_forgotten(case, it))
+    by_owner = {case.top_of(pod).title: pod for pod in _worst_first(telling)[::-1]}
+    chosen = (
+        it for it in by_owner.values() if it.has_failed or len(training.ranks_of(case, it)) > 1
+    )
+    return [*parts, *_worst_first(chosen)][:_LOGS_FOR_ALL]
+
+
+def _of_pods(case: Case, pods: Iterable[Pod], remit: Remit, is_asked: bool) -> Iterator[Found]:
+    waits: dict[object, list[Cause]] = {}
+    for pod in pods:
+        owner = case.top_of(pod).title
+        if not pod.is_waiting:
+            causes = _of_bound_pod(case, pod, is_asked)
+        elif (likeness := _likeness(pod, owner)) in waits or len(waits) >= _WAITS_EXAMINED:
+            causes = waits.get(likeness, [])
+        else:
+            causes = waits[likeness] = causes_of_waiting(case, pod, remit)
+        yield from ((pod.title, owner, cause) for cause in causes)
+
+
+def _of_bound_pod(case: Case, pod: Pod, is_asked: bool) -> list[Cause]:
+    causes = list(failing.causes_of_failure(case, pod))
+    causes += training.causes_of_slow_training(case, pod, is_asked)
+    if not any(cause.of("").severity is Severity.FAULT for cause in causes):
+        causes[:0] = failing.plain_failures(case, pod)
+    slowness = use.causes_of_slowness(case, pod)
+    # Batch work on a shared card is meant to take turns.
+    minds = is_asked or risks.is_replica(case, pod)
+    causes += (each for each in slowness if minds or each.code != "NoisyNeighbour")
+    return causes or list(use.causes_of_low_use(case, pod))
+
+
+def _risks_of(case: Case, pods: Iterable[Pod]) -> Iterator[Found]:
+    for pod in pods:
+        for cause in risks.risks_of_pod(case, pod):
+            owner = case.top_of(pod).title
+            yield owner, owner, cause
+
+
+def _likeness(pod: Pod, owner: str) -> object:
+    asked = [(it.resources.limits, it.resources.requests) for it in pod.containers]
+    spec, about = pod.spec, pod.metadata
+    placing = spec.node_selector, spec.affinity, spec.tolerations, spec.scheduler_name
+    claims = [each.persistent_volume_claim for each in spec.volumes if each.persistent_volume_claim]
+    family = owner if about.controller else (about.namespace, about.labels, about.annotations)
+    return repr((family, asked, placing, claims, spec.scheduling_gates))
+
+
+def _merged(found: Iterable[Found]) -> list[Finding]:
+    merged: dict[tuple[str, str], Finding] = {}
+    objects: dict[tuple[str, str], dict[str, None]] = {}
+    for title, owner, cause in found:
+        key = cause.code, owner if cause.likeness is None else cause.likeness
+        merged.setdefault(key, cause.of(title))
+        objects.setdefault(key, {})[title] = None
+    for key, finding in merged.items():
+        finding.objects = list(objects[key])
+    return list(merged.values())
+
+
+def _worst_first(pods: Iterable[Pod]) -> list[Pod]:
+    """The first rank to fail is the cause of the others' failing."""
+
+    def rank(pod: Pod) -> tuple[bool, bool, str]:
+        ends = (each.failure.finished_at for each in pod.statuses if each.failure)
+        return (
+            not pod.is_waiting,
+            not pod.has_failed,
+            str(min(filter(None, ends), default="9")),
+        )
+
+    return sorted(pods, key=rank)
+
+
+def _gpu_pods(case: Case) -> list[Pod]:
+    return [each for each in case.pods.values() if is_gpu_pod(each) and not nodes.part_of(each)]
+
+
+def _gpu_workloads(case: Case) -> Iterator[Owner]:
+    for kind in (each for each in kinds.OWNERS if each.name not in ("DaemonSet", "CronJob")):
+        for each in case.snapshot.all(kind, Workload).values():
+            template = each.spec.template
+            is_of_gpus = is_gpu_pod(Pod(template.metadata, template.spec)) if template else True
+            if is_of_gpus and not any(
+                it.is_read for it in case.owners_of(each.metadata) if it.kind.name != "CronJob"
+            ):
+                yield Owner(kind, each.metadata)
+
+
+def _is_forgotten(case: Case, pod: Pod) -> bool:
+    """It failed long ago, or has run well since."""
+    ends = [it.failure.finished_at for it in pod.statuses if it.failure and it.failure.finished_at]
+    last = max((each.timestamp() for each in ends), default=pod.started or case.now)
+    return pod.status.phase == "Succeeded" or (pod.has_ended and case.now - last > _FORGOTTEN_AFTER)
+
+
+def _checked_of(case: Case, pods: list[Pod]) -> Iterator[str]:
+    if not pods:
+        yield "its Events, and its namespace's quotas, limits and classes. It has no pods"
+    if any(each.is_waiting for each in pods):
+        yield f"the room and rules of {counted(len(case.nodes), 'node')}, and its gang and queue"
+    if bound := [each for each in pods if each.spec.node_name]:
+        phases = ", ".join(sorted({each.status.phase for each in bound}))
+        endings = {it.failure.exit_code for each in bound for it in each.statuses if it.failure}
+        exits = f", with exit code {', '.join(map(str, sorted(endings)))}" * bool(endings)
+        yield f"the status and Events of {counted(len(bound), 'pod')} ({phases}{exits})"
+        yield "its probes, volumes and nodes"
+        if any(case.log_of(each) for each in bound):
+            yield "its logs, for CUDA, memory and NCCL"
+        if any(map(case.gpus_of, bound)):
+            yield "the use, heat and clocks of its GPUs"
+
+
+def _unread(case: Case, pods: list[Pod]) -> Iterator[str]:
+    snapshot = case.snapshot
+    yield from snapshot.unread
+    told = " ".join(snapshot.unread)
+    lacking = [str(it) for it in (kinds.POD, kinds.NODE, kinds.EVENT) if not snapshot.has(it)]
+    bound = [each for each in pods if each.spec.node_name]
+    lacking += ["logs"] * (any(it.has_failed for it in bound) and not snapshot.logs)
+    lacking += ["DCGM's metrics"] * (bool(bound or pods) and not snapshot.samples)
+    if lacking := [each for each in lacking if each not in told]:
+        yield f"{', '.join(lacking)} (none found)"

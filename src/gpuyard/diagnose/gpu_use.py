@@ -1,0 +1,77 @@
+"""What DCGM says of each GPU, and of the pods that hold it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gpuyard.signals import dcgm
+from gpuyard.signals.series import Sample
+
+TEMPERATURE, CLOCK = "DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_SM_CLOCK"
+POWER, POWER_LIMIT = "DCGM_FI_DEV_POWER_USAGE", "DCGM_FI_DEV_POWER_MGMT_LIMIT"
+THROTTLE_REASONS = "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS", "DCGM_FI_DEV_CLOCKS_EVENT_REASONS"
+THERMAL_TIME, POWER_TIME = "DCGM_FI_DEV_THERMAL_VIOLATION", "DCGM_FI_DEV_POWER_VIOLATION"
+_CODECS = "DCGM_FI_DEV_ENC_UTIL", "DCGM_FI_DEV_DEC_UTIL"
+
+OVER_TIME = {
+    **dict.fromkeys([dcgm.DUTY_CYCLE, dcgm.ENGINE_ACTIVITY, *_CODECS], "avg_over_time"),
+    **dict.fromkeys([TEMPERATURE, CLOCK, POWER], "avg_over_time"),
+    dcgm.MEMORY_USED: "max_over_time",
+    dcgm.MEMORY_FREE: "min_over_time",
+    **dict.fromkeys([THERMAL_TIME, POWER_TIME], "increase"),
+    **dict.fromkeys([dcgm.LAST_XID, dcgm.REMAP_FAILURE], "last_over_time"),
+    **dict.fromkeys([POWER_LIMIT, *THROTTLE_REASONS], "last_over_time"),
+}
+"""How each metric is summed up, where there is a history."""
+NAMES = tuple(OVER_TIME)
+
+_BLANK_FROM = 2**31 - 16
+
+
+@dataclass(eq=False)
+class Gpu:
+    """A card, or a MIG instance."""
+
+    name: str
+    model: str
+    is_instance: bool
+    hosts: set[str] = field(default_factory=set)
+    values: dict[str, float] = field(default_factory=dict)
+    holders: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
+    """By pod key. On a shared card, use and memory may be each pod's own."""
+
+    @property
+    def activity(self) -> float | None:
+        """Under MIG the duty cycle is absent or zero, whatever runs."""
+        percentages = (*_CODECS, *[dcgm.DUTY_CYCLE] * (not self.is_instance))
+        shares = [self.values[it] / 100 for it in percentages if it in self.values]
+        shares += [self.values[it] for it in [dcgm.ENGINE_ACTIVITY] if it in self.values]
+        is_known = dcgm.ENGINE_ACTIVITY in self.values or (
+            dcgm.DUTY_CYCLE in self.values and not self.is_instance
+        )
+        return max(shares) if is_known else None
+
+    @property
+    def memory_used(self) -> int | None:
+        """In MiB."""
+        return None if (used := self.values.get(dcgm.MEMORY_USED)) is None else round(used)
+
+
+def gpus_in(samples: Iterable[Sample]) -> list[Gpu]:
+    found: dict[object, Gpu] = {}
+    for sample in samples:
+        labels, hosts = sample.labels, dcgm.names_of_host(sample)
+        is_a_time = sample.name in (THERMAL_TIME, POWER_TIME)
+        if sample.name not in OVER_TIME or not 0 <= sample.value < (
+            2**62 if is_a_time else _BLANK_FROM
+        ):
+            continue
+        card, instance = labels.get("UUID") or f"GPU {labels.get('gpu', 0)}", labels.get("GPU_I_ID")
+        key = card, instance, None if "UUID" in labels else tuple(hosts[:1])
+        gpu = found.setdefault(key, Gpu(card, labels.get("modelName", ""), bool(instance)))
+        gpu.hosts.update(hosts)
+        gpu.values[sample.name] = max(sample.value, gpu.values.get(sample.name, 0))
+        namespace, pod = dcgm.holder_of(sample)
+        if pod:
+            gpu.holders[f"{namespace}/{pod}"][sample.name] = sample.value
+    return list(found.values())

@@ -1,0 +1,48 @@
+"""The kinds of object that a diagnosis reads."""
+
+from typing import NamedTuple
+
+from gpuyard.kube.declarations import owner_kinds
+
+
+class Kind(NamedTuple):
+    group: str
+    name: str
+
+    @property
+    def plural(self) -> str:
+        word = self.name.lower()
+        if self == POD_METRICS:
+            return "pods"
+        return f"{word[:-1]}ies" if word[-1] == "y" else word + "e" * (word[-1] == "s") + "s"
+
+    def __str__(self) -> str:
+        return f"{self.plural}.{self.group}" if "." in self.group else self.plural
+
+
+POD, NODE, EVENT = Kind("", "Pod"), Kind("", "Node"), Kind("", "Event")
+NAMESPACE, QUOTA = Kind("", "Namespace"), Kind("", "ResourceQuota")
+LIMIT_RANGE = Kind("", "LimitRange")
+CLAIM, VOLUME = Kind("", "PersistentVolumeClaim"), Kind("", "PersistentVolume")
+STORAGE_CLASS = Kind("storage.k8s.io", "StorageClass")
+PRIORITY_CLASS = Kind("scheduling.k8s.io", "PriorityClass")
+RUNTIME_CLASS = Kind("node.k8s.io", "RuntimeClass")
+JOB, HPA = Kind("batch", "Job"), Kind("autoscaling", "HorizontalPodAutoscaler")
+SCALED_OBJECT, NODE_POOL = Kind("keda.sh", "ScaledObject"), Kind("karpenter.sh", "NodePool")
+POD_METRICS = Kind("metrics.k8s.io", "PodMetrics")
+QUEUE, POOL = Kind("gpuyard.io", "GpuQueue"), Kind("gpuyard.io", "GpuPool")
+SCALER = Kind("gpuyard.io", "InferenceScaler")
+
+OWNERS = [Kind(*each) for each in owner_kinds.KINDS if each != POD]
+_POD_GROUPS = [
+    Kind(f"scheduling.{domain}", "PodGroup")
+    for domain in ("run.ai", "volcano.sh", "x-k8s.io", "k8s.io")
+]
+NAMESPACED = [
+    *(EVENT, QUOTA, LIMIT_RANGE, CLAIM, HPA, SCALED_OBJECT, POD_METRICS, SCALER),
+    *(Kind("kueue.x-k8s.io", "LocalQueue"), *_POD_GROUPS, *OWNERS),
+]
+CLUSTER_WIDE = [
+    *(NODE, NAMESPACE, VOLUME, STORAGE_CLASS, PRIORITY_CLASS, RUNTIME_CLASS),
+    *(NODE_POOL, QUEUE, POOL),
+]

@@ -1,0 +1,140 @@
+"""A snapshot of a live cluster, with read rights alone. What is refused is noted and passed by."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable
+from http import HTTPStatus
+
+from msgspec import Raw
+
+from gpuyard.diagnose import gpu_use, kinds
+from gpuyard.diagnose.kinds import Kind
+from gpuyard.diagnose.objects import Pod
+from gpuyard.diagnose.snapshot import Log, Snapshot
+from gpuyard.kube.api import Api, ApiError, Params, RequestFailed
+from gpuyard.kube.objects import Fields
+from gpuyard.signals import dcgm
+from gpuyard.signals.prometheus import Prometheus
+from gpuyard.signals.series import Sample, SignalFault, parse_page
+
+# NCCL tells of its transport as it starts, and a failure comes last.
+_HEAD: Params = {"limitBytes": 2**17}
+_TAIL: Params = {"tailLines": 300, "limitBytes": 2**18}
+_PATIENCE = 5.0
+_WINDOW = "30m"
+# The API server then answers from its cache, and spares etcd.
+_CACHED: Params = {"resourceVersion": "0"}
+
+
+class _Version(Fields):
+    version: str
+
+
+class _Group(Fields):
+    name: str
+    preferred_version: _Version
+
+
+class _Groups(Fields):
+    groups: list[_Group] = []
+
+
+class _List(Fields):
+    items: list[Raw] | None = None
+
+
+class Gatherer:
+    def __init__(self, api: Api) -> None:
+        self._api, self.snapshot = api, Snapshot(time.time())
+        self._refused: dict[str, list[str]] = defaultdict(list)
+
+    async def objects(self, namespace: str | None) -> None:
+        """Pods are read everywhere, since any of them may hold what another waits for."""
+        groups = (await self._api.get("/apis", _Groups)).groups
+        roots = {it.name: f"/apis/{it.name}/{it.preferred_version.version}" for it in groups}
+        roots[""] = "/api/v1"
+        scopes = dict.fromkeys(kinds.CLUSTER_WIDE) | dict.fromkeys(kinds.NAMESPACED, namespace)
+        lists = (
+            self._list(roots[it.group], it, scope)
+            for it, scope in scopes.items()
+            if it.group in roots
+        )
+        await asyncio.gather(self._pods(namespace), *lists)
+        self._tell_of_refusals()
+
+    async def logs(self, pods: Iterable[Pod]) -> None:
+        reads = []
+        for pod in pods:
+            for status in pod.statuses:
+                parts = [_HEAD, _TAIL] if status.state.running or status.state.terminated else []
+                parts += [{**_TAIL, "previous": "true"}] * bool(status.last_state.terminated)
+                reads.append(self._log(pod, status.name, parts))
+        await asyncio.gather(*reads)
+        self._tell_of_refusals()
+
+    async def exporters(self, exporters: Iterable[Pod]) -> None:
+        """Through the API server, since pods' addresses are seldom reachable from a desk."""
+
+        async def scrape(exporter: Pod) -> None:
+            path = f"{exporter.path}:{dcgm.PORT}/proxy/metrics"
+            if page := await self._or_note("DCGM's metrics", self._api.read(path)):
+                try:
+                    self.snapshot.samples += (
+                        Sample(it.name, {**it.labels, "node": exporter.spec.node_name}, it.value)
+                        for it in parse_page(page, gpu_use.NAMES)
+                    )
+                except SignalFault as fault:
+                    self._refused[f"the page {fault}"].append("DCGM's metrics")
+
+        await asyncio.gather(*map(scrape, exporters))
+        self._tell_of_refusals()
+
+    async def history(self, prometheus: Prometheus) -> None:
+        try:
+            for name, over_time in gpu_use.OVER_TIME.items():
+                found = await prometheus.query(f"{over_time}({name}[{_WINDOW}]) and {name}")
+                self.snapshot.samples += (each._replace(name=name) for each in found)
+            self.snapshot.sampled_over = f"the last {_WINDOW}"
+        except SignalFault as fault:
+            self.snapshot.unread.append(f"DCGM's metrics, since the query {fault}")
+
+    async def _pods(self, namespace: str | None) -> None:
+        await self._list("/api/v1", kinds.POD, None, "pods of all namespaces")
+        if not self.snapshot.has(kinds.POD):
+            self.snapshot.has_all_pods = False
+            if namespace:
+                await self._list("/api/v1", kinds.POD, namespace)
+
+    async def _list(self, root: str, kind: Kind, namespace: str | None, what: str = "") -> None:
+        path = f"{root}{f'/namespaces/{namespace}' if namespace else ''}/{kind.plural}"
+        try:
+            self.snapshot.add(kind, (await self._api.get(path, _List, _CACHED)).items or ())
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                self._refused[_why(error)].append(what or str(kind))
+
+    async def _log(self, pod: Pod, container: str, parts: list[Params]) -> None:
+        reads = (self._api.read(f"{pod.path}/log", {**it, "container": container}) for it in parts)
+        texts = await asyncio.gather(*(self._or_note("logs", each) for each in reads))
+        if text := b"\n".join(filter(None, texts)).decode(errors="replace"):
+            self.snapshot.logs[pod.metadata.key].append(Log(text, container))
+
+    async def _or_note(self, what: str, read: Awaitable[bytes]) -> bytes | None:
+        try:
+            return await asyncio.wait_for(read, _PATIENCE)
+        except (RequestFailed, TimeoutError) as error:
+            self._refused[_why(error)].append(what)
+            return None
+
+    def _tell_of_refusals(self) -> None:
+        self.snapshot.unread += [
+            f"{', '.join(sorted(set(what)))} ({why})" for why, what in self._refused.items()
+        ]
+        self._refused.clear()
+
+
+def _why(error: Exception) -> str:
+    if not isinstance(error, ApiError):
+        return "no answer"
+    return "forbidden" if error.status == HTTPStatus.FORBIDDEN else f"answer {error.status}"

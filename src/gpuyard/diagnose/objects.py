@@ -1,0 +1,219 @@
+"""The fields that a diagnosis reads, beyond those that scheduling does."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import field
+
+from gpuyard.kube import objects
+from gpuyard.kube.objects import Condition, Fields, Metadata, Object, Quantities
+
+
+class Probe(Fields):
+    initial_delay_seconds: int = 0
+    period_seconds: int = 10
+    failure_threshold: int = 3
+
+    @property
+    def patience(self) -> int:
+        return self.initial_delay_seconds + self.period_seconds * self.failure_threshold
+
+
+class Mount(Fields):
+    name: str
+    mount_path: str
+
+
+class _Security(Fields):
+    privileged: bool = False
+
+
+class Container(objects.Container):
+    volume_mounts: list[Mount] = []
+    liveness_probe: Probe | None = None
+    readiness_probe: Probe | None = None
+    startup_probe: Probe | None = None
+    lifecycle: dict[str, Any] | None = None
+    security_context: _Security | None = None
+
+    def variable(self, name: str) -> str | None:
+        return next((each.value for each in reversed(self.env) if each.name == name), None)
+
+
+class _EmptyDir(Fields):
+    medium: str = ""
+    size_limit: str | None = None
+
+
+class Volume(objects.PodVolume):
+    empty_dir: _EmptyDir | None = None
+
+
+class PodSpec(objects.PodSpec):
+    containers: list[Container]  # type: ignore[assignment]
+    init_containers: list[Container] = []  # type: ignore[assignment]
+    volumes: list[Volume] = []  # type: ignore[assignment]
+    host_ipc: bool = field(default=False, name="hostIPC")
+
+
+class Ending(objects.Terminated):
+    exit_code: int = 0
+    reason: str = ""
+    started_at: datetime | None = None
+
+
+class _Waiting(Fields):
+    reason: str = ""
+    message: str = ""
+
+
+class _Running(Fields):
+    started_at: datetime | None = None
+
+
+class State(objects.ContainerState):
+    terminated: Ending | None = None
+    waiting: _Waiting | None = None
+    running: _Running | None = None
+
+
+class ContainerStatus(objects.ContainerStatus):
+    state: State = field(default_factory=State)
+    last_state: State = field(default_factory=State)
+    restart_count: int = 0
+    ready: bool = False
+
+    @property
+    def failure(self) -> Ending | None:
+        """How it ended, now or before its restart, unless that was well."""
+        ending = self.state.terminated or self.last_state.terminated
+        is_restarted = self.restart_count and not self.state.terminated
+        return ending if ending and (ending.exit_code or is_restarted) else None
+
+
+class _PodStatus(objects.PodStatus):
+    message: str = ""
+    start_time: datetime | None = None
+    container_statuses: list[ContainerStatus] = []  # type: ignore[assignment]
+    init_container_statuses: list[ContainerStatus] = []  # type: ignore[assignment]
+
+
+class Pod(objects.PodObject):
+    spec: PodSpec
+    status: _PodStatus = field(default_factory=_PodStatus)
+
+    @property
+    def title(self) -> str:
+        return f"Pod/{self.metadata.key}"
+
+    @property
+    def containers(self) -> list[Container]:
+        return [*self.spec.init_containers, *self.spec.containers]
+
+    @property
+    def statuses(self) -> list[ContainerStatus]:
+        return [*self.status.init_container_statuses, *self.status.container_statuses]
+
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.spec.node_name or self.has_ended or self.metadata.deletion_timestamp)
+
+    @property
+    def has_failed(self) -> bool:
+        """Or has had a container restarted."""
+        return self.status.phase == "Failed" or any(each.failure for each in self.statuses)
+
+    @property
+    def holds_room(self) -> bool:
+        return bool(self.spec.node_name) and not self.has_ended
+
+    @property
+    def started(self) -> float | None:
+        moment = self.status.start_time or self.metadata.creation_timestamp
+        return moment.timestamp() if moment else None
+
+
+class _Reference(Fields):
+    kind: str = ""
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+
+
+class Event(Object):
+    """Of either API, which differ in two names."""
+
+    involved_object: _Reference | None = None
+    regarding: _Reference | None = None
+    reason: str = ""
+    message: str = ""
+    note: str = ""
+
+    @property
+    def about(self) -> _Reference:
+        return self.involved_object or self.regarding or _Reference()
+
+    @property
+    def text(self) -> str:
+        return self.message or self.note
+
+
+class _Template(Fields):
+    spec: PodSpec
+    metadata: Metadata = field(default_factory=Metadata)
+
+
+class _WorkloadSpec(Fields):
+    template: _Template | None = None
+    replicas: int = 1
+    suspend: bool = False
+
+
+class _WorkloadStatus(Fields):
+    conditions: list[Condition] = []
+
+
+class Workload(Object):
+    """Any owner of pods."""
+
+    spec: _WorkloadSpec = field(default_factory=_WorkloadSpec)
+    status: _WorkloadStatus = field(default_factory=_WorkloadStatus)
+
+
+class _Amounts(Fields):
+    hard: Quantities = {}
+    used: Quantities = {}
+    scopes: list[str] = []
+    scope_selector: dict[str, Any] | None = None
+
+
+class ResourceQuota(Object):
+    spec: _Amounts = field(default_factory=_Amounts)
+    status: _Amounts = field(default_factory=_Amounts)
+
+
+class _Limit(Fields):
+    type: str = ""
+    max: Quantities = {}
+    min: Quantities = {}
+
+
+class _Limits(Fields):
+    limits: list[_Limit] = []
+
+
+class LimitRange(Object):
+    spec: _Limits = field(default_factory=_Limits)
+
+
+class _Usage(Fields):
+    usage: Quantities = {}
+
+
+class PodMetrics(Object):
+    containers: list[_Usage] = []
+
+
+class Loose(Object):
+    spec: dict[str, Any] = {}
+    status: dict[str, Any] = {}

@@ -1,0 +1,183 @@
+"""A snapshot from saved `kubectl get` output, logs and pages of DCGM metrics."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from gpuyard.diagnose import gpu_use, kinds
+from gpuyard.diagnose.kinds import Kind
+from gpuyard.diagnose.snapshot import Log, Snapshot
+from gpuyard.documents import is_bounded
+from gpuyard.errors import InputError
+from gpuyard.files import decoded, read_text
+from gpuyard.signals.series import SignalFault, parse_page
+
+_SUFFIXES = ".yaml", ".yml", ".json", ".txt", ".log", ".prom"
+_OF_TEXT = {"labels", "annotations", "nodeSelector", "limits", "requests", "capacity"}
+_OF_TEXT |= {"allocatable", "hard", "used", "max", "min", "usage", "overhead"}
+_HEARTBEAT = re.compile(r'lastHeartbeatTime"?: *"?(\d{4}-[\d-]+T[\d:]+Z)')
+_GROUPS = {kind.name: kind.group for kind in (*kinds.CLUSTER_WIDE, *kinds.NAMESPACED)}
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    pass
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+class _Name(msgspec.Struct):
+    name: str
+    uid: str
+
+
+class _Head(msgspec.Struct, rename="camel"):
+    api_version: str
+    kind: str
+    metadata: _Name
+
+
+class _List(msgspec.Struct):
+    items: list[msgspec.Raw]
+
+
+def read_saved(paths: Iterable[Path]) -> tuple[Snapshot, dict[Path, Log]]:
+    """With the files that are logs, whose pods the caller must find."""
+    snapshot, logs, heartbeats = Snapshot(time.time()), {}, []
+    for path in (file for each in paths for file in _files(each)):
+        text = decoded(sys.stdin.buffer.read(), path) if str(path) == "-" else read_text(path)
+        if re.search(r"^DCGM_\w+[{ ]", text, re.MULTILINE):
+            _add_metrics(snapshot, path, text)
+        elif path.suffix == ".log" or path.name == "logs.txt":
+            logs[path] = Log(text)
+        else:
+            _add_objects(snapshot, path, text)
+            heartbeats += _HEARTBEAT.findall(text)
+    with suppress(ValueError):  # Ages count up to when it was saved, where that shows.
+        snapshot.now = datetime.fromisoformat(max(heartbeats)).timestamp()
+    return snapshot, logs
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if files := sorted(each for each in path.rglob("*") if each.suffix in _SUFFIXES):
+        return files
+    raise InputError(f"{path}: there is nothing that kubectl saved in this folder")
+
+
+def _add_metrics(snapshot: Snapshot, path: Path, text: str) -> None:
+    lines = [each for each in text.split("\n") if each.startswith("DCGM_")]
+    try:
+        for start in range(0, len(lines), 500):  # A page's limits are for one node.
+            page = "\n".join(lines[start : start + 500]).encode()
+            snapshot.samples += parse_page(page, gpu_use.NAMES)
+    except SignalFault as fault:
+        raise InputError(f"{path}: this {fault}") from None
+
+
+def _add_objects(snapshot: Snapshot, path: Path, text: str) -> None:
+    with suppress(msgspec.DecodeError):  # What kubectl writes, unedited, needs no tidying.
+        items = msgspec.json.decode(text, type=_List).items
+        heads = list(map(msgspec.json.Decoder(_Head).decode, items))
+        for head, item in zip(heads, items, strict=True):
+            snapshot.add(_kind_of(head.api_version, head.kind), [item])
+        return
+    for document in _documents(path, text):
+        if not isinstance(document, dict) or not (document.get("kind") or "items" in document):
+            raise InputError(
+                f"{path}: this is not what `kubectl get -o yaml` or `-o json` writes. "
+                "Give a log with --logs"
+            )
+        if not is_bounded(document, len(text)):
+            raise InputError(f"{path}: it is nested too deeply, or its aliases repeat too much")
+        for each in _objects_in(document):
+            metadata = each.get("metadata") if isinstance(each, dict) else None
+            if not (isinstance(metadata, dict) and metadata.get("name") and each.get("kind")):
+                snapshot.unread.append(f"an object of {path} that has no kind or no name")
+                continue
+            kind = _kind_of(str(each.get("apiVersion") or ""), str(each["kind"]))
+            _complete(metadata, kind)
+            snapshot.add(kind, [json.dumps(_tidied(each), default=str).encode()])
+
+
+def _documents(path: Path, text: str) -> Iterator[Any]:
+    """Outputs that were appended to one file have nothing between them."""
+    try:
+        if text.lstrip().startswith(('{"', "{\n", "[")):
+            yield from _json_documents(text)
+            return
+        parts = re.split(r"(?m)^(?=apiVersion: v1\nitems:)", text)
+        for number, part in enumerate(parts):
+            lines_before = "\n" * sum(each.count("\n") for each in parts[:number])
+            yield from filter(None, yaml.load_all(lines_before + part, _Loader))
+    except json.JSONDecodeError as error:
+        cut = ". It may have been cut short" * (error.lineno >= text.rstrip().count("\n"))
+        raise InputError(f"{path}:{error.lineno}:{error.colno}: {error.msg}{cut}") from None
+    except yaml.MarkedYAMLError as error:
+        at = error.problem_mark
+        where = f"{path}:{at.line + 1}:{at.column + 1}" if at else path
+        raise InputError(f"{where}: {error.problem}. If it is a log, give it with --logs") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: this is not YAML: {str(error).splitlines()[0]}") from None
+
+
+def _json_documents(text: str) -> Iterator[Any]:
+    position, content = 0, re.compile(r"\S")
+    while start := content.search(text, position):
+        document, position = json.JSONDecoder().raw_decode(text, start.start())
+        yield {"items": document} if isinstance(document, list) else document
+
+
+def _objects_in(document: Any) -> Iterator[Any]:
+    """The API's own lists name the kind once, for all their items."""
+    if not isinstance(document, dict) or "items" not in document:
+        yield document
+        return
+    usual = {"kind": str(document.get("kind") or "").removesuffix("List")}
+    usual["apiVersion"] = document.get("apiVersion") or ""
+    for item in document["items"] if isinstance(document["items"], list) else ():
+        yield from _objects_in(usual | item if isinstance(item, dict) and usual["kind"] else item)
+
+
+def _kind_of(api_version: str, name: str) -> Kind:
+    group = api_version.rpartition("/")[0] if api_version else _GROUPS.get(name, "")
+    return kinds.EVENT if name == "Event" else Kind(group, name)
+
+
+def _complete(metadata: dict[str, Any], kind: Kind) -> None:
+    """A manifest that was never applied has neither."""
+    if kind == kinds.POD or kind in kinds.NAMESPACED:
+        metadata["namespace"] = metadata.get("namespace") or "default"
+    metadata["name"] = str(metadata["name"])
+    made_up = f"{kind.name}/{metadata.get('namespace')}/{metadata['name']}"
+    metadata["uid"] = metadata.get("uid") or made_up
+    owners = metadata.get("ownerReferences")
+    for owner in (it for it in owners if isinstance(it, dict)) if isinstance(owners, list) else ():
+        owner.setdefault("uid", "")
+        owner.setdefault("apiVersion", "")
+
+
+def _tidied(data: Any, is_text: bool = False) -> Any:
+    """Without nulls, and with text where an editor left a bare number."""
+    if isinstance(data, list):
+        return list(map(_tidied, data))
+    if not isinstance(data, dict):
+        return (str(data).lower() if isinstance(data, bool) else str(data)) if is_text else data
+
+    def holds_text(key: object, value: object) -> bool:
+        is_variable = key == "value" and "name" in data
+        return key in _OF_TEXT if isinstance(value, dict) else is_text or is_variable
+
+    return {
+        str(key): _tidied(it, holds_text(key, it)) for key, it in data.items() if it is not None
+    }

@@ -1,0 +1,67 @@
+"""All that could be read of a cluster, live or from files."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from gpuyard.diagnose.kinds import Kind
+from gpuyard.kube.objects import Object
+from gpuyard.signals.series import Sample
+
+T = TypeVar("T", bound=Object)
+
+Json = bytes | msgspec.Raw
+
+
+class Log(NamedTuple):
+    text: str
+    container: str | None = None
+    """None where a saved log does not say."""
+
+
+@dataclass
+class Snapshot:
+    """Objects are kept as JSON, and decoded as whoever asks for them needs."""
+
+    now: float
+    logs: dict[str, list[Log]] = field(default_factory=lambda: defaultdict(list))
+    """By the key of each pod."""
+    samples: list[Sample] = field(default_factory=list)
+    sampled_over: str = "one sample"
+    unread: list[str] = field(default_factory=list)
+    """What is missing and why, each as a phrase."""
+    has_all_pods: bool = True
+    _stored: dict[Kind, list[Json]] = field(default_factory=dict)
+    _decoded: dict[tuple[Kind, type], dict[str, Any]] = field(default_factory=dict)
+
+    def add(self, kind: Kind, objects: Iterable[Json]) -> None:
+        self._stored.setdefault(kind, []).extend(objects)
+
+    def has(self, kind: Kind) -> bool:
+        """Whether an object's absence means that it does not exist."""
+        return kind in self._stored
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return list(self._stored)
+
+    def all(self, kind: Kind, read_as: type[T]) -> dict[str, T]:
+        """By key. Of two with one key, the later stands."""
+        if (kind, read_as) not in self._decoded:
+            found = self._decoded[kind, read_as] = {}
+            decode = msgspec.json.Decoder(read_as).decode
+            for stored in self._stored.get(kind, ()):
+                try:
+                    each = decode(stored)
+                    found[each.metadata.key] = each
+                except msgspec.DecodeError as error:
+                    self._note_unreadable(kind, stored, error)
+        return self._decoded[kind, read_as]
+
+    def _note_unreadable(self, kind: Kind, stored: Json, error: Exception) -> None:
+        name = msgspec.json.decode(stored)["metadata"]["name"]
+        if not any(each.startswith(f"{kind.name} {name},") for each in self.unread):
+            self.unread.append(f"{kind.name} {name}, which cannot be decoded: {error}")

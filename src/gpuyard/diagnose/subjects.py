@@ -1,0 +1,65 @@
+"""Finding the pod or owner that somebody has named."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from gpuyard.diagnose import kinds
+from gpuyard.diagnose.case import Case, Owner
+from gpuyard.errors import InputError
+from gpuyard.kube.objects import Object
+
+_SHORT = {"po": "pod", "deploy": "deployment", "sts": "statefulset", "rs": "replicaset"}
+_SHORT |= {"ds": "daemonset", "cj": "cronjob", "lws": "leaderworkerset"}
+
+
+def find_subject(case: Case, named: str, namespace: str | None) -> Owner:
+    """As NAME, KIND/NAME or NAMESPACE/NAME. With no namespace, any that has it will do."""
+    prefix, _, name = named.strip().rpartition("/")
+    everything = list({each.title: each for each in _subjects(case)}.values())
+    word = _SHORT.get(word := prefix.lower().partition(".")[0], word)
+    of_kind = [it for it in everything if word in ("", it.kind.name.lower(), it.kind.plural)]
+    if not of_kind and any(it.metadata.namespace == prefix for it in everything):
+        of_kind, namespace = everything, prefix
+    bearers = [each for each in of_kind if each.metadata.name == name]
+    found = [each for each in bearers if namespace in (None, each.metadata.namespace)]
+    if len(homes := sorted({each.metadata.namespace for each in found})) > 1:
+        raise InputError(f"there is a {name} in each of {', '.join(homes)}. Choose one with -n")
+    if found:
+        return min(found, key=lambda it: (it.kind != kinds.POD, len(case.owners_of(it.metadata))))
+    raise InputError(_not_found(case, named, name, namespace, everything))
+
+
+def _subjects(case: Case) -> Iterator[Owner]:
+    """An owner that was not read is still known from the pods that name it."""
+    references = set()
+    for pod in case.pods.values():
+        yield Owner(kinds.POD, pod.metadata)
+        if (owner := pod.metadata.controller) and (
+            key := (pod.metadata.namespace, owner.kind, owner.name)
+        ) not in references:
+            references.add(key)
+            yield from case.owners_of(pod.metadata)
+    for kind in kinds.OWNERS:
+        yield from (Owner(kind, it.metadata) for it in case.snapshot.all(kind, Object).values())
+
+
+def _not_found(
+    case: Case, named: str, name: str, namespace: str | None, everything: list[Owner]
+) -> str:
+    here = [each for each in everything if namespace in (None, each.metadata.namespace)]
+    names = sorted({each.metadata.name for each in here})
+    close = [
+        *get_close_matches(name, names, 3),
+        *(it for it in names if name and it.startswith(name)),
+    ]
+    near = [it for one in dict.fromkeys(close) for it in here if it.metadata.name == one]
+    near = [*(it for it in everything if it.metadata.name == name), *near]
+    offers = list(
+        dict.fromkeys(
+            " ".join(it.for_kubectl.split()[::-1][:1] + it.for_kubectl.split()[:2]) for it in near
+        )
+    )
+    message = f"there is no {named}" + f" in the namespace {namespace}" * bool(namespace)
+    if offers:
+        return f"{message}. Did you mean {', or '.join(offers[:3])}?"
+    return message + f". Not read: {'; '.join(case.snapshot.unread)}" * bool(case.snapshot.unread)
