@@ -203,3 +203,32 @@ def test_a_gang_gets_one_model_unless_it_allows_more():
 def test_a_gang_finds_the_model_that_has_room_for_all_of_it():
     yard = Yard(gpu_node("a1"), *(gpu_node(f"h{it}", model=H100) for it in range(2)))
     assert yard.where(yard.started(keyed_gang(2))) == ["h0", "h1"]
+
+
+@pytest.mark.parametrize(("advertised", "whole"), [(56, 0), (55, 0), (80, 0), (9, 9)])
+def test_far_more_gpus_than_a_node_has_cards_are_not_whole_cards(advertised, whole):
+    yard = Yard(node("n", advertised, labels=nvidia(gpu_count=8, gpu_replicas=1)))
+    wanting = yard.submit(pods(20))
+    assert yard.settle().bound(wanting) == whole
+    assert yard.cluster.room.accounts.capacity["gpu"] == 1000 * (whole or 8)
+
+
+def test_the_least_gpu_memory_holds_for_the_slice_and_not_for_its_card():
+    yard = Yard(gpu_node("mig", 1, layout="all-balanced"))
+    roomy = yard.started(keyed({"gpu-memory": "4Gi", "min-gpu-memory": "16Gi"}, 0))
+    assert yard.current(roomy)[0].seat.slice == f"{MIG}3g.20gb"
+    named = yard.submit(keyed({"min-gpu-memory": "5Gi"}, 0, other={f"{MIG}1g.5gb": 1}))
+    assert "1 whose slices have less than its 5Gi" in yard.settle().told(named)
+
+
+@pytest.mark.parametrize(
+    ("layout", "advice"),
+    [
+        ("all-1g.5gb", f"1 where it must ask for {MIG}1g.5gb in place of {GPU}"),
+        (None, "1 with no GPU slices, without the label gpuyard.io/reshape=true"),
+    ],
+)
+def test_a_pod_that_waits_for_a_slice_is_told_what_would_get_it_one(layout, advice):
+    yard = Yard(gpu_node("n", layout=layout))
+    wanting = yard.submit(keyed({"mig-profile": "1g.5gb"}))
+    assert advice in yard.settle().told(wanting)

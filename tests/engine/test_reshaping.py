@@ -5,8 +5,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuyard.model.gpus import GPU_MODEL, MIG_STRATEGY
-from gpuyard.model.layouts import MIG_CONFIG, MIG_STATE, PLUGIN_CONFIG, Sharing
+from gpuyard.model.layouts import (
+    MIG_CONFIG,
+    MIG_STATE,
+    PLUGIN_CONFIG,
+    Layout,
+    Reshaping,
+    Sharing,
+    Stage,
+)
 from gpuyard.model.reasons import NodeReshaping
+from gpuyard.model.resources import GPU, MIG
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import AnyOf
 from tests.support.hardware import A100, HardwareYard, gpu_node, keyed, keyed_gang, slices
@@ -250,3 +259,133 @@ def test_under_any_mix_nothing_is_overcommitted_and_all_of_it_runs_in_the_end(se
             work.remove(each)
         yard.run(dice.choice([5, 200]) if step < 15 else 1000)
     assert work == []
+
+
+@pytest.mark.parametrize("claim", [lambda **it: pods(1, **it), lambda **it: slices(1, **it)])
+def test_a_node_whose_device_plugin_is_away_is_not_reshaped(claim):
+    yard = HardwareYard(opted_in(gpus=8))
+    yard.started(pods(7))
+    yard.change_node("n0", allocatable=yard.node("n0").allocatable | {GPU: 0})
+    yard.submit(claim(priority=9))
+    assert yard.run(3600).reshapes == [] == yard.evicted()
+
+
+def test_a_node_that_the_default_config_shares_is_changed_only_by_a_key_that_does_not():
+    yard = HardwareYard(opted_in(sharing=Sharing(None, 4)))
+    yard.started(keyed({"gpu-kind": "shared"}))
+    whole = yard.submit(pod(priority=9))
+    assert yard.run(7200).reshapes == [] == yard.evicted()
+    yard.cluster.set_sharings([Sharing("off")])
+    assert yard.run(100).bound(whole) == 1
+
+
+def small_one(kind, **fields):
+    return slices(1, **fields)[0] if kind == "mig" else keyed({"gpu-kind": "shared"}, **fields)
+
+
+def shared_by(nodes=1, mixes_layouts=False, **guarantees):
+    queues = [queue(name, gpus) for name, gpus in guarantees.items()]
+    yard = HardwareYard(opted_in(nodes, 8), queues=queues, mixes_layouts=mixes_layouts)
+    yard.cluster.set_sharings([Sharing("four", 4)])
+    return yard
+
+
+@pytest.mark.parametrize("kind", ["mig", "shared"])
+def test_a_guarantee_takes_back_the_cards_that_were_cut_for_one_slice_and_keeps_them(kind):
+    yard = shared_by(a=1, b=7)
+    small = yard.submit(small_one(kind, queue="a"))
+    assert yard.run(300).bound(small) == 1
+    owed = yard.submit(pod(queue="b"))
+    assert yard.run(100).bound(owed) == 1
+    assert yard.run(86_400).evicted() == [small.name] and len(yard.asked()) == 2
+
+
+def test_two_queues_that_cannot_pay_for_a_whole_node_do_not_take_it_from_each_other():
+    yard = shared_by(a=4, b=4)
+    yard.submit(small_one("mig", queue="a"))
+    yard.run(300).submit(small_one("shared", queue="b"))
+    assert yard.run(86_400).evicted() == []
+
+
+def test_cut_cards_that_their_tenants_guarantees_cover_together_are_not_borrowed():
+    yard = shared_by(2, a=4, b=4, c=8)
+    yard.change_node("n1", cordoned=True)
+    small = yard.submit(slices(1, queue="a") + slices(1, queue="b"))
+    yard.run(300).submit(pod(queue="c"))
+    assert yard.run(7200).evicted() == [] and yard.bound(small) == 2
+
+
+def test_a_guarantee_pays_for_cut_cards_only_once():
+    yard = shared_by(2, a=9, b=7)
+    yard.submit([small_one(kind, queue="a") for kind in ("mig", "shared")])
+    yard.run(300).submit(owed := pod(7, queue="b"))
+    assert yard.run(7200).bound(owed) == 1 == len(yard.evicted())
+
+
+@pytest.mark.parametrize(
+    ("guarantee", "mixes", "running"), [(1, False, 0), (1, True, 3), (8, False, 3)]
+)
+def test_protected_slices_count_against_the_cap_as_all_the_cut_cards(guarantee, mixes, running):
+    yard = shared_by(2, mixes, a=guarantee, b=16 - guarantee)
+    small = yard.submit(slices(3, queue="a", preemptible=False))
+    assert yard.run(300).bound(small) == running
+    yard.started(pods(16 - guarantee, queue="b"))
+
+
+def test_a_protected_slice_does_not_settle_on_a_node_that_was_cut_for_others():
+    yard = shared_by(a=1, b=7)
+    yard.submit(slices(1, queue="a"))
+    yard.run(300).submit(protected := slices(1, queue="a", preemptible=False))
+    assert yard.run(300).bound(protected) == 0 and "block a guarantee" in yard.told(protected)
+
+
+def test_a_reshape_that_fails_everywhere_empties_each_node_once_and_ever_more_slowly():
+    yard = HardwareYard(opted_in(4), queues=[queue("a")])
+    yard.managers = {f"n{number}": "failed" for number in range(4)}
+    yard.started(pods(4, queue="a"))
+    urgent = yard.submit(slices(1, queue="a", priority=9))
+    assert [len(yard.run(seconds).evicted()) for seconds in (500, 1200, 86_400)] == [1, 2, 4]
+    assert "4 with no GPU slices, where the last reshape failed" in yard.told(urgent)
+
+
+def test_an_idle_node_that_keeps_failing_rests_ever_longer_until_a_reshape_works():
+    yard = HardwareYard(opted_in())
+    yard.managers["n0"] = "pending"
+    small = yard.submit(slices(1))
+    assert len(yard.run(12 * 3600).asked()) == 4
+    yard.managers.clear()
+    assert yard.run(12 * 3600).bound(small) == 1 and not yard.node("n0").reshaping.failures
+
+
+def test_a_gang_that_must_share_a_rack_has_the_nodes_of_one_rack_reshaped():
+    machines = [
+        gpu_node(f"n{it:02}", 1, opted_in=True, labels={"rack": f"r{it % 20}"}) for it in range(30)
+    ]
+    yard = HardwareYard(machines[:20], machines[29])
+    keys, whole_slice = {"topology-required": "rack"}, {f"{MIG}7g.40gb": 1}
+    train = yard.submit(keyed_gang(2, keys, gpus=0, other=whole_slice))
+    assert yard.run(100).where(train) == ["n09", "n29"] and len(yard.asked()) == 2
+
+
+def test_a_key_with_another_mig_strategy_is_passed_over():
+    yard = HardwareYard(opted_in(sharing=Sharing("four", 4), labels={PLUGIN_CONFIG: "four"}))
+    yard.cluster.set_sharings([Sharing("a-single", mig_strategy="single"), Sharing("plain")])
+    yard.submit(pod())
+    assert yard.wait(100).node("n0").labels[PLUGIN_CONFIG] == "plain"
+
+
+def test_a_key_that_refuses_requests_for_two_is_not_given_one():
+    yard = HardwareYard(opted_in())
+    yard.cluster.set_sharings([Sharing("four", 4, is_one_a_pod=True)])
+    two = yard.submit(keyed({"gpu-kind": "shared"}, gpus=2))
+    assert yard.wait(100).asked() == []
+    one = yard.submit(keyed({"gpu-kind": "shared"}))
+    assert (yard.wait(100).bound(one), yard.bound(two)) == (1, 0)
+    assert "one to a pod" in yard.told(two)
+
+
+def test_a_record_that_does_not_suit_its_node_or_our_clock_runs_out_like_any_other():
+    odd = Reshaping(layout=Layout((("1g.5gb", "2g.10gb"),)), stage=Stage.ASKED, since=1e18)
+    yard = HardwareYard(opted_in(strategy="single", reshaping=odd))
+    whole = yard.submit(pod())
+    assert yard.run(700).bound(whole) == 1

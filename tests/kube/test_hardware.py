@@ -58,6 +58,8 @@ def test_each_health_checker_is_understood(kind, status, said, harm):
         (sharer("p", {"gpu-memory": "10"}), {}, "needs a unit"),
         (sharer("p", {"gpu-fraction": ".5", "gpu-memory": "1Gi"}), {}, "either"),
         (pod("p", 1, {"gpu-fraction": ".5"}), {}, "remove one of the two"),
+        (sharer("p", {"gpu-fraction": ".1", "gpu-kind": "isolated"}), {}, "never isolated"),
+        (sharer("p", {"gpu-fraction": ".1", "mig-profile": "1g.5gb"}), {}, "never isolated"),
         (pod("p", 1, {"gpu-kind": "half"}), {}, "whole, isolated, shared or any"),
         (pod("p", 1, {"min-cuda": "twelve"}), {}, "such as 12.4"),
         (pod("p", 1, {"topology-required": "a rack"}), {}, "key of a node label"),
@@ -108,8 +110,10 @@ def test_what_is_stored_on_a_node_is_read_as_it_was_written():
         before={"nvidia.com/mig.config": None},
         shows_old_failure=True,
     )
-    stored["gpuyard.io/reshaping"] = "{oops"
-    assert read().reshaping is None
+    written = stored["gpuyard.io/reshaping"]
+    for right, wrong in ("{", "{oops"), ("7g.40gb", "1g"), (":1,", ":-1,"), ("nvidia.com/", ""):
+        stored["gpuyard.io/reshaping"] = written.replace(right, wrong)
+        assert read().reshaping is None
 
 
 def test_the_device_plugins_configurations_are_read():
@@ -120,15 +124,15 @@ def test_the_device_plugins_configurations_are_read():
         )
 
     data = {
-        "a": config("timeSlicing", renameByDefault=True),
+        "a": config("timeSlicing", renameByDefault=True, failRequestsGreaterThanOne=True),
         "b": config("mps"),
-        "c": "version: v1",
+        "c": "{version: v1, flags: {migStrategy: single}}",
     }
     faults = []
     assert sharings_in(data | {"d": "- [", "e": "7"}, faults) == [
-        Sharing("a", 4, is_renamed=True),
+        Sharing("a", 4, is_renamed=True, is_one_a_pod=True),
         Sharing("b", 4, is_mps=True),
-        Sharing("c"),
+        Sharing("c", mig_strategy="single"),
     ]
     assert [fault[0] for fault in faults] == ["d", "e"]
 

@@ -91,6 +91,8 @@ class Cluster:
 
     def set_sharings(self, sharings: Iterable[Sharing]) -> None:
         self.workshop.sharings = tuple(sharings)
+        for name in self.market.nodes:
+            self.refresh_node(name)
         self.reliefs += 1
 
     def refresh_node(self, name: str) -> None:

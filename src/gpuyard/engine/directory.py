@@ -5,12 +5,15 @@ from functools import cached_property, lru_cache
 from typing import Generic, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpuyard.engine.arrays import Ints, Mask
 from gpuyard.model.forms import forms_of
 from gpuyard.model.gpus import Hardware, compute_capability, cuda_version
+from gpuyard.model.layouts import OPT_IN
+from gpuyard.model.mig import mig_model
 from gpuyard.model.nodes import CARD_MODEL, CORDON, Autoscaler, Effect, Node, Taint
-from gpuyard.model.resources import Request
+from gpuyard.model.resources import CARD, GPU, PART, Request
 from gpuyard.model.rules import GpuFloor, Rules
 from gpuyard.model.selectors import AnyOf, Operator, Requirement, Selector
 from gpuyard.model.topology import LEVELS, Level
@@ -111,9 +114,15 @@ class Directory:
 
     @cached_property
     def reshapable(self) -> Mask:
-        return self._where(
-            lambda it: it.may_be_reshaped and it.is_ready and not (it.faults or it.is_ordered)
-        )
+        """With no GPU on offer the device plugin is away, and no layout could be confirmed."""
+        is_sound = self._where(lambda it: it.is_ready and it.cards > 0 and not it.faults)
+        return is_sound & self._given & ~self.ordered
+
+    @cached_property
+    def cut_gpu(self) -> Ints:
+        """The milli-GPU of the cards that are cut or shared, on nodes that are ours to reshape."""
+        cut = [it.cards - it.offered.get(GPU, 0) if it else 0 for it in self._nodes]
+        return CARD * np.array(cut, np.int64) * self._given
 
     @cached_property
     def has_reshapable(self) -> bool:
@@ -188,6 +197,14 @@ class Directory:
         return sorted(masks.items(), key=lambda each: str(each[0]))
 
     @cached_property
+    def _given(self) -> Mask:
+        return self._where(lambda node: node.may_be_reshaped)
+
+    @cached_property
+    def _hindrances(self) -> Column[str]:
+        return Column(_why_not_reshaped(node) if node else None for node in self._nodes)
+
+    @cached_property
     def _uncordoned(self) -> Mask:
         return np.array([not (node and node.cordoned) for node in self._nodes], np.bool_)
 
@@ -226,7 +243,14 @@ class Directory:
         by_cause: dict[str, list[Hardware]] = {}
         for hardware in unsuited:
             by_cause.setdefault(_what_it_has(hardware, request), []).append(hardware)
-        return [(cause, ~self.hardware.among(each)) for cause, each in by_cause.items()]
+        checks = [(cause, ~self.hardware.among(each)) for cause, each in by_cause.items()]
+        hindered = [
+            (f"{cause}, {why}", passing | ~self._hindrances.among([why]))
+            for cause, passing in checks
+            for why in self._hindrances.values
+            if not request.gpu_memory
+        ]
+        return [*(each for each in hindered if not each[1].all()), *checks]
 
     def _domains(self, levels: tuple[Level, ...]) -> Column[Hashable]:
         def domain_of(node: Node | None) -> Hashable:
@@ -282,5 +306,21 @@ def _what_it_has(hardware: Hardware, request: Request) -> str:
     if request.gpu_memory and hardware.has_cards:
         memory = hardware.memory
         return f"with cards of {format_bytes(memory)}" if memory else "that show no GPU memory"
+    if request.least_memory and forms_of(replace(request, least_memory=0), hardware):
+        return f"whose slices have less than its {format_bytes(request.least_memory)} of GPU memory"
+    for each in hardware.slices if request.gpus else ():
+        by_name = replace(request, gpus=0, other=((each.resource, request.gpus),))
+        if each.resource != PART and each.kind in request.kinds and forms_of(by_name, hardware):
+            return f"where it must ask for {each.resource} in place of {GPU}"
     kinds = [*["whole"] * hardware.has_cards, *dict.fromkeys(map(str, hardware.slices))]
+    if any(it.is_one_a_pod for it in hardware.slices) and not request.takes_only_cards:
+        kinds[-1] += ", one to a pod"
     return f"whose GPUs are {' or '.join(kinds)}" if hardware.slices else "with no GPU slices"
+
+
+def _why_not_reshaped(node: Node) -> str | None:
+    if node.reshaping and node.reshaping.failures:
+        return "where the last reshape failed"
+    could_be_cut = mig_model(node.gpu_model) and not node.hardware.slices
+    is_given = node.labels.get(OPT_IN) == "true"
+    return f"without the label {OPT_IN}=true" if could_be_cut and not is_given else None

@@ -1,6 +1,6 @@
 """The cap on protected work, which keeps it from standing in the way of another's guarantee."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +11,7 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.fleet import Fleet
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.nodes import CARD_MODEL
+from gpuyard.model.pods import Phase
 from gpuyard.model.queues import GPUS, Quota, model_key
 from gpuyard.model.reasons import ProtectedCap
 from gpuyard.model.resources import CARD, CPU, MEMORY
@@ -26,7 +27,7 @@ def refusal(cluster: Cluster, workload: Workload, milli_gpu: int) -> ProtectedCa
     """Why the workload's queue may not protect so much more."""
     if not (workload.terms.protected and milli_gpu and cluster.room.accounts.tree):
         return None
-    level, cap, held = _tightest_cap(cluster, workload)
+    level, cap, held = _tightest_cap(cluster, workload, _protected(cluster))
     return ProtectedCap(level.name, cap, held, milli_gpu) if held + milli_gpu > cap else None
 
 
@@ -35,8 +36,13 @@ def open_nodes(cluster: Cluster, workload: Workload, ask: Quota) -> Mask | None:
     fleet, accounts = cluster.room.fleet, cluster.room.accounts
     if not accounts.tree:
         return None
-    _, cap, held = _tightest_cap(cluster, workload)
+    _, cap, held = _tightest_cap(cluster, workload, _locked(cluster))
     locked = _locked_gpus(fleet, np.arange(len(fleet)), ask[GPUS], ask[CPU], ask[MEMORY])
+    if any(pod.shape.request.varies for pod in workload.pods.values()):
+        cut, account = fleet.directory.cut_gpu, accounts.leaf(workload.queue)
+        locked = np.maximum(locked, cut)
+        own = [row for row, holder in _protected_slices(cluster) if holder is account]
+        locked[own] -= cut[own]
     is_open: Mask = locked <= max(cap - held, 0)
     for nodes, room_left in _promised_nodes(cluster, accounts.leaf(workload.queue)):
         is_open &= ~nodes | (locked <= max(room_left, 0))
@@ -63,9 +69,9 @@ def _may_protect_late(cluster: Cluster, workload: Workload) -> bool:
     return nodes is None or bool(nodes[rows].all())
 
 
-def _tightest_cap(cluster: Cluster, workload: Workload) -> tuple[Account, int, int]:
+def _tightest_cap(cluster: Cluster, workload: Workload, held: Held) -> tuple[Account, int, int]:
     """The queue whose cap leaves least room, that cap, and what is held against it."""
-    account, held = cluster.room.accounts.leaf(workload.queue), _protected(cluster)
+    account = cluster.room.accounts.leaf(workload.queue)
     top = account.path[-1]
     # Namespaces in no queue come and go, so the weighted parts alone could add up to too much.
     caps = (account, _cap(cluster, account)), (top, _left_by_others(cluster, top, GPUS, held))
@@ -77,7 +83,7 @@ def _promised_nodes(cluster: Cluster, account: Account) -> Iterator[tuple[Mask, 
     fleet, accounts, top = cluster.room.fleet, cluster.room.accounts, account.path[-1]
     for model in {model for each in accounts.top for model in each.models}:
         nodes = fleet.directory.label(CARD_MODEL).among([model])
-        held = _protected(cluster, nodes)
+        held = _locked(cluster, nodes)
         yield nodes, _left_by_others(cluster, top, model_key(model), held) - held[top]
 
     pinned: dict[tuple[AnyOf, ...], list[Account]] = defaultdict(list)
@@ -86,7 +92,7 @@ def _promised_nodes(cluster: Cluster, account: Account) -> Iterator[tuple[Mask, 
             pinned[accounts.tree.node_rules(other.name)].append(other)
     for rules, owners in pinned.items():
         nodes = fleet.directory.matching(rules) & fleet.directory.managed
-        held = _protected(cluster, nodes)
+        held = _locked(cluster, nodes)
         unused = sum(max(0, each.guarantee.get(GPUS, 0) - held[each]) for each in owners)
         locked = sum(held[each] for each in accounts.top)
         yield nodes, CARD * int(fleet.cards[nodes].sum()) - unused - locked
@@ -112,6 +118,28 @@ def _left_by_others(cluster: Cluster, top: Account, key: str, held: Held) -> int
     others = (each for each in accounts.top if each is not top)
     taken = sum(max(each.guarantee.get(key, 0), held[each]) for each in others)
     return max(top.guarantee.get(key, 0), accounts.capacity.get(key, 0) - taken)
+
+
+def _locked(cluster: Cluster, nodes: Mask | None = None) -> Held:
+    """One protected slice keeps a node from being reshaped, and so locks every card that is cut."""
+    held, cut = _protected(cluster, nodes), cluster.room.fleet.directory.cut_gpu
+    for (row, account), sliced in _protected_slices(cluster).items():
+        if nodes is None or nodes[row]:
+            held[account] += max(0, int(cut[row]) - sliced)
+    return held
+
+
+def _protected_slices(cluster: Cluster) -> Counter[tuple[int, Account]]:
+    """In milli-GPU, by row and queue, on the nodes that are ours to reshape."""
+    fleet, of_pod = cluster.room.fleet, cluster.workloads.of_pod
+    held = Counter[tuple[int, Account]]()
+    for row in np.flatnonzero(fleet.directory.cut_gpu).tolist():
+        for pod in (it for it in fleet.residents[row].values() if it.request.sliced):
+            is_running = pod.is_running and pod.uid in of_pod and of_pod[pod.uid].is_protected
+            if is_running or (pod.phase is Phase.HELD and pod.terms.protected):
+                path = cluster.room.accounts.leaf(pod.account).path
+                held.update({(row, account): pod.milli_gpu for account in path})
+    return held
 
 
 def _protected(cluster: Cluster, nodes: Mask | None = None) -> Held:

@@ -46,6 +46,8 @@ def with_gpu_keys(shape: Shape, keys: Keys, allowed: tuple[str, ...] | None) -> 
     if request.wants_gpu:
         request = _with_kinds(request, shape.rules, keys, allowed)
         _check_slice_memory(request, floor, keys)
+    if request.varies and floor.memory:
+        request = replace(request, least_memory=floor.memory)
     floor = floor if request.wants_gpu else GpuFloor()
     return Shape(request, replace(shape.rules, floor=floor, together=together))
 
@@ -78,6 +80,9 @@ def _with_kinds(
             listed = ", ".join(allowed) or "that its parents do not allow"
             keys.refuse(f"Its queue is confined to the MIG profiles {listed}")
     if request.fraction:
+        if stated or kinds == (Kind.ISOLATED,):
+            problem = f"a fraction is never isolated, so ask for a slice with {PREFIX}gpu-memory"
+            keys.fault("gpu-fraction", problem)
         return request
     if profiles:
         kinds = tuple(it for it in kinds or () if it is not Kind.WHOLE) or (Kind.ISOLATED,)
@@ -96,7 +101,7 @@ def _kinds_selected(rules: Rules) -> Iterator[Kind]:
 
 
 def _check_slice_memory(request: Request, floor: GpuFloor, keys: Keys) -> None:
-    """Under the mixed strategy a node's label tells of the card, and not of the slice."""
+    """No node could help a pod that names a slice which is too small."""
     for resource, _ in request.slices if floor.memory else ():
         match = mig.PROFILE.fullmatch(profile_in(resource) or "")
         if match and int(match[3]) * 2**30 < (floor.memory or 0):

@@ -29,6 +29,7 @@ class _Replicated(Fields):
 
 class _Method(Fields):
     rename_by_default: bool = False
+    fail_requests_greater_than_one: bool = False
     resources: list[_Replicated] = []
 
 
@@ -37,8 +38,13 @@ class _Methods(Fields):
     mps: _Method = field(default_factory=_Method)
 
 
+class _Flags(Fields):
+    mig_strategy: str | None = None
+
+
 class _PluginConfig(Fields):
     version: str
+    flags: _Flags = field(default_factory=_Flags)
     sharing: _Methods = field(default_factory=_Methods)
 
 
@@ -51,17 +57,25 @@ def sharings_in(data: Mapping[str, str], faults: list[str]) -> list[Sharing]:
     found = []
     for name, text in sorted(data.items()):
         try:
-            methods = msgspec.convert(yaml.safe_load(text), _PluginConfig).sharing
+            config = msgspec.convert(yaml.safe_load(text), _PluginConfig)
         except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
             faults.append(f"{name}: {' '.join(str(error).split())}")
             continue
+        methods, strategy = config.sharing, config.flags.mig_strategy
         method = methods.mps if methods.mps.resources else methods.time_slicing
         replicas = [it.replicas for it in method.resources if it.name in (GPU, "gpu")]
         if not method.resources:
-            found.append(Sharing(name))
+            found.append(Sharing(name, mig_strategy=strategy))
         elif replicas and replicas[0] > 1:
             found.append(
-                Sharing(name, replicas[0], method.rename_by_default, method is methods.mps)
+                Sharing(
+                    name,
+                    replicas[0],
+                    is_renamed=method.rename_by_default,
+                    is_mps=method is methods.mps,
+                    is_one_a_pod=method.fail_requests_greater_than_one,
+                    mig_strategy=strategy,
+                )
             )
     return found
 

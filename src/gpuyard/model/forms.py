@@ -20,8 +20,7 @@ def forms_of(request: Request, hardware: Hardware) -> tuple[Request, ...]:
     if (form.gpus or form.fraction) and not takes_cards:
         return ()
     offered = ((hardware.slice(resource), count) for resource, count in form.slices)
-    # MPS refuses a request for more than one.
-    suits = (it and _accepts(request, it) and not (it.is_mps and n > 1) for it, n in offered)
+    suits = (it and _accepts(request, it) and not (it.is_one_a_pod and n > 1) for it, n in offered)
     return (form,) if all(suits) else ()
 
 
@@ -66,6 +65,8 @@ def _share(resource: str, hardware: Hardware) -> int:
 
 def _accepts(request: Request, offered: Slice) -> bool:
     if request.profiles and offered.profile not in request.profiles:
+        return False
+    if (offered.memory or 0) < request.least_memory:
         return False
     if offered.resource == PART:
         return offered.kind in request.kinds

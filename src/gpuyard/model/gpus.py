@@ -16,6 +16,8 @@ GPU_MEMORY = f"{NVIDIA}gpu.memory"
 SHARING = f"{NVIDIA}gpu.sharing-strategy"
 MIG_STRATEGY = f"{NVIDIA}mig.strategy"
 MIG_CAPABLE = f"{NVIDIA}mig.capable"
+ONE_A_POD = "one slice a pod"
+"""The engine's own label, where the device plugin's config has `failRequestsGreaterThanOne`."""
 
 Version = tuple[int, int]
 
@@ -40,6 +42,7 @@ class Slice(Struct, frozen=True, kw_only=True):
     profile: str | None = None
     memory: int | None = None
     is_mps: bool = False
+    is_one_a_pod: bool = False
 
     def __str__(self) -> str:
         if self.kind is Kind.ISOLATED:
@@ -144,11 +147,12 @@ def _single_profile(labels: Labels) -> str | None:
 
 
 def _replicas(labels: Labels, advertised: int) -> int:
-    if stated := number(labels, REPLICAS):
-        return stated
-    is_shared = labels.get(SHARING) in ("time-slicing", "mps")
-    is_shared |= bool(_parts(labels.get(GPU_MODEL, ""))["shared"])
-    return max(1, advertised // (number(labels, COUNT) or advertised or 1)) if is_shared else 1
+    """The labels lag a minute behind the resources, and other device plugins do not set them.
+
+    It is rounded, since a device may be unhealthy, and the count leaves out a second model.
+    """
+    count = number(labels, COUNT)
+    return max(number(labels, REPLICAS) or 1, round(advertised / count) if count else 1)
 
 
 def _slice(
@@ -160,11 +164,13 @@ def _slice(
     memory: int | None,
 ) -> Slice:
     model = mig.mig_model(base_model(labels.get(GPU_MODEL, "")))
+    is_mps = labels.get(SHARING) == "mps" and not profile
     return Slice(
         resource=resource,
         kind=Kind.SHARED if is_shared or replicas > 1 else Kind.ISOLATED,
         milli_gpu=max(1, (mig.share_of(profile, model) if profile else CARD) // replicas),
         profile=profile,
         memory=memory or (mig.least_memory_of(profile) if profile else None),
-        is_mps=labels.get(SHARING) == "mps" and not profile,
+        is_mps=is_mps,
+        is_one_a_pod=is_mps or (ONE_A_POD in labels and replicas > 1),
     )

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gpuyard.model.mig import Cut
+from gpuyard.model.mig import PROFILE, Cut
 from gpuyard.model.resources import NVIDIA
 
 OPT_IN = "gpuyard.io/reshape"
@@ -12,6 +12,8 @@ MIG_CONFIG = f"{NVIDIA}mig.config"
 MIG_STATE = f"{NVIDIA}mig.config.state"
 PLUGIN_CONFIG = f"{NVIDIA}device-plugin.config"
 NO_MIG = "all-disabled"
+
+_LARGEST_COUNT = 10**9
 
 
 class Sharing(Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -22,6 +24,9 @@ class Sharing(Struct, frozen=True, rename="camel", omit_defaults=True):
     replicas: int = 1
     is_renamed: bool = False
     is_mps: bool = False
+    is_one_a_pod: bool = False
+    mig_strategy: str | None = None
+    """Where its flags set one."""
 
 
 class Layout(Struct, frozen=True, rename="camel"):
@@ -57,6 +62,18 @@ class Reshaping(Struct, frozen=True, rename="camel", kw_only=True):
     """The labels that it replaced."""
     shows_old_failure: bool = False
     """The MIG manager's state read `failed` already, and has not changed since."""
+    failures: int = 0
+    """How many have failed since the last that worked."""
+
+    def __post_init__(self) -> None:
+        """It may have been read from an annotation that somebody has edited."""
+        counts = self.streak, self.failures, self.layout.sharing.replicas
+        if not (
+            all(PROFILE.fullmatch(profile) for cut in self.layout.cuts for profile in cut)
+            and all(0 <= count < _LARGEST_COUNT for count in counts)
+            and self.before.keys() <= {MIG_CONFIG, PLUGIN_CONFIG}
+        ):
+            raise ValueError("it is no reshape that gpuyard could have begun")
 
     @property
     def is_under_way(self) -> bool:

@@ -43,6 +43,8 @@ class Request(Struct, frozen=True, cache_hash=True, dict=True, kw_only=True):
     kinds: tuple[Kind, ...] = (Kind.WHOLE,)
     profiles: tuple[str, ...] = ()
     """The only MIG profiles that will do."""
+    least_memory: int = 0
+    """That a slice must have. A node's label tells of the card."""
     gpu_memory: int = 0
     """In place of a fraction: so much of whichever card or slice it gets."""
     sliced: int = 0

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpuyard.engine.directory import Directory
-from gpuyard.engine.hardware.workshop import Workshop, as_reshaped
+from gpuyard.engine.hardware.workshop import Workshop, as_reshaped, can_be_asked_for
 from gpuyard.model import gpus, mig
 from gpuyard.model.forms import forms_of, profile_in
 from gpuyard.model.layouts import Layout, Sharing
@@ -25,7 +25,8 @@ def best_layout(
         return _serve(candidate, left, first), _serve(candidate, left, others)
 
     wanted = [*first, *others] if may_mix else []
-    scored = ((served(as_reshaped(node, it)), it) for it in layouts_of(node, workshop, wanted))
+    layouts = (it for it in layouts_of(node, workshop, wanted) if can_be_asked_for(node, it))
+    scored = ((served(as_reshaped(node, it)), it) for it in layouts)
     (count, _), layout = max(scored, key=lambda each: each[0], default=((0, 0), None))
     return layout if count > served(node)[0] else None
 
@@ -35,11 +36,17 @@ def layouts_of(node: Node, workshop: Workshop, wanted: Sequence[Pod] = ()) -> It
     model, strategy = mig.mig_model(node.gpu_model), node.labels.get(gpus.MIG_STRATEGY)
     if not (cards := _physical_cards(node, model)):
         return
-    sharings = sorted(workshop.sharings, key=lambda it: (it.replicas, it.is_mps, it.name or ""))
+    is_capable = model is not None and node.labels.get(gpus.MIG_CAPABLE) != "false"
+    may_be_cut = is_capable and strategy in ("single", "mixed")
+    # A key with another MIG strategy would change what the node's MIG layouts come to.
+    usable = (
+        it for it in workshop.sharings if it.mig_strategy in (None, strategy) or not may_be_cut
+    )
+    sharings = sorted(usable, key=lambda it: (it.replicas, it.is_mps, it.name or ""))
     unshared = next((it for it in sharings if it.replicas == 1), Sharing())
     whole: tuple[Cut, ...] = ((),) * cards
     yield Layout(whole, sharing=unshared)
-    if model and strategy in ("single", "mixed") and node.labels.get(gpus.MIG_CAPABLE) != "false":
+    if model and may_be_cut:
         uniform = {name: (cut,) * cards for name, cut in mig.stock_cuts(model).items() if cut}
         if wanted and strategy == "mixed":
             uniform = {"": _tailored(model, cards, [*wanted, *workshop.arrivals])} | uniform

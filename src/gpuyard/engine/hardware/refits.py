@@ -1,17 +1,20 @@
 """Finding nodes that would hold a demand once they were reshaped."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
+from gpuyard.engine import protection
+from gpuyard.engine.arrays import Rows
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.grounds import Ground, Guarantee
+from gpuyard.engine.hardware.cut_cards import CutCards
 from gpuyard.engine.hardware.layouts import best_layout
 from gpuyard.engine.hardware.reshapes import rests_until
 from gpuyard.engine.hardware.workshop import as_reshaped
 from gpuyard.engine.lines import Demand
-from gpuyard.engine.placement import place
+from gpuyard.engine.placement import place, size_of
 from gpuyard.engine.starting import open_trial, refusal
 from gpuyard.engine.takeovers import Takeover, eviction_costs, guaranteed_after_all
 from gpuyard.engine.trial import Trial
@@ -20,12 +23,16 @@ from gpuyard.model.layouts import Layout
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
+from gpuyard.model.resources import CARD
 
 _BACKLOG_WEIGHED = 256
 _RECENT = 3600.0
 """A mixed layout also provides for as many pods again as came in this time."""
 _NODES_TRIED = 16
 """Beyond one for each pod."""
+_DOMAINS_TRIED = 8
+
+Candidates = Iterator[tuple[Node, Layout]]
 
 
 def may_refit(cluster: Cluster, demand: Demand) -> bool:
@@ -45,52 +52,87 @@ def find_refit(
         return None
     room, grounds = cluster.room, [each for each in grounds if not each.moves]
     guarantee = next((each for each in grounds if isinstance(each, Guarantee)), None)
+    if guarantee and room.fleet.directory.cut_gpu.any():
+        grounds.append(CutCards(guarantee))
     with room.admitting_orders(), open_trial(cluster, demand, now, without) as trial:
         trial.confine(~room.fleet.directory.ordered)
         trial.confine(guarantee.nodes() if guarantee else None)
         if cluster.workshop.under_way and not grounds and place(trial, demand.first):
             return Takeover(trial.seated, [])
         search = Search(cluster, trial, grounds, eviction_costs(cluster, demand.workload, now))
-        refit = _on_emptied_nodes(cluster, trial, search, demand)
-        return refit if refit and (guarantee or not guaranteed_after_all(refit)) else None
+        for candidates in islice(_by_domain(cluster, search, demand), _DOMAINS_TRIED):
+            if refit := _on_emptied_nodes(cluster, trial, search, demand, candidates):
+                return refit if guarantee or not guaranteed_after_all(refit) else None
+        return None
 
 
 def _on_emptied_nodes(
-    cluster: Cluster, trial: Trial, search: Search, demand: Demand
+    cluster: Cluster, trial: Trial, search: Search, demand: Demand, candidates: Candidates
 ) -> Takeover | None:
     """Nodes are added, the cheapest to empty first, until the demand fits."""
     room, layouts, originals = cluster.room, dict[str, Layout](), list[Node]()
-    for node, layout in islice(_candidates(cluster, search, demand), demand.count + _NODES_TRIED):
+    start = len(trial)
+    for node, layout in islice(candidates, demand.count + _NODES_TRIED):
         if search.empty(room.fleet.rows[node.name]):
             originals.append(node)
             layouts[node.name] = layout
             room.set_node(node.name, as_reshaped(node, layout))
+            if demand.workload.terms.protected:  # What it would lock depends on the layout.
+                trial.confine(protection.open_nodes(cluster, demand.workload, demand.ask))
             if place(trial, demand.first):
                 break
     for node in originals:
         room.set_node(node.name, node)
     used = {pod.node for pod in trial.seated}
     victims = [each for each in search.victims if any(pod.node in used for pod in each.pods)]
-    layouts = {name: layout for name, layout in layouts.items() if name in used}
-    return Takeover(trial.seated, victims, layouts=layouts) if layouts else None
+    if layouts := {name: layout for name, layout in layouts.items() if name in used}:
+        return Takeover(trial.seated, victims, layouts=layouts)
+    trial.undo(start)
+    search.victims.clear()
+    return None
 
 
-def _candidates(cluster: Cluster, search: Search, demand: Demand) -> Iterator[tuple[Node, Layout]]:
-    fleet, workshop, now = cluster.room.fleet, cluster.workshop, cluster.now
-    costs, directory = search.costs_to_empty(), fleet.directory
-    is_open = (
-        directory.reshapable & np.isfinite(costs) & cluster.room.in_service_for(demand.pods[0])
-    )
+def _by_domain(cluster: Cluster, search: Search, demand: Demand) -> Iterator[Candidates]:
+    """A gang that must keep together is tried on the nodes of one domain at a time."""
+    fleet, lead = cluster.room.fleet, max(demand.first, key=size_of)
+    rows = _open_rows(cluster, search, lead)
+    groups = [rows]
+    if division := cluster.room.fellows.must_share(lead):
+        domains = fleet.directory.domains(division)
+        at_most = fleet.cards * CARD - fleet.held
+        at_most[rows] = fleet.cards[rows] * CARD
+        needed = sum(pod.milli_gpu for pod in demand.first if pod.shape == lead.shape)
+        rows = rows[domains.totals(at_most.clip(0))[rows] >= needed]
+        codes = domains.codes[rows]
+        groups = [rows[codes == code] for code in dict.fromkeys(codes.tolist())]
+    backlog = list(islice(_backlog(cluster, demand), _BACKLOG_WEIGHED)) if len(rows) else []
+    for group in groups:
+        candidates = _with_layouts(cluster, demand, backlog, group)
+        if first := next(candidates, None):
+            yield chain([first], candidates)
+
+
+def _open_rows(cluster: Cluster, search: Search, lead: Pod) -> Rows:
+    """The nodes that could be emptied and reshaped now, the cheapest first."""
+    room, directory, costs = cluster.room, cluster.room.fleet.directory, search.costs_to_empty()
+    is_open = directory.reshapable & np.isfinite(costs) & room.in_service_for(lead)
+    for _, passing in room.fellows.checks(lead):
+        is_open &= passing
+    for name, latest in cluster.workshop.latest.items():
+        row = room.fleet.rows[name]
+        # Nobody is evicted for what may well fail again.
+        if cluster.now < rests_until(latest) or (latest.failures and costs[row]):
+            is_open[row] = False
     rows = np.flatnonzero(is_open)
-    rows = rows[np.lexsort((directory.name_order[rows], directory.rented[rows], costs[rows]))]
-    nodes = [node for row in rows if (node := fleet.nodes[row])]
-    backlog = list(islice(_backlog(cluster, demand), _BACKLOG_WEIGHED)) if nodes else []
-    while workshop.arrivals and workshop.arrivals[0].created < now - _RECENT:
+    return rows[np.lexsort((directory.name_order[rows], directory.rented[rows], costs[rows]))]
+
+
+def _with_layouts(cluster: Cluster, demand: Demand, backlog: list[Pod], rows: Rows) -> Candidates:
+    workshop, may_mix = cluster.workshop, cluster.settings.mixes_layouts
+    while workshop.arrivals and workshop.arrivals[0].created < cluster.now - _RECENT:
         workshop.arrivals.popleft()
-    may_mix = cluster.settings.mixes_layouts
-    for node in nodes:
-        has_rested = now >= rests_until(workshop.latest.get(node.name))
-        if has_rested and (layout := best_layout(node, workshop, demand.first, backlog, may_mix)):
+    for node in filter(None, (cluster.room.fleet.nodes[row] for row in rows)):
+        if layout := best_layout(node, workshop, demand.first, backlog, may_mix):
             yield node, layout
 
 

@@ -19,6 +19,7 @@ from gpuyard.model.units import format_duration
 _STREAK_ENDS_AFTER = tuning.HOUR
 _FIRST_REST, _LONGEST_REST = 120.0, 960.0
 _REST_AFTER_FAILURE = tuning.HOUR
+_PAUSE_AFTER_FAILURE = 600.0
 
 
 def rests_until(latest: Reshaping | None) -> float:
@@ -26,7 +27,7 @@ def rests_until(latest: Reshaping | None) -> float:
     if latest is None:
         return -math.inf
     if latest.stage is Stage.FAILED:
-        return latest.since + _REST_AFTER_FAILURE
+        return latest.since + _doubled(_REST_AFTER_FAILURE, latest.failures)
     rest = min(_FIRST_REST * 2 ** min(latest.streak - 1, 8), _LONGEST_REST) if latest.streak else 0
     return math.inf if latest.is_under_way else latest.since + float(rest)
 
@@ -35,11 +36,8 @@ def begin(cycle: Cycle, layouts: Mapping[str, Layout]) -> None:
     for name, layout in layouts.items():
         last = cycle.cluster.workshop.latest.get(name)
         streak = last.streak + 1 if last and cycle.now < last.since + _STREAK_ENDS_AFTER else 0
-        _set(
-            cycle.cluster,
-            name,
-            Reshaping(layout=layout, stage=Stage.DRAINING, since=cycle.now, streak=streak),
-        )
+        draining = Reshaping(layout=layout, stage=Stage.DRAINING, since=cycle.now, streak=streak)
+        _set(cycle.cluster, name, replace(draining, failures=last.failures if last else 0))
 
 
 def follow_reshapes(cycle: Cycle) -> bool:
@@ -48,6 +46,8 @@ def follow_reshapes(cycle: Cycle) -> bool:
         return False
     before = cluster.reliefs
     cluster.reliefs += now >= workshop.wake_at  # A node has rested.
+    for name in [name for name, it in workshop.latest.items() if it.since > now]:
+        _set(cluster, name, replace(workshop.latest[name], since=now))  # Another clock wrote it.
     for name in sorted(workshop.under_way):
         follow = _drain if workshop.latest[name].stage is Stage.DRAINING else _watch
         follow(cycle, cluster.market.nodes[name], workshop.latest[name])
@@ -82,7 +82,9 @@ def _watch(cycle: Cycle, node: Node, reshaping: Reshaping) -> None:
     cluster, now, timeout = cycle.cluster, cycle.now, cycle.cluster.settings.reshape_timeout
     state = node.labels.get(MIG_STATE) if MIG_CONFIG in reshaping.before else None
     if has_layout(node, reshaping.layout):
-        _set(cluster, node.name, done := replace(reshaping, stage=Stage.DONE, since=now))
+        _set(
+            cluster, node.name, done := replace(reshaping, stage=Stage.DONE, since=now, failures=0)
+        )
         for kept in cluster.kept_on(node.name):
             nodes = {pod.node for pod in kept.stand_ins}
             if isinstance(kept, Hold) and nodes.isdisjoint(cluster.workshop.under_way):
@@ -99,12 +101,28 @@ def _watch(cycle: Cycle, node: Node, reshaping: Reshaping) -> None:
 
 def _fail(cycle: Cycle, node: Node, reshaping: Reshaping, why: str) -> None:
     """The old label is put back. Only a changed one makes a MIG manager that hangs try again."""
-    failed = replace(reshaping, stage=Stage.FAILED, since=cycle.now)
+    failed = replace(
+        reshaping, stage=Stage.FAILED, since=cycle.now, failures=reshaping.failures + 1
+    )
+    _pause_claimants(cycle, node.name)
     _abandon(cycle.cluster, node.name, failed)
     labels = {
         key: it or (NO_MIG if key == MIG_CONFIG else None) for key, it in failed.before.items()
     }
     cycle.actions.append(Reshape(node.name, failed, labels, why))
+
+
+def _pause_claimants(cycle: Cycle, name: str) -> None:
+    """The more nodes have failed, the likelier it is that the next would be emptied in vain."""
+    latest = cycle.cluster.workshop.latest
+    failing = sum(it.failures > 0 or node == name for node, it in latest.items())
+    for kept in cycle.cluster.kept_on(name):
+        if isinstance(kept, Hold) and kept.awaited:
+            kept.workload.may_claim_from = cycle.now + _doubled(_PAUSE_AFTER_FAILURE, failing)
+
+
+def _doubled(first: float, failures: int) -> float:
+    return first * (1 << min(max(failures - 1, 0), 4))
 
 
 def _abandon(cluster: Cluster, name: str, reshaping: Reshaping) -> None:

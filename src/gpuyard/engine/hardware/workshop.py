@@ -36,6 +36,8 @@ class Workshop:
         reshaping = self.latest.get(node.name)
         if reshaping and reshaping.is_under_way:
             node = as_reshaped(node, reshaping.layout)
+        elif any(it.is_one_a_pod and it.name == node.label(PLUGIN_CONFIG) for it in self.sharings):
+            node = replace(node, labels={**node.labels, gpus.ONE_A_POD: "true"})
         return node if node.reshaping == reshaping else replace(node, reshaping=reshaping)
 
 
@@ -50,6 +52,12 @@ def labels_for(node: Node, layout: Layout) -> dict[str, str | None]:
     return labels
 
 
+def can_be_asked_for(node: Node, layout: Layout) -> bool:
+    """The GPU Operator acts only on a label whose value changes."""
+    labels = labels_for(node, layout)
+    return bool(labels) and all(node.labels.get(key) != it for key, it in labels.items())
+
+
 def as_reshaped(node: Node, layout: Layout) -> Node:
     """With the labels and resources that the GPU Operator will give it."""
     product, sharing, cards = node.gpu_model or "", layout.sharing, len(layout.cuts)
@@ -58,7 +66,7 @@ def as_reshaped(node: Node, layout: Layout) -> Node:
     was_single = "-MIG-" in node.labels.get(gpus.GPU_MODEL, "")
     memory = model.memory if model and was_single else node.hardware.memory
     if instances and node.labels.get(gpus.MIG_STRATEGY) == "single":
-        ((profile, cards),) = instances.items()
+        profile, cards = instances.most_common(1)[0]
         offered, product = {GPU: cards}, f"{product}-MIG-{profile}"
         memory = mig.least_memory_of(profile)
     elif sharing.replicas > 1:
@@ -72,6 +80,7 @@ def as_reshaped(node: Node, layout: Layout) -> Node:
         gpus.COUNT: str(cards),
         gpus.REPLICAS: str(sharing.replicas),
         gpus.SHARING: strategy if sharing.replicas > 1 else "none",
+        gpus.ONE_A_POD: "true" if sharing.is_one_a_pod else None,
         gpus.GPU_MEMORY: str(memory // mig.MIB) if memory else None,
     }
     kept = {key: n for key, n in node.allocatable.items() if key != GPU and not is_slice(key)}
