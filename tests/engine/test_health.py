@@ -2,11 +2,12 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.model.health import HEALTH, Fault, Harm
+from gpuyard.model.layouts import Sharing
 from gpuyard.model.pods import Phase
 from gpuyard.model.queues import Budget
 from gpuyard.model.resources import GPU
 from gpuyard.model.selectors import Selector
-from tests.support.hardware import HardwareYard
+from tests.support.hardware import HardwareYard, gpu_node, keyed, slices
 from tests.support.yard import gang, nodes, pod, pods, queue
 
 BROKEN = (Fault(Harm.UNSAFE, "it is broken"),)
@@ -15,6 +16,10 @@ BROKEN = (Fault(Harm.UNSAFE, "it is broken"),)
 def watched(count=3, **given):
     yard = HardwareYard(nodes(count), **given)
     return yard.report("n0")
+
+
+def leave_allocatable(yard, gpus):
+    yard.change_node("n0", allocatable=yard.node("n0").allocatable | {GPU: gpus})
 
 
 @pytest.mark.parametrize("xid", [79, 48, 95])
@@ -80,7 +85,67 @@ def test_a_device_plugin_that_is_away_costs_no_work():
     yard = watched()
     yard.started(pod())
     yard.change_node("n0", capacity={GPU: 8}, allocatable=yard.node("n0").allocatable | {GPU: 0})
-    assert yard.run(3600).evicted() == []
+    assert yard.run(330).set_aside() == []
+    yard.change_node("n0", capacity={GPU: 0})
+    assert yard.run(3600).evicted() == [] == yard.set_aside()
+
+
+def test_a_node_whose_only_gpu_stays_out_of_allocatable_has_lost_it():
+    yard = HardwareYard(nodes(2, gpus=1, capacity={GPU: 1}))
+    work = yard.started(pod(preemptible=False))
+    leave_allocatable(yard, 0)
+    assert yard.run(450).where(work) == ["n1"] and yard.set_aside() == ["n0"]
+
+
+@pytest.mark.parametrize(("cards", "where"), [(1, "n1"), (2, "n0")])
+@pytest.mark.parametrize("layout", [None, "all-1g.5gb"])
+def test_a_protected_part_of_a_card_leaves_when_the_only_card_is_lost(layout, cards, where):
+    yard = HardwareYard([gpu_node(name, cards, layout=layout) for name in ("n0", "n1")])
+    part = yard.started(slices(1, preemptible=False) if layout else pod(0.5, preemptible=False))
+    yard.change_node("n0", faults=(Fault(Harm.LOST, "a GPU is missing"),))
+    assert yard.run(60).where(part) == [where]
+
+
+@pytest.mark.parametrize(("xid", "set_aside"), [(94, []), (74, ["n0"])])
+def test_a_card_that_is_withdrawn_for_a_mild_xid_moves_no_work_but_a_second_does(xid, set_aside):
+    yard = HardwareYard(nodes(3, capacity={GPU: 8})).report("n0")
+    yard.started(pods(8))
+    leave_allocatable(yard, 7)
+    yard.run(30).report("n0", xid).run(30).report("n0", 45)
+    assert yard.run(3600).evicted() == [] and yard.set_aside() == set_aside
+
+    leave_allocatable(yard, 6)
+    assert yard.run(50).evicted() == [] and len(yard.run(20).evicted()) == 8
+
+
+def test_a_scrape_without_the_xid_series_neither_begins_nor_ends_a_quarantine():
+    yard = HardwareYard(nodes(3))
+    assert yard.report("n0", 79).report("n0", None).report("n0", 79).wait(60).set_aside() == []
+    assert yard.report("n0", 48).settle().report("n0", None).wait(600).set_aside() == ["n0"]
+
+
+def test_the_same_xid_after_a_reboot_is_new_once_the_old_series_has_ended():
+    yard = watched().report("n0", 79).settle()
+    yard.change_node("n0", boot_id="second")
+    assert yard.wait(200).report("n0", 79).settle().set_aside() == []
+    assert yard.wait(200).report("n0", 79).settle().set_aside() == ["n0"]
+
+
+def test_the_operators_word_holds_during_a_reshape():
+    yard = HardwareYard([gpu_node(name, opted_in=True) for name in ("n0", "n1")])
+    yard.managers["n0"] = "pending"
+    small = yard.submit(slices(1))
+    yard.run(30).change_node("n0", {HEALTH: "bad"})
+    assert yard.run(100).set_aside() == ["n0"] and yard.where(small) == ["n1"]
+
+
+def test_a_disruption_budget_that_keeps_a_gang_on_a_dead_gpu_is_named_once():
+    yard = watched(4)
+    yard.started(gang(2, gpus=8, labels={"app": "train"}))
+    budget = Budget(name="b", namespace="team", selector=Selector.of({"app": "train"}), allowed=1)
+    yard.cluster.set_budget("team", "b", budget)
+    (alert,) = yard.report("n0", 79).run(3600).alerts
+    assert alert.code == "EvacuationBlocked" and "team/b" in alert.message
 
 
 def test_a_disruption_budget_holds_on_a_faulty_node_too():
@@ -121,6 +186,25 @@ def test_quarantine_stops_at_its_budget_and_says_so():
     yard.change_node("n0", faults=())
     yard.change_node("n4", {HEALTH: "bad"})
     assert yard.run(60).set_aside() == ["n1", "n2", "n4"]
+
+
+def test_nodes_on_probation_keep_their_place_in_the_budget():
+    yard = HardwareYard(nodes(10))
+    for name in [f"n{number}" for number in range(10)] * 3:
+        yard.change_node(name, faults=BROKEN)
+        assert len(yard.run(10).set_aside()) <= 2
+        yard.change_node(name, faults=())
+
+
+def test_nodes_that_refuse_pods_are_emptied_only_within_the_budget():
+    yard = HardwareYard(nodes(5))
+    yard.started(pods(5, gpus=5))
+    for name in [f"n{number}" for number in range(5)] * 3:
+        yard.change(yard.submit(pod(on=name)), phase=Phase.FAILED, was_refused=True, ended=0.0)
+    for name in yard.settle().set_aside():
+        yard.change_node(name, faults=BROKEN)
+    assert yard.run(3600).set_aside() == ["n0"] and len(yard.evicted()) == 1
+    assert len(yard.alerts) == 4
 
 
 def test_the_operators_word_overrides_ours():
@@ -196,3 +280,10 @@ def test_protected_work_may_idle():
     yard, notebook = notebook_yard(preemptible=False)
     yard.submit(pod(queue="b"))
     assert sit(yard, 7200, notebook).evicted() == [] == yard.alerts
+
+
+def test_a_pod_on_a_time_sliced_card_is_never_taken_for_idle():
+    sliced = gpu_node("n0", 1, sharing=Sharing("two", 2))
+    yard = HardwareYard(sliced, queues=[queue("a", idle_timeout=600)])
+    named = yard.started(keyed({"gpu-kind": "shared"}, queue="a"))
+    assert sit(yard, 1200, named).alerts == []

@@ -70,7 +70,7 @@ class Cluster:
             self.workshop.set(node.name, node.reshaping)
             self.workshop.wake_at = -math.inf if node.reshaping else self.workshop.wake_at
         if old != node:
-            self.charts.note_node(node)
+            self.charts.note_node(node, self.now)
             self._note_change_of(node.name, node.has_notice and not (old and old.has_notice))
         if node.hardware != (old.hardware if old else Hardware()):
             for pod in self.residents_of(node.name):
@@ -86,7 +86,7 @@ class Cluster:
 
     def observe_gpus(self, node: str, readings: Sequence[GpuReading], now: float) -> None:
         if node in self.market.nodes:
-            self.charts.note_readings(self.market.nodes[node], readings)
+            self.charts.note_readings(self.market.nodes[node], readings, now)
             self.idleness.note_readings(readings, now)
 
     def set_sharings(self, sharings: Iterable[Sharing]) -> None:

@@ -29,8 +29,11 @@ _CONDITIONS = {
     ("NVLinkStatusInactive", "True"): Harm.UNSAFE,
     ("IBLinkFlapping", "True"): Harm.DOUBTFUL,
 }
-# `ErrorCode:79`, `{"79":true}`, `NvidiaXID79Error`, `Xid (PCI:0000:3b:00): 79`
-_XID = re.compile(r'(?:ErrorCode:|xid ?(?:\([^)]*\))?:? ?|"(?=\d+"))(\d{1,3})(?!\d)', re.IGNORECASE)
+# `ErrorCode:79`, `{"79":true}`, `NvidiaXID79Error`, `Xid (PCI:0000:3b:00): 79`, `XIDs 13, 79`
+_XIDS = re.compile(
+    r'(?:ErrorCode:|xids? ?(?:\([^)]*\))?:? ?|"(?=\d+"))(\d{1,3}(?:, ?\d{1,3})*)(?!\d)',
+    re.IGNORECASE,
+)
 _DEVICE = re.compile(r"GPU-[0-9a-f-]{36}")
 _ACTION = re.compile(r"Recommended Action=(\w+)")
 _LONGEST_QUOTE = 160
@@ -42,9 +45,12 @@ def faults_in(conditions: Iterable[Condition]) -> Iterator[Fault]:
             said = f"{condition.reason} {condition.message}".strip()
             quote = f" ({said[:_LONGEST_QUOTE]})" if said else ""
             message = f"its condition {condition.type} is {condition.status}{quote}"
-            harm = _harm(condition.type, said, usual)
-            devices = dict.fromkeys(_DEVICE.findall(said)) or [None]
-            yield from (Fault(harm, message, device) for device in devices if harm)
+            found = (
+                Fault(_harm(condition.type, entry, usual), message, device)
+                for entry in _entries(said)
+                for device in _DEVICE.findall(entry) or [None]
+            )
+            yield from dict.fromkeys(fault for fault in found if fault.harm)
 
 
 def oddity_of(node: Node) -> str | None:
@@ -53,9 +59,15 @@ def oddity_of(node: Node) -> str | None:
     return f"On {node.name}, {found}. Its GPUs are scheduled as they stand, and are never reshaped."
 
 
+def _entries(said: str) -> list[str]:
+    """One condition may tell of several errors, each on a GPU of its own."""
+    entries = [it for it in said.split(";") if _ACTION.search(it) or _XIDS.search(it)]
+    return entries if len(entries) > 1 else [said]
+
+
 def _harm(kind: str, said: str, usual: Harm) -> Harm:
     """NVSentinel has read the subcode, so its advice goes before our table."""
     if actions := set(_ACTION.findall(said)):
         return Harm.NONE if actions == {"NONE"} else usual
-    xids = [] if kind == "SysLogsSXIDError" else _XID.findall(said)
-    return max((harm_of(int(xid)) for xid in xids), default=usual)
+    lists = [] if kind == "SysLogsSXIDError" else _XIDS.findall(said)
+    return max((harm_of(int(xid)) for each in lists for xid in each.split(",")), default=usual)

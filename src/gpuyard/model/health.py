@@ -22,6 +22,8 @@ _XIDS = {
     # NVLink's. How bad they are lies in a subcode that no metric shows.
     Harm.DOUBTFUL: (74, *range(144, 151)),
 }
+# The device plugin withdraws a GPU for any XID but these, until it restarts.
+_LEFT_ON_OFFER = 0, 13, 31, 43, 45, 68, 109
 _XID_WORDS = {
     48: "a double-bit memory error",
     64: "a failed row remap",
@@ -37,11 +39,17 @@ class Fault(Struct, frozen=True):
     """The GPU's UUID, where it is known."""
     patience: float = 0.0
     """How long it must last before work is moved for it."""
+    is_suspicion: bool = False
+    """Until its patience is over, it is no fault at all."""
 
 
 def harm_of(xid: int) -> Harm:
     """Any other is an application's own fault, is contained, or only informs."""
     return next((harm for harm, codes in _XIDS.items() if xid in codes), Harm.NONE)
+
+
+def is_withdrawn_for(xid: int) -> bool:
+    return xid not in _LEFT_ON_OFFER
 
 
 def xid_fault(xid: int, device: str) -> Fault:
@@ -56,8 +64,8 @@ class GpuReading(Struct, frozen=True, kw_only=True):
     pods: tuple[str, ...] = ()
     """The uids of those that hold it."""
     activity: float | None = None
-    last_xid: int = 0
-    """The gauge keeps it for as long as the exporter runs, so it may be months old."""
+    last_xid: int | None = None
+    """None without a series. It stays for as long as the exporter runs, so it may be months old."""
     recent_xids: tuple[int, ...] = ()
 
 
@@ -69,3 +77,5 @@ class Quarantine(Struct, frozen=True, rename="camel", kw_only=True):
     xids: dict[str, int] = {}
     """By device. A new process could not tell them from old ones."""
     boot_id: str = ""
+    is_exempt: bool = False
+    """It takes no place in the budget."""

@@ -14,6 +14,7 @@ from gpuyard.kube.objects import NodeObject
 from gpuyard.kube.operator_configs import MIG_FILE, ConfigMap, path_of, sharings_in
 from gpuyard.kube.watch import follow
 from gpuyard.model import gpus, mig
+from gpuyard.model.health import is_withdrawn_for
 from gpuyard.model.layouts import MIG_CONFIG, MIG_STATE, NO_MIG, PLUGIN_CONFIG, Sharing
 from gpuyard.model.mig import Cut
 from gpuyard.model.resources import GPU, MIG, SHARED, is_slice
@@ -26,8 +27,6 @@ MIG_MANAGER = "sandbox.gpuyard.io/mig-manager"
 """On a node: `fails`, `hangs`, or `dead`, which leaves its last state showing."""
 
 _TIME_TO_RESHAPE = 1.0
-# The device plugin takes a GPU away for any XID but these.
-_XIDS_IGNORED = 0, 13, 31, 43, 45, 68, 109
 
 
 class GpuOperator:
@@ -53,7 +52,7 @@ class GpuOperator:
             self._tasks.create_task(self._mark_unhealthy(new))
 
     async def _mark_unhealthy(self, node: NodeObject) -> None:
-        lost = sum(xid not in _XIDS_IGNORED for xid in xids_on(node).values())
+        lost = sum(map(is_withdrawn_for, xids_on(node).values()))
         if cards := int(node.status.capacity.get(GPU, 0)):
             await self._patch(node, status={"allocatable": {GPU: str(max(0, cards - lost))}})
 

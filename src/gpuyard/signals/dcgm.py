@@ -72,10 +72,10 @@ def _activity(samples: list[Sample], is_instance: bool) -> float | None:
     return max(*shares, *codecs, 0.0) if shares else None
 
 
-def _last_xid(samples: list[Sample]) -> int:
+def _last_xid(samples: list[Sample]) -> int | None:
     """Each code has a series of its own, and Prometheus may still show the one before."""
-    codes = (int(it.value) for it in samples if it.name == LAST_XID and it.value)
-    return max(codes, key=harm_of, default=0)
+    codes = (int(it.value) for it in samples if it.name == LAST_XID)
+    return max(codes, key=lambda code: (harm_of(code), code), default=None)
 
 
 def _recent_xids(samples: list[Sample]) -> Iterator[int]:

@@ -6,53 +6,66 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpuyard.model.health import HEALTH, Fault, GpuReading, Harm, Quarantine, harm_of, xid_fault
+from gpuyard.engine.hardware.xids import XidLog
+from gpuyard.model.health import HEALTH, Fault, GpuReading, Harm, Quarantine, xid_fault
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 
 _REFUSALS, _REFUSALS_WITHIN = 3, 600.0
-_PLUGIN_SETTLES = 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 300.0, 3600.0
+_PLUGIN_SETTLES = 60.0
+# Five minutes after a device plugin has gone, the kubelet zeroes its capacity too.
+_CAPACITY_FOLLOWS = 420.0
 
 
 @dataclass(slots=True, eq=False)
 class Chart:
     boot_id: str
     quarantine: Quarantine | None = None
-    gauges: dict[str, int] = field(default_factory=dict)
-    """Each device's last XID, however old."""
-    xids: dict[str, int] = field(default_factory=dict)
-    """Those that do harm, and that came while we watched."""
+    xids: XidLog = field(default_factory=XidLog)
     holders: dict[str, set[str]] = field(default_factory=dict)
     refusals: dict[str, float] = field(default_factory=dict)
     refuses_until: float = -math.inf
     pause: float = 0.0
-    faulty_since: float | None = None
+    onsets: dict[str, float] = field(default_factory=dict)
+    """Since when it has had each fault, by its message."""
     sound_since: float | None = None
     returned_at: float = -math.inf
     relapses: int = 0
     is_over_budget: bool = False
+    kept_back: set[str] = field(default_factory=set)
+    """The keys of the workloads that have been told that a disruption budget keeps them here."""
 
-    def faults(self, node: Node) -> list[Fault]:
+    @property
+    def spends_budget(self) -> bool:
+        return self.quarantine is not None and not self.quarantine.is_exempt
+
+    def faults(self, node: Node, is_reshaping: bool = False) -> list[Fault]:
         """The worst first."""
         match node.labels.get(HEALTH):
             case "ok":
                 return []
             case "bad":
-                stated = [Fault(Harm.UNSAFE, f"it has the label {HEALTH}=bad")]
+                found = [Fault(Harm.UNSAFE, f"it has the label {HEALTH}=bad")]
             case _:
-                stated = []
-        xids = (xid_fault(xid, device) for device, xid in self.xids.items())
-        found = [*stated, *node.faults, *xids, *_missing_devices(node)]
+                found = []
+        found += (xid_fault(xid, device) for device, xid in self.xids.harmful.items())
+        if not is_reshaping:  # The GPU Operator takes the devices away for that.
+            found += (*node.faults, *self._missing_devices(node))
         return sorted(found, key=lambda fault: -fault.harm)
 
-
-def _missing_devices(node: Node) -> Iterator[Fault]:
-    """With none at all it is the device plugin that is away, and running pods do not need that."""
-    for resource, capacity in node.capacity.items():
-        if 0 < (left := node.allocatable.get(resource, 0)) < capacity:
-            message = f"only {left:,} of its {capacity:,} {resource} are allocatable"
-            yield Fault(Harm.LOST, message, patience=_PLUGIN_SETTLES)
+    def _missing_devices(self, node: Node) -> Iterator[Fault]:
+        """Those beyond the ones that were withdrawn for an XID which we can judge for ourselves."""
+        left = {resource: node.allocatable.get(resource, 0) for resource in node.capacity}
+        if sum(node.capacity.values()) - sum(left.values()) <= len(self.xids.withdrawn):
+            return
+        for resource, capacity in node.capacity.items():
+            message = f"only {left[resource]:,} of its {capacity:,} {resource} are allocatable"
+            if 0 < left[resource] < capacity:
+                yield Fault(Harm.LOST, message, patience=_PLUGIN_SETTLES)
+            elif left[resource] < capacity and node.is_ready:
+                # It may be the device plugin that is away, and running pods do not need that.
+                yield Fault(Harm.LOST, message, patience=_CAPACITY_FOLLOWS, is_suspicion=True)
 
 
 class Charts(dict[str, Chart]):
@@ -62,14 +75,16 @@ class Charts(dict[str, Chart]):
         """The uids of fractions whose card is no longer held for them."""
         self.wake_at = math.inf
 
-    def note_node(self, node: Node) -> None:
+    def note_node(self, node: Node, now: float) -> None:
         if (chart := self.get(node.name)) is None:
             chart = self[node.name] = Chart(node.boot_id, node.quarantine)
             if node.quarantine and node.quarantine.boot_id == node.boot_id:
-                chart.xids = dict(node.quarantine.xids)
-        if chart.boot_id != node.boot_id or node.labels.get(HEALTH) == "ok":
-            chart.boot_id, chart.xids, chart.refusals = node.boot_id, {}, {}
-            chart.refuses_until = -math.inf
+                chart.xids.harmful = dict(node.quarantine.xids)
+        if has_rebooted := chart.boot_id != node.boot_id:
+            chart.boot_id = node.boot_id
+            chart.xids.note_reboot(now)
+        if has_rebooted or node.labels.get(HEALTH) == "ok":
+            chart.xids.harmful, chart.refusals, chart.refuses_until = {}, {}, -math.inf
         if chart.quarantine or chart.faults(node):
             self.to_examine.add(node.name)
 
@@ -77,22 +92,14 @@ class Charts(dict[str, Chart]):
         self.pop(name, None)
         self.to_examine.discard(name)
 
-    def note_readings(self, node: Node, readings: Iterable[GpuReading]) -> None:
+    def note_readings(self, node: Node, readings: Iterable[GpuReading], now: float) -> None:
         """A device that is not among them stays as it was: it may have fallen off the bus."""
         chart, holders = self[node.name], dict[str, set[str]]()
         for reading in readings:
-            device, last = reading.device, reading.last_xid
-            holders.setdefault(device, set()).update(reading.pods)
-            fresh = [last] if chart.gauges.get(device, last) != last else []
-            chart.gauges[device] = last
-            # A harmless one often follows the one that matters, and does not end it.
-            worst = max([chart.xids.get(device, 0), *fresh, *reading.recent_xids], key=harm_of)
-            if harm_of(worst) and (last or reading.recent_xids):
-                chart.xids[device] = worst
-            else:
-                chart.xids.pop(device, None)
+            holders.setdefault(reading.device, set()).update(reading.pods)
+            chart.xids.note(reading, now)
         chart.holders |= holders
-        self.note_node(node)
+        self.note_node(node, now)
 
     def in_the_fleet(self, node: Node) -> Node:
         chart = self[node.name]

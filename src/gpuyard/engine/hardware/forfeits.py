@@ -5,6 +5,8 @@ from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.hardware.idleness import LONGEST_SILENCE
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Alert
+from gpuyard.model.pods import Pod
+from gpuyard.model.resources import Kind
 from gpuyard.model.units import format_duration
 
 _LONGEST_NOTICE = 600.0
@@ -44,7 +46,14 @@ def review_idle_work(cycle: Cycle) -> bool:
 def _time_idle(cluster: Cluster, workload: Workload) -> float:
     """A gang is idle only if all of it is. A scaler gives up its own idle replicas."""
     pods = [pod for pod in workload.running if pod.milli_gpu]
-    if workload.is_protected or any(pod.service for pod in pods):
+    if workload.is_protected or any(pod.service or _takes_turns(cluster, pod) for pod in pods):
         return -1.0
     stretches = (cluster.idleness.stretches.get(pod.uid) for pod in pods)
     return min((it.until - it.since if it else -1.0 for it in stretches), default=-1.0)
+
+
+def _takes_turns(cluster: Cluster, pod: Pod) -> bool:
+    """DCGM cannot tell the pods of a time-sliced card apart, whichever of them it names."""
+    node = cluster.market.nodes.get(pod.node)
+    held = (node.hardware.slice(resource) for resource, _ in pod.request.slices if node)
+    return any(each and each.kind is Kind.SHARED for each in held)

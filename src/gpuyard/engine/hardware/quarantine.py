@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.hardware.charts import Chart
+from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Alert, Evict, SetQuarantine
 from gpuyard.model.health import HEALTH, Fault, Harm, Quarantine
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
-from gpuyard.model.resources import GPU
 from gpuyard.model.units import counted
 
 _FIRST_PROBATION, _LONGEST_PROBATION = 5.0, 3600.0
@@ -40,52 +42,61 @@ def budget(cluster: Cluster) -> int:
 def _examine(cycle: Cycle, node: Node, chart: Chart) -> Iterator[float]:
     """Yields the moments at which to look again."""
     cluster, now = cycle.cluster, cycle.now
-    # The GPU Operator takes the devices away while it reshapes them.
-    is_ours = node.managed and node.name not in cluster.workshop.under_way
-    faults, refuses = chart.faults(node) if is_ours else [], is_ours and now < chart.refuses_until
-    if not (faults or refuses):
-        yield from _recover(cycle, node, chart)
-        return
-    chart.faulty_since, chart.sound_since = _first(chart.faulty_since, now), None
-    is_exempt = refuses or node.labels.get(HEALTH) == "bad"
-    if chart.quarantine or is_exempt or _is_within_budget(cycle, node, chart, faults[0]):
-        refusal = f"its kubelet refused {counted(len(chart.refusals), 'GPU pod')}"
-        _set_aside(cycle, node, chart, faults[0].message if faults else refusal)
-        due = [it for it in faults if now >= chart.faulty_since + it.patience]
+    found = chart.faults(node, node.name in cluster.workshop.under_way) if node.managed else []
+    chart.onsets = {it.message: chart.onsets.get(it.message, now) for it in found}
+    due_at = {it: chart.onsets[it.message] + it.patience for it in found}
+    due = [it for it in found if due_at[it] <= now]
+    faults = [it for it in found if it in due or not it.is_suspicion]
+    is_ordered = node.labels.get(HEALTH) == "bad"
+    if faults and (is_ordered or _is_within_budget(cycle, node, chart, faults[0])):
+        chart.is_over_budget = False
+        _set_aside(cycle, node, chart, faults[0].message, is_exempt=is_ordered)
         if due and due[0].harm >= Harm.UNSAFE:
             _evacuate(cycle, node, chart, due)
-    yield from (chart.refuses_until, *(chart.faulty_since + it.patience for it in faults))
-
-
-def _first(moment: float | None, now: float) -> float:
-    return now if moment is None else moment
+    elif node.managed and now < chart.refuses_until:
+        why = f"its kubelet refused {counted(len(chart.refusals), 'GPU pod')}"
+        _set_aside(cycle, node, chart, why, is_exempt=True)
+    else:
+        yield from _recover(cycle, node, chart)
+        if chart.is_over_budget and not faults:
+            chart.is_over_budget = False
+            cluster.refresh_node(node.name)
+    if not (found or chart.quarantine):
+        cluster.charts.to_examine.discard(node.name)
+    yield from (chart.refuses_until, *due_at.values())
 
 
 def _is_within_budget(cycle: Cycle, node: Node, chart: Chart, fault: Fault) -> bool:
     """Many faults at once are more likely to be one fault of whatever reports them."""
     cluster, charts = cycle.cluster, cycle.cluster.charts
-    held = (cluster.market.nodes[name] for name in charts.to_examine if charts[name].quarantine)
-    spent = sum(it.labels.get(HEALTH) != "bad" and bool(charts[it.name].faults(it)) for it in held)
-    if spent < (most := budget(cluster)):
+    if chart.spends_budget:
+        return True
+    if sum(charts[name].spends_budget for name in charts.to_examine) < (most := budget(cluster)):
         return True
     if not chart.is_over_budget:
         chart.is_over_budget = True
         cluster.refresh_node(node.name)
         message = (
-            f"{node.name} stays in service though {fault.message}: the budget of "
+            f"{node.name} keeps its work though {fault.message}: the budget of "
             f"{counted(most, 'node')} is spent. Label it {HEALTH}=bad to set it aside."
         )
         cycle.actions.append(Alert("QuarantineBudgetSpent", message, node.name))
     return False
 
 
-def _set_aside(cycle: Cycle, node: Node, chart: Chart, why: str) -> None:
+def _set_aside(cycle: Cycle, node: Node, chart: Chart, why: str, is_exempt: bool) -> None:
     cluster, old = cycle.cluster, chart.quarantine
-    since, xids = old.since if old else cycle.now, dict(chart.xids)
-    new = Quarantine(since=since, why=why[:_LONGEST_WHY], xids=xids, boot_id=node.boot_id)
+    new = Quarantine(
+        since=old.since if old else cycle.now,
+        why=why[:_LONGEST_WHY],
+        xids=dict(chart.xids.harmful),
+        boot_id=node.boot_id,
+        is_exempt=is_exempt,
+    )
+    chart.sound_since = None
     if new == old:
         return
-    chart.quarantine, chart.is_over_budget = new, False
+    chart.quarantine = new
     cluster.refresh_node(node.name)
     cycle.actions.append(SetQuarantine(node.name, new, is_news=old is None))
     if old is None:
@@ -97,17 +108,16 @@ def _set_aside(cycle: Cycle, node: Node, chart: Chart, why: str) -> None:
 
 def _recover(cycle: Cycle, node: Node, chart: Chart) -> Iterator[float]:
     """A node that keeps failing must stay sound for ever longer."""
-    chart.faulty_since, chart.sound_since = None, _first(chart.sound_since, cycle.now)
+    if not chart.quarantine:
+        return
+    chart.sound_since = cycle.now if chart.sound_since is None else chart.sound_since
     probation = min(_FIRST_PROBATION * 8 ** min(chart.relapses, 4), _LONGEST_PROBATION)
     is_vouched_for = node.labels.get(HEALTH) == "ok" or chart.refuses_until >= cycle.now - 1
-    if chart.quarantine and not is_vouched_for and cycle.now < chart.sound_since + probation:
+    if not is_vouched_for and cycle.now < chart.sound_since + probation:
         yield chart.sound_since + probation
         return
-    if chart.quarantine:
-        chart.quarantine, chart.returned_at = None, cycle.now
-        cycle.actions += [SetQuarantine(node.name, None, is_news=True)] * node.managed
-    chart.is_over_budget = False
-    cycle.cluster.charts.to_examine.discard(node.name)
+    chart.quarantine, chart.returned_at, chart.kept_back = None, cycle.now, set()
+    cycle.actions += [SetQuarantine(node.name, None, is_news=True)] * node.managed
     cycle.cluster.refresh_node(node.name)
 
 
@@ -116,10 +126,11 @@ def _evacuate(cycle: Cycle, node: Node, chart: Chart, faults: Sequence[Fault]) -
     tenants = [it for it in cluster.tenants_of(node.name) if it.is_running and it.managed]
     lost = [fault for fault in faults if fault.harm is Harm.LOST]
     holders = {uid for fault in lost for uid in chart.holders.get(fault.device or "", ())}
-    cards = max(node.capacity.get(GPU, 0), node.cards, 1)
+    cards = replace(node, allocatable={**node.allocatable, **node.capacity}).cards
 
     def must_go(pod: Pod) -> bool:
-        has_lost_its_own = pod.uid in holders or bool(lost and pod.request.gpus >= cards)
+        is_on_every_card = cards <= max(pod.request.gpus, 1)
+        has_lost_its_own = pod.uid in holders or bool(lost and is_on_every_card)
         return has_lost_its_own or not cluster.workloads.of_pod[pod.uid].is_protected
 
     message = f"Node {node.name} is faulty: {faults[0].message}. It starts again elsewhere."
@@ -131,5 +142,18 @@ def _restart(cycle: Cycle, pods: Sequence[Pod], code: str, message: str) -> None
     cluster.catch_up()
     for workload in dict.fromkeys(cluster.workloads.of_pod[pod.uid] for pod in pods):
         going = workload.going_with({pod.uid for pod in pods})
-        if not (workload.is_unevictable or cluster.budgets.broken_by(going)):
+        if budgets := cluster.budgets.broken_by(going):
+            _tell_of_budgets(cycle, pods[0].node, workload, budgets)
+        elif not workload.is_unevictable:
             cycle.evict(Evict(tuple(going), code, message))
+
+
+def _tell_of_budgets(cycle: Cycle, node: str, workload: Workload, budgets: list[str]) -> None:
+    """A gang goes whole, so a budget that lets one pod go at a time would keep it for ever."""
+    if (chart := cycle.cluster.charts.get(node)) and workload.key not in chart.kept_back:
+        chart.kept_back.add(workload.key)
+        message = (
+            f"{workload.name} should leave its GPUs on {node}, but the disruption budget "
+            f"{', '.join(budgets)} does not let it go. If that lasts, loosen it or delete the pods."
+        )
+        cycle.actions.append(Alert("EvacuationBlocked", message, node, tuple(workload.running)))

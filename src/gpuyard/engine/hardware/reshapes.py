@@ -133,5 +133,5 @@ def _abandon(cluster: Cluster, name: str, reshaping: Reshaping) -> None:
 
 def _set(cluster: Cluster, name: str, reshaping: Reshaping) -> None:
     cluster.workshop.set(name, reshaping)
-    cluster.charts.note_node(cluster.market.nodes[name])
+    cluster.charts.note_node(cluster.market.nodes[name], cluster.now)
     cluster.refresh_node(name)
