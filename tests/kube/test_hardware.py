@@ -42,6 +42,8 @@ def translated(manifest, **queue):
         ("AcceleratedHardwareReady", "False", "NvidiaDoubleBitError", 2),
         ("AcceleratedHardwareReady", "Unknown", "", None),
         ("XIDErrors", "True", "NVRM: Xid (PCI:0001:00:00): 13, pid=7", None),
+        ("XIDErrors", "True", "XID 13, 79", 3),
+        ("XIDErrors", "True", "XID 13, 31; see the log", None),
         ("GPUMissing", "True", "Expected to see 8 but found 7", 3),
     ],
 )
@@ -49,6 +51,15 @@ def test_each_health_checker_is_understood(kind, status, said, harm):
     found = list(faults_in([Condition(type=kind, status=status, message=said)]))
     assert [each.harm for each in found] == ([Harm(harm)] if harm else [])
     assert all(each.device == (UUID if UUID in said else None) for each in found)
+
+
+def test_each_entry_of_a_condition_has_its_own_harm():
+    said = (
+        f"ErrorCode:13 GPU_UUID:{UUID.replace('4', '5')} Recommended Action=NONE;"
+        f"ErrorCode:79 GPU_UUID:{UUID} Recommended Action=RESTART_BM;"
+    )
+    found = faults_in([Condition(type="SysLogsXIDError", status="True", message=said)])
+    assert [(each.harm, each.device) for each in found] == [(Harm.LOST, UUID)]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +90,13 @@ def test_a_second_container_that_is_given_every_gpu_holds_a_fraction_back():
     assert translated(manifest).obstacle is None
     manifest["spec"]["containers"][1]["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
     assert "container logs" in str(translated(manifest).obstacle)
+
+
+def test_a_fraction_that_is_wired_only_in_an_init_container_is_held_back():
+    manifest = sharer("p", {"gpu-fraction": "0.5"})
+    spec = manifest["spec"]
+    spec["initContainers"], spec["containers"] = spec["containers"], [container("train")]
+    assert "container train" in str(translated(manifest).obstacle)
 
 
 def test_a_queues_default_fraction_is_only_for_pods_that_are_wired_for_one():
@@ -176,7 +194,7 @@ DCGM_FI_DEV_XID_ERRORS{UUID="c"} 9223372036854775794
     found = dcgm.readings_of(samples, lambda key: [key[2:]] if key.startswith("n/") else [])
     assert [(it.pods, it.activity, it.last_xid, it.recent_xids) for it in found] == [
         (("busy",), 0.4, 79, ()),
-        (("unknown",), None, 0, (48,)),
-        (("idle",), 0.0, 0, (48,)),
-        (("video",), 0.7, 0, ()),
+        (("unknown",), None, None, (48,)),
+        (("idle",), 0.0, None, (48,)),
+        (("video",), 0.7, None, ()),
     ]

@@ -191,6 +191,15 @@ async def test_a_sharer_whose_card_is_no_longer_held_starts_again(live, flags):
     await live.until_running("notebook", 4)
 
 
+async def test_a_node_with_a_shared_card_can_be_drained(live, flags):
+    await live.start(*nodes(2))
+    await live.create(deployment(sharer("half", {"gpu-fraction": "0.5"}), 1))
+    await live.until_running("half")
+    assert (await live.get((await holders(live))[0].path))["status"]["qosClass"] != "BestEffort"
+    await live.sandbox.kubectl("drain", "n0", "--timeout=20s")
+    await eventually(lambda: live.where("half"), ["n1"])
+
+
 async def test_gpu_memory_is_served_by_a_mig_slice(live, flags):
     sliced = {"nvidia.com/gpu": "0", f"{MIG}1g.5gb": "1", f"{MIG}3g.20gb": "1"}
     await live.start(SimulatedNode("n0", 1, A100, allocatable=sliced))

@@ -96,7 +96,9 @@ class CardKeeper:
     async def _make_holder(self, place: Place, sharer: Pod) -> str:
         given = self._view.pods.get(sharer.uid)
         runtime = given.spec.runtime_class_name if given else None
-        manifest = cards.holder_manifest(place, sharer, self._image, runtime)
+        if (node := self._view.nodes.get(place[0])) is None:
+            raise NoCard(f"its node {place[0]} is gone")
+        manifest = cards.holder_manifest(place, sharer, self._image, runtime, node.metadata.uid)
         try:
             return await self._post(manifest)
         except ApiError as error:

@@ -37,7 +37,7 @@ def is_wired(container: Container) -> bool:
 def wiring_fault(pod: PodObject) -> NotWired | None:
     lines = f'- {{name: {VISIBLE_DEVICES}, valueFrom: {{fieldRef: {{fieldPath: "{UUID_FIELD}"}}}}}}'
     containers = [*pod.spec.containers, *pod.spec.init_containers]
-    unwired = [] if any(map(is_wired, containers)) else containers[:1]
+    unwired = [] if any(map(is_wired, pod.spec.containers)) else containers[:1]
     unwired += [it for it in containers if _sees_devices(it) and not is_wired(it)]
     if not unwired:
         return None
@@ -78,7 +78,9 @@ def uuid_of(holder: PodObject) -> str | None:
     return next(reversed(_UUID.findall(said)), None)
 
 
-def holder_manifest(place: Place, sharer: Pod, image: str, runtime: str | None) -> dict[str, Any]:
+def holder_manifest(
+    place: Place, sharer: Pod, image: str, runtime: str | None, node_uid: str
+) -> dict[str, Any]:
     """The kubelet gives a container the device that its init container had.
 
     So the UUID can come back as a termination message, and the pod needs no rights.
@@ -86,13 +88,23 @@ def holder_manifest(place: Place, sharer: Pod, image: str, runtime: str | None) 
     given = sharer.seat.slice if sharer.seat else None
     common = {
         "image": image,
-        "resources": {"limits": {GPU if given in (None, PART) else given: "1"}},
+        "resources": {
+            "limits": {GPU if given in (None, PART) else given: "1"},
+            # Under memory pressure the kubelet first evicts the pods that use more than they ask.
+            "requests": {"memory": "8Mi"},
+        },
         "env": [{"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "utility"}],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
     listing = ["sh", "-c", "nvidia-smi -L > /dev/termination-log"]
+    # `kubectl drain` stops at a pod that has no controller.
+    node = {"apiVersion": "v1", "kind": "Node", "name": place[0], "uid": node_uid}
     return {
-        "metadata": {"generateName": "card-", "annotations": {HOLDS: place[1]}},
+        "metadata": {
+            "generateName": "card-",
+            "annotations": {HOLDS: place[1]},
+            "ownerReferences": [node | {"controller": True}],
+        },
         "spec": {
             "nodeName": place[0],
             "initContainers": [{"name": "identify", "command": listing, **common}],
