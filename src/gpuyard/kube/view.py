@@ -229,7 +229,7 @@ class View:
         """A card is counted once: for its sharers, and when they are gone, for its holder."""
         if is_holder(given) and not given.has_ended:
             if self.cards.is_in_use(given):
-                return replace(pod, shape=Shape(Request()), is_daemon=True)
+                return replace(pod, shape=Shape(Request(memory=pod.request.memory)), is_daemon=True)
             leaves_by = pod.leaves_by or now
             return replace(pod, is_daemon=True, phase=Phase.TERMINATING, leaves_by=leaves_by)
         if place_of(pod):
