@@ -311,7 +311,8 @@ class NoSuchProfile(Reason, frozen=True):
 
     def __str__(self) -> str:
         advice = f" Did you mean {' or '.join(self.nearest)}?" if self.nearest else ""
-        return f"It asks for the MIG profile {self.profile}, which no GPU model offers.{advice}"
+        lack = "which no node offers and gpuyard cannot cut from any GPU model"
+        return f"It asks for the MIG profile {self.profile}, {lack}.{advice}"
 
 
 class NotBought(Struct, frozen=True):
