@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.engine.gangs import GRACE
+from gpuyard.engine.memory import recall, remember
 from gpuyard.model.pods import Gang, Phase, Seat
 from gpuyard.model.reasons import (
     GangDoesNotFit,
@@ -262,3 +263,26 @@ def test_gang_of_several_jobs_starts_again_without_the_job_that_finished():
     yard.wait(10).delete(rest)
     again = yard.submit([pod(gang=together, owner=f"job-{n}") for n in (1, 2)])
     assert yard.settle().bound(again) == 2
+
+
+def test_leaders_that_hold_each_others_room_give_way_to_the_oldest():
+    yard = Yard(nodes(2))
+
+    def member(group, role, size):
+        return pod(gpus=8, gang=Gang(group, group, size, role=role), owner=group)
+
+    leaders = yard.started([member(group, "leader", 1) for group in "ab"])
+    workers = yard.submit([member(group, "worker", 2) for group in "ab"])
+    yard.run(10 * GRACE)
+    assert yard.evicted() == [leaders[1].name] and yard.bound([leaders[0], workers[0]]) == 2
+
+
+def test_gang_that_was_asked_to_grow_is_known_as_such_after_a_restart():
+    yard, reborn = Yard(node("a", gpus=2)), Yard(node("a", gpus=2))
+    yard.started(gang(2, name="g"))
+    yard.wait(1000).submit(gang(1, size=3, name="g"))
+    reborn.now = yard.settle().now
+    for each in yard.cluster.pods.values():
+        reborn.cluster.put_pod(each, reborn.now)
+    recall(reborn.cluster, remember(yard.cluster), reborn.now)
+    assert reborn.wait(10 * GRACE).evicted() == []

@@ -232,3 +232,22 @@ def test_peers_shares_are_read_and_a_bad_one_is_named_as_it_was_written():
     found = read(pod("p", containers=[main]))
     assert found.shape.request.gpu_memory == 3000 * 2**20 and not found.shape.request.other
     assert found.obstacle.code == "FractionNotWired"
+
+
+def test_kueues_job_is_a_sweep_once_it_has_begun():
+    job = owner("job", {"kueue.x-k8s.io/queue-name": "q"})
+    assert size_of(pod("p"), job) == 3
+    job.body.status.ready = 3
+    assert size_of(pod("p"), job) is None
+
+
+def test_size_stated_on_a_leader_worker_set_is_each_groups():
+    lws = owner("leaderworkerset", annotations={"gpuyard.io/gang-size": "3"})
+    gangs = [read(pod("p", labels={f"{LWS}group-index": group}), lws).gang for group in "01"]
+    assert [(each.name, each.size) for each in gangs] == [("o-0", 3), ("o-1", 3)]
+
+
+def test_subgroups_that_are_their_own_parents_are_counted_once():
+    tangle = {"subGroups": [{"name": "a"}, *[{"name": "a", "parent": "a", "minMember": 1}] * 40]}
+    stored = {"scheduling.run.ai": {"spec": tangle}}
+    assert size_of(pod("p", annotations=IN_KAI_GROUP), stored=stored) == 40

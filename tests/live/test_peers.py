@@ -7,6 +7,7 @@ from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import job, pod, sharer
 from tests.support.live import eventually, gang, nodes
 from tests.support.operators import make, resource
+from tests.support.proxy import refusal
 
 KAI, VOLCANO = "scheduling.run.ai/v2alpha2", "scheduling.volcano.sh/v1beta1"
 KUEUE, RACK = "kueue.x-k8s.io/", "fabric.topograph.run/tier-0"
@@ -91,10 +92,13 @@ async def test_sizes_that_conflict_wait_and_say_so(live):
     await live.until_waiting("g", "GangSizesDiffer", "the sizes 2 and 3")
 
 
-async def test_each_peers_queue_is_ours_of_the_same_name(live):
+async def test_each_peers_queue_is_ours_of_the_same_name(live, proxy):
+    async def lose_conversion_webhook(call):
+        return refusal(500) if "v1beta1/localqueues" in call.path else None
+
+    proxy.intercept = lose_conversion_webhook
     for name in "kai", "volcano", "cluster":
         await live.add_queue(name, limit={"gpu": 0})
-    await live.start(*nodes(1))
     local = {"clusterQueue": "cluster"}
     await make(live, resource(f"{KUEUE}v1beta2", "LocalQueue", "local", local))
     await live.create(
@@ -102,6 +106,7 @@ async def test_each_peers_queue_is_ours_of_the_same_name(live):
         pod("volcano", annotations={"scheduling.volcano.sh/queue-name": "volcano"}),
         pod("cluster", labels={f"{KUEUE}queue-name": "local"}),
     )
+    await live.start(*nodes(1), kubeconfig=proxy.kubeconfig)
     for name in "kai", "volcano", "cluster":
         await live.until_waiting(name, "QueueLimit", f"the limit of queue {name} is 0")
 

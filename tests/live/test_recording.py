@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from gpuyard.sandbox.kubelet import RUN_FOR
 from gpuyard.sandbox.machines import SimulatedNode
-from gpuyard.sandbox.manifests import pod
+from gpuyard.sandbox.manifests import pod, queue
 from tests.support.command import COMMAND, environment, gpuyard
 from tests.support.live import PATIENCE, gang, nodes
 
@@ -64,3 +64,23 @@ async def test_replay_of_a_recording_places_jobs_where_the_live_run_did(live, pr
     assert placements(out / "gpuyard/runs.csv") == placements(out / "actual/runs.csv") == made
     assert [each["waiting"] for each in json.loads(done.stdout)["policies"].values()] == [1, 1]
     assert {call.method for call in proxy.calls} == {"GET"}
+
+
+async def test_kais_queue_and_fractions_meet_the_queues_that_are_imported_later(live, tmp_path):
+    await live.sandbox.add_nodes(*nodes(1))
+    theirs = {"gpus": 0, "nodeName": "n0", "schedulerName": "kai-scheduler"}
+    theirs["annotations"] = {"gpu-fraction": "0.5"}
+    await live.create(
+        pod("a", labels={"kai.scheduler/queue": "vision"}, **theirs), pod("b", **theirs)
+    )
+    folder, drafts = tmp_path / "recording", tmp_path / "queues.json"
+    given = f"--kubeconfig={live.sandbox.kubeconfig}", "--duration=0"
+    await asyncio.to_thread(gpuyard, "record", "--out", folder, *given)
+    items = [queue("vision"), queue("rest", namespaces=[live.namespace])]
+    drafts.write_text(json.dumps({"kind": "List", "items": items}))
+
+    done = await asyncio.to_thread(
+        gpuyard, "replay", folder, "-f", drafts, "--out", tmp_path, "--json"
+    )
+    replayed = json.loads(done.stdout)["policies"]["gpuyard"]
+    assert (set(replayed["byQueue"]), replayed["gpusHeldAtEnd"]) == ({"vision", "rest"}, 1)

@@ -86,6 +86,21 @@ async def test_it_tells_of_scattered_pods_and_of_half_a_gang(live, shadow):
     assert "Of 4 binds" in log and "WARNING" not in log
 
 
+async def test_it_tells_of_pods_that_it_would_refuse_and_not_of_ties(live, shadow):
+    await live.sandbox.add_nodes(*nodes(6, gpus=1))
+    onlooker = await shadow()
+    await live.create(*(theirs(f"whole-{number}") for number in range(3)))
+    await live.until_bound("", 3)
+
+    async def judged():
+        report = await onlooker.report()
+        return report["binds"], report["bindsAlike"]
+
+    await eventually(judged, (3, 3))
+    await live.create(theirs("odd", keys={"gang-size": "x"}))
+    assert "'x' is not a whole number" in await onlooker.until_it_would("wait", "odd")
+
+
 async def test_it_tries_draft_queues_and_scalers(live, shadow):
     await live.sandbox.add_nodes(SimulatedNode("only", gpus=3))
     owner = await live.other_namespace("owner")

@@ -131,6 +131,23 @@ async def test_options_stand_in_for_kueue_and_sort_pods_by_node(live):
     await live.until_waiting("web", saying="nvidia.com/gpu.present")
 
 
+async def test_manifest_can_be_applied_again_and_a_launcher_follows_its_gang(live):
+    taint = {"key": "nvidia.com/gpu", "effect": "NoSchedule"}
+    flags = ["--stand-in-for-kueue", "--tolerate-gpu-taint"]
+    await start(live, *nodes(1, taints=[taint]), flags=flags)
+    on_exit = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}}
+    queued = job(plain("job"), suspend=True, podFailurePolicy={"rules": [on_exit]})
+    queued["metadata"]["labels"] = QUEUED
+    together = {"keys": {"gang": "g", "gang-size": "2"}, "schedulerName": "kai-scheduler"}
+    items = [queued, plain("worker", **together), plain("lead", containers=[SEES_ALL], **together)]
+    for _ in range(2):
+        given = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        await live.sandbox.kubectl("apply", "-n", live.namespace, "-f", "-", given=given)
+        await live.until_running("", 3)
+    stored = await live.get(f"/apis/batch/v1/namespaces/{live.namespace}/jobs/job")
+    assert not stored["spec"]["suspend"]
+
+
 async def test_scaler_knows_that_its_replicas_will_come_to_us(live):
     await start(live, SimulatedNode("only", gpus=1), flags=FAST)
     await live.create(pod("sweep", keys={"preemptible": "true"}))

@@ -77,6 +77,7 @@ def _definition(version, kind):
     definition = loose_definition(version, kind, scope, subresources={"scale": scale})
     definition["spec"]["names"]["plural"] = _plural(kind)
     definition["metadata"]["name"] = f"{_plural(kind)}.{definition['spec']['group']}"
+    definition["metadata"]["annotations"] = {"api-approved.kubernetes.io": "unapproved, a stand-in"}
     return definition
 
 

@@ -205,6 +205,8 @@ def _own_reasons(room: Room, workload: Workload, known: dict[str, Wait]) -> dict
     name, size = workload.gang.name, workload.gang.size
     held_up = next((f"{p.name}: {own[p.uid]}" for p in workload.waiting if p.uid in own), None)
     stopping = sum(pod.phase is Phase.TERMINATING for pod in workload.pods.values())
+    if workload.gang.has_failed_rank:
+        held_up = held_up or "A rank has failed for good, so delete its Job and submit it anew."
     present = min(size - workload.missing + len(others), size - 1)
     reason: Reason = GangIncomplete(name, size, present, held_up)
     if workload.rival_sizes:

@@ -29,8 +29,11 @@ def release_time(gang: Workload) -> float:
 
 def release(gang: Workload) -> Evict:
     assert gang.gang is not None
+    why = "The rest cannot be placed, so it is stopped, to start again whole."
+    if gang.gang.has_failed_rank:
+        why = "A rank has failed for good, so it is stopped."
     message = (
         f"Gang {gang.gang.name} needs {counted(gang.gang.size, 'pod')} and runs with "
-        f"{len(gang.running):,}. The rest cannot be placed, so it is stopped, to start again whole."
+        f"{len(gang.running):,}. {why}"
     )
     return Evict(tuple(gang.running), "GangRolledBack", message)

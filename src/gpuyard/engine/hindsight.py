@@ -1,7 +1,7 @@
 """What we would have done in another scheduler's place, worked out on a copy of the cluster."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -31,12 +31,12 @@ def observe(cluster: Cluster, now: float) -> None:
 
 
 def differences(
-    cluster: Cluster, just_bound: Collection[str], now: float, clock: Callable[[float], str]
+    cluster: Cluster, just_bound: Mapping[str, Pod], now: float, clock: Callable[[float], str]
 ) -> list[Difference]:
-    """The pods that were just bound are decided anew, along with all that waits."""
+    """The pods that were just bound are decided anew, from how they were while they waited."""
     twin = _twin(cluster, just_bound, now)
     actions = plan(twin, now).actions
-    found = [it for action in actions for it in _of_action(cluster, action)]
+    found = [it for action in actions for it in _of_action(cluster, twin, action)]
     told = waits(twin, now) if any(twin.pods[uid].is_waiting for uid in just_bound) else {}
     held_back: dict[Workload, list[Pod]] = defaultdict(list)
     for uid in (each for each in just_bound if each in told):
@@ -47,7 +47,7 @@ def differences(
     return [*found, *_of_services(cluster, now)]
 
 
-def _twin(cluster: Cluster, just_bound: Collection[str], now: float) -> Cluster:
+def _twin(cluster: Cluster, just_bound: Mapping[str, Pod], now: float) -> Cluster:
     twin, room = Cluster(cluster.settings), cluster.room
     twin.set_queues(room.accounts.tree.queues.values())
     for name, labels in room.census.namespaces.items():
@@ -59,9 +59,8 @@ def _twin(cluster: Cluster, just_bound: Collection[str], now: float) -> Cluster:
     for budget in cluster.budgets:
         twin.set_budget(budget.namespace, budget.name, budget)
     for pod in cluster.pods.values():
-        if pod.uid in just_bound:
-            pod = replace(pod, seat=None, started=None, nominated=None, has_lost_card=False)
-        if pod.scalers:
+        is_replica, pod = bool(pod.scalers), just_bound.get(pod.uid, pod)
+        if is_replica:
             pod = replace(pod, scalers=(), terms=replace(pod.terms, serving=True))
         twin.put_pod(pod, now)
     recall(twin, remember(cluster), now)
@@ -72,14 +71,14 @@ def _twin(cluster: Cluster, just_bound: Collection[str], now: float) -> Cluster:
     return twin
 
 
-def _of_action(cluster: Cluster, action: Action) -> Iterator[Difference]:
+def _of_action(cluster: Cluster, twin: Cluster, action: Action) -> Iterator[Difference]:
     match action:
         case Start(pods=pods):
             really = [cluster.pods[pod.uid] for pod in pods]
             if any(pod.is_waiting for pod in really):
                 started = f"have started {_some(pods)} on {_nodes(pods)}."
                 yield _about(cluster, Deed.START, pods, started)
-            elif sorted(pod.node for pod in pods) != sorted(pod.node for pod in really):
+            elif not _is_as_good(cluster, really, twin, pods):
                 moved = f"have put {_some(pods)} on {_nodes(pods)}, and not on {_nodes(really)}."
                 yield _about(cluster, Deed.PLACE, pods, moved)
         case Evict(pods=pods):
@@ -90,6 +89,21 @@ def _of_action(cluster: Cluster, action: Action) -> Iterator[Difference]:
         case SetQuarantine(node=node, quarantine=quarantine) if quarantine:
             message = f"It would have set the node aside: {quarantine.why}."
             yield Difference(Deed.QUARANTINE, node, message)
+
+
+def _is_as_good(
+    cluster: Cluster, really: Sequence[Pod], twin: Cluster, ours: Sequence[Pod]
+) -> bool:
+    """Nodes that are alike, and end up as full, differ only in their names."""
+
+    def outcome(where: Cluster, pods: Sequence[Pod]) -> object:
+        fleet, nodes = where.room.fleet, [where.market.nodes[pod.node] for pod in pods]
+        domains = [len({it.label(level[0]) for it in nodes}) for level in fleet.directory.levels]
+        held = Counter((it.gpu_model, it.cards, fleet.held[fleet.rows[it.name]]) for it in nodes)
+        return held, domains
+
+    is_same = sorted(pod.node for pod in ours) == sorted(pod.node for pod in really)
+    return is_same or outcome(cluster, really) == outcome(twin, ours)
 
 
 def _of_services(cluster: Cluster, now: float) -> Iterator[Difference]:

@@ -25,6 +25,8 @@ class Past(Struct, rename="camel", omit_defaults=True):
     was_denied_protection: bool = False
     blocked_since: float | None = None
     may_claim_from: float | None = None
+    whole_with: int | None = None
+    """For a gang that runs short: how many pods it last ran whole with."""
 
 
 class Memory(Struct, rename="camel"):
@@ -64,6 +66,7 @@ def recall(cluster: Cluster, memory: Memory, now: float) -> None:
             workload.protected_gpu = past.protected_gpu
             workload.was_denied_protection = past.was_denied_protection
             workload.may_claim_from = past.may_claim_from or workload.may_claim_from
+            workload.whole_with = workload.whole_with or past.whole_with
             if past.blocked_since is not None:
                 workload.blockage = Blockage((), past.blocked_since, None)
             cluster.workloads.touch(workload)
@@ -92,6 +95,7 @@ def _past(workload: Workload, now: float) -> Past | None:
         workload.was_denied_protection,
         workload.blockage.since if workload.blockage else None,
         workload.may_claim_from if workload.may_claim_from > now else None,
+        workload.whole_with if workload.missing else None,
     )
     return past if workload.has_work_left and past != Past(workload.submitted) else None
 

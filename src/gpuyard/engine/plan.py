@@ -2,7 +2,7 @@
 
 import math
 
-from gpuyard.engine import gangs, protection, remedies
+from gpuyard.engine import gangs, protection, remedies, stalemates
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.hardware import forfeits, quarantine, reshapes
@@ -31,6 +31,7 @@ def plan(cluster: Cluster, now: float) -> Plan:
         spares.keep_spares,
         _serve_lines,
         _release_short_gangs,
+        stalemates.break_stalemates,
         scaling.set_replicas,
         upkeep.release_nodes,
     )

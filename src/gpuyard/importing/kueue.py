@@ -58,7 +58,7 @@ def _set_quota(queue: Draft, allowances: list[Allowance], models: set[str]) -> N
     gpus = [each for each in allowances if GPUS in each.keys]
     if not gpus:
         queue.limit[GPUS] = 0
-        queue.origin.approximate("It has no quota of GPUs, so it gets a limit of none.")
+        queue.origin.approximate("It has no quota of GPUs, so it gets a limit of 0 GPUs.")
     elif GPU_MODEL not in queue.node_selector and all(len(each.keys) > 1 for each in gpus):
         queue.limit |= dict.fromkeys(models - queue.guarantee.keys(), 0)
         queue.origin.approximate(

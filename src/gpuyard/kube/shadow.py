@@ -7,6 +7,8 @@ from collections import Counter, deque
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from gpuyard.engine import hindsight
 from gpuyard.kube.api import Api
 from gpuyard.kube.drafts import Drafts
@@ -18,6 +20,7 @@ from gpuyard.kube.tasks import in_background
 from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
 from gpuyard.model.differences import Deed, Difference
+from gpuyard.model.pods import Pod
 from gpuyard.model.queues import Settings
 from gpuyard.signals.collector import Collector
 
@@ -99,10 +102,12 @@ class Shadow:
         cluster = self.view.cluster
         hindsight.observe(cluster, now)
         too_new = self._note_arrivals(now)
-        just_bound = {uid for uid in self._unjudged if cluster.pods[uid].is_running}
+        just_bound = {
+            uid: self._as_unbound(uid) for uid in self._unjudged if cluster.pods[uid].is_running
+        }
         found = hindsight.differences(cluster, just_bound, now, moment_in_words)
         found = [each for each in found if too_new.isdisjoint(each.pods)]
-        judged = just_bound - too_new
+        judged = just_bound.keys() - too_new
         self._judged |= judged
         self._binds += len(judged)
         self._alike += len(judged.difference(*(each.pods for each in found)))
@@ -125,6 +130,11 @@ class Shadow:
         }
         new = (uid for uid, seen in self._unjudged.items() if now - seen < _HEAD_START)
         return {uid for each in {cluster.workloads.of_pod[uid] for uid in new} for uid in each.pods}
+
+    def _as_unbound(self, uid: str) -> Pod:
+        given = self.view.pods[uid]
+        unbound = replace(given, spec=replace(given.spec, node_name=""))
+        return replace(self.view.reader.read(unbound), nominated=None)
 
     def _is_on_our_nodes(self, name: str) -> bool:
         node = self.view.cluster.market.nodes.get(name)

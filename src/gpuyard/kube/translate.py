@@ -61,18 +61,19 @@ def to_pod(
     faults: list[str] = []
     is_ours = context.remit.covers(pod)
     keys = Keys([Source("Pod", metadata), *owners] if is_ours else [], faults)
-    amounts, priority, group = pod_amounts(pod, faults), spec.priority, None
+    amounts, priority, group, named_queue = pod_amounts(pod, faults), spec.priority, None, None
     if is_ours:
         group = group_of(pod, keys, context)
         peers = Peers(pod, owners, group, context)
         peers.add_to(keys, tree)
         adopt_share(pod, keys, amounts, context)
         priority = peers.priority
+        named_queue = peers.named_queue() if context.remit.is_onlooker else None
     queue, no_queue = choose_queue(tree, metadata.namespace, keys)
     shape = Shape(Request.of(amounts), rules_of(pod))
     if is_ours:
         keys.add_defaults(queue, tree.pod_defaults(queue))
-        _drop_shares_not_meant(pod, shape.request, keys)
+        _drop_shares_not_meant(pod, shape.request, keys, context.remit.is_onlooker)
         shape = Shape(shape.request, within_queue(shape.rules, tree, queue))
         shape = with_gpu_keys(shape, keys, tree.mig_profiles(queue))
     scheduled = pod.condition("PodScheduled")
@@ -90,6 +91,7 @@ def to_pod(
         is_daemon=is_daemon(pod),
         is_pinned=_is_pinned(metadata.annotations),
         queue=queue,
+        named_queue=named_queue,
         terms=_terms(pod, owners, keys),
         gang=gang_of(pod, owners, keys, group, context) if is_ours else None,
         owner=metadata.controller.uid if metadata.controller else None,
@@ -151,10 +153,10 @@ def _record(node: NodeObject, key: str, kind: type[T]) -> T | None:
     return None
 
 
-def _drop_shares_not_meant(pod: PodObject, request: Request, keys: Keys) -> None:
+def _drop_shares_not_meant(pod: PodObject, request: Request, keys: Keys, is_onlooker: bool) -> None:
     """A queue's default is for pods that are made for it. A running pod keeps what it was given."""
     for key in (each for each in SHARE_KEYS if each in keys):
-        if pod.spec.node_name:
+        if pod.spec.node_name and not is_onlooker:
             annotations = pod.metadata.annotations
             is_meant = cards.CARD_TAG in annotations and PREFIX + key in annotations
         else:

@@ -14,8 +14,9 @@ from gpuyard.engine.serving.service import Service
 from gpuyard.kube import volumes
 from gpuyard.kube.api import Api
 from gpuyard.kube.budgets import BudgetObject
-from gpuyard.kube.cards import Cards, is_holder, place_of
+from gpuyard.kube.cards import CARD_TAG, Cards, is_holder, place_of
 from gpuyard.kube.daemon_sets import DAEMON_SETS, DaemonSetObject
+from gpuyard.kube.declarations.shares import as_kai_shares
 from gpuyard.kube.drafts import Drafts
 from gpuyard.kube.events import Events
 from gpuyard.kube.gpu_pool import POOLS, PoolObject
@@ -232,6 +233,8 @@ class View:
                 return replace(pod, shape=Shape(Request(memory=pod.request.memory)), is_daemon=True)
             leaves_by = pod.leaves_by or now
             return replace(pod, is_daemon=True, phase=Phase.TERMINATING, leaves_by=leaves_by)
+        if self.remit.is_onlooker and CARD_TAG not in given.metadata.annotations:
+            return as_kai_shares(pod, self.cluster)
         if place_of(pod):
             self._sharing_nodes.add(pod.node)
             return replace(pod, has_lost_card=self.cards.has_lost_card(pod, given))

@@ -77,6 +77,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     is_pinned: bool = False
     """It says that no autoscaler may move it."""
     queue: str | None = None
+    named_queue: str | None = None
+    """The one that it names to another scheduler, for a recording, though we may have none such."""
     terms: Terms = Terms()
 
     gang: Gang | None = None

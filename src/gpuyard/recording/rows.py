@@ -68,7 +68,7 @@ def job_rows(workload: Workload, runs: Sequence[Run], origin: float) -> Iterator
     common: Cells = {
         "submit": _time(submit),
         "duration": _time(_work(pods[0], runs) if has_finished else None),
-        "queue": pods[0].account,
+        "queue": pods[0].queue or pods[0].named_queue or pods[0].account,
         "priority": pods[0].priority or None,
         "cancel_after": _time(workload.emptied_at - workload.submit if is_given_up else None),
         "preemptible": _truth(terms.preemptible),

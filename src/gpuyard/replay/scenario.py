@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gpuyard.documents import Document, read_documents
+from gpuyard.engine.queues import QueueTree
 from gpuyard.errors import InputError
 from gpuyard.files import read_text
 from gpuyard.model.nodes import Node
@@ -110,6 +111,7 @@ def load_scenario(
         failures = read_failures(document, stated.failures, scenario.nodes)
         sharings = list(map(time_sliced, stated.time_slicing))
         scenario = replace(scenario, services=services, failures=failures, sharings=sharings)
+    scenario = _with_namespaces_queues(scenario)
     _warn_of_undeclared_queues(scenario)
     return _with_times(scenario, document, stated) if document else scenario
 
@@ -133,6 +135,16 @@ def _with_times(scenario: Scenario, document: Document, stated: _ScenarioFile) -
             mixes_layouts=stated.mixed_layouts,
         ),
     )
+
+
+def _with_namespaces_queues(scenario: Scenario) -> Scenario:
+    """Jobs that were recorded in no queue join the one that lists their namespace."""
+    tree, prefix = QueueTree(scenario.queues), own_queue("")
+    own = {job.queue for job in scenario.jobs if job.queue.startswith(prefix)}
+    chosen = ((name, *tree.queue_of(name.removeprefix(prefix), None)) for name in own)
+    homes = {name: queue for name, queue, doubt in chosen if queue and not doubt}
+    jobs = (replace(it, queue=homes[it.queue]) if it.queue in homes else it for it in scenario.jobs)
+    return replace(scenario, jobs=list(jobs))
 
 
 def _warn_of_undeclared_queues(scenario: Scenario) -> None:

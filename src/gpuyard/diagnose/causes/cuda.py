@@ -110,19 +110,14 @@ def _driver_is_new_enough(case: Case, pod: Pod, text: str) -> bool:
 def _old_driver(case: Case, pod: Pod, text: str, said: list[str]) -> Cause:
     node, needed = case.nodes.get(pod.spec.node_name), _needed_version(pod, text)
     offered = cuda_version(node.labels) if node else None
-    image = "CUDA {}.{}".format(*needed) if needed else "a newer CUDA"
-    driver = ", which supports up to {}.{}".format(*offered) if offered else ""
-    keep_off = (
-        ' With gpuyard, gpuyard.io/min-cuda: "{}.{}" keeps it off such nodes.'.format(*needed)
-        if needed
-        else ""
-    )
+    version = "{}.{}".format(*needed) if needed else ""
+    most = ", which supports up to {}.{}".format(*offered) if offered else ""
+    keep_off = f' With gpuyard, gpuyard.io/min-cuda: "{version}" keeps it off such nodes.'
     return Cause(
         "DriverTooOld",
-        f"Its image needs {image} than the driver of {pod.spec.node_name} has{driver}."
-        if not needed
-        else f"Its image needs {image}, which is too new for the driver of {pod.spec.node_name}{driver}.",
-        f"Upgrade that driver, or use an image built for an older CUDA.{keep_off}",
+        f"Its image's {f'CUDA {version}'.strip()} is too new for the driver of "
+        f"{pod.spec.node_name}{most}.",
+        f"Upgrade that driver, or use an image built for an older CUDA.{keep_off * bool(needed)}",
         said,
     )
 

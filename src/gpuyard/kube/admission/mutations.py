@@ -11,6 +11,7 @@ from gpuyard.kube.keys import PREFIX, Keys, Source
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.remit import SCHEDULER_NAME, Remit, belongs_with_us, is_daemon
 from gpuyard.model.resources import GPU, NVIDIA
+from gpuyard.model.selectors import HOSTNAME
 
 Manifest = dict[str, Any]
 
@@ -39,7 +40,7 @@ def admit_pod(manifest: Manifest, pod: PodObject, owners: Sequence[Source], remi
     if is_ours and not remit.covers(pod):
         _annotate(manifest, words.ROUTED_FROM, pod.spec.scheduler_name or "default-scheduler")
         spec["schedulerName"] = SCHEDULER_NAME
-    if wants_gpus and options.tolerates_gpu_taint and not _tolerates_gpu_taint(pod):
+    if (wants_gpus or is_ours) and options.tolerates_gpu_taint and not _tolerates_gpu_taint(pod):
         spec["tolerations"] = [*spec.get("tolerations", ()), _TOLERATION]
     if options.keeps_gpu_nodes_clear and not (wants_gpus or is_ours or pod.spec.node_name):
         _keep_off_gpu_nodes(spec, pod)
@@ -58,12 +59,35 @@ def admit_owner(manifest: Manifest, remit: Remit) -> None:
 def spare_retries(job: Manifest, template: PodObject) -> None:
     """The rule goes first, or else one about exit codes would match the evicted pod's."""
     spec = job["spec"]
-    rules = (spec.get("podFailurePolicy") or {}).get("rules") or []
+    rules = _failure_rules(spec)
     conditions = (it["type"] for rule in rules for it in rule.get("onPodConditions") or ())
     is_allowed = template.spec.restart_policy == "Never" and len(rules) < _MOST_FAILURE_RULES
     if is_allowed and "DisruptionTarget" not in conditions:
         spec["podFailurePolicy"] = {"rules": [_SPARING, *rules]}
         spec["podReplacementPolicy"] = "Failed"  # Kubernetes allows no other beside a policy.
+
+
+def keep_earlier_changes(manifest: Manifest, before: Manifest) -> None:
+    """To apply a manifest again would undo them, in fields that may not change."""
+    spec, old = manifest["spec"], before["spec"]
+    if manifest["kind"] == "Pod":
+        if spec["schedulerName"] == before["metadata"].get("annotations", {}).get(
+            words.ROUTED_FROM
+        ):
+            spec["schedulerName"] = old["schedulerName"]
+        for container, earlier in zip(_containers(spec), _containers(old), strict=False):
+            if _other_variables(container) == _other_variables(earlier) and "env" in earlier:
+                container["env"] = earlier["env"]
+    elif old.get("podFailurePolicy", {}).get("rules") == [_SPARING, *_failure_rules(spec)]:
+        spec |= {key: old[key] for key in ("podFailurePolicy", "podReplacementPolicy")}
+
+
+def _failure_rules(spec: Manifest) -> list[Manifest]:
+    return (spec.get("podFailurePolicy") or {}).get("rules") or []
+
+
+def _other_variables(container: Manifest) -> list[Manifest]:
+    return [each for each in container.get("env") or () if each["name"] != cards.VISIBLE_DEVICES]
 
 
 def _sharing_container(manifest: Manifest, pod: PodObject, owners: Sequence[Source]) -> str | None:
@@ -94,11 +118,11 @@ def _set_visible_devices(spec: Manifest, pod: PodObject, sharer: str | None) -> 
     for container, known in zip(_containers(spec), read, strict=True):
         is_sharer = known.name == sharer or (sharer is not None and cards.is_wired(known))
         if is_sharer or not words.has_gpus(known.resources.limits):
-            others = [
-                it for it in container.get("env") or () if it["name"] != cards.VISIBLE_DEVICES
-            ]
             value = _WIRING if is_sharer else {"value": "void"}
-            container["env"] = [*others, {"name": cards.VISIBLE_DEVICES, **value}]
+            container["env"] = [
+                *_other_variables(container),
+                {"name": cards.VISIBLE_DEVICES, **value},
+            ]
 
 
 def _keep_off_gpu_nodes(spec: Manifest, pod: PodObject) -> None:
@@ -106,7 +130,9 @@ def _keep_off_gpu_nodes(spec: Manifest, pod: PodObject) -> None:
     chosen = pod.spec.affinity and pod.spec.affinity.node_affinity.required
     terms = chosen.node_selector_terms or () if chosen else ()
     keys = [*pod.spec.node_selector, *(it.key for term in terms for it in term.match_expressions)]
-    if any(key.startswith(NVIDIA) for key in keys) or any(term.match_fields for term in terms):
+    if any(key.startswith((NVIDIA, HOSTNAME)) for key in keys) or any(
+        term.match_fields for term in terms
+    ):
         return
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuyard.kube import cards
 from gpuyard.kube.admission.registration import OPTED_IN
-from gpuyard.kube.declarations.words import VGPU
+from gpuyard.kube.declarations.words import NETWORK_CARDS, VGPU
 from gpuyard.model.resources import NVIDIA
 
 _NAME = "gpuyard-no-bypass"
@@ -16,7 +16,7 @@ _CONTAINERS = "object.spec.containers + object.spec.?initContainers.orValue([])"
 _ASKS = f"""
 variables.containers.exists(c, c.?resources.?limits.orValue({{}}).exists(name,
     (name.startsWith('{NVIDIA}') || name.startsWith('{VGPU}'))
-    && string(c.resources.limits[name]) != '0'))
+    && !(name in {json.dumps(NETWORK_CARDS)}) && string(c.resources.limits[name]) != '0'))
 """
 _HIDES = f"""
 variables.containers.all(c, c.?env.orValue([]).all(e,
@@ -37,7 +37,7 @@ def policy(scheduler_names: Iterable[str]) -> list[dict[str, Any]]:
     validations = {
         "!variables.asksForGpus || variables.isOurs": (
             "GPU pods in this namespace are placed by gpuyard: set schedulerName: gpuyard, and no "
-            "nodeName. If its webhook usually does that for you, it is down, so try again."
+            "nodeName. Its webhook does that while it is up, except for a DaemonSet."
         ),
         f"variables.asksForGpus || {_HIDES}": (
             f"A pod that asks for no GPU may not set {cards.VISIBLE_DEVICES} in this namespace."

@@ -24,7 +24,10 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-
 # Enough for every replica, also in the middle of an upgrade.
 _CERTIFICATES_TRUSTED = 8
 _LOOK_EVERY = 10.0
-_SUSPENDED_KINDS = [kind for kind in KINDS if kind[1].endswith(("Job", "JobSet", "RayCluster"))]
+_SPEC_IS_NEW = "oldObject == null || object.spec != oldObject.spec"
+_SUSPENDED_KINDS = [
+    kind for kind in KINDS if kind[1].endswith(("Job", "JobSet", "RayCluster", "SparkApplication"))
+]
 
 
 class Address(NamedTuple):
@@ -97,6 +100,7 @@ class Registration:
             "clientConfig": self._address.client_config | {"caBundle": bundle},
             "rules": self._rules,
             "namespaceSelector": OPTED_IN,
+            "matchConditions": [{"name": "spec-is-new", "expression": _SPEC_IS_NEW}],
             "failurePolicy": "Ignore",
             "timeoutSeconds": 5,
             "reinvocationPolicy": "IfNeeded",  # Another webhook may add containers after us.
@@ -109,7 +113,7 @@ class Registration:
 def _rule(group: str, kind: str) -> dict[str, list[str]]:
     resources = [f"{kind.lower()}s"]
     return {
-        "operations": ["CREATE"],
+        "operations": ["CREATE", "UPDATE"],
         "apiGroups": [group],
         "apiVersions": ["*"],
         "resources": resources,

@@ -11,12 +11,19 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from gpuyard.kube.admission.mutations import Manifest, admit_owner, admit_pod, spare_retries
+from gpuyard.kube.admission.mutations import (
+    Manifest,
+    admit_owner,
+    admit_pod,
+    keep_earlier_changes,
+    spare_retries,
+)
 from gpuyard.kube.api import RequestFailed
 from gpuyard.kube.declarations.owners import Owners
 from gpuyard.kube.declarations.words import is_gpu_pod
-from gpuyard.kube.keys import Source
-from gpuyard.kube.objects import Fields, PodObject
+from gpuyard.kube.gpu_keys import SHARE_KEYS
+from gpuyard.kube.keys import Keys, Source
+from gpuyard.kube.objects import Fields, Object, PodObject
 from gpuyard.kube.remit import Remit, belongs_with_us
 
 log = logging.getLogger(__name__)
@@ -31,6 +38,7 @@ class _Request(Fields):
     uid: str
     namespace: str
     object: dict[str, Any]
+    old_object: dict[str, Any] | None = None
 
 
 class _Review(Fields):
@@ -62,14 +70,17 @@ class Admitter:
     async def _admitted(self, request: _Request) -> Manifest:
         manifest = copy.deepcopy(request.object)
         kind = manifest["apiVersion"], manifest["kind"]
-        if kind == ("v1", "Pod"):
+        admit_owner(manifest, self._remit)
+        if request.old_object:
+            keep_earlier_changes(manifest, request.old_object)
+        elif kind == ("v1", "Pod"):
             pod = msgspec.convert(request.object, PodObject)
             admit_pod(manifest, pod, await self._owners_of(pod, request.namespace), self._remit)
-            return manifest
-        admit_owner(manifest, self._remit)
-        if kind == ("batch/v1", "Job"):
+        elif kind == ("batch/v1", "Job"):
             template = msgspec.convert({"metadata": {}} | manifest["spec"]["template"], PodObject)
-            if self._remit.covers(template) or belongs_with_us(template):
+            own = Keys([Source("Job", msgspec.convert(manifest, Object).metadata)], [])
+            is_sharing = any(key in own for key in SHARE_KEYS)
+            if is_sharing or self._remit.covers(template) or belongs_with_us(template):
                 spare_retries(manifest, template)
         return manifest
 

@@ -30,6 +30,8 @@ class Shelf(Generic[T]):
 
 
 _Entry = tuple[Shelf[Any], str]
+# After this, a kind that cannot be listed holds up only the pods that name it.
+_PATIENCE = 3.0
 
 
 class Catalogue:
@@ -42,8 +44,9 @@ class Catalogue:
         """By path, and then by key."""
         self._askers: dict[_Entry, set[str]] = defaultdict(set)
         self._asked: dict[str, set[_Entry]] = defaultdict(set)
+        self._unlisted: set[str] = set()
         self.awaited: set[str] = set()
-        """The paths that have yet to be listed for the first time."""
+        """The paths whose first list is under way, and not yet overdue."""
 
     def find(self, asker: str, shelf: Shelf[T], key: str) -> T | None:
         self._askers[shelf, key].add(asker)
@@ -56,8 +59,11 @@ class Catalogue:
 
     def awaited_by(self, asker: str) -> tuple[str, str] | None:
         """The kind and key of something that may exist though it was not found."""
-        asked = self._asked.get(asker, ()) if self.awaited else ()
-        return next(((it.kind, key) for it, key in asked if self.awaited & {*it.paths}), None)
+        for shelf, key in self._asked.get(asker, ()) if self._unlisted else ():
+            # An old version fails for good once its conversion webhook is gone.
+            if self._unlisted & {*shelf.paths} and not any(self._objects[it] for it in shelf.paths):
+                return shelf.kind, key
+        return None
 
     def forget(self, asker: str) -> None:
         for entry in self._asked.pop(asker, ()):
@@ -67,7 +73,9 @@ class Catalogue:
 
     def _follow(self, shelf: Shelf[Any], path: str) -> None:
         self._objects[path] = {}
+        self._unlisted.add(path)
         self.awaited.add(path)
+        asyncio.get_running_loop().call_later(_PATIENCE, self._stop_awaiting, shelf, path)
         changed, synced = partial(self._changed, shelf, path), partial(self._synced, shelf, path)
         self._tasks.create_task(
             follow(self._api, path, shelf.read_as, changed, synced, optional=True, if_allowed=True)
@@ -85,10 +93,14 @@ class Catalogue:
                 self._on_change(asker)
 
     def _synced(self, shelf: Shelf[Any], path: str, is_synced: bool) -> None:
-        if is_synced and path in self.awaited:
-            self.awaited.remove(path)
-            for asker in {uid for key, it in self._askers.items() if key[0] is shelf for uid in it}:
-                self._on_change(asker)
+        if is_synced and path in self._unlisted:
+            self._unlisted.remove(path)
+            self._stop_awaiting(shelf, path)
+
+    def _stop_awaiting(self, shelf: Shelf[Any], path: str) -> None:
+        self.awaited.discard(path)
+        for asker in {uid for key, it in self._askers.items() if key[0] is shelf for uid in it}:
+            self._on_change(asker)
 
 
 def _gist(stored: Object) -> object:

@@ -30,6 +30,8 @@ def gang_of(
     # A pod that names its gang is sent to us. One whose owner states a size may not be.
     if gang.key != owner.metadata.uid or not roster.is_gang:
         return _within(gang, roster, roster.together)
+    if gang.size <= sum(role.pods for role in roster.roles):
+        gang = _part_of(gang, roster.group)
     return _within(gang, roster, ours) if roster.own in ours else None
 
 
@@ -47,6 +49,8 @@ def _owned(owner: Source, roster: Roster, ours: list[Role]) -> Gang | None:
     pods, needed = sum(role.pods for role in ours), sum(role.needed for role in ours)
     has_company = pods > 1 or (roster.together != list(roster.roles) and not roster.stage)
     if not (roster.is_gang and roster.own in ours and has_company):
+        return None
+    if roster.only_starts_together and isinstance(owner.body, JobObject) and owner.body.has_begun:
         return None
     if roster.minimum:
         needed = min(roster.within(roster.minimum, ours), pods)

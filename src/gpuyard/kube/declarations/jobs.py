@@ -48,23 +48,27 @@ class JobSpec(OwnerSpec):
         return min(self.parallelism, self.completions or self.parallelism)
 
     def roster(self, pod: PodObject, owner: Metadata) -> Roster | None:
-        """Ranks that have DNS names talk to each other. Kueue admits any Job whole."""
+        """Ranks that have DNS names talk to each other. Kueue starts any Job whole."""
         if not pod.metadata.is_owned_by(owner):
             return None
         gang = self.scheduling.scheduling_policy.gang
         has_ranks = self.completion_mode == "Indexed" and bool(pod.spec.subdomain)
+        keeps_close = any(key.startswith(f"{KUEUE}podset-") for key in pod.metadata.annotations)
+        is_bound = has_ranks or gang is not None or (keeps_close and KUEUE_QUEUE in owner.labels)
         partial = owner.annotations.get(f"{KUEUE}job-min-parallelism", "")[:9]
         return Roster(
             "",
             [Role("", self.at_once, self.template)],
             minimum=gang.min_count if gang else int(partial) if partial.isdecimal() else None,
-            is_gang=has_ranks or gang is not None or KUEUE_QUEUE in owner.labels,
+            is_gang=is_bound or KUEUE_QUEUE in owner.labels,
+            only_starts_together=not is_bound,
         )
 
 
 class _JobStatus(Fields):
     failed: int = 0
     succeeded: int = 0
+    ready: int = 0
     failed_indexes: str = ""
 
 
@@ -90,7 +94,12 @@ class JobObject(Object):
 
     @property
     def gist(self) -> object:
-        return self.spec, self.retries(), self.left, bool(self.status.failed_indexes)
+        has_begun = self.has_begun and KUEUE_QUEUE in self.metadata.labels
+        return self.spec, self.retries(), self.left, has_begun, bool(self.status.failed_indexes)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.status.ready or self.status.succeeded or self.status.failed)
 
     @property
     def left(self) -> int | None:

@@ -102,6 +102,9 @@ class Peers:
             placed = "The gang is placed as closely as it fits."
             self._context.remarks.append(("NotHonoured", f"gpuyard cannot hold {about}. {placed}"))
 
+    def named_queue(self) -> str | None:
+        return next((word.text for word, is_binding in self._queues() if is_binding), None)
+
     def _word(self, spelling: str, from_the_top: bool = False) -> _Word | None:
         for source in reversed(self._sources) if from_the_top else self._sources:
             about = source.metadata

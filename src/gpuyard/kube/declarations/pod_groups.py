@@ -1,5 +1,6 @@
 """The PodGroups of KAI, Volcano, coscheduling and Kubernetes, each read into one form."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from gpuyard.kube.declarations.jobs import SchedulingPolicy
 from gpuyard.kube.keys import Keys
 from gpuyard.kube.objects import Fields, Metadata, Object, PodObject
 from gpuyard.model.reasons import GangSizesDiffer, NoPodGroup
+
+_DEEPEST = 8
 
 
 class PodGroup(NamedTuple):
@@ -49,14 +52,19 @@ class _KaiSpec(Fields):
     preemptibility: str = ""
     topology_constraint: _KaiTopology = field(default_factory=_KaiTopology)
 
-    def needs(self, parent: str | None, how_many: int | None, depth: int = 0) -> int:
-        """The fewest pods with which so many of a parent's subgroups are whole."""
-        sizes = (
-            (depth < 8 and self.needs(it.name, it.min_sub_group, depth + 1)) or it.min_member
-            for it in self.sub_groups
-            if (it.parent or None) == parent
-        )
-        return sum(sorted(sizes)[:how_many])
+    @property
+    def least_pods(self) -> int:
+        """The fewest with which enough subgroups are whole. Each is visited once, cycle or not."""
+        children: dict[str, list[_SubGroup]] = defaultdict(list)
+        for each in self.sub_groups:
+            children[each.parent or ""].append(each)
+
+        def needs(parent: str, how_many: int | None, depth: int) -> int:
+            below = children.pop(parent, []) if depth < _DEEPEST else []
+            sizes = (needs(it.name, it.min_sub_group, depth + 1) or it.min_member for it in below)
+            return sum(sorted(sizes)[:how_many])
+
+        return max(self.min_member, needs("", self.min_sub_group, 0))
 
 
 class _Kai(Object):
@@ -76,7 +84,7 @@ class _Kai(Object):
         }
         return PodGroup(
             self.metadata,
-            max(spec.min_member, spec.needs(None, spec.min_sub_group)),
+            spec.least_pods,
             pod.metadata.labels.get(f"{words.KAI}subgroup-name", ""),
             tuple(leaves * needs_all),
             spec.priority_class_name,

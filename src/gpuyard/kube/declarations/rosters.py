@@ -64,6 +64,8 @@ class Roster(NamedTuple):
     """Which of those that its owner starts one after another."""
     minimum: int | None = None
     is_gang: bool = True
+    only_starts_together: bool = False
+    """Once they have, its pods are a sweep."""
 
     @property
     def own(self) -> Role | None:

@@ -1,16 +1,23 @@
 """A share of a card in KAI's words or Volcano's, as our key for it."""
 
 from collections import Counter
+from itertools import count
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
 from gpuyard.kube.amounts import read_amounts
 from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.words import KAI_FRACTION, KAI_MEMORY, VGPU, has_gpus
 from gpuyard.kube.gpu_keys import SHARE_KEYS
 from gpuyard.kube.keys import Keys, Source
 from gpuyard.kube.objects import Container, PodObject
+from gpuyard.model.pods import Pod, Seat, Shape
 from gpuyard.model.reasons import Unsupported
-from gpuyard.model.resources import GPU
+from gpuyard.model.resources import CARD, GPU, Request
+
+_KAI_HOLDERS = "kai-resource-reservation"
 
 
 class Share(NamedTuple):
@@ -38,6 +45,21 @@ def adopt_share(pod: PodObject, keys: Keys, amounts: Counter[str], context: Cont
         context.hold_up(Unsupported(problem))
     elif not any(key in keys for key in SHARE_KEYS):
         keys.adopt(share.key, share.text, Source("Pod", pod.metadata), share.spelling)
+
+
+def as_kai_shares(pod: Pod, cluster: Cluster) -> Pod:
+    """A card counts for its sharers and not its holder. They are taken to be packed first-fit."""
+    if pod.namespace == _KAI_HOLDERS:
+        return replace(pod, shape=Shape(Request()), is_daemon=True, managed=False)
+    if not (pod.seat and (fraction := cluster.sized(pod).request.fraction)):
+        return pod
+    used = Counter[int | None]()
+    for other in cluster.residents_of(pod.node):
+        if other.uid == pod.uid:
+            return replace(pod, seat=other.seat)
+        used[other.seat.card if other.seat else None] += other.request.fraction
+    card = next(each for each in count() if used[each] + fraction <= CARD)
+    return replace(pod, seat=Seat(pod.node, card))
 
 
 def share_of(pod: PodObject) -> Share | None:

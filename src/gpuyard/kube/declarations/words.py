@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.objects import PodObject
-from gpuyard.model.resources import GPU, is_slice
+from gpuyard.model.resources import NVIDIA
 
 KAI_SCHEDULER, VOLCANO_SCHEDULER = "kai-scheduler", "volcano"
 KAI, VOLCANO, KUEUE = "kai.scheduler/", "volcano.sh/", "kueue.x-k8s.io/"
@@ -18,6 +18,8 @@ NATIVE_TOPOLOGY = "schedulingConstraints.topology"
 
 KAI_FRACTION, KAI_MEMORY = "gpu-fraction", "gpu-memory"
 VGPU = f"{VOLCANO}vgpu-"
+NETWORK_CARDS = f"{NVIDIA}hostdev", f"{NVIDIA}mlnxnics"
+"""Any other resource of NVIDIA's is a GPU, which a site may name as it likes."""
 
 ROUTED_FROM = f"{PREFIX}routed-from"
 """The scheduler that a pod named before our webhook sent it to us."""
@@ -38,7 +40,7 @@ def names_a_gang(pod: PodObject) -> bool:
 
 def has_gpus(amounts: Mapping[str, object]) -> bool:
     asked = (name for name, amount in amounts.items() if str(amount) != "0")
-    return any(name == GPU or is_slice(name) or name.startswith(VGPU) for name in asked)
+    return any(name.startswith((NVIDIA, VGPU)) and name not in NETWORK_CARDS for name in asked)
 
 
 def asks_for_gpus(
