@@ -43,7 +43,7 @@ def doctor(case: Case, remit: Remit) -> Report:
     for node in case.nodes.values():
         causes = *nodes.troubles_of(case, node), *risks.crowding_of(case, node)
         found += ((f"Node/{node.name}", "", cause) for cause in causes)
-    pods = [each for each in _gpu_pods(case) if not _is_forgotten(case, each)]
+    pods = [it for it in _gpu_pods(case) if not (it.has_ended and _is_forgotten(case, it))]
     found += _of_pods(case, pods, remit, is_asked=False)
     for owner in _gpu_workloads(case):
         found += ((owner.title, owner.title, it) for it in creation.causes_of_lack(case, owner))
@@ -96,9 +96,12 @@ def _of_pods(case: Case, pods: Iterable[Pod], remit: Remit, is_asked: bool) -> I
 
 
 def _of_bound_pod(case: Case, pod: Pod, is_asked: bool) -> list[Cause]:
-    causes = list(failing.causes_of_failure(case, pod))
+    is_current = is_asked or not _is_forgotten(case, pod)
+    causes = list(failing.causes_of_failure(case, pod)) if is_current else []
     causes += training.causes_of_slow_training(case, pod, is_asked)
-    if not any(cause.of("").severity is Severity.FAULT for cause in causes):
+    if is_current and not any(
+        each.gravity is Severity.FAULT or each.code == "GpuFault" for each in causes
+    ):
         causes[:0] = failing.plain_failures(case, pod)
     slowness = use.causes_of_slowness(case, pod)
     # Batch work on a shared card is meant to take turns.
@@ -168,7 +171,9 @@ def _is_forgotten(case: Case, pod: Pod) -> bool:
     """It failed long ago, or has run well since."""
     ends = [it.failure.finished_at for it in pod.statuses if it.failure and it.failure.finished_at]
     last = max((each.timestamp() for each in ends), default=pod.started or case.now)
-    return pod.status.phase == "Succeeded" or (pod.has_ended and case.now - last > _FORGOTTEN_AFTER)
+    return pod.status.phase == "Succeeded" or (
+        pod.has_failed and case.now - last > _FORGOTTEN_AFTER
+    )
 
 
 def _checked_of(case: Case, pods: list[Pod]) -> Iterator[str]:

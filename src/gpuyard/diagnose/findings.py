@@ -63,10 +63,14 @@ class Cause(Struct, frozen=True):
     severity: Severity | None = None
     """Where it is not that of its code."""
 
+    @property
+    def gravity(self) -> Severity:
+        return self.severity or SEVERITIES[self.code]
+
     def of(self, about: str) -> Finding:
         return Finding(
             code=self.code,
-            severity=self.severity or SEVERITIES[self.code],
+            severity=self.gravity,
             object=about,
             message=self.message,
             fix=self.fix,

@@ -12,7 +12,7 @@ from gpuyard.diagnose.objects import Pod, PodMetrics
 from gpuyard.kube import cards
 from gpuyard.kube.amounts import read_amounts
 from gpuyard.model import mig
-from gpuyard.model.resources import CPU, MIG
+from gpuyard.model.resources import CARD, CPU, MIG
 from gpuyard.model.units import counted, format_duration, format_milli
 from gpuyard.signals import dcgm
 
@@ -106,12 +106,15 @@ def _slice_for(case: Case, pod: Pod, activity: float) -> str | None:
     model = mig.mig_model((node and node.gpu_model) or gpu.model.replace(" ", "-"))
     if others or gpu.is_instance or model is None or gpu.memory_used is None:
         return None
-    shares = {
-        name: mig.share_of(name, model) / 1000 for name, _ in model.profiles if name.count(".") == 1
-    }
-    for name in sorted(shares, key=lambda it: (shares[it], mig.least_memory_of(it))):
+    plain = [name for name, _ in model.profiles if name.count(".") == 1]
+    engines = max(int(name[0]) for name in plain)
+    for name in sorted(plain, key=lambda it: (mig.share_of(it, model), it)):
         has_room = mig.least_memory_of(name) >= _HEADROOM * gpu.memory_used * mig.MIB
-        if has_room and activity <= shares[name] <= 0.5:
+        if (
+            has_room
+            and activity <= int(name[0]) / engines
+            and mig.share_of(name, model) <= CARD / 2
+        ):
             return name
     return None
 

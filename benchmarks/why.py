@@ -1,0 +1,91 @@
+"""How long `gpuyard why` takes on a large cluster, beside kubectl listing the same pods."""
+
+import argparse
+import asyncio
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+from gpuyard.kube.api import Api, ApiError
+from gpuyard.kube.credentials import load_credentials
+from gpuyard.sandbox.control_plane import ControlPlane
+from gpuyard.sandbox.machines import gpu_nodes
+from gpuyard.sandbox.manifests import container, pod
+from gpuyard.sandbox.processes import Processes
+from gpuyard.sandbox.programs import find_programs
+
+PODS = "/api/v1/namespaces/default/pods"
+
+
+async def fill(api: Api, nodes: int, pods: int) -> None:
+    """Every node has one GPU free, so that a pod that wants eight finds them scattered."""
+    machines = gpu_nodes(nodes)
+    await asyncio.gather(*(api.post("/api/v1/nodes", it.manifest("127.0.0.1")) for it in machines))
+    with suppress(ApiError):  # The controller manager may have made it.
+        await api.post(
+            "/api/v1/namespaces/default/serviceaccounts", {"metadata": {"name": "default"}}
+        )
+
+    def resident(number: int) -> object:
+        main = container(gpus=int(number // nodes < 7), cpu=str(1 + number % 4), memory="8Gi")
+        fields = {"containers": [main], "nodeName": machines[number % nodes].name}
+        labels = {"app": f"app-{number % 500}"}
+        return pod(f"pod-{number}", labels=labels, schedulerName="default-scheduler", **fields)
+
+    await asyncio.gather(*(api.post(PODS, resident(number)) for number in range(pods)))
+    await api.post(PODS, pod("waiting", 8, schedulerName="default-scheduler"))
+
+
+def timed(runs: int, *command: object) -> tuple[float, bytes]:
+    times, output = [], b""
+    for _ in range(runs):
+        began = time.perf_counter()
+        output = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+        times.append(time.perf_counter() - began)
+    return median(times), output
+
+
+async def measure(nodes: int, pods: int, runs: int) -> None:
+    programs = find_programs()
+    with Processes() as processes:
+        plane = ControlPlane(programs, processes)
+        await plane.start()
+        plane.running["kube-controller-manager"].kill()  # It would only take a core.
+        async with Api(load_credentials(plane.kubeconfig), timeout=300) as api:
+            await fill(api, nodes, pods)
+        config, dump = f"--kubeconfig={plane.kubeconfig}", processes.directory / "dump.json"
+        peer, saved = timed(
+            runs, programs["kubectl"], config, "get", "nodes,pods", "-A", "-o", "json"
+        )
+        dump.write_bytes(saved)
+        Path("/tmp/dump.json").write_bytes(saved)
+        print(
+            f"{nodes:,} nodes and {pods:,} pods. kubectl saves {len(saved) >> 20} MiB in {peer:.2f} s.\n"
+        )
+        print("| Command | Seconds | Over kubectl's | First finding |\n|---|---|---|---|")
+        for name, arguments in {
+            "`why`, a waiting pod": ["why", "waiting", config],
+            "`why`, a pod with a node": ["why", "pod-7", config],
+            "`why --from`, the waiting pod": ["why", "waiting", "--from", dump],
+            "`doctor`": ["doctor", config],
+        }.items():
+            seconds, said = timed(runs, sys.executable, "-m", "gpuyard", *arguments, "--json")
+            first = next((each["code"] for each in json.loads(said)["findings"]), "none")
+            print(f"| {name} | {seconds:.2f} | {seconds / peer:.2f} | {first} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--pods", type=int, default=10_000)
+    parser.add_argument("--runs", type=int, default=5)
+    arguments = parser.parse_args()
+    asyncio.run(measure(arguments.nodes, arguments.pods, arguments.runs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""The two commands on saved files, as people save them."""
+
+import gc
+import json
+import sys
+
+import pytest
+import yaml
+
+from gpuyard.cli import main as gpuyard_main
+from tests.support.cases import died, gpu, node, pod
+
+TAINTED = [node(taints=[{"key": "team", "effect": "NoSchedule"}]), pod("trainer-0")]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(*arguments, **files):
+        for name, content in files.items():
+            data = content if isinstance(content, bytes) else content.encode()
+            (tmp_path / name.replace("_", ".")).write_bytes(data)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("KUBECONFIG", "/nonexistent")
+        monkeypatch.setattr(sys, "argv", ["gpuyard", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            gpuyard_main()
+        return ended.value.code, "".join(capsys.readouterr())
+
+    yield run
+    gc.enable()
+
+
+def as_list(objects):
+    return {"apiVersion": "v1", "items": objects, "kind": "List"}
+
+
+def by_hand(text):
+    return text.replace("'8'", "8").replace("'1'", "1").replace("  uid: Pod-trainer-0\n", "")
+
+
+SAVED = {
+    "a JSON List": json.dumps(as_list(TAINTED), indent=4),
+    "a YAML List": yaml.safe_dump(as_list(TAINTED)),
+    "many documents": yaml.safe_dump_all(TAINTED),
+    "appended YAML": "".join(yaml.safe_dump(as_list([each])) for each in TAINTED),
+    "appended JSON": "\n".join(json.dumps(each, indent=4) for each in TAINTED),
+    "the API's own lists": "\n".join(
+        json.dumps(
+            {"kind": f"{it['kind']}List", "apiVersion": "v1", "items": [it | {"kind": it["kind"]}]}
+        )
+        for it in TAINTED
+    ),
+    "PowerShell's": yaml.safe_dump(as_list(TAINTED)).replace("\n", "\r\n").encode("utf-16"),
+    "edited by hand": by_hand(yaml.safe_dump_all(TAINTED)),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_form_of_a_dump_gives_the_same_answer(run, form):
+    code, said = run("why", "trainer-0", "--from", "dump.txt", "--json", dump_txt=SAVED[form])
+    (finding,) = json.loads(said)["findings"]
+    assert (code, finding["code"], finding["object"]) == (0, "Tainted", "Pod/team/trainer-0")
+    assert {"code", "severity", "object", "message", "fix"} <= finding.keys()
+
+
+def test_cause_comes_first_then_the_evidence_then_the_fix(run):
+    _, said = run(
+        "why", "pod/trainer-0", "-n", "team", "--from", "a.yaml", a_yaml=SAVED["a YAML List"]
+    )
+    assert [line[:8] for line in said.splitlines()[:4]] == [
+        "fault Ta",
+        "  There ",
+        "  - Its ",
+        "  Fix: I",
+    ]
+
+
+def test_partial_dump_says_what_it_lacks_and_never_guesses(run):
+    _, said = run("why", "p", "--from", "a.json", a_json=json.dumps(pod(on="n0", status=died())))
+    assert said.startswith("No cause found for Pod/team/p.\nChecked: the status and Events")
+    assert "exit code 1" in said and "Not read: nodes, events, logs, DCGM's metrics" in said
+    _, said = run("why", "trainer-0", "--from", "a.json", a_json=json.dumps(TAINTED[1]))
+    assert "0/1 nodes are available" in said and "again with nodes" in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "content", "complaint"),
+    [
+        (["why", "trianer-0"], SAVED["a YAML List"], "Did you mean pod/trainer-0 -n team?"),
+        (["why", "trainer-0", "-n", "other"], SAVED["a YAML List"], "pod/trainer-0 -n team"),
+        (["why", "p"], yaml.safe_dump_all([pod(), pod(namespace="b")]), "Choose one with -n"),
+        (["doctor"], SAVED["a JSON List"][:900], "It may have been cut short"),
+        (["doctor"], "NAME   READY   STATUS\np      0/1     Pending\n", "is not what `kubectl get"),
+        (["doctor"], "a: &a [*a]\nkind: Pod\n", "aliases repeat too much"),
+        (["doctor"], "", "nothing could be read"),
+        (["doctor", "--logs", "q=dump.txt"], SAVED["a YAML List"], "there is no pod q"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(run, arguments, content, complaint):
+    code, said = run(*arguments, "--from", "dump.txt", dump_txt=content)
+    assert code == 2 and complaint in said and said.count("\n") == 1
+
+
+def test_saved_log_is_read_and_stays_text(run):
+    log = "\x1b[2J[bold]ValueError: \x1b]0;owned\x07 no [/nothing]"
+    dump = json.dumps(pod(on="n0", status=died()))
+    _, said = run("why", "p", "--from", "a.json", "--logs", "out.txt", a_json=dump, out_txt=log)
+    assert r"\x1b[2J[bold]ValueError" in said and "\x1b" not in said
+
+
+def test_doctor_exits_1_for_a_fault_alone(run):
+    files = {"a_json": json.dumps(as_list([node(), pod(on="n0")])), "b_json": SAVED["a JSON List"]}
+    assert run("doctor", "--from", "b.json", **files)[0] == 1
+    code, said = run("doctor", "--from", "a.json")
+    assert code == 0 and said.startswith("Nothing is amiss.")
+    code, said = run("doctor", "--from", "a.json", "--from", "m.txt", m_txt=gpu(gpu_util=0))
+    assert code == 0 and "warning IdleGpus" in said

@@ -1,0 +1,146 @@
+"""Why pods are not made, are refused, or die. Each cause comes with a look-alike."""
+
+import pytest
+
+from tests.support.cases import GPU, codes, died, event, gpu, job, main, node, pod, says, thing, why
+
+REFUSALS = {
+    "QuotaExceeded": "exceeded quota: gpus, requested: requests.nvidia.com/gpu=1, used: 4",
+    "LimitRangeViolated": "maximum memory usage per Container is 8Gi, but limit is 64Gi",
+    "NoPriorityClass": "no PriorityClass with name high was found",
+    "NoRuntimeClass": 'pod rejected: RuntimeClass "nvidia" not found',
+    "CreationRefused": 'admission webhook "policy.example.com" denied the request',
+}
+SHARED = node(gpus=1, capacity={GPU: "4"}, labels={"nvidia.com/gpu.replicas": "4"})
+TORCH_OOM = (
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total "
+    "capacity of 79.15 GiB of which 1.10 GiB is free. Including non-PyTorch memory, this process "
+    "has {} GiB memory in use."
+)
+
+
+@pytest.mark.parametrize("code", REFUSALS)
+def test_refusal_to_create_counts_only_while_pods_are_missing(code):
+    deployment = thing("apps/v1", "Deployment", "chat", spec={"replicas": 1})
+    replicas = thing("apps/v1", "ReplicaSet", "chat-1", deployment, spec={"replicas": 1})
+    given = deployment, replicas, event(replicas, "FailedCreate", f"forbidden: {REFUSALS[code]}")
+    assert says(why(*given, name="deploy/chat"), code, "ReplicaSet/team/chat-1")
+    assert why(*given, pod(on="n0", owner=replicas), name="chat") == []
+
+
+def test_with_the_events_gone_the_rules_themselves_tell():
+    def asked(template, *rules):
+        return codes(why(job(template=template), *rules, name="job/train"))
+
+    def quota(used):
+        amounts = {"hard": {f"requests.{GPU}": "4"}, "used": {f"requests.{GPU}": used}}
+        return thing("v1", "ResourceQuota", "gpus", status=amounts)
+
+    limits = thing(
+        "v1", "LimitRange", "l", spec={"limits": [{"type": "Container", "max": {"cpu": "4"}}]}
+    )
+    low = thing("scheduling.k8s.io/v1", "PriorityClass", "low", namespace="")
+    other = thing("node.k8s.io/v1", "RuntimeClass", "other", namespace="")
+    assert (asked(pod(), quota("4")), asked(pod(), quota("3"))) == (["QuotaExceeded"], [])
+    assert asked(pod(container=main(cpu=8)), limits) == ["LimitRangeViolated"]
+    assert asked(pod(priorityClassName="high"), low) == ["NoPriorityClass"]
+    assert asked(pod(runtimeClassName="nvidia"), other) == ["NoRuntimeClass"]
+    assert (
+        asked(
+            pod(container=main(cpu=4), priorityClassName="low", runtimeClassName="x"), limits, low
+        )
+        == []
+    )
+    assert codes(why(job(suspend=True), name="train")) == ["Suspended"]
+
+
+def test_kubelets_refusals_are_told_apart_by_the_node():
+    def refused(machine, message, reason="UnexpectedAdmissionError"):
+        return why(
+            machine, pod(on="n0", status={"phase": "Failed", "reason": reason, "message": message})
+        )
+
+    none_healthy = "Allocate failed due to no healthy devices present"
+    assert says(refused(node(), none_healthy), "RefusedAfterReboot")
+    assert says(refused(node(offers={GPU: "7"}), none_healthy), "RefusedLostGpu", "7 of its 8")
+    assert says(refused(node(), "device GPU is lost"), "RefusedLostGpu")
+    assert says(refused(node(offers={GPU: "7"}), "", "TopologyAffinityError"), "RefusedByNuma")
+    assert says(refused(node(), "not enough", f"OutOf{GPU}"), "RefusedByKubelet", "Two schedulers")
+    assert says(refused(node(), "The node was low on memory", "Evicted"), "Disrupted")
+
+
+def crashed(log, machine=None, **fields):
+    return why(machine or node(), pod(on="n0", status=died(), **fields), log=log)
+
+
+def test_driver_that_is_too_old():
+    start = died(128, "StartError", message="requirement error: unsatisfied condition: cuda>=13.0")
+    found = why(node(), pod(on="n0", status=start))
+    assert says(found, "DriverTooOld", "CUDA 13.0", "up to 12.8", 'min-cuda: "13.0"')
+    insufficient = "CUDA driver version is insufficient for CUDA runtime version"
+    assert says(
+        crashed(insufficient, container=main(image="nvidia/cuda:13.1.0-base")), "DriverTooOld"
+    )
+    assert says(
+        crashed(insufficient, container=main(image="nvidia/cuda:12.2.0-base")), "RuntimeNotNvidia"
+    )
+
+
+def test_wrong_architecture_and_fabric_manager():
+    assert says(
+        crashed("CUDA error: no kernel image is available"), "WrongArchitecture", "A100", "8.0"
+    )
+    assert says(crashed("Error 802: system not yet initialized"), "FabricManagerDown", "n0")
+    assert crashed("step 802: loss 0.803, kernel time 3 ms, fabric ready") == []
+
+
+def test_driver_that_is_not_there_or_not_found():
+    absent = "ImportError: libcuda.so.1: cannot open shared object file"
+    assert says(crashed(absent), "RuntimeNotNvidia", "runtimeClassName: nvidia")
+    assert says(crashed(absent, runtimeClassName="nvidia"), "LibrariesHidden", "LD_LIBRARY_PATH")
+    assert says(crashed(absent, container=main(0)), "RuntimeNotNvidia", "asks for none")
+    assert says(
+        crashed("Error 803: system has unsupported display driver"), "LibrariesHidden", "compat"
+    )
+    assert why(node(), pod(gpus=0, on="n0"), log=absent) == []
+
+
+def test_three_ways_to_run_out_of_memory():
+    killed = pod(on="n0", container=main(memory="16Gi"), status=died(137, "OOMKilled"))
+    assert says(why(node(), killed), "OutOfRam", "16Gi", "not the GPU's")
+    assert why(node(), pod(on="n0", status=died(137))) == []
+
+    victim, neighbour = pod(on="n0", status=died()), pod("greedy", on="n0")
+    assert says(why(node(), victim, neighbour, log=TORCH_OOM.format(9)), "OutOfGpuMemory")
+    assert says(
+        why(SHARED, victim, neighbour, log=TORCH_OOM.format(9)),
+        "NeighbourTookMemory",
+        "with team/greedy",
+    )
+    assert says(why(SHARED, victim, neighbour, log=TORCH_OOM.format(77)), "OutOfGpuMemory")
+    assert why(node(), pod(on="n0"), log=TORCH_OOM.format(9) + "\nstep" * 9) == []
+
+
+def test_liveness_probe_shorter_than_the_load():
+    def killed(after, **probes):
+        container = main(livenessProbe={"initialDelaySeconds": 30}, **probes)
+        victim = pod(on="n0", container=container, status=died(137, after=after))
+        return why(node(), victim, event(victim, "Unhealthy", "Liveness probe failed: refused"))
+
+    assert says(killed(90), "LivenessTooShort", "startupProbe")
+    assert killed(7200) == killed(90, startupProbe={"failureThreshold": 90}) == []
+
+
+def test_gpu_fault_is_a_pods_cause_only_if_it_was_touched():
+    faulty = node(offers={GPU: "7"})
+    assert says(crashed("CUDA error: uncorrectable ECC error", faulty), "DevicesUnhealthy")
+    assert says(crashed("KeyError: 'lr'", faulty), "ApplicationFailed", "KeyError: 'lr'")
+    own = why(node(), pod(on="n0", status=died()), metrics=gpu(xid_errors=79))
+    assert says(own, "GpuFault", "XID 79")
+    assert why(node(), pod(on="n0", status=died()), metrics=gpu(xid_errors=13)) == []
+
+
+def test_what_the_kubelet_says_is_passed_on():
+    state = {"waiting": {"reason": "ImagePullBackOff", "message": "no such image"}}
+    stuck = {"phase": "Pending", "containerStatuses": [{"name": "main", "state": state}]}
+    assert says(why(pod(on="n0", status=stuck)), "CannotStart", "no such image")

@@ -1,0 +1,159 @@
+"""Clusters as `kubectl get` would show them, and the questions that can be put to them."""
+
+import json
+import tempfile
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from gpuyard.diagnose import diagnosis, inquiry
+from gpuyard.diagnose.subjects import find_subject
+from gpuyard.kube.remit import Remit
+from gpuyard.sandbox import manifests
+from gpuyard.sandbox.machines import SimulatedNode
+
+A100, GPU = "NVIDIA-A100-SXM4-80GB", "nvidia.com/gpu"
+UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+
+
+def ago(**time):
+    return (datetime.now(UTC) - timedelta(**time)).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def thing(api_version, kind, name, owner=None, namespace="team", **fields):
+    metadata = {"name": name, "namespace": namespace, "uid": f"{kind}-{name}"}
+    return owned({"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}, owner)
+
+
+def owned(manifest, owner):
+    if owner:
+        about = {key: owner["metadata"][key] for key in ("name", "uid")}
+        reference = {key: owner[key] for key in ("apiVersion", "kind")} | about
+        manifest["metadata"]["ownerReferences"] = [reference]
+    return manifest
+
+
+def node(name="n0", gpus=8, offers=None, capacity=None, conditions=(), model=A100, **fields):
+    """`offers` changes its allocatable alone, and `capacity` both."""
+    made = SimulatedNode(name, gpus, model, allocatable=capacity or {}, **fields).manifest(
+        "127.0.0.1"
+    )
+    made["status"]["allocatable"] = made["status"]["allocatable"] | (offers or {})
+    made["status"]["conditions"] += conditions
+    made["metadata"]["creationTimestamp"] = ago(days=9)
+    return {"apiVersion": "v1", "kind": "Node"} | made
+
+
+def main(gpus=1, cpu=None, memory=None, other=None, **fields):
+    amounts = {GPU: gpus, "cpu": cpu, "memory": memory} | (other or {})
+    limits = {name: str(amount) for name, amount in amounts.items() if amount}
+    return {
+        "name": "main",
+        "image": "app",
+        "resources": {"limits": limits, "requests": limits},
+    } | fields
+
+
+def pod(
+    name="p", gpus=1, on=None, owner=None, namespace="team", container=None, status=None, **fields
+):
+    """It runs if it is on a node, and otherwise its scheduler has found no room."""
+    fields = {
+        "schedulerName": "default-scheduler",
+        "containers": [container or main(gpus)],
+    } | fields
+    made = manifests.pod(name, **fields)
+    made["metadata"] |= {
+        "namespace": namespace,
+        "uid": f"Pod-{name}",
+        "creationTimestamp": ago(hours=3),
+    }
+    usual = {
+        "phase": "Pending",
+        "conditions": [UNSCHEDULABLE | {"message": "0/1 nodes are available"}],
+    }
+    if on:
+        made["spec"]["nodeName"] = on
+        usual = {
+            "phase": "Running",
+            "containerStatuses": [{"name": "main", "state": {"running": {}}}],
+        }
+    return owned(made | {"status": usual | (status or {})}, owner)
+
+
+def ours(*given, **fields):
+    return pod(*given, schedulerName="gpuyard", **fields)
+
+
+def died(code=1, reason="Error", after=600, **more):
+    times = {"startedAt": ago(seconds=after + 5), "finishedAt": ago(seconds=5)}
+    state = {"terminated": {"exitCode": code, "reason": reason, **times, **more}}
+    waiting = {"waiting": {"reason": "CrashLoopBackOff"}}
+    return {
+        "containerStatuses": [
+            {"name": "main", "state": waiting, "lastState": state, "restartCount": 4}
+        ]
+    }
+
+
+def part(name="nvidia-device-plugin-daemonset", on="n0", **fields):
+    daemons = thing("apps/v1", "DaemonSet", name)
+    return pod(f"{name}-{on}", 0, on, daemons, "gpu-operator", **fields)
+
+
+def event(about, reason, message):
+    target = {"kind": about["kind"]} | {
+        key: about["metadata"].get(key, "") for key in ("name", "namespace", "uid")
+    }
+    name = f"{target['name']}.{reason}"
+    return thing("v1", "Event", name, involvedObject=target, reason=reason, message=message)
+
+
+def job(name="train", pods=1, template=None, **spec):
+    given = {
+        "parallelism": pods,
+        "completions": pods,
+        "template": {"spec": (template or pod())["spec"]},
+    }
+    return thing("batch/v1", "Job", name, spec=given | spec)
+
+
+def gpu(holder="p", on="n0", card=0, **values):
+    """DCGM's lines for one card. A name is a field's, in lower case."""
+    labels = (
+        f'gpu="{card}",UUID="GPU-{on}-{card}",modelName="NVIDIA A100-SXM4-80GB",Hostname="{on}"'
+    )
+    labels += f',namespace="team",pod="{holder}"' * bool(holder)
+    return "".join(f"DCGM_FI_DEV_{name.upper()}{{{labels}}} {it}\n" for name, it in values.items())
+
+
+def report(objects, name=None, log=None, metrics=None):
+    """Of `why`, or with no name, of `doctor`. The log is that of the pod `p`."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"all.json": json.dumps({"items": objects}), "p.log": log, "gpus.prom": metrics}
+        for file, text in files.items():
+            if text:
+                Path(folder, file).write_text(text)
+        case, subject = inquiry.from_files(
+            [Path(folder)], lambda it: name and find_subject(it, name, None)
+        )
+    return diagnosis.why(case, subject, Remit()) if name else diagnosis.doctor(case, Remit())
+
+
+def why(*objects, name="p", **more):
+    return report(objects, name, **more).findings
+
+
+def doctor(*objects, **more):
+    return report(objects, **more).findings
+
+
+def codes(findings):
+    return [each.code for each in findings]
+
+
+def says(findings, code, *phrases):
+    """Whether the root cause is this one, in these words."""
+    assert codes(findings)[:1] == [code], findings
+    told = " ".join([findings[0].message, *findings[0].evidence, findings[0].fix])
+    assert all(each in told for each in phrases), told
+    return True
