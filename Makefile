@@ -7,6 +7,7 @@ demo: install
 	$(BIN)/gpuyard demo
 
 test: install
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from statistics import median
 
 from gpuyard.kube.api import Api, ApiError
@@ -21,7 +20,7 @@ from gpuyard.sandbox.programs import find_programs
 PODS = "/api/v1/namespaces/default/pods"
 
 
-async def fill(api: Api, nodes: int, pods: int) -> None:
+async def fill(api: Api, nodes: int, pods: int, scheduler: str) -> None:
     """Every node has one GPU free, so that a pod that wants eight finds them scattered."""
     machines = gpu_nodes(nodes)
     await asyncio.gather(*(api.post("/api/v1/nodes", it.manifest("127.0.0.1")) for it in machines))
@@ -34,10 +33,10 @@ async def fill(api: Api, nodes: int, pods: int) -> None:
         main = container(gpus=int(number // nodes < 7), cpu=str(1 + number % 4), memory="8Gi")
         fields = {"containers": [main], "nodeName": machines[number % nodes].name}
         labels = {"app": f"app-{number % 500}"}
-        return pod(f"pod-{number}", labels=labels, schedulerName="default-scheduler", **fields)
+        return pod(f"pod-{number}", labels=labels, schedulerName=scheduler, **fields)
 
     await asyncio.gather(*(api.post(PODS, resident(number)) for number in range(pods)))
-    await api.post(PODS, pod("waiting", 8, schedulerName="default-scheduler"))
+    await api.post(PODS, pod("waiting", 8, schedulerName=scheduler))
 
 
 def timed(runs: int, *command: object) -> tuple[float, bytes]:
@@ -49,22 +48,22 @@ def timed(runs: int, *command: object) -> tuple[float, bytes]:
     return median(times), output
 
 
-async def measure(nodes: int, pods: int, runs: int) -> None:
+async def measure(nodes: int, pods: int, runs: int, scheduler: str) -> None:
     programs = find_programs()
     with Processes() as processes:
         plane = ControlPlane(programs, processes)
         await plane.start()
         plane.running["kube-controller-manager"].kill()  # It would only take a core.
         async with Api(load_credentials(plane.kubeconfig), timeout=300) as api:
-            await fill(api, nodes, pods)
+            await fill(api, nodes, pods, scheduler)
         config, dump = f"--kubeconfig={plane.kubeconfig}", processes.directory / "dump.json"
         peer, saved = timed(
             runs, programs["kubectl"], config, "get", "nodes,pods", "-A", "-o", "json"
         )
         dump.write_bytes(saved)
-        Path("/tmp/dump.json").write_bytes(saved)
         print(
-            f"{nodes:,} nodes and {pods:,} pods. kubectl saves {len(saved) >> 20} MiB in {peer:.2f} s.\n"
+            f"{nodes:,} nodes and {pods:,} pods. kubectl saves {len(saved) >> 20} MiB in "
+            f"{peer:.2f} s.\n"
         )
         print("| Command | Seconds | Over kubectl's | First finding |\n|---|---|---|---|")
         for name, arguments in {
@@ -83,8 +82,9 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=10_000)
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--scheduler", default="default-scheduler", help="The one that pods name")
     arguments = parser.parse_args()
-    asyncio.run(measure(arguments.nodes, arguments.pods, arguments.runs))
+    asyncio.run(measure(arguments.nodes, arguments.pods, arguments.runs, arguments.scheduler))
 
 
 if __name__ == "__main__":

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from gpuyard.diagnose import kinds, objects
 from gpuyard.diagnose.case import Case
-from gpuyard.diagnose.findings import Cause
+from gpuyard.diagnose.findings import Cause, some
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.placement import place
@@ -27,15 +28,19 @@ from gpuyard.kube.objects import Object
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.translate import to_pod
 from gpuyard.model.nodes import Node
-from gpuyard.model.pods import Pod, Shape
+from gpuyard.model.pods import Pod, Seat, Shape
 from gpuyard.model.pools import group_key
 from gpuyard.model.resources import Kind as GpuKind
+from gpuyard.model.resources import Request
+from gpuyard.model.rules import Rules
+
+Seated = Sequence[Pod]
 
 
 class Change(NamedTuple):
     """Something that could be otherwise, and the cause that it would show."""
 
-    cause: Callable[[Sequence[Pod]], Cause]
+    cause: Callable[[Seated], Cause]
     """Given the pods as they would then be seated."""
     edit: Callable[[Pod], Pod] = lambda pod: pod
     nodes: Sequence[Node] = ()
@@ -54,11 +59,15 @@ class Bench:
         self.nodes = dict(self._nodes())
         for name, node in self.nodes.items():
             cluster.put_node(node)
-            cluster.room.set_node(name, node)
+            if cluster.room.fleet.node(name) != node:  # The engine has not asked its pool.
+                cluster.room.set_node(name, node)
         self._add_claims()
+        self._shapes: dict[bytes, Shape] = {}
         for given in case.pods.values():
             if given.holds_room and not cards.is_holder(given):
-                cluster.put_pod(self.read(given), case.now)
+                has_claims = any(it.persistent_volume_claim for it in given.spec.volumes)
+                is_plain = not (remit.covers(given) or given.spec.affinity or has_claims)
+                cluster.put_pod(self._tenant(given) if is_plain else self.read(given), case.now)
         cluster.catch_up()
 
     def read(self, given: objects.Pod) -> Pod:
@@ -72,7 +81,9 @@ class Bench:
 
     def gang_member(self, given: objects.Pod) -> Pod:
         """A pod that has a node, with its gang even if it is another scheduler's."""
-        return self.read(given) if self._remit.covers(given) else self._as_its_scheduler_sees(given)
+        if not self._remit.covers(given):
+            return self._as_its_scheduler_sees(given)
+        return self.cluster.pods.get(given.metadata.uid) or self.read(given)
 
     def seats(self, pods: Sequence[Pod], changes: Sequence[Change] = ()) -> list[Pod]:
         """Where the pods would start after these changes. Empty if they still would not."""
@@ -96,13 +107,33 @@ class Bench:
             for name in nodes:
                 self.cluster.room.set_node(name, self.nodes[name])
 
+    def _tenant(self, given: objects.Pod) -> Pod:
+        """Most pods only take room, and most of them the same as others."""
+        about, spec = given.metadata, given.spec
+        needs = [(it.resources, it.ports, it.restart_policy) for it in given.containers]
+        key = msgspec.json.encode((needs, spec.overhead, spec.resources, spec.host_network))
+        if key not in self._shapes:
+            whole = self.read(given).shape
+            self._shapes[key] = Shape(whole.request, Rules(locks=whole.rules.locks))
+        return Pod(
+            uid=about.uid,
+            name=about.name,
+            namespace=about.namespace,
+            shape=self._shapes[key],
+            created=0.0,
+            labels=about.labels,
+            managed=False,
+            queue=self.case.queues.queue_of(about.namespace, None)[0] if self.is_ours else None,
+            seat=Seat(spec.node_name),
+        )
+
     def _as_its_scheduler_sees(self, given: objects.Pod) -> Pod:
         """To it a GPU is whatever a node calls one, and only a PodGroup makes a gang."""
         is_grouped = names_a_gang(given) and given.spec.scheduler_name != "default-scheduler"
         context = Context(Remit(is_onlooker=is_grouped), self._look_up)
         pod = to_pod(given, [], QueueTree(), context)
         request, together = pod.shape.request, pod.shape.rules.together
-        if request.gpus:
+        if request.gpus and self.cluster.room.fleet.has_slices:
             request = replace(request, kinds=tuple(GpuKind))
         rules = replace(pod.shape.rules, together=replace(together, mixes_models=True))
         return replace(pod, shape=Shape(request, rules))
@@ -145,3 +176,15 @@ class Bench:
 
     def _look_up(self, shelf: Shelf[Any], key: str) -> Any:
         return self.case.snapshot.all(Kind(shelf.group, shelf.kind), shelf.read_as).get(key)
+
+
+def ruled(pod: Pod, /, **rules: object) -> Pod:
+    return replace(pod, shape=Shape(pod.shape.request, replace(pod.shape.rules, **rules)))
+
+
+def asking(pod: Pod, request: Request) -> Pod:
+    return replace(pod, shape=Shape(request, pod.shape.rules))
+
+
+def nodes_of(seated: Seated) -> str:
+    return some(sorted(each.node for each in seated))

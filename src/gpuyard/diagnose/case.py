@@ -2,7 +2,6 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -186,14 +185,6 @@ def gpu_containers(pod: Pod) -> list[Container]:
     return [
         each for each in pod.containers if has_gpus(each.resources.limits | each.resources.requests)
     ]
-
-
-def lines_with(log: str, *phrases: str) -> Iterator[str]:
-    """The last first."""
-    lowered = [each.lower() for each in phrases]
-    if any(each in log.lower() for each in lowered):
-        lines = reversed(log.replace("\r", "\n").split("\n"))
-        yield from (line.strip() for line in lines if any(it in line.lower() for it in lowered))
 
 
 def _card_of(pod: Pod) -> str | None:

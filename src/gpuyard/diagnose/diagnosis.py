@@ -4,7 +4,16 @@ from collections.abc import Iterable, Iterator
 
 from gpuyard.diagnose import kinds
 from gpuyard.diagnose.case import Case, Owner
-from gpuyard.diagnose.causes import creation, failing, nodes, risks, training, use
+from gpuyard.diagnose.causes import (
+    autoscalers,
+    creation,
+    failing,
+    nodes,
+    risks,
+    services,
+    training,
+    use,
+)
 from gpuyard.diagnose.causes.waiting import causes_of_waiting
 from gpuyard.diagnose.findings import Cause, Finding, Report, Severity
 from gpuyard.diagnose.objects import Pod, Workload
@@ -32,7 +41,7 @@ def why(case: Case, subject: Owner, remit: Remit) -> Report:
         found += _of_pods(case, [each for each in ranks if each.is_waiting], remit, is_asked=True)
     tops = {case.top_of(pod).metadata.key for pod in pods[:1]} | {subject.metadata.key}
     found += _risks_of(case, pods)
-    for scaler, target, cause in risks.risks_of_autoscalers(case):
+    for scaler, target, cause in autoscalers.risks_of_autoscalers(case):
         if f"{scaler.metadata.namespace}/{target}" in tops:
             found.append((scaler.title, scaler.title, cause))
     return Report(_merged(found), list(_checked_of(case, pods)), list(_unread(case, pods)))
@@ -48,11 +57,11 @@ def doctor(case: Case, remit: Remit) -> Report:
     for owner in _gpu_workloads(case):
         found += ((owner.title, owner.title, it) for it in creation.causes_of_lack(case, owner))
     found += _risks_of(case, case.pods.values())
-    scalers = ((scaler, cause) for scaler, _, cause in risks.risks_of_autoscalers(case))
+    of_scalers = ((scaler, cause) for scaler, _, cause in autoscalers.risks_of_autoscalers(case))
     for about, cause in (
-        *scalers,
-        *risks.risks_of_node_pools(case),
-        *risks.troubles_of_our_resources(case),
+        *of_scalers,
+        *autoscalers.risks_of_node_pools(case),
+        *autoscalers.troubles_of_our_resources(case),
     ):
         found.append((about.title, about.title, cause))
     findings = sorted(_merged(found), key=lambda each: list(Severity).index(each.severity))
@@ -105,7 +114,7 @@ def _of_bound_pod(case: Case, pod: Pod, is_asked: bool) -> list[Cause]:
         causes[:0] = failing.plain_failures(case, pod)
     slowness = use.causes_of_slowness(case, pod)
     # Batch work on a shared card is meant to take turns.
-    minds = is_asked or risks.is_replica(case, pod)
+    minds = is_asked or services.is_replica(case, pod)
     causes += (each for each in slowness if minds or each.code != "NoisyNeighbour")
     return causes or list(use.causes_of_low_use(case, pod))
 

@@ -24,6 +24,7 @@ from gpuyard.signals.series import SignalFault, parse_page
 _SUFFIXES = ".yaml", ".yml", ".json", ".txt", ".log", ".prom"
 _OF_TEXT = {"labels", "annotations", "nodeSelector", "limits", "requests", "capacity"}
 _OF_TEXT |= {"allocatable", "hard", "used", "max", "min", "usage", "overhead"}
+_METRICS = re.compile(r"^DCGM_\w+[{ ]", re.MULTILINE)
 _HEARTBEAT = re.compile(r'lastHeartbeatTime"?: *"?(\d{4}-[\d-]+T[\d:]+Z)')
 _GROUPS = {kind.name: kind.group for kind in (*kinds.CLUSTER_WIDE, *kinds.NAMESPACED)}
 
@@ -55,7 +56,7 @@ def read_saved(paths: Iterable[Path]) -> tuple[Snapshot, dict[Path, Log]]:
     snapshot, logs, heartbeats = Snapshot(time.time()), {}, []
     for path in (file for each in paths for file in _files(each)):
         text = decoded(sys.stdin.buffer.read(), path) if str(path) == "-" else read_text(path)
-        if re.search(r"^DCGM_\w+[{ ]", text, re.MULTILINE):
+        if _METRICS.search(text[:20_000]):
             _add_metrics(snapshot, path, text)
         elif path.suffix == ".log" or path.name == "logs.txt":
             logs[path] = Log(text)

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from gpuyard.diagnose import kinds
-from gpuyard.diagnose.case import Case, lines_with
+from gpuyard.diagnose.case import Case
 from gpuyard.diagnose.findings import Cause, quoted
+from gpuyard.diagnose.logs import quote_from
 from gpuyard.diagnose.objects import Pod
 from gpuyard.kube.cards import NO_DEVICES, VISIBLE_DEVICES
 from gpuyard.kube.declarations.words import is_gpu_pod
@@ -48,10 +50,7 @@ _HOST_LIBRARIES = "/usr/local/nvidia/lib64"
 
 def causes_of_cuda_failure(case: Case, pod: Pod) -> Iterator[Cause]:
     text = _all_said(case, pod)
-
-    def seen(*phrases: str) -> list[str]:
-        return [quoted(line) for line in [next(lines_with(text, *phrases), "")] if line]
-
+    seen = partial(quote_from, text)
     if not is_gpu_pod(pod):
         if pod.has_failed and (said := seen(*_NO_DRIVER, *_OLD_DRIVER)):
             fix = f"Add {NVIDIA}gpu: 1 to its container's resources.limits."

@@ -4,9 +4,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from gpuyard.diagnose.case import Case, lines_with
+from gpuyard.diagnose.case import Case
 from gpuyard.diagnose.causes import cuda, nodes
 from gpuyard.diagnose.findings import Cause, quoted, some
+from gpuyard.diagnose.logs import last_line_with
 from gpuyard.diagnose.objects import Container, ContainerStatus, Ending, Pod
 from gpuyard.kube.declarations.words import is_gpu_pod
 from gpuyard.model.units import counted, format_duration
@@ -146,7 +147,7 @@ def _lost_gpu(case: Case, pod: Pod) -> Iterator[Cause]:
     """A fault of its node is its own only if its log, or DCGM, ties the two together."""
     if not (pod.has_failed and is_gpu_pod(pod) and (node := case.nodes.get(pod.spec.node_name))):
         return
-    told = next(lines_with(case.log_of(pod), *_GPU_GONE), None)
+    told = last_line_with(case.log_of(pod), *_GPU_GONE)
     outage = nodes.outage_of(case, node)
     fault = (
         outage
@@ -219,7 +220,7 @@ def _out_of_gpu_memory(case: Case, pod: Pod) -> Iterator[Cause]:
     if not pod.has_failed:
         log = "\n".join(log.strip().split("\n")[-2:])
     endings = "\n".join(each.failure.message for each in pod.statuses if each.failure)
-    if not (line := next(lines_with(f"{log}\n{endings}", *_OUT_OF_GPU_MEMORY), None)):
+    if not (line := last_line_with(f"{log}\n{endings}", *_OUT_OF_GPU_MEMORY)):
         return
     neighbours, is_certain = case.neighbours_of(pod)
     own, capacity = _mebibytes(_OWN, line), _mebibytes(_CAPACITY, line)

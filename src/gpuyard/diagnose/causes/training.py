@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
-from gpuyard.diagnose.case import Case, gpu_containers, lines_with
+from gpuyard.diagnose.case import Case, gpu_containers
 from gpuyard.diagnose.findings import Cause, Severity, quoted, some
+from gpuyard.diagnose.logs import last_line_with, quote_from
 from gpuyard.diagnose.objects import Pod
 from gpuyard.kube.declarations.owner_kinds import KINDS
 from gpuyard.kube.declarations.words import is_gpu_pod, names_a_gang
@@ -29,7 +31,7 @@ _TIMED_OUT = (
 )
 _RDMA = re.compile(r"rdma|/efa$|/hostdev|mlnx|roce|infiniband|/ib\d*$", re.IGNORECASE)
 _OF_RANKS = "WORLD_SIZE", "MASTER_ADDR", "PET_NNODES", "PET_RDZV_ENDPOINT", "NNODES"
-_MOMENT_APART, _LONG_APART = 60.0, 600.0
+_MOMENT_APART = 60.0
 
 
 def ranks_of(case: Case, pod: Pod) -> list[Pod]:
@@ -65,9 +67,7 @@ def causes_of_slow_training(case: Case, pod: Pod, is_asked: bool) -> Iterator[Ca
     spans_nodes = len({each.spec.node_name for each in ranks}) > 1
     yield from _started_apart(case, pod, ranks, log)
     yield from _shared_memory(pod, log, is_asked and spans_nodes)
-    if line := next(
-        lines_with(log, "Duplicate GPU detected", "Ranks are using the same GPU"), None
-    ):
+    if line := last_line_with(log, "Duplicate GPU detected", "Ranks are using the same GPU"):
         fix = "Run one process a GPU, on whole GPUs, and choose the device by LOCAL_RANK."
         yield Cause(
             "RanksShareGpu",
@@ -82,7 +82,7 @@ def causes_of_slow_training(case: Case, pod: Pod, is_asked: bool) -> Iterator[Ca
 def _started_apart(case: Case, pod: Pod, ranks: list[Pod], log: str) -> Iterator[Cause]:
     waiting = [it for it in ranks if it.is_waiting and case.age_of(it) > _MOMENT_APART]
     starts = sorted(it.started for it in ranks if it.spec.node_name and it.started)
-    timed_out = [quoted(line) for line in [next(lines_with(log, *_TIMED_OUT), "")] if line]
+    timed_out = quote_from(log, *_TIMED_OUT)
     fix = "Schedule its ranks as a gang, as gpuyard does, so that all start or none."
     is_elastic = pod.spec.scheduler_name == "gpuyard" and not timed_out
     if waiting and not is_elastic:
@@ -91,17 +91,13 @@ def _started_apart(case: Case, pod: Pod, ranks: list[Pod], log: str) -> Iterator
             f"{some(it.metadata.name for it in waiting)}."
         )
         yield Cause("RanksStartedApart", message, fix, timed_out)
-    elif starts and (gap := starts[-1] - starts[0]) > (_MOMENT_APART if timed_out else _LONG_APART):
-        message = (
-            f"Its ranks started {format_duration(gap)} apart, and the first may have given up on "
-            "the last."
-        )
-        if timed_out:
-            yield Cause("RanksStartedApart", message, fix, timed_out)
+    elif timed_out and starts and (gap := starts[-1] - starts[0]) > _MOMENT_APART:
+        message = f"Its ranks started {format_duration(gap)} apart, and the first gave up waiting."
+        yield Cause("RanksStartedApart", message, fix, timed_out)
 
 
 def _shared_memory(pod: Pod, log: str, on_suspicion: bool) -> Iterator[Cause]:
-    line = next(lines_with(log, *_SHARED_MEMORY), None)
+    line = last_line_with(log, *_SHARED_MEMORY)
     mounts = (it for each in pod.spec.containers for it in each.volume_mounts)
     mounted = next((it.name for it in mounts if it.mount_path.rstrip("/") == "/dev/shm"), None)
     has_several = any(
@@ -125,9 +121,7 @@ def _shared_memory(pod: Pod, log: str, on_suspicion: bool) -> Iterator[Cause]:
 
 
 def _network(case: Case, pod: Pod, log: str) -> Iterator[Cause]:
-    def seen(*phrases: str) -> list[str]:
-        return [quoted(line) for line in [next(lines_with(log, *phrases), "")] if line]
-
+    seen = partial(quote_from, log)
     node = case.nodes.get(pod.spec.node_name)
     offered = (
         [name for name, n in node.allocatable.items() if n and _RDMA.search(name)] if node else []

@@ -1,0 +1,16 @@
+"""Finding what a log says."""
+
+from gpuyard.diagnose.findings import quoted
+
+
+def last_line_with(log: str, *phrases: str) -> str | None:
+    lowered, whole = [each.lower() for each in phrases], log.lower()
+    if not any(each in whole for each in lowered):
+        return None
+    lines = reversed(log.splitlines())
+    return next((it.strip() for it in lines if any(each in it.lower() for each in lowered)), None)
+
+
+def quote_from(log: str, *phrases: str) -> list[str]:
+    """As evidence, which is empty if the log has none of them."""
+    return [quoted(line)] if (line := last_line_with(log, *phrases)) else []
