@@ -9,6 +9,7 @@ from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.card_keeper import CardKeeper, NoCard
 from gpuyard.kube.cards import place_of
 from gpuyard.kube.events import Events, RightOfWay
+from gpuyard.kube.journal import Journal
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.provisioning import NoVolume, provide_volumes
 from gpuyard.kube.view import View
@@ -25,9 +26,15 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0
 
 class Binder:
     def __init__(
-        self, api: Api, view: View, events: Events, right_of_way: RightOfWay, cards: CardKeeper
+        self,
+        api: Api,
+        view: View,
+        events: Events,
+        journal: Journal,
+        right_of_way: RightOfWay,
+        cards: CardKeeper,
     ) -> None:
-        self._cards = cards
+        self._cards, self._journal = cards, journal
         self._api, self._view, self._events, self._right_of_way = api, view, events, right_of_way
         self._pauses: dict[str, float] = {}
         """For pods that were refused, how long they were last set aside."""
@@ -127,7 +134,7 @@ class Binder:
                 async with self._right_of_way.take():
                     await self._api.post(f"{given.path}/binding", binding)
             except ApiError as error:
-                if await self._needs_no_bind(given):
+                if await self._needs_no_bind(pod, given):
                     return None
                 refusals += 1
                 if refusals >= (_TRIES_WHEN_FAILING if error.may_pass else _TRIES_WHEN_REFUSED):
@@ -139,15 +146,23 @@ class Binder:
                 self._pauses.pop(pod.uid, None)
                 self._events.note("Pod", given.metadata, "Scheduled", f"Bound to {pod.seat.node}.")
                 log.debug("Bound %s to %s", given.metadata.key, pod.seat.node)
-                break
+                self._journal.bound(pod)
+                return None
+        self._note_if_bound(pod, self._view.pods.get(pod.uid))
         return None
 
-    async def _needs_no_bind(self, given: PodObject) -> bool:
+    def _note_if_bound(self, pod: Pod, seen: PodObject | None) -> None:
+        """A call whose answer was lost may have bound it."""
+        if seen and (seen.metadata.uid, seen.spec.node_name) == (pod.uid, pod.node):
+            self._journal.bound(pod)
+
+    async def _needs_no_bind(self, pod: Pod, given: PodObject) -> bool:
         """Whether it is bound already, or on its way out. The watch will say which."""
         try:
             fresh = await self._api.get(given.path, PodObject)
         except RequestFailed as error:
             return isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND
+        self._note_if_bound(pod, fresh)
         is_gone = fresh.metadata.uid != given.metadata.uid or fresh.metadata.deletion_timestamp
         return bool(is_gone or fresh.spec.node_name)
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -22,6 +22,7 @@ from gpuyard.kube.endpoints import SignalSettings
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.evictor import Evictor
 from gpuyard.kube.gpu_monitor import GpuMonitor
+from gpuyard.kube.journal import Journal
 from gpuyard.kube.notices import Notifier
 from gpuyard.kube.outfitter import HardwareSettings, Outfitter
 from gpuyard.kube.pools import Pools
@@ -59,27 +60,35 @@ class Controller:
         right_of_way = RightOfWay()
         self._events = Events(api, right_of_way)
         self.view = View(api, self._tasks, self._events, remit, settings)
+        self.journal = journal = Journal(self.view.cluster)
         self._cards = CardKeeper(api, self.view, hardware.reservation_image)
-        self._binder = Binder(api, self.view, self._events, right_of_way, self._cards)
-        self._outfitter = Outfitter(api, self.view, self._events, hardware)
+        self._binder = Binder(api, self.view, self._events, journal, right_of_way, self._cards)
+        self._outfitter = Outfitter(api, self.view, self._events, journal, hardware)
         self._sharing_config = hardware.sharing_config
         has_dcgm = signal_settings.dcgm_namespace or collector.has_prometheus
         self._monitor = GpuMonitor(self.view, collector, signal_settings) if has_dcgm else None
-        self._evictor = Evictor(api, self.view, self._events)
+        self.activity = self._monitor.activity if self._monitor else None
+        self._evictor = Evictor(api, self.view, self._events, journal)
         self._reporter = Reporter(api, self.view, self._events, right_of_way)
-        self._pools = Pools(api, self.view, self._events, self._tasks)
+        self._pools = Pools(api, self.view, self._events, journal, self._tasks)
         chores = self._pools.keep_books, Notifier(api, self.view).notify
         self._bookkeeper = Bookkeeper(api, self.view, right_of_way, chores)
-        means = Means(api, self.view, self._events, collector, signal_settings, self._plan_for)
-        self._scalers = Scalers(means, self._tasks)
+        means = Means(
+            api, self.view, self._events, journal, collector, signal_settings, self._plan_for
+        )
+        self.scalers = Scalers(means, self._tasks)
         self._explained: tuple[float, dict[str, Wait]] = 0.0, {}
         self._under_way: set[asyncio.Task[None]] = set()
         self._alarm: asyncio.TimerHandle | None = None
         self._changed = self.view.listen()
+        self.after_cycle: Callable[[float], None] = lambda _seconds: None
 
     @property
     def is_ready(self) -> bool:
         return self.view.is_complete and self.view.cluster.has_planned
+
+    def decisions(self) -> Sequence[object]:
+        return self.journal.latest()
 
     async def run(self, stop: asyncio.Event) -> None:
         """Once told to stop it decides nothing more, but lets a gang's binds finish."""
@@ -104,7 +113,7 @@ class Controller:
             log.info("Stopping")
             for task in deciding:
                 task.cancel()
-            self._scalers.stop()
+            self.scalers.stop()
             self._pools.stop()
             await self._finish()
 
@@ -112,7 +121,7 @@ class Controller:
         memory = await self._bookkeeper.ledger.load()
         await self.view.until(lambda: self.view.is_complete)
         await asyncio.gather(
-            self._scalers.until_all_have_looked(), self._pools.until_all_have_looked()
+            self.scalers.until_all_have_looked(), self._pools.until_all_have_looked()
         )
         self.view.catch_up()
         recall(self.view.cluster, memory, time.time())
@@ -126,8 +135,8 @@ class Controller:
 
     def _cycle(self) -> bool:
         """Nothing is decided from a view with a part missing."""
-        view = self.view
-        self._scalers.catch_up()
+        view, began = self.view, time.perf_counter()
+        self.scalers.catch_up()
         self._pools.catch_up()
         view.catch_up()
         if not view.is_complete:
@@ -139,6 +148,7 @@ class Controller:
         if decided.wake_at is not None:
             pause = decided.wake_at - time.time()
             self._alarm = asyncio.get_running_loop().call_later(pause, self._changed.set)
+        self.after_cycle(time.perf_counter() - began)
         return True
 
     def _carry_out(self, actions: list[Action]) -> None:
@@ -149,7 +159,7 @@ class Controller:
                 view.evicting.update((pod.uid, view.cluster.pods[pod.uid]) for pod in action.pods)
                 evictions[action.claimant or id(action)].append(action)
             elif isinstance(action, Scale):
-                self._set_going(self._scalers.scale(action))
+                self._set_going(self.scalers.scale(action))
             elif isinstance(action, Reshape | SetQuarantine | Alert):
                 self._set_going(self._outfitter.carry_out(action))
             elif not isinstance(action, Start):

@@ -7,6 +7,7 @@ from http import HTTPStatus
 
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.events import Events, timestamp
+from gpuyard.kube.journal import Journal
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Evict
@@ -19,8 +20,8 @@ _LEFT_ALONE_FOR = 30.0
 
 
 class Evictor:
-    def __init__(self, api: Api, view: View, events: Events) -> None:
-        self._api, self._view, self._events = api, view, events
+    def __init__(self, api: Api, view: View, events: Events, journal: Journal) -> None:
+        self._api, self._view, self._events, self._journal = api, view, events, journal
 
     async def evict(self, actions: Sequence[Evict]) -> None:
         """They serve one end, so if the server would refuse any of them, none is carried out."""
@@ -40,26 +41,33 @@ class Evictor:
 
     async def _try(self, uid: str, action: Evict, is_rehearsal: bool) -> str | None:
         """Returns why it was refused. With no answer it may have worked, so it is tried again."""
-        backoff, refusals = Backoff(), 0
+        backoff, refusals, has_worked = Backoff(), 0, False
         pod = self._view.pods.get(uid)
         while pod and uid in self._view.evicting:
             options = {"preconditions": {"uid": uid}, "dryRun": ["All"] * is_rehearsal}
             try:
                 await (self._delete if action.overrides_budgets else self._evict)(pod, options)
+                has_worked = True
                 break
             except ApiError as error:
                 if error.status == HTTPStatus.NOT_FOUND:
-                    return None
+                    break
                 if (refusals := refusals + 1) >= _TRIES:
                     return error.message
             except RequestFailed:
-                pass
+                has_worked = True  # Unless the pod stays, and then it is tried again.
             await backoff.wait()
-        if pod and not is_rehearsal:
-            overruled = " Its disruption budget was overridden." * action.overrides_budgets
-            self._events.note("Pod", pod.metadata, action.code, action.message + overruled)
-            log.info("Evicted %s. %s", pod.metadata.key, action.message + overruled)
+        if pod and has_worked and not is_rehearsal:
+            self._tell(pod, action)
         return None
+
+    def _tell(self, pod: PodObject, action: Evict) -> None:
+        overruled = " Its disruption budget was overridden." * action.overrides_budgets
+        message = action.message + overruled
+        victim = next(each for each in action.pods if each.uid == pod.metadata.uid)
+        self._events.note("Pod", pod.metadata, action.code, message)
+        self._journal.evicted(victim, action.code, message)
+        log.info("Evicted %s. %s", pod.metadata.key, message)
 
     async def _evict(self, pod: PodObject, options: Mapping[str, object]) -> None:
         eviction = {

@@ -5,12 +5,14 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from statistics import fmean
+from typing import NamedTuple, NoReturn
 
 from gpuyard.kube import cards
 from gpuyard.kube.endpoints import SignalSettings, exporters_among
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.view import View
+from gpuyard.model.health import GpuReading
 from gpuyard.signals import dcgm
 from gpuyard.signals.collector import Collector
 from gpuyard.signals.series import Sample, SignalFault
@@ -22,10 +24,28 @@ _INTERVALS_A_ROUND = 6
 _AT_ONCE = 8
 
 
+class Activity(NamedTuple):
+    """How busy each pod of a node kept its GPUs, from 0 to 1."""
+
+    at: float
+    by_uid: Mapping[str, float]
+
+    @classmethod
+    def of(cls, readings: Sequence[GpuReading], at: float) -> "Activity":
+        shares = defaultdict(list)
+        for reading in readings:
+            for uid in reading.pods:
+                if reading.activity is not None:
+                    shares[uid].append(reading.activity)
+        return cls(at, {uid: fmean(own) for uid, own in shares.items()})
+
+
 class GpuMonitor:
     def __init__(self, view: View, collector: Collector, settings: SignalSettings) -> None:
         self._view, self._collector, self._settings = view, collector, settings
         self._complaints: set[str] = set()
+        self.activity: dict[str, Activity] = {}
+        """By node."""
 
     async def monitor_forever(self) -> NoReturn:
         await self._view.until(lambda: self._view.is_complete)
@@ -33,6 +53,8 @@ class GpuMonitor:
             began = time.process_time()
             pods = {it.metadata.key: it for it in self._view.pods.values() if not it.has_ended}
             await (self._scrape_all if self._settings.dcgm_namespace else self._query)(pods)
+            for gone in self.activity.keys() - self._view.nodes.keys():
+                del self.activity[gone]
             self._view.announce()
             usual = _INTERVALS_A_ROUND * self._settings.scrape_interval
             await asyncio.sleep(min(max(usual, 4 * (time.process_time() - began)), 120))
@@ -78,7 +100,9 @@ class GpuMonitor:
             place = cards.place_held_by(pod)
             return [it.uid for it in cluster.residents_of(node) if cards.place_of(it) == place]
 
-        cluster.observe_gpus(node, dcgm.readings_of(samples, users), time.time())
+        readings, now = dcgm.readings_of(samples, users), time.time()
+        cluster.observe_gpus(node, readings, now)
+        self.activity[node] = Activity.of(readings, now)
 
     def _complain(self, subject: str, message: str) -> None:
         if subject not in self._complaints:

@@ -12,6 +12,7 @@ import msgspec
 from gpuyard.kube import operator_configs as configs
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.events import Events
+from gpuyard.kube.journal import Journal, Kind
 from gpuyard.kube.operator_configs import ConfigMap
 from gpuyard.kube.translate import QUARANTINE, RESHAPING
 from gpuyard.kube.view import View
@@ -31,8 +32,11 @@ class HardwareSettings(NamedTuple):
 
 
 class Outfitter:
-    def __init__(self, api: Api, view: View, events: Events, settings: HardwareSettings) -> None:
+    def __init__(
+        self, api: Api, view: View, events: Events, journal: Journal, settings: HardwareSettings
+    ) -> None:
         self._api, self._view, self._events, self._settings = api, view, events, settings
+        self._journal = journal
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._editing = asyncio.Lock()
         self._mounted_at: dict[str, float] = {}
@@ -64,12 +68,17 @@ class Outfitter:
             self._events.warn("Pod", pod.metadata, alert.code, alert.message)
 
     async def _mark(self, action: SetQuarantine) -> None:
-        await self._patch(action.node, {}, QUARANTINE, action.quarantine)
-        if action.is_news and action.quarantine:
-            message = f"{action.node} takes no new GPU pods: {action.quarantine.why}."
-            self._tell(action.node, "Quarantined", message, is_bad=True)
-        elif action.is_news:
-            self._tell(action.node, "Recovered", f"{action.node} takes GPU pods again.")
+        node, quarantine = action.node, action.quarantine
+        await self._patch(node, {}, QUARANTINE, quarantine)
+        if not action.is_news:
+            return
+        if quarantine:
+            reason, message = "Quarantined", f"{node} takes no new GPU pods: {quarantine.why}."
+        else:
+            reason, message = "Recovered", f"{node} takes GPU pods again."
+        self._tell(node, reason, message, is_bad=bool(quarantine))
+        # The engine keeps to it even if the node could not be marked.
+        self._journal.changed_node(Kind.QUARANTINE, node, reason, message)
 
     async def _reshape(self, action: Reshape) -> None:
         node, record, layout = action.node, action.reshaping, action.reshaping.layout
@@ -77,14 +86,17 @@ class Outfitter:
             await self._provide(node, layout)
             if self._view.cluster.workshop.latest.get(node) != record:
                 return  # It has been given up meanwhile.
-        await self._patch(node, action.labels, RESHAPING, record)
+        is_patched = await self._patch(node, action.labels, RESHAPING, record)
         if record.stage is Stage.ASKED:
-            self._tell(node, "Reshaping", f"{node} is changed to {layout}, since {action.why}.")
+            reason, message = "Reshaping", f"{node} is changed to {layout}, since {action.why}."
         elif record.stage is Stage.DONE:
-            self._tell(node, "Reshaped", f"{node} now has {layout}.")
+            reason, message = "Reshaped", f"{node} now has {layout}."
         else:
+            reason = "ReshapeFailed"
             message = f"{node} could not be changed to {layout}: {action.why}."
-            self._tell(node, "ReshapeFailed", message, is_bad=True)
+        self._tell(node, reason, message, is_bad=reason == "ReshapeFailed")
+        if is_patched or record.stage is not Stage.ASKED:
+            self._journal.changed_node(Kind.RESHAPE, node, reason, message)
 
     async def _provide(self, node: str, layout: Layout) -> None:
         """The MIG manager fails for good on a name that its mounted file does not have yet."""
@@ -113,19 +125,20 @@ class Outfitter:
 
     async def _patch(
         self, node: str, labels: Mapping[str, str | None], key: str, record: object
-    ) -> None:
+    ) -> bool:
         """The record goes with the labels, so that the next process knows why they changed."""
         stored = None if record is None else msgspec.json.encode(record).decode()
         patch, backoff = {"metadata": {"labels": labels, "annotations": {key: stored}}}, Backoff()
         while node in self._view.nodes:
             try:
                 await self._api.patch(f"/api/v1/nodes/{node}", patch)
-                return
+                return True
             except RequestFailed as error:
                 if isinstance(error, ApiError) and not error.may_pass:
                     log.warning("Cannot change the node %s: %s", node, error)
-                    return
+                    break
                 await backoff.wait()
+        return False
 
     def _tell(self, node: str, reason: str, message: str, is_bad: bool = False) -> None:
         log.log(logging.WARNING if is_bad else logging.INFO, "%s", message)

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.hardware.reshapes import rests_until
 from gpuyard.engine.standings import standings
 from gpuyard.engine.workloads import Workload
@@ -63,26 +64,34 @@ class Overview(Struct):
 
 
 def overview(view: View, now: float) -> Overview:
-    room = view.cluster.room
     found = standings(view.cluster).values()
-    in_use = sum(each.used.get(GPUS, 0) for each in found if not each.parent)
     waiting = sorted(view.cluster.waiting.values(), key=lambda each: each.waiting_since)
     return Overview(
-        nodes=int(room.fleet.directory.managed.sum()),
-        gpus={"total": gpus(room.accounts.capacity.get(GPUS, 0)), "inUse": gpus(in_use)},
-        queues=[_queue(view, each) for each in found],
+        nodes=node_count(view.cluster),
+        gpus=gpu_counts(view.cluster),
+        queues=[queue_in_brief(view, each) for each in found],
         services=[service_in_brief(each) for _, each in sorted(view.scalers.items())],
-        pools=[_pool(each) for _, each in sorted(view.pools.items())],
-        waiting=[_waiter(view, each, now) for each in waiting],
+        pools=[pool_in_brief(each) for _, each in sorted(view.pools.items())],
+        waiting=[waiter_of(view, each, now) for each in waiting],
         hardware=[
             it
             for _, node in sorted(view.cluster.market.nodes.items())
-            for it in _troubles(view, node, now)
+            for it in troubles_of(view, node, now)
         ],
     )
 
 
-def _troubles(view: View, node: Node, now: float) -> Iterator[NodeTrouble]:
+def node_count(cluster: Cluster) -> int:
+    return int(cluster.room.fleet.directory.managed.sum())
+
+
+def gpu_counts(cluster: Cluster) -> dict[str, int | float]:
+    accounts = cluster.room.accounts
+    in_use = sum(each.used[GPUS] for each in accounts.top)
+    return {"total": gpus(accounts.capacity.get(GPUS, 0)), "inUse": gpus(in_use)}
+
+
+def troubles_of(view: View, node: Node, now: float) -> Iterator[NodeTrouble]:
     if not node.managed:
         return
     if node.quarantine:
@@ -99,7 +108,7 @@ def _troubles(view: View, node: Node, now: float) -> Iterator[NodeTrouble]:
         yield NodeTrouble(node.name, "UnknownHardware", odd)
 
 
-def _queue(view: View, standing: Standing) -> dict[str, Any]:
+def queue_in_brief(view: View, standing: Standing) -> dict[str, Any]:
     declared = view.queues.get(standing.queue)
     return {
         "name": standing.queue,
@@ -123,7 +132,7 @@ def service_in_brief(scaler: ScalerObject) -> dict[str, Any]:
     }
 
 
-def _pool(pool: PoolObject) -> dict[str, Any]:
+def pool_in_brief(pool: PoolObject) -> dict[str, Any]:
     return {
         "name": pool.metadata.name,
         **{key: pool.status.get(key) for key in ("nodes", "arriving", "leaving", "hourlyCost")},
@@ -131,10 +140,11 @@ def _pool(pool: PoolObject) -> dict[str, Any]:
     }
 
 
-def _waiter(view: View, workload: Workload, now: float) -> Waiter:
+def waiter_of(view: View, workload: Workload, now: float) -> Waiter:
     """The reason is the controller's own, as it wrote it on the pod."""
     pods = workload.waiting
-    conditions = (view.pods[pod.uid].condition("PodScheduled") for pod in pods)
+    given = filter(None, (view.pods.get(pod.uid) for pod in pods))
+    conditions = (each.condition("PodScheduled") for each in given)
     condition = next(filter(None, conditions), None)
     return Waiter(
         namespace=pods[0].namespace,

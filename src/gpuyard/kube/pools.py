@@ -14,6 +14,7 @@ from gpuyard.kube.conditions import Failure, failures_in
 from gpuyard.kube.events import Events
 from gpuyard.kube.gpu_pool import POOLS, GroupSpec, PoolObject, to_pool
 from gpuyard.kube.gpu_queue import Fault, in_words
+from gpuyard.kube.journal import Journal
 from gpuyard.kube.providers.sources import provider_of, source_of
 from gpuyard.kube.supplier import Supplier
 from gpuyard.kube.translate import CLOSED
@@ -42,8 +43,11 @@ class _Wanted(NamedTuple):
 
 
 class Pools:
-    def __init__(self, api: Api, view: View, events: Events, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, api: Api, view: View, events: Events, journal: Journal, tasks: asyncio.TaskGroup
+    ) -> None:
         self._api, self._view, self._events, self._tasks = api, view, events, tasks
+        self._journal = journal
         self._suppliers: dict[str, tuple[_Wanted, Supplier, asyncio.Task[NoReturn]]] = {}
         self._faults: dict[str, list[Failure]] = {}
         self._cordoning = asyncio.Lock()
@@ -89,7 +93,9 @@ class Pools:
             if key not in self._suppliers:
                 pool_status.recall(group, each.given)
                 provider, about = provider_of(self._api, each.pool, each.spec), each.given.metadata
-                supplier = Supplier(self._api, self._view, self._events, about, group, provider)
+                supplier = Supplier(
+                    self._api, self._view, self._events, self._journal, about, group, provider
+                )
                 self._suppliers[key] = (
                     each,
                     supplier,

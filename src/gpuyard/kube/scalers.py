@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuyard.kube.overview import service_in_brief
 from gpuyard.kube.tender import Means, Tender
 from gpuyard.model.actions import Scale
+from gpuyard.model.services import ServiceReport
 
 
 class Scalers:
@@ -48,6 +49,9 @@ class Scalers:
         """Each scaler as `gpuyard status` would show it, had its status been written."""
         tenders = (self._tenders[key][0] for key in sorted(self._tenders))
         return [service_in_brief(replace(each.given, status=each.status)) for each in tenders]
+
+    def reports(self) -> dict[str, ServiceReport]:
+        return {key: it.report for key, (it, _) in self._tenders.items() if it.report}
 
     def stop(self) -> None:
         for _, task in self._tenders.values():

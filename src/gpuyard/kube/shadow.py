@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -14,6 +16,7 @@ from gpuyard.kube.api import Api
 from gpuyard.kube.drafts import Drafts
 from gpuyard.kube.endpoints import SignalSettings
 from gpuyard.kube.events import Events, RightOfWay, moment_in_words, timestamp
+from gpuyard.kube.journal import Journal
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.scalers import Scalers
 from gpuyard.kube.tasks import in_background
@@ -29,7 +32,7 @@ log = logging.getLogger(__name__)
 # Time for an owner to make the rest of a gang, and for the other scheduler to have its turn.
 _HEAD_START = 2.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 15.0
-_DIFFERENCES_KEPT = 1000
+_DIFFERENCES_KEPT, _DIFFERENCES_SHOWN = 1000, 200
 
 
 class Shadow:
@@ -45,8 +48,13 @@ class Shadow:
         self._api, self._tasks = api, asyncio.TaskGroup()
         unsent = Events(api, RightOfWay())
         self.view = View(api, self._tasks, unsent, remit, settings, drafts)
-        means = Means(api, self.view, unsent, collector, signal_settings, lambda _: {})
-        self._scalers = Scalers(means, self._tasks)
+        self.journal = Journal(self.view.cluster)
+        self.activity = None
+        self.after_cycle: Callable[[float], None] = lambda _seconds: None
+        means = Means(
+            api, self.view, unsent, self.journal, collector, signal_settings, lambda _: {}
+        )
+        self.scalers = Scalers(means, self._tasks)
         self._unjudged: dict[str, float] = {}
         """When each pod was first seen, until its bind has been compared with ours."""
         self._judged: set[str] = set()
@@ -59,6 +67,9 @@ class Shadow:
     def is_ready(self) -> bool:
         return self.view.is_complete and self.view.cluster.has_planned
 
+    def decisions(self) -> Sequence[object]:
+        return list(islice(reversed(self._latest), _DIFFERENCES_SHOWN))
+
     def report(self) -> dict[str, Any]:
         return {
             "since": self._since,
@@ -66,7 +77,7 @@ class Shadow:
             "bindsAlike": self._alike,
             "counts": dict(self._counts),
             "differences": list(self._latest),
-            "services": self._scalers.advice(),
+            "services": self.scalers.advice(),
         }
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -81,16 +92,17 @@ class Shadow:
     async def _compare_forever(self) -> NoReturn:
         view, changed = self.view, self.view.listen()
         await view.until(lambda: view.is_complete)
-        await self._scalers.until_all_have_looked()
+        await self.scalers.until_all_have_looked()
         view.catch_up()
         self._judged = {uid for uid, pod in view.cluster.pods.items() if pod.seat}
         log.info("Ready: shadowing the cluster at %s, and changing nothing", self._api.server)
         while True:
             began = time.monotonic()
             changed.clear()
-            self._scalers.catch_up()
+            self.scalers.catch_up()
             view.catch_up()
             is_settled = not view.is_complete or self._compare(time.time())
+            self.after_cycle(time.monotonic() - began)
             # A copy of the cluster is dear, so it may take a fifth of our time at most.
             await asyncio.sleep(max(_SHORTEST_PAUSE, 4 * (time.monotonic() - began)))
             with suppress(TimeoutError):

@@ -13,6 +13,7 @@ from gpuyard.engine.pools.changes import set_stock
 from gpuyard.engine.pools.groups import Group
 from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.events import Events
+from gpuyard.kube.journal import Journal
 from gpuyard.kube.objects import Fields, Metadata, PodObject
 from gpuyard.kube.providers.provider import Busy, Provider, ProviderError, Throttled, Unreachable
 from gpuyard.kube.remit import is_daemon
@@ -34,10 +35,17 @@ class _Pods(Fields):
 
 class Supplier:
     def __init__(
-        self, api: Api, view: View, events: Events, pool: Metadata, group: Group, provider: Provider
+        self,
+        api: Api,
+        view: View,
+        events: Events,
+        journal: Journal,
+        pool: Metadata,
+        group: Group,
+        provider: Provider,
     ) -> None:
         self._api, self._view, self._events, self._pool = api, view, events, pool
-        self.group, self._provider = group, provider
+        self.group, self._provider, self._journal = group, provider, journal
         self.fault: Trouble | None = None
         """Why its stock cannot be read."""
         self.has_looked, self.due = asyncio.Event(), asyncio.Event()
@@ -68,6 +76,9 @@ class Supplier:
         with suppress(ProviderError):
             stock = self._with_node_names(await self._provider.look())
             await self._provider.resize(0)
+            orders = len(self.group.orders)
+            what = f"Called off {counted(orders, 'node')}: the group is no longer in any pool"
+            self._journal.ordered(self.group, -orders, "CalledOff", what)
             for machine in stock.staying:
                 is_new = (machine.created or 0) >= self.group.pool.created
                 if is_new and machine.node is None:
@@ -130,6 +141,10 @@ class Supplier:
             await self._provider.remove(action.machine)
             reason, what = "GaveBack", f"Gave back {action.node or action.machine} of group {name}"
         self._events.note("GpuPool", self._pool, reason, message := f"{what}: {action.why}")
+        if isinstance(action, Resize):
+            self._journal.ordered(self.group, action.change, reason, message)
+        else:
+            self._journal.gave_back(self.group, action.node, reason, message)
         log.info("%s: %s", self.group.key, message)
         return True
 

@@ -22,13 +22,14 @@ from gpuyard.kube.endpoints import SignalSettings, endpoint_of, exporters_among,
 from gpuyard.kube.events import Events, moment_in_words, timestamp
 from gpuyard.kube.gpu_queue import Fault, in_words
 from gpuyard.kube.inference_scaler import API_VERSIONS, ScalerObject, to_scaler
+from gpuyard.kube.journal import Journal
 from gpuyard.kube.remit import OPT_IN, Remit
 from gpuyard.kube.rivals import rival_of
 from gpuyard.kube.targets import TargetObject, next_replica, path_of, read_target
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Scale
 from gpuyard.model.readings import Trouble
-from gpuyard.model.services import Scaler, Target
+from gpuyard.model.services import Scaler, ServiceReport, Target
 from gpuyard.model.waits import Wait
 from gpuyard.signals.collector import Collector
 
@@ -44,6 +45,7 @@ class Means:
     api: Api
     view: View
     events: Events
+    journal: Journal
     collector: Collector
     settings: SignalSettings
     plan: Callable[[Service], Mapping[str, Wait]]
@@ -58,6 +60,7 @@ class Tender:
         self._service = self._view.set_service(self._scaler([]), None, None)
         memory.recall(self._service, scaler_status.learned_in(given.status))
         self.status, self._written_at = given.status, 0.0
+        self.report: ServiceReport | None = None
         self._last_scale = given.status.get("lastScale")
         self._fault: Trouble | None = None
         self._refused: tuple[int, Trouble] | None = None
@@ -101,6 +104,9 @@ class Tender:
         self._last_scale = {"time": timestamp(), **counts, "message": change.why}
         reason = "ScaledUp" if change.replicas > change.before else "ScaledDown"
         self._means.events.note(_KIND, self.given.metadata, reason, message)
+        target = self._service.target
+        queue = target.template[0].account if target and target.template else None
+        self._means.journal.scaled(change, queue, reason, message)
         log.info("%s: %s", change.service, message)
 
     @property
@@ -212,7 +218,7 @@ class Tender:
         if not self._view.cluster.has_planned:
             return
         waits = means.plan(service)
-        found = report(self._view.cluster, service, waits, now, moment_in_words)
+        found = self.report = report(self._view.cluster, service, waits, now, moment_in_words)
         await asyncio.sleep(
             0
         )  # A change that has just been decided goes first, and is then told of.
