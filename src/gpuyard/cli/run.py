@@ -24,6 +24,10 @@ def run(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where to serve HTTP.")
     ] = "127.0.0.1:8420",
+    audit_log: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Append the audit lines here, and not to stdout."),
+    ] = None,
     node_selector: options.NodeSelector = "",
     scheduler_name: options.SchedulerNames = None,
     shadow: Annotated[
@@ -111,6 +115,7 @@ def run(
     """Manage a cluster: place the pods that say `schedulerName: gpuyard`, and scale services."""
     from gpuyard.kube.admission.webhook import serve_webhook
     from gpuyard.kube.api import Api
+    from gpuyard.kube.audit import AuditLog
     from gpuyard.kube.controller import Controller
     from gpuyard.kube.credentials import load_credentials
     from gpuyard.kube.drafts import read_drafts
@@ -121,12 +126,15 @@ def run(
     from gpuyard.signals.collector import Collector
     from gpuyard.signals.fetching import Fetcher
     from gpuyard.signals.prometheus import Prometheus
+    from gpuyard.web.metrics import Metrics
     from gpuyard.web.server import application
 
     wishes = WebhookOptions(stand_in_for_kueue, tolerate_gpu_taint, keep_gpu_nodes_clear)
     _check_modes(
         shadow, bool(manifests), bool(webhook), wishes != WebhookOptions() or bool(webhook_listen)
     )
+    if audit_log and shadow:
+        raise InputError("--audit-log: it tells of changes, and --shadow changes nothing")
     remit = Remit(
         options.selector_from(node_selector),
         options.scheduler_names_from(scheduler_name),
@@ -156,7 +164,7 @@ def run(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("gpuyard").setLevel(logging.DEBUG if verbose else logging.INFO)
 
-    async def manage() -> None:
+    async def manage(audit: AuditLog) -> None:
         stop = asyncio.Event()
         on_stop_signal(stop.set)
         async with Api(credentials) as api, Fetcher() as fetcher, AsyncExitStack() as servers:
@@ -166,10 +174,15 @@ def run(
             if addresses:
                 await servers.enter_async_context(serve_webhook(api, loop.view, *addresses))
             report = loop.report if isinstance(loop, Shadow) else None
-            async with listening(application(lambda: loop.is_ready, report), "--listen", *address):
+            metrics = Metrics(loop, audit)
+            loop.journal.readers += audit.write, metrics.count
+            loop.after_cycle = metrics.note_cycle
+            served = application(loop, metrics, address[0], report)
+            async with listening(served, "--listen", *address):
                 await loop.run(stop)
 
-    asyncio.run(manage())
+    with AuditLog(audit_log) as audit:
+        asyncio.run(manage(audit))
 
 
 def _check_modes(is_shadow: bool, has_drafts: bool, has_webhook: bool, has_wishes: bool) -> None:

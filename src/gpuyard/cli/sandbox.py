@@ -43,12 +43,13 @@ def sandbox(
                 await burst.create()
             if controller:
                 await box.start_controller(*flags, f"--webhook=127.0.0.1:{free_ports(1)[0]}")
+            dashboard = f"The dashboard is at {box.controller_address}/\n" * controller
             output.print(
                 f"The sandbox is up, with {nodes} nodes of {gpus} GPUs. In another terminal:\n\n"
                 f"  export KUBECONFIG={shlex.quote(str(box.kubeconfig))}\n"
                 f"  export PATH={shlex.quote(str(programs['kubectl'].parent))}:$PATH\n"
                 "  kubectl get nodes\n\n"
-                f"Logs are in {box.directory}. Ctrl-C stops it and removes everything."
+                f"{dashboard}Logs are in {box.directory}. Ctrl-C stops it and removes everything."
             )
             await asyncio.gather(box.until_failure(), *([burst.run()] if cluster_api else []))
 

@@ -41,6 +41,8 @@ class Sandbox:
         self.control_plane, self.api = control_plane, api
         self.directory, self.kubeconfig = processes.directory, control_plane.kubeconfig
         self.kubelet = Kubelet(api)
+        self.controller_address: str | None = None
+        """That of the latest to start."""
         self._defined: set[str] = set()
         self._addresses = (str(_FIRST_NODE_ADDRESS + number) for number in count())
 
@@ -141,6 +143,7 @@ class Sandbox:
     async def start_controller(self, *flags: str, kubeconfig: Path | None = None) -> Process:
         process, address = self.launch_controller(*flags, kubeconfig=kubeconfig)
         await process.until(lambda: answers(f"{address}/readyz"))
+        self.controller_address = address
         return process
 
     async def until_failure(self) -> NoReturn:

@@ -1,19 +1,39 @@
 """The HTTP endpoints of `gpuyard run`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from http import HTTPStatus
+from importlib.resources import files
+from pathlib import PurePath
 
-from aiohttp import web
+from aiohttp import hdrs, web
+from prometheus_client.exposition import choose_encoder
+
+from gpuyard.web.gpu_map import gpu_map, node_in_full
+from gpuyard.web.guard import guard
+from gpuyard.web.loop import Loop
+from gpuyard.web.metrics import Metrics
+from gpuyard.web.pacing import Document
+from gpuyard.web.summary import summary
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 
 
 def application(
-    is_ready: Callable[[], bool], shadow_report: Callable[[], object] | None = None
+    loop: Loop, metrics: Metrics, host: str, shadow_report: Callable[[], object] | None = None
 ) -> web.Application:
+    """`host` is the address that it will listen on."""
+
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def readiness(_: web.Request) -> web.Response:
-        if is_ready():
+        if loop.is_ready:
             return web.Response(text="ok\n")
         text = "the view of the cluster is not complete\n"
         return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=text)
@@ -23,8 +43,37 @@ def application(
             raise web.HTTPNotFound(text="gpuyard is not running with --shadow\n")
         return web.json_response(shadow_report())
 
+    async def scrape(request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get(hdrs.ACCEPT, ""))
+        return web.Response(body=encode(metrics.registry), headers={"Content-Type": content_type})
+
+    async def node(request: web.Request) -> web.Response:
+        if (found := node_in_full(loop, request.match_info["name"])) is None:
+            raise web.HTTPNotFound(text="gpuyard manages no node of that name\n")
+        return web.json_response(found)
+
     app = web.Application()
+    guard(app, host)
     app.add_routes(
-        [web.get("/healthz", health), web.get("/readyz", readiness), web.get("/shadow", shadow)]
+        [
+            web.get("/healthz", health),
+            web.get("/readyz", readiness),
+            web.get("/shadow", shadow),
+            web.get("/metrics", scrape),
+            web.get("/api/summary", Document(partial(summary, loop)).serve),
+            web.get("/api/map", Document(partial(gpu_map, loop)).serve),
+            web.get("/api/nodes/{name}", node),
+            *_page_routes(),
+        ]
     )
     return app
+
+
+def _page_routes() -> Iterator[web.RouteDef]:
+    async def serve(body: bytes, content_type: str, _: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=content_type, charset="utf-8")
+
+    for file in files("gpuyard.web").joinpath("page").iterdir():
+        if content_type := _TYPES.get(PurePath(file.name).suffix):
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            yield web.get(path, partial(serve, file.read_bytes(), content_type))

@@ -1,0 +1,113 @@
+"""A node's GPUs laid out as cards. The counts are true; the kubelet picks the real devices."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from functools import lru_cache
+from itertools import islice, repeat
+from typing import NamedTuple
+
+from gpuyard.model.gpus import Slice
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Pod
+from gpuyard.model.resources import CARD, GPU, Kind
+
+# A node may claim any number.
+_MOST_CARDS, _MOST_SLICES = 1024, 1024
+
+
+class Cut(StrEnum):
+    WHOLE = "whole"
+    MIG = "mig"
+    SHARED = "shared"
+    FRACTIONS = "fractions"
+    LOST = "lost"
+
+
+class Part(NamedTuple):
+    milli_gpu: int
+    pod: Pod | None
+    label: str = ""
+
+
+class Card(NamedTuple):
+    cut: Cut
+    parts: tuple[Part, ...]
+
+
+_FREE, _LOST = (Card(cut, (Part(CARD, None),)) for cut in (Cut.WHOLE, Cut.LOST))
+
+
+def cards_of(node: Node, residents: Iterable[Pod]) -> list[Card]:
+    """Room that is kept for a pod shows only where no other pod still is."""
+    pods = sorted((it for it in residents if it.milli_gpu), key=_drawn_first)
+    offered = min(node.offered.get(GPU, 0), _MOST_CARDS)
+    taken = list(islice(_taken_cards(pods), _MOST_CARDS))
+    really_taken = sum(_is_occupied(card) for card in taken)
+    whole = taken[: max(offered, really_taken)] + [_FREE] * (offered - len(taken))
+    if node.hardware.slices:
+        return whole + _cut_cards(node, pods)
+    return whole + [_LOST] * (min(node.capacity.get(GPU, 0), _MOST_CARDS) - len(whole))
+
+
+def _drawn_first(pod: Pod) -> tuple[bool, str, str]:
+    return not pod.holds_room, pod.account, pod.name
+
+
+def _is_occupied(card: Card) -> bool:
+    first = card.parts[0].pod
+    return first is not None and first.holds_room
+
+
+def _taken_cards(pods: list[Pod]) -> Iterator[Card]:
+    sharers: dict[int | None, list[Pod]] = defaultdict(list)
+    for pod in pods:
+        if pod.seat and pod.request.fraction:
+            sharers[pod.seat.card].append(pod)
+    for pod in pods:
+        if pod.request.gpus:
+            yield from repeat(Card(Cut.WHOLE, (Part(CARD, pod),)), pod.request.gpus)
+        elif pod.seat and pod.request.fraction and pod.seat.card in sharers:
+            yield _shared_by(sharers.pop(pod.seat.card))
+
+
+def _shared_by(pods: list[Pod]) -> Card:
+    parts, left = [], CARD
+    for pod in pods:
+        if pod.holds_room or pod.milli_gpu <= left:
+            parts.append(Part(pod.milli_gpu, pod))
+            left -= pod.milli_gpu
+    return Card(Cut.FRACTIONS, (*parts, Part(left, None)) if left > 0 else tuple(parts))
+
+
+def _cut_cards(node: Node, pods: list[Pod]) -> list[Card]:
+    holders: dict[str, list[Pod]] = defaultdict(list)
+    for pod in reversed(pods):
+        for resource, count in pod.request.slices:
+            holders[resource] += repeat(pod, min(count, _MOST_SLICES))
+
+    def part(unit: Slice) -> Part:
+        left = holders[unit.resource]
+        return Part(unit.milli_gpu, left.pop() if left else None, str(unit))
+
+    offered = tuple(
+        (it, min(node.offered[it.resource], _MOST_SLICES)) for it in node.hardware.slices
+    )
+    return [
+        Card(Cut.MIG if units[0].kind is Kind.ISOLATED else Cut.SHARED, tuple(map(part, units)))
+        for units in _dealt(offered)
+    ]
+
+
+@lru_cache(maxsize=256)
+def _dealt(offered: tuple[tuple[Slice, int], ...]) -> list[list[Slice]]:
+    """The largest first, each to the emptiest card. That is the truth where all are cut alike."""
+    units = [unit for unit, count in offered for _ in range(count)]
+    count = -(-sum(unit.milli_gpu for unit in units) // CARD)
+    cards: list[list[Slice]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for unit in sorted(units, key=lambda it: -it.milli_gpu):
+        emptiest = loads.index(min(loads))
+        cards[emptiest].append(unit)
+        loads[emptiest] += unit.milli_gpu
+    return [card for card in cards if card]

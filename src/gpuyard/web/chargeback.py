@@ -1,0 +1,37 @@
+"""The GPU-hours of each queue's own pods."""
+
+from collections import Counter, defaultdict
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.model.queues import GPUS
+from gpuyard.model.resources import CARD
+from gpuyard.web.labels import Labels
+
+
+class Meter:
+    def __init__(self, cluster: Cluster, labels: Labels) -> None:
+        self._cluster, self._labels = cluster, labels
+        self._hours: dict[str, float] = defaultdict(float)
+        self._held: Counter[str] = Counter()
+        self._read_at = 0.0
+
+    def read(self, now: float) -> None:
+        """Call it after each cycle: use is taken to be constant in between."""
+        elapsed, self._read_at = (now - self._read_at) / 3600, now
+        for queue, milli_gpu in self._held.items():
+            self._hours[self._labels.of(queue, now)] += elapsed * milli_gpu / CARD
+        leaves = self._cluster.room.accounts.leaves
+        held = Counter({name: account.used[GPUS] for name, account in leaves.items()})
+        # Held room counts toward a queue's share, but nothing runs in it yet.
+        for hold in self._cluster.holds.values():
+            for stand_in in hold.stand_ins:
+                held[stand_in.account] -= stand_in.milli_gpu
+        self._held = +held
+
+    def hours(self, now: float) -> dict[str, float]:
+        self.read(now)
+        for queue in self._held:  # So that a counter is seen before it grows.
+            self._hours.setdefault(self._labels.of(queue, now), 0.0)
+        for gone in [label for label in self._hours if label not in self._labels]:
+            del self._hours[gone]
+        return dict(self._hours)

@@ -1,0 +1,119 @@
+"""How the cluster stands, worked out anew for each scrape."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from prometheus_client.core import GaugeMetricFamily
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.pools.groups import Group
+from gpuyard.engine.standings import standings
+from gpuyard.kube.overview import gpu_counts, node_count
+from gpuyard.model.queues import GPUS
+from gpuyard.model.resources import CARD
+from gpuyard.model.services import ServiceReport
+from gpuyard.model.waits import Standing
+from gpuyard.web.labels import OTHER, Labels
+
+T = TypeVar("T")
+
+_OF_QUEUE: dict[str, tuple[str, Callable[[Standing], float]]] = {
+    "allocated_gpus": ("GPUs that it holds", lambda it: it.used.get(GPUS, 0) / CARD),
+    "guaranteed_gpus": ("Its guarantee, as backed", lambda it: it.guarantee.get(GPUS, 0) / CARD),
+    "borrowed_gpus": ("GPUs above its guarantee", lambda it: it.borrowed / CARD),
+    "fair_share_gpus": ("Its share of the GPUs now", lambda it: it.share / CARD),
+    "waiting_gpus": ("GPUs that it waits for", lambda it: it.waiting_gpu / CARD),
+    "waiting_pods": ("Its pods that wait", lambda it: it.waiting_pods),
+}
+_OF_SERVICE: dict[str, tuple[str, Callable[[ServiceReport], float | None]]] = {
+    "replicas": ("Replicas that its target has", lambda it: it.current),
+    "ready_replicas": ("Replicas that serve", lambda it: it.ready),
+    "desired_replicas": ("Replicas that its load calls for", lambda it: it.desired),
+    "requests_per_second": ("Requests that arrive", lambda it: it.request_rate),
+}
+_OF_POOL: dict[str, tuple[str, Callable[[Group], float]]] = {
+    "nodes": ("Its nodes in service", lambda it: len(it.members)),
+    "ordered_nodes": ("Nodes that have yet to come", lambda it: len(it.orders)),
+    "failing_groups": ("Groups whose last order failed", lambda it: it.failure is not None),
+    "hourly_cost": ("What its machines cost an hour", lambda it: _machines(it) * it.spec.price),
+}
+
+
+def gauge(
+    name: str, meaning: str, values: Mapping[tuple[str, ...], float], labels: Sequence[str] = ()
+) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"gpuyard_{name}", f"{meaning}.", labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family
+
+
+def of_fleet(cluster: Cluster) -> Iterator[GaugeMetricFamily]:
+    gpus, charts = gpu_counts(cluster), cluster.charts.values()
+    quarantined = sum(chart.quarantine is not None for chart in charts)
+    kept = sum(chart.is_over_budget for chart in charts)
+    yield gauge("gpus", "GPUs on its nodes", {(): gpus["total"]})
+    yield gauge("allocated_gpus", "GPUs that pods hold", {(): gpus["inUse"]})
+    yield gauge("nodes", "Nodes that it manages", {(): node_count(cluster)})
+    yield gauge("quarantined_nodes", "Nodes set aside as faulty", {(): quarantined})
+    yield gauge("faulty_nodes_in_service", "Those beyond the quarantine budget", {(): kept})
+
+
+def of_queues(cluster: Cluster, labels: Labels, now: float) -> Iterator[GaugeMetricFamily]:
+    found = standings(cluster)
+    label = {name: labels.of(name, now) for name in found}
+    # A parent's figures include its children's, which must not be added to them again.
+    shown = [
+        (label[each.queue], each)
+        for each in found.values()
+        if not label[each.queue] == OTHER == label.get(each.parent or "")
+    ]
+    yield from _sums("queue", _OF_QUEUE, shown)
+
+    longest: dict[tuple[str, ...], float] = {(name,): 0.0 for name, _ in shown}
+    clock = time.time()
+    for workload in cluster.waiting.values():
+        key = (label.get(workload.queue, OTHER),)
+        longest[key] = max(longest.get(key, 0.0), clock - workload.waiting_since)
+    yield gauge("queue_longest_wait_seconds", "Of its own work that waits", longest, ["queue"])
+
+
+def of_services(
+    cluster: Cluster, reports: Mapping[str, ServiceReport], labels: Labels, now: float
+) -> Iterator[GaugeMetricFamily]:
+    label = {key: labels.of(key, now) for key in reports}
+    yield from _sums("service", _OF_SERVICE, [(label[key], it) for key, it in reports.items()])
+
+    seen: dict[tuple[str, ...], float] = {}
+    targets: dict[tuple[str, ...], float] = {}
+    for key in (each for each in reports if label[each] != OTHER):  # Latencies do not add up.
+        seen |= {(key, measure): it for measure, it in reports[key].latencies.items()}
+        stated = cluster.services[key].scaler.slo.targets
+        targets |= {(key, measure): it for measure, it in stated.items()}
+    names = "service", "measure"
+    yield gauge("service_latency_seconds", "At its percentile, on its worst replica", seen, names)
+    yield gauge("service_latency_target_seconds", "What its scaler asks", targets, names)
+
+
+def of_pools(cluster: Cluster, labels: Labels, now: float) -> Iterator[GaugeMetricFamily]:
+    groups = cluster.market.groups.values()
+    return _sums("pool", _OF_POOL, [(labels.of(it.pool.name, now), it) for it in groups])
+
+
+def _sums(
+    noun: str,
+    figures: Mapping[str, tuple[str, Callable[[T], float | None]]],
+    subjects: Sequence[tuple[str, T]],
+) -> Iterator[GaugeMetricFamily]:
+    for name, (meaning, figure_of) in figures.items():
+        sums: dict[tuple[str, ...], float] = defaultdict(float)
+        for label, subject in subjects:
+            if (figure := figure_of(subject)) is not None:
+                sums[label,] += figure
+        yield gauge(f"{noun}_{name}", meaning, sums, [noun])
+
+
+def _machines(group: Group) -> int:
+    return max(len(group.stock.machines) if group.stock else 0, len(group.members))

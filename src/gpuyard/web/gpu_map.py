@@ -1,0 +1,131 @@
+"""Every GPU in few bytes, and one node in full."""
+
+import math
+import time
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.hardware.idleness import LONGEST_SILENCE
+from gpuyard.kube.journal import REGION
+from gpuyard.kube.overview import troubles_of
+from gpuyard.model.nodes import ZONE, Node
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.resources import CARD
+from gpuyard.web.cards import Card, Cut, cards_of
+from gpuyard.web.loop import Loop
+from gpuyard.web.pacing import in_turns
+
+_PHASES = {
+    Phase.ACTIVE: "running",
+    Phase.TERMINATING: "stopping",
+    Phase.HELD: "kept",
+    Phase.RESERVED: "kept",
+}
+
+
+# Thousands are made at a time. Were they tracked, they would bring on a full garbage collection.
+class _PartLook(Struct, frozen=True, gc=False):
+    share: float
+    queue: str | None = None
+    phase: str = "free"
+    use: int | None = None
+
+
+class _Look(Struct, frozen=True, gc=False):
+    cut: Cut
+    parts: tuple[_PartLook, ...]
+
+
+class _Row(Struct, array_like=True, gc=False):
+    name: str
+    model: str | None
+    state: str
+    cards: tuple[int, ...]
+
+
+async def gpu_map(loop: Loop) -> dict[str, Any]:
+    """Most cards look like many others, so each look is listed once and known by its place."""
+    cluster, rows = loop.view.cluster, []
+    looks: dict[_Look, int] = {}
+    async for name in in_turns(sorted(cluster.market.nodes)):
+        if not ((node := cluster.market.nodes.get(name)) and node.managed):
+            continue
+        uses, places = _uses_on(loop, name), list[int]()
+        for card, alike in groupby(cards_of(node, cluster.residents_of(name))):
+            places += [looks.setdefault(_look(card, uses), len(looks))] * len(list(alike))
+        if places:
+            rows.append(_Row(name, node.gpu_model, _state_of(cluster, node), tuple(places)))
+    return {"cards": list(looks), "nodes": rows}
+
+
+def node_in_full(loop: Loop, name: str) -> dict[str, Any] | None:
+    cluster, uses = loop.view.cluster, _uses_on(loop, name)
+    if (node := cluster.market.nodes.get(name)) is None or not node.managed:
+        return None
+    node = replace(node, quarantine=cluster.charts[name].quarantine)  # It may not be marked yet.
+
+    def in_full(card: Card) -> dict[str, Any]:
+        parts = [
+            {"share": milli_gpu / CARD, "slice": label or None} | _holder(pod, uses)
+            for milli_gpu, pod, label in card.parts
+        ]
+        return {"cut": card.cut, "parts": parts}
+
+    return {
+        "name": name,
+        "model": node.gpu_model,
+        "region": node.label(REGION),
+        "zone": node.label(ZONE),
+        "state": _state_of(cluster, node),
+        "problems": [each.message for each in troubles_of(loop.view, node, time.time())],
+        "cards": [in_full(card) for card in cards_of(node, cluster.residents_of(name))],
+    }
+
+
+def _holder(pod: Pod | None, uses: Mapping[str, float]) -> dict[str, Any]:
+    if pod is None:
+        return {"pod": None, "queue": None, "phase": "free", "use": None}
+    return {
+        "pod": f"{pod.namespace}/{pod.name}",
+        "queue": pod.account,
+        "phase": _PHASES[pod.phase],
+        "use": round(100 * uses[pod.uid]) if pod.uid in uses else None,
+    }
+
+
+def _look(card: Card, uses: Mapping[str, float]) -> _Look:
+    parts = (
+        _PartLook(milli_gpu / CARD, pod.account, _PHASES[pod.phase], _quarter(uses.get(pod.uid)))
+        if pod
+        else _PartLook(milli_gpu / CARD)
+        for milli_gpu, pod, _ in card.parts
+    )
+    return _Look(card.cut, tuple(parts))
+
+
+def _quarter(use: float | None) -> int | None:
+    """As a percentage, rounded up so that 0 is idle."""
+    return None if use is None else 25 * min(math.ceil(round(100 * use) / 25), 4)
+
+
+def _uses_on(loop: Loop, node: str) -> Mapping[str, float]:
+    seen = (loop.activity or {}).get(node)
+    return seen.by_uid if seen and time.time() - seen.at <= LONGEST_SILENCE else {}
+
+
+def _state_of(cluster: Cluster, node: Node) -> str:
+    chart = cluster.charts[node.name]
+    if chart.quarantine:
+        return "quarantined"
+    if not node.is_ready:
+        return "notReady"
+    if node.is_reshaping:
+        return "reshaping"
+    if chart.faults(node):
+        return "faulty"
+    return "cordoned" if node.cordoned else "healthy"

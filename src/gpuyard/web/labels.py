@@ -1,0 +1,31 @@
+"""Keeping the values of a metric's label few, whatever names tenants choose."""
+
+from collections.abc import Callable
+
+OTHER = "(other)"
+"""No Kubernetes name has brackets."""
+
+_MOST, _MOST_IF_FAVOURED = 200, 500
+# Long enough for a counter's last value to have been scraped.
+_KEPT_FOR = 3600.0
+
+
+class Labels:
+    """The first names to come have a label of their own, until they have long been gone."""
+
+    def __init__(self, is_favoured: Callable[[str], bool] = lambda _: False) -> None:
+        self._is_favoured = is_favoured
+        self._seen_at: dict[str, float] = {}
+
+    def of(self, name: str, now: float) -> str:
+        most = _MOST_IF_FAVOURED if self._is_favoured(name) else _MOST
+        if name not in self._seen_at and len(self._seen_at) >= most:
+            return OTHER
+        self._seen_at[name] = now
+        return name
+
+    def __contains__(self, label: str) -> bool:
+        return label in self._seen_at or label == OTHER
+
+    def retire(self, now: float) -> None:
+        self._seen_at = {name: at for name, at in self._seen_at.items() if now - at < _KEPT_FOR}

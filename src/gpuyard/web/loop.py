@@ -1,0 +1,23 @@
+"""What the pages need of a controller, or of its shadow. They only read it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from gpuyard.kube.gpu_monitor import Activity
+from gpuyard.kube.scalers import Scalers
+from gpuyard.kube.view import View
+
+
+class Loop(Protocol):
+    view: View
+    scalers: Scalers
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    @property
+    def activity(self) -> Mapping[str, Activity] | None:
+        """By node. None if DCGM is not read."""
+
+    def decisions(self) -> Sequence[object]:
+        """The newest first. As JSON each has a `time`, a `kind`, an `object` and a `message`."""

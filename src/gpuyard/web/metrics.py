@@ -1,0 +1,87 @@
+"""`/metrics`. No label holds the name of a pod or of a node."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from gpuyard.kube.audit import AuditLog
+from gpuyard.kube.journal import Entry, Kind
+from gpuyard.web import gauges
+from gpuyard.web.chargeback import Meter
+from gpuyard.web.labels import Labels
+from gpuyard.web.loop import Loop
+
+_CYCLE_BUCKETS = 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10
+
+# Each starts at zero, since `increase` does not see the step with which a series appears.
+_EVICTION_CAUSES = (
+    *("Reclaimed", "Preempted", "FairShare", "IdleReclaimed", "BackfillEnded", "Moved"),
+    *("YieldedToServing", "YieldedToNewerWork", "YieldedToLargeWork"),
+    *("GangRolledBack", "Consolidated", "SpotInterrupted", "NodeFaulty", "GpuLost"),
+)
+_COUNTERS = {
+    Kind.BIND: ("binds", "Pods bound", "", ()),
+    Kind.EVICTION: ("evictions", "Pods evicted", "cause", _EVICTION_CAUSES),
+    Kind.SCALING: ("scalings", "Changes of replicas", "reason", ("ScaledUp", "ScaledDown")),
+    Kind.RESHAPE: ("reshapes", "Their steps", "reason", ("Reshaping", "Reshaped", "ReshapeFailed")),
+    Kind.QUARANTINE: ("quarantines", "Begun or ended", "reason", ("Quarantined", "Recovered")),
+    Kind.ORDER: ("node_orders", "Nodes ordered or called off", "reason", ("Ordered", "CalledOff")),
+    Kind.RELEASE: ("node_releases", "Nodes given back", "", ()),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, loop: Loop, audit: AuditLog) -> None:
+        self._loop, self._audit = loop, audit
+        # Namespaces come and go, and must not use up the labels of the queues that were declared.
+        self._queues = Labels(lambda name: name in loop.view.cluster.room.accounts.of_queue)
+        self._services, self._pools = Labels(), Labels()
+        self._meter = Meter(loop.view.cluster, self._queues)
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self._cycles = Histogram(
+            "gpuyard_cycle_seconds", "Time to plan.", buckets=_CYCLE_BUCKETS, registry=registry
+        )
+        self._counters: dict[Kind, Counter] = {}
+        for kind, (name, meaning, label, known) in _COUNTERS.items():
+            labels = [label] if label else []
+            counter = Counter(f"gpuyard_{name}", f"{meaning}.", labels, registry=registry)
+            self._counters[kind] = counter
+            for reason in known:
+                counter.labels(reason)
+
+    def count(self, entry: Entry) -> None:
+        counter, (*_, label, _) = self._counters[entry.kind], _COUNTERS[entry.kind]
+        nodes = abs(entry.change or 0) if entry.kind is Kind.ORDER else 1
+        (counter.labels(entry.reason) if label else counter).inc(nodes)
+
+    def note_cycle(self, seconds: float) -> None:
+        self._cycles.observe(seconds)
+        self._meter.read(time.monotonic())
+
+    def collect(self) -> Iterator[Metric]:
+        loop, cluster, now = self._loop, self._loop.view.cluster, time.monotonic()
+        yield gauges.gauge("ready", "1 while its view is complete", {(): loop.is_ready})
+        yield gauges.gauge("shadow", "1 if it changes nothing", {(): loop.view.remit.is_onlooker})
+        yield gauges.gauge("audit_backlog_lines", "Not written yet", {(): self._audit.unwritten})
+        yield CounterMetricFamily("gpuyard_audit_lost_lines", "Never written.", self._audit.lost)
+        if not cluster.has_planned:
+            return  # Half a cluster would look like a small one.
+        yield from gauges.of_fleet(cluster)
+        yield from gauges.of_queues(cluster, self._queues, now)
+        yield from gauges.of_services(cluster, loop.scalers.reports(), self._services, now)
+        yield from gauges.of_pools(cluster, self._pools, now)
+        for labels in self._queues, self._services, self._pools:
+            labels.retire(now)
+        yield self._gpu_hours(now)
+
+    def _gpu_hours(self, now: float) -> Metric:
+        meaning = "Held by its own running pods."
+        family = CounterMetricFamily("gpuyard_queue_gpu_hours", meaning, labels=["queue"])
+        for queue, hours in self._meter.hours(now).items():
+            family.add_metric([queue], hours)
+        return family

@@ -1,0 +1,74 @@
+"""All of the dashboard but its map."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from gpuyard.engine.standings import standings
+from gpuyard.kube import overview
+from gpuyard.kube.gpu_pool import PoolObject
+from gpuyard.kube.view import View
+from gpuyard.web.loop import Loop
+from gpuyard.web.pacing import in_turns
+
+_WAITERS_LISTED = 100
+_GROUP_FIGURES = "name", "nodes", "arriving", "leaving", "hourlyCost"
+
+
+async def summary(loop: Loop) -> dict[str, Any]:
+    view = loop.view
+    queues = standings(view.cluster).values()
+    return {
+        "ready": loop.is_ready,
+        "shadow": view.remit.is_onlooker,
+        "readsDcgm": loop.activity is not None,
+        "nodes": overview.node_count(view.cluster),
+        "gpus": overview.gpu_counts(view.cluster),
+        "queues": [overview.queue_in_brief(view, each) async for each in in_turns(queues)],
+        "services": _services(loop),
+        "pools": [_pool(each) for _, each in sorted(view.pools.items())],
+        "decisions": loop.decisions(),
+        **await _waiting(view),
+    }
+
+
+def _services(loop: Loop) -> list[dict[str, Any]]:
+    reports, listed = loop.scalers.reports(), loop.scalers.advice()
+    for brief in listed:
+        key = "{namespace}/{name}".format(**brief)
+        scaler = loop.view.cluster.services[key].scaler
+        seen = reports[key].latencies if key in reports else {}
+        brief["maxReplicas"] = scaler.max_replicas
+        brief["targets"] = [
+            {"measure": measure, "percentile": scaler.slo.percentile}
+            | {"targetSeconds": target, "seconds": seen.get(measure)}
+            for measure, target in scaler.slo.targets.items()
+        ]
+    return listed
+
+
+def _pool(pool: PoolObject) -> dict[str, Any]:
+    most = {each.name: each.max_nodes for each in pool.spec.groups}
+    groups = [
+        {key: each.get(key) for key in _GROUP_FIGURES} | {"maxNodes": most.get(each.get("name"))}
+        for each in pool.status.get("groups", [])
+    ]
+    return overview.pool_in_brief(pool) | {"groups": groups}
+
+
+async def _waiting(view: View) -> dict[str, Any]:
+    """Those of a queue that were told the same are one entry, lest a sweep hide all the rest."""
+    now, pods = time.time(), 0
+    alike: dict[tuple[str, str], dict[str, Any]] = {}
+    waiting = (each for each in view.cluster.waiting.values() if each.waiting)
+    async for workload in in_turns(sorted(waiting, key=lambda it: it.waiting[0].created)):
+        if not workload.waiting or workload.waiting[0].is_foreseen:
+            continue
+        waiter = overview.waiter_of(view, workload, now)
+        pods += waiter.pods
+        if first := alike.get(key := (waiter.queue, waiter.message)):
+            first["moreLikeIt"] += 1
+        elif len(alike) < _WAITERS_LISTED:
+            alike[key] = msgspec.to_builtins(waiter) | {"moreLikeIt": 0}
+    return {"waitingPods": pods, "waiting": list(alike.values())}
