@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.command import COMMAND, environment, gpuyard
 from tests.support.live import eventually
+from tests.support.pages import get_json
 
 
 def processes_naming(text):
@@ -31,6 +32,8 @@ async def test_sandbox_answers_kubectl_and_leaves_nothing_behind(programs, tmp_p
             kubeconfig = kubeconfig_announced_by(process)
             listed = _kubectl(programs, kubeconfig, "get", "nodes", "-o", "name")
             assert listed.split() == ["node/gpu-1", "node/gpu-2"]
+            said = next(line for line in process.stdout if "dashboard" in line)
+            assert (await get_json(f"{said.split()[-1]}api/summary"))["nodes"] == 2
             assert len(processes_naming(str(kubeconfig.parent))) >= 4
         finally:
             os.killpg(process.pid, ending)
@@ -91,6 +94,7 @@ def test_demo_without_a_conda_client_says_so_and_uses_replay(tmp_path):
     [
         (["--kubeconfig", "/no/such/file"], "/no/such/file: No such file"),
         (["--listen", "8420"], "--listen: '8420' is not an address"),
+        (["--shadow", "--audit-log", "a"], "--audit-log: it tells of changes"),
         (["--quarantine-budget", "3"], "--quarantine-budget: '3' is not a share"),
         (["--mig-config", "layouts"], "not of the form NAMESPACE/NAME"),
         (["--node-selector", "a: b"], "--node-selector: 'a: b' is not a selector"),

@@ -1,8 +1,10 @@
-"""An HTTP server on loopback that answers as a test tells it to."""
+"""An HTTP server on loopback that answers as a test tells it to, and ways to read ours."""
 
 from contextlib import asynccontextmanager
 
+import aiohttp
 from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
 
 from gpuyard.sandbox.processes import free_ports
 
@@ -23,3 +25,19 @@ def answering(**reply):
         return web.Response(**reply)
 
     return answer
+
+
+async def get_json(url):
+    async with aiohttp.request("GET", url, raise_for_status=True) as response:
+        return await response.json()
+
+
+def samples_in(text):
+    """Each value, by its name followed by its labels' values."""
+    families = text_string_to_metric_families(text)
+    return {(it.name, *it.labels.values()): it.value for each in families for it in each.samples}
+
+
+async def scrape(address):
+    async with aiohttp.request("GET", f"{address}/metrics", raise_for_status=True) as response:
+        return samples_in(await response.text())

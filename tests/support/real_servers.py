@@ -56,6 +56,13 @@ def find_prometheus():
     )
 
 
+def find_promtool():
+    """conda-forge's Prometheus comes without it."""
+    if found := shutil.which("promtool"):
+        return found
+    raise ProgramsMissing("The tests of the alert rules need Prometheus's promtool on PATH.")
+
+
 def triton_program(prefix):
     """For the sandbox's kubelet: a model `slow`, which takes 50 ms."""
 
