@@ -116,7 +116,7 @@ async def test_conditions_and_events_do_not_go_ahead_of_binds(live, proxy):
     await live.start(*nodes(4), kubeconfig=proxy.kubeconfig)
     await live.until_bound("p-", 32)
     await live.until_waiting("p-")
-    writes = [call.is_bind for call in proxy.calls if call.method != "GET"]
+    writes = [call.is_bind for call in proxy.calls if call.is_change]
     assert writes[:32] == [True] * 32
 
 

@@ -23,6 +23,10 @@ class Call:
         return self.path.endswith("/binding")
 
     @property
+    def is_change(self):
+        return self.method != "GET" and "/leases" not in self.path
+
+    @property
     def pod(self):
         return self.path.partition("/pods/")[2].partition("/")[0]
 

@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import math
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from yarl import URL
 from gpuyard.errors import InputError
 from gpuyard.kube.label_selector import parse_selector
 from gpuyard.kube.remit import SCHEDULER_NAME
+from gpuyard.model.brakes import Rations
 from gpuyard.model.queues import Settings
 from gpuyard.model.selectors import Selector
 from gpuyard.model.units import parse_duration
@@ -60,6 +62,13 @@ def settings_from(usage_half_life: str, override_budgets_after: str | None = Non
         raise InputError("--usage-half-life: it must be above zero")
     patience = _seconds("--override-budgets-after", override_budgets_after)
     return Settings(usage_half_life=half_life, override_budgets_after=patience)
+
+
+def rations_from(evictions: int | None, node_removals: int | None, cost: float | None) -> Rations:
+    if cost is not None and math.isnan(cost):
+        raise InputError("--max-hourly-cost: it is not a price such as 250")
+    given = {"evictions": evictions, "node_removals": node_removals, "cost": cost}
+    return Rations(**{name: most for name, most in given.items() if most is not None})
 
 
 def scrape_interval_from(text: str) -> float:

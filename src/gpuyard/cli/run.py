@@ -108,6 +108,21 @@ def run(
     reservation_image: Annotated[
         str, typer.Option(metavar="IMAGE", help="For the pods that hold shared cards.")
     ] = "ubuntu:24.04",
+    max_evictions_per_hour: Annotated[
+        int | None, typer.Option(min=0, metavar="PODS", help="Default: no limit.")
+    ] = None,
+    max_node_removals_per_hour: Annotated[
+        int | None, typer.Option(min=0, metavar="NODES", help="Default: no limit.")
+    ] = None,
+    max_hourly_cost: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="PRICE", help="Of all pools together. Default: no limit."),
+    ] = None,
+    lease: Annotated[
+        str | None,
+        typer.Option(metavar="NS/NAME", help="Its holder leads. Default: kube-system/gpuyard."),
+    ] = None,
+    leader_election: Annotated[bool, typer.Option(help="Without it, run only one.")] = True,
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log every bind.")] = False,
@@ -119,6 +134,7 @@ def run(
     from gpuyard.kube.controller import Controller
     from gpuyard.kube.credentials import load_credentials
     from gpuyard.kube.drafts import read_drafts
+    from gpuyard.kube.election import CALL_TIMEOUT, USUAL_LEASE, Deposed, Election
     from gpuyard.kube.endpoints import SignalSettings
     from gpuyard.kube.outfitter import HardwareSettings
     from gpuyard.kube.shadow import Shadow
@@ -150,7 +166,11 @@ def run(
         quarantine_budget=options.share_from("--quarantine-budget", quarantine_budget),
         reshape_timeout=options.time_from("--reshape-timeout", reshape_timeout, least=1),
         mixes_layouts=mig_config is not None,
+        rations=options.rations_from(
+            max_evictions_per_hour, max_node_removals_per_hour, max_hourly_cost
+        ),
     )
+    lease_name = options.object_from("--lease", lease) or USUAL_LEASE
     hardware = HardwareSettings(
         reservation_image,
         options.object_from("--mig-config", mig_config),
@@ -167,12 +187,20 @@ def run(
     async def manage(audit: AuditLog) -> None:
         stop = asyncio.Event()
         on_stop_signal(stop.set)
-        async with Api(credentials) as api, Fetcher() as fetcher, AsyncExitStack() as servers:
+        held = lease_name if leader_election and not shadow else None
+        async with (
+            Api(credentials, CALL_TIMEOUT, logs_outages=False) as lease_api,
+            Election(lease_api, held, is_required=lease is not None) as election,
+            Api(credentials, may_write=election.leads) as api,
+            Api(credentials, logs_outages=False) as serving_api,  # A standby serves too.
+            Fetcher() as fetcher,
+            AsyncExitStack() as servers,
+        ):
             queried = Prometheus(fetcher, url, prometheus_token_file) if url else None
             parts = api, remit, settings, Collector(fetcher, queried), signal_settings
-            loop = Shadow(*parts, drafts) if shadow else Controller(*parts, hardware)
+            loop = Shadow(*parts, drafts) if shadow else Controller(*parts, hardware, election)
             if addresses:
-                await servers.enter_async_context(serve_webhook(api, loop.view, *addresses))
+                await servers.enter_async_context(serve_webhook(serving_api, loop.view, *addresses))
             report = loop.report if isinstance(loop, Shadow) else None
             metrics = Metrics(loop, audit)
             loop.journal.readers += audit.write, metrics.count
@@ -182,7 +210,10 @@ def run(
                 await loop.run(stop)
 
     with AuditLog(audit_log) as audit:
-        asyncio.run(manage(audit))
+        try:
+            asyncio.run(manage(audit))
+        except* Deposed as deposed:
+            raise deposed.exceptions[0] from None
 
 
 def _check_modes(is_shadow: bool, has_drafts: bool, has_webhook: bool, has_wishes: bool) -> None:

@@ -1,7 +1,6 @@
 """`gpuyard status`"""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +9,7 @@ import msgspec
 import typer
 
 from gpuyard.cli import options
+from gpuyard.cli.pause import in_words
 from gpuyard.model.units import counted, format_duration
 
 if TYPE_CHECKING:
@@ -60,10 +60,9 @@ def status(
     )
     settings = options.settings_from(usage_half_life)
     credentials = load_credentials(kubeconfig, context)
-    logging.getLogger("gpuyard.kube.api").disabled = True  # It would say an outage twice.
 
     async def look() -> "Overview":
-        async with Api(credentials) as api:
+        async with Api(credentials, logs_outages=False) as api:
             return overview(await survey(api, remit, settings), time.time())
 
     seen = asyncio.run(look())
@@ -76,6 +75,8 @@ def status(
 def _show(seen: "Overview") -> None:
     from gpuyard.cli.console import output, printable, show_table
 
+    if seen.paused:
+        output.print(in_words(seen.paused), style="bold yellow")
     title = "{inUse:g} of {total:g} GPUs in use, on ".format(**seen.gpus) + counted(
         seen.nodes, "node"
     )

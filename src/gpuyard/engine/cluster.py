@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from gpuyard.engine.brakes import Brakes
 from gpuyard.engine.budgets import Budgets
 from gpuyard.engine.hardware.charts import Charts
 from gpuyard.engine.hardware.idleness import Idleness
@@ -18,6 +19,7 @@ from gpuyard.engine.room import Room
 from gpuyard.engine.serving.service import Service
 from gpuyard.engine.tenancies import Tenancies
 from gpuyard.engine.workloads import Workload
+from gpuyard.model.brakes import Brake
 from gpuyard.model.forms import forms_of, guessed, held_on
 from gpuyard.model.gpus import Hardware
 from gpuyard.model.health import GpuReading
@@ -42,6 +44,7 @@ class Cluster:
         self.holds: dict[str, Hold] = {}
         self.reservations: dict[str, Reservation] = {}
         self.market = Market()
+        self.brakes = Brakes(self.settings.rations, self.market.hourly_cost)
         self.charts = Charts()
         self.workshop = Workshop()
         self.idleness = Idleness()
@@ -83,6 +86,24 @@ class Cluster:
         self.charts.forget(name)
         self.workshop.set(name, None)
         self._note_change_of(name, is_going=True)
+
+    def reread_node_records(self) -> None:
+        """They are read when a node is first seen, and another process has since written them."""
+        for name, node in list(self.market.nodes.items()):
+            is_known = self.charts[name].quarantine or self.workshop.latest.get(name)
+            if node.quarantine or node.reshaping or is_known:
+                self.remove_node(name)
+                self.put_node(node)
+
+    def set_paused(self, paused: Iterable[Brake]) -> None:
+        self.brakes.paused = frozenset(paused)
+        for service in self.services.values():
+            service.is_paused, service.is_stale = Brake.SCALING in self.brakes.paused, True
+        self.loosen_brakes()
+
+    def loosen_brakes(self) -> None:
+        self.market.has_news = True
+        self.reliefs += 1
 
     def observe_gpus(self, node: str, readings: Sequence[GpuReading], now: float) -> None:
         if node in self.market.nodes:
@@ -169,6 +190,7 @@ class Cluster:
         """Its pods are those that are then put as `Service.enlist` returns them."""
         if scaler.key not in self.services:
             self.services[scaler.key] = Service(scaler, self.room.fleet)
+            self.services[scaler.key].is_paused = Brake.SCALING in self.brakes.paused
         self.services[scaler.key].set(scaler, target)
         return self.services[scaler.key]
 

@@ -60,6 +60,7 @@ class Cycle:
                 continue
             self.cluster.workloads.of_pod[pod.uid].was_evicted = True
             self.cluster.budgets.spend(pod)
+            self.cluster.brakes.evictions.spend([self.now])
             leaving = replace(pod, phase=Phase.TERMINATING, leaves_by=self.now + pod.terms.grace)
             self.cluster.put_pod(leaving, self.now)
         self.actions.append(eviction)

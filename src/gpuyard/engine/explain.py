@@ -128,7 +128,10 @@ def _wait_of_head(cluster: Cluster, line: Line, now: float, standing: Standing |
         reason = _lack_of_room(trial, demand)
     estimate = reservation.estimate if reservation else estimate_start(cluster, demand, now)
     not_bought = why_not_bought(cluster, demand)
-    return Wait(reason, standing, bool(reservation), kept, workload.blockage, estimate, not_bought)
+    braked = cluster.brakes.why_not_evicted() if line.is_braked else None
+    return Wait(
+        reason, standing, bool(reservation), kept, workload.blockage, estimate, not_bought, braked
+    )
 
 
 def _idle_but_kept(cluster: Cluster, trial: Trial) -> int:

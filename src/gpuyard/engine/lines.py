@@ -56,6 +56,8 @@ class Line:
     demands: list[Demand] = field(default_factory=list)
     failed_at: Hashable = None
     """The state of the cluster when its first demand last could not be met."""
+    is_braked: bool = False
+    """An eviction for it was then refused, by a pause or a ration."""
 
     @property
     def head(self) -> Demand:

@@ -36,6 +36,9 @@ class Memory(Struct, rename="camel"):
     recent_use: dict[str, float] = {}
     """Borrowed milli-GPU by queue, as a decaying mean."""
     workloads: dict[str, Past] = {}
+    evictions: list[float] = []
+    node_removals: list[float] = []
+    """Both are the moments at which their rations were spent, in the last hour."""
 
 
 def remember(cluster: Cluster) -> Memory:
@@ -45,13 +48,16 @@ def remember(cluster: Cluster) -> Memory:
         for each in cluster.workloads.by_key.values()
         if (past := _past(each, cluster.now))
     ]
-    return Memory(accounts.as_of, accounts.recent_use(), dict(pasts[-_WORKLOADS_KEPT:]))
+    spent = (list(each.spent) for each in (cluster.brakes.evictions, cluster.brakes.removals))
+    return Memory(accounts.as_of, accounts.recent_use(), dict(pasts[-_WORKLOADS_KEPT:]), *spent)
 
 
 def recall(cluster: Cluster, memory: Memory, now: float) -> None:
     """Call it once the cluster's pods are known, and before the first plan."""
     cluster.now, accounts = now, cluster.room.accounts
     cluster.catch_up()
+    cluster.brakes.evictions.spend(sorted(min(it, now) for it in memory.evictions))
+    cluster.brakes.removals.spend(sorted(min(it, now) for it in memory.node_removals))
     accounts.recall(
         memory.recent_use, memory.as_of, {it.name: it.borrowed for it in accounts.named()}
     )

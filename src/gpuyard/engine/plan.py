@@ -19,6 +19,8 @@ def plan(cluster: Cluster, now: float) -> Plan:
     cycle, accounts = Cycle(cluster, now), cluster.room.accounts
     cluster.now = now
     accounts.pass_time(now, cluster.settings.usage_half_life)
+    if cluster.brakes.pass_time(now):
+        cluster.loosen_brakes()
     cluster.catch_up()
     protection.grant_where_due(cluster)
     steps = (
@@ -81,10 +83,14 @@ def _serve_lines(cycle: Cycle) -> bool:
 
 def _release_short_gangs(cycle: Cycle) -> bool:
     cluster = cycle.cluster
-    overdue = [gang for gang in cluster.short.values() if _release_time(cluster, gang) <= cycle.now]
-    for gang in overdue:
-        cycle.evict(gangs.release(gang))
-    return bool(overdue)
+    has_released = False
+    for gang in list(cluster.short.values()):
+        if _release_time(cluster, gang) <= cycle.now and cluster.brakes.may_evict(
+            len(gang.running)
+        ):
+            cycle.evict(gangs.release(gang))
+            has_released = True
+    return has_released
 
 
 def _release_time(cluster: Cluster, gang: Workload) -> float:
@@ -98,6 +104,7 @@ def _next_wake(cluster: Cluster, now: float) -> float | None:
     can_time_help = cluster.tenancies.slots or cluster.reservations or directory.has_reshapable
     times = [line.review_at for line in cluster.lines] if can_time_help else []
     times += [cluster.market.wake_at, cluster.workshop.wake_at, cluster.charts.wake_at]
+    times += [cluster.brakes.wake_at]
     times += [hold.deadline for hold in cluster.holds.values()]
     times += [_release_time(cluster, gang) for gang in cluster.short.values()]
     return min((time for time in times if now < time < math.inf), default=None)

@@ -23,7 +23,7 @@ from gpuyard.model.resources import CARD
 def meet(cycle: Cycle, line: Line) -> bool:
     """Start the line's first demand, or take or buy room for it. Else it may get a reservation."""
     cluster, demand, now = cycle.cluster, line.head, cycle.now
-    is_due = line.review_at <= now
+    is_due, refused = line.review_at <= now, cluster.brakes.evictions_refused
     if _use_free_room(cycle, line):
         return True
     if _take_idle(cycle, demand):
@@ -37,6 +37,7 @@ def meet(cycle: Cycle, line: Line) -> bool:
     if (is_due or line.is_reserved) and _take_gently(cycle, demand, line.is_reserved, is_due):
         return True
     line.failed_at = cluster.outlook(line)
+    line.is_braked = cluster.brakes.evictions_refused > refused
     if is_due:
         line.review_at = demand.workload.review_at = _next_review(cycle, demand)
         _reserve(cycle, line)

@@ -108,7 +108,10 @@ def _rehouse(
         takeover.victims += search.victims
     takeover.moved = trial.seated[len(takeover.seated) :]
     evicted = [pod for each in takeover.victims if each.ground for pod in each.pods]
-    return owed[0] if owed and cluster.budgets.broken_by(evicted) else None
+    is_too_many = owed and (
+        cluster.budgets.broken_by(evicted) or not cluster.brakes.may_evict(len(evicted))
+    )
+    return owed[0] if is_too_many else None
 
 
 def _as_hard_to_move(cluster: Cluster, victim: Victim) -> list[int]:

@@ -51,6 +51,7 @@ class Search:
         self._heeds_budgets = heeds_budgets and bool(cluster.budgets)
         self._leaving = cluster.tenancies.leaving(trial.now)
         self._evicts = not any(isinstance(each, Ending) for each in grounds)
+        self._is_rationed = self._evicts and cluster.brakes.restrain_evictions
         self._masks: list[Mask] = []
         self.victims: list[Victim] = []
 
@@ -291,7 +292,10 @@ class Search:
             return None
         for ground, mask in zip(self._grounds, self._masks, strict=True):
             if mask[slot] and ground.allows(pods):
-                return Victim(pods, ground, float(self._costs[slot]))
+                is_braked = self._is_rationed and not self._cluster.brakes.may_evict(
+                    len(self.evicted) + len(pods)
+                )
+                return None if is_braked else Victim(pods, ground, float(self._costs[slot]))
         return None
 
     @property

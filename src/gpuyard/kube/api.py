@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
 from importlib.metadata import version
@@ -38,6 +38,10 @@ class RequestFailed(GpuyardError):
 
 class Unreachable(RequestFailed):
     """No usable answer came. A write may have been carried out all the same."""
+
+
+class NotLeading(RequestFailed):
+    """A write was not sent, since another process may be in charge by now."""
 
 
 class ApiError(RequestFailed):
@@ -86,7 +90,14 @@ class Backoff:
 class Api:
     """A connection pool to one API server. A write is sent once: its caller knows what is safe."""
 
-    def __init__(self, credentials: Credentials, timeout: float = 30.0) -> None:
+    def __init__(
+        self,
+        credentials: Credentials,
+        timeout: float = 30.0,
+        may_write: Callable[[], bool] = lambda: True,
+        logs_outages: bool = True,
+    ) -> None:
+        self._may_write, self._logs_outages = may_write, logs_outages
         self.server = credentials.server
         self._credentials = credentials
         self._timeout = timeout
@@ -106,6 +117,10 @@ class Api:
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
+
+    def check_may_write(self) -> None:
+        if not self._may_write():
+            raise NotLeading("this process does not hold the lease")
 
     async def get(self, path: str, into: type[T], params: Params | None = None) -> T:
         try:
@@ -174,6 +189,8 @@ class Api:
         silence: float | None = None,
     ) -> aiohttp.ClientResponse:
         identity = await self._credentials.identity()
+        if method != "GET":
+            self.check_may_write()
         response = await self._session.request(
             method,
             self.server + path,
@@ -206,7 +223,7 @@ class Api:
         except (aiohttp.ClientError, OSError, InputError) as error:
             cause = str(error) or f"no answer in {self._timeout:g} s"
             message = f"Cannot reach the API server at {self.server}: {cause}"
-            if not self._in_outage and recoveries == self._recoveries:
+            if self._logs_outages and not self._in_outage and recoveries == self._recoveries:
                 self._in_outage = True
                 log.warning("%s", message)
             raise Unreachable(message) from error

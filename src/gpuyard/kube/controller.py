@@ -18,6 +18,7 @@ from gpuyard.kube.bookkeeper import Bookkeeper
 from gpuyard.kube.card_keeper import CardKeeper
 from gpuyard.kube.declarations.volcano_usher import let_in_forever
 from gpuyard.kube.declarations.words import VOLCANO_SCHEDULER
+from gpuyard.kube.election import Election
 from gpuyard.kube.endpoints import SignalSettings
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.evictor import Evictor
@@ -29,6 +30,7 @@ from gpuyard.kube.pools import Pools
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.reporter import Reporter
 from gpuyard.kube.scalers import Scalers
+from gpuyard.kube.succession import see_what_was_done, stand_by
 from gpuyard.kube.tasks import in_background
 from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
@@ -41,6 +43,8 @@ log = logging.getLogger(__name__)
 
 # Well inside the 30 s that Kubernetes gives a pod to stop.
 _TIME_TO_FINISH = 10.0
+# A standby waits for this.
+_TIME_TO_TELL = 1.0
 _EVENT_SENDERS = 4
 _EXPLAINED_FOR = 2.0
 
@@ -54,8 +58,9 @@ class Controller:
         collector: Collector,
         signal_settings: SignalSettings,
         hardware: HardwareSettings,
+        election: Election,
     ) -> None:
-        self._api = api
+        self._api, self._election = api, election
         self._tasks = asyncio.TaskGroup()
         right_of_way = RightOfWay()
         self._events = Events(api, right_of_way)
@@ -85,37 +90,45 @@ class Controller:
 
     @property
     def is_ready(self) -> bool:
-        return self.view.is_complete and self.view.cluster.has_planned
+        is_standing_by = self._election.leader is not None
+        return self.view.is_complete and (self.view.cluster.has_planned or is_standing_by)
+
+    @property
+    def leads(self) -> bool:
+        return self._election.leads()
 
     def decisions(self) -> Sequence[object]:
         return self.journal.latest()
 
     async def run(self, stop: asyncio.Event) -> None:
         """Once told to stop it decides nothing more, but lets a gang's binds finish."""
-        tasks = self._tasks
-        async with in_background(tasks):
+        async with in_background(self._tasks):
             self.view.start()
-            for _ in range(_EVENT_SENDERS):
-                tasks.create_task(self._events.send_forever())
-            deciding = [
-                tasks.create_task(self._plan_forever()),
-                tasks.create_task(self._reporter.report_forever(self._waits)),
-                tasks.create_task(self._bookkeeper.keep_forever(self._cycle)),
-                tasks.create_task(self._cards.release_forever()),
-            ]
-            if self._monitor:
-                deciding.append(tasks.create_task(self._monitor.monitor_forever()))
             if self._sharing_config:
-                tasks.create_task(self._outfitter.follow_sharings(self._sharing_config))
-            if VOLCANO_SCHEDULER in self.view.remit.scheduler_names:
-                deciding.append(tasks.create_task(let_in_forever(self._api)))
+                self._tasks.create_task(self._outfitter.follow_sharings(self._sharing_config))
+            leading = self._tasks.create_task(self._lead())
             await stop.wait()
             log.info("Stopping")
-            for task in deciding:
-                task.cancel()
+            leading.cancel()
             self.scalers.stop()
             self._pools.stop()
             await self._finish()
+
+    async def _lead(self) -> None:
+        await stand_by(self.view, self._events, self._election)
+        self._tasks.create_task(self._election.hold(on_return=self.view.announce))
+        await see_what_was_done(self._api, self.view)
+        for _ in range(_EVENT_SENDERS):
+            self._tasks.create_task(self._events.send_forever())
+        async with asyncio.TaskGroup() as deciding:
+            deciding.create_task(self._plan_forever())
+            deciding.create_task(self._reporter.report_forever(self._waits))
+            deciding.create_task(self._bookkeeper.keep_forever(self._cycle))
+            deciding.create_task(self._cards.release_forever())
+            if self._monitor:
+                deciding.create_task(self._monitor.monitor_forever())
+            if VOLCANO_SCHEDULER in self.view.remit.scheduler_names:
+                deciding.create_task(let_in_forever(self._api))
 
     async def _plan_forever(self) -> NoReturn:
         memory = await self._bookkeeper.ledger.load()
@@ -134,12 +147,12 @@ class Controller:
             await self._changed.wait()
 
     def _cycle(self) -> bool:
-        """Nothing is decided from a view with a part missing."""
+        """Nothing is decided from a view with a part missing, or without the lease."""
         view, began = self.view, time.perf_counter()
         self.scalers.catch_up()
         self._pools.catch_up()
         view.catch_up()
-        if not view.is_complete:
+        if not (view.is_complete and self.leads):
             return False
         decided = plan(view.cluster, time.time())
         self._carry_out(decided.actions)
@@ -200,4 +213,6 @@ class Controller:
                     await self._bookkeeper.save(is_last=True)
                 if self._under_way:
                     await asyncio.wait(self._under_way)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TIME_TO_TELL if self.view.cluster.has_planned else 0):
                 await self._events.flush()

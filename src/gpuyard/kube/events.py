@@ -76,6 +76,11 @@ class Events:
                 log.debug("An Event was lost: %s", error)
             self._backlog.task_done()
 
+    def discard(self) -> None:
+        while not self._backlog.empty():
+            self._backlog.get_nowait()
+            self._backlog.task_done()
+
     async def flush(self) -> None:
         await self._backlog.join()
 

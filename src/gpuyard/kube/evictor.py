@@ -5,12 +5,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
-from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.api import Api, ApiError, Backoff, NotLeading, RequestFailed
 from gpuyard.kube.events import Events, timestamp
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Evict
+from gpuyard.model.brakes import Brake
 from gpuyard.model.reasons import EvictionRefused
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,9 @@ class Evictor:
         backoff, refusals, has_worked = Backoff(), 0, False
         pod = self._view.pods.get(uid)
         while pod and uid in self._view.evicting:
+            if not self._view.is_complete or Brake.EVICTIONS in self._view.cluster.brakes.paused:
+                self._view.spare(uid)  # It is decided anew, from what is true by then.
+                break
             options = {"preconditions": {"uid": uid}, "dryRun": ["All"] * is_rehearsal}
             try:
                 await (self._delete if action.overrides_budgets else self._evict)(pod, options)
@@ -54,6 +58,8 @@ class Evictor:
                     break
                 if (refusals := refusals + 1) >= _TRIES:
                     return error.message
+            except NotLeading:
+                self._view.spare(uid)
             except RequestFailed:
                 has_worked = True  # Unless the pod stays, and then it is tried again.
             await backoff.wait()

@@ -15,6 +15,7 @@ from gpuyard.kube.inference_scaler import ScalerObject
 from gpuyard.kube.node_faults import oddity_of
 from gpuyard.kube.queue_status import figures, gpus, troubles
 from gpuyard.kube.view import View
+from gpuyard.model.brakes import Brake
 from gpuyard.model.layouts import Stage
 from gpuyard.model.nodes import Node
 from gpuyard.model.queues import GPUS
@@ -61,6 +62,7 @@ class Overview(Struct):
     waiting: list[Waiter]
     """The longest wait first."""
     hardware: list[NodeTrouble]
+    paused: list[Brake]
 
 
 def overview(view: View, now: float) -> Overview:
@@ -78,7 +80,12 @@ def overview(view: View, now: float) -> Overview:
             for _, node in sorted(view.cluster.market.nodes.items())
             for it in troubles_of(view, node, now)
         ],
+        paused=paused_in(view.cluster),
     )
+
+
+def paused_in(cluster: Cluster) -> list[Brake]:
+    return [brake for brake in Brake if brake in cluster.brakes.paused]
 
 
 def node_count(cluster: Cluster) -> int:

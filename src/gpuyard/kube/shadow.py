@@ -36,6 +36,8 @@ _DIFFERENCES_KEPT, _DIFFERENCES_SHOWN = 1000, 200
 
 
 class Shadow:
+    leads = False
+
     def __init__(
         self,
         api: Api,

@@ -73,8 +73,9 @@ class Supplier:
 
     async def call_off_orders(self) -> None:
         """For a group that is no longer ours. Nobody would wait for those machines."""
-        with suppress(ProviderError):
+        with suppress(ProviderError, RequestFailed):
             stock = self._with_node_names(await self._provider.look())
+            self._api.check_may_write()
             await self._provider.resize(0)
             orders = len(self.group.orders)
             what = f"Called off {counted(orders, 'node')}: the group is no longer in any pool"
@@ -129,6 +130,7 @@ class Supplier:
 
     async def _try(self, action: Resize | GiveBack) -> bool:
         name = self.group.spec.name
+        self._api.check_may_write()  # Not every provider is reached through it.
         if isinstance(action, Resize):
             await self._provider.resize(action.nodes)
             reason, verb = (
@@ -138,6 +140,7 @@ class Supplier:
         elif action.node and await self._has_work(action.node):
             return False
         else:
+            self._api.check_may_write()
             await self._provider.remove(action.machine)
             reason, what = "GaveBack", f"Gave back {action.node or action.machine} of group {name}"
         self._events.note("GpuPool", self._pool, reason, message := f"{what}: {action.why}")

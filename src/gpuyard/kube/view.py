@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.pools.changes import set_daemons
 from gpuyard.engine.serving.service import Service
-from gpuyard.kube import volumes
+from gpuyard.kube import pauses, volumes
 from gpuyard.kube.api import Api
 from gpuyard.kube.budgets import BudgetObject
 from gpuyard.kube.cards import CARD_TAG, Cards, is_holder, place_of
@@ -316,6 +316,8 @@ class View:
     def _namespace_changed(self, old: Object | None, new: Object | None) -> None:
         if new:
             self.cluster.set_namespace(new.metadata.name, new.metadata.labels)
+            if new.metadata.name == pauses.NAMESPACE and not self.remit.is_onlooker:
+                self.cluster.set_paused(pauses.paused_in(new.metadata))
         elif old:
             self.cluster.set_namespace(old.metadata.name, None)
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 PAGE_SIZE = 500
 # The server is asked to end each watch after about this long. That bounds how long a connection
 # that died without a word, behind a NAT or a load balancer, goes unnoticed.
-WATCH_SECONDS = 60
+WATCH_SECONDS = 10
 # A watch that ends sooner than this counts as a failure, so a server that drops them is spared.
 HEALTHY_SECONDS = 1.0
 
@@ -170,7 +170,7 @@ class _Follower(Generic[T]):
             "resourceVersion": self._version or "",
             "timeoutSeconds": seconds,
         }
-        async with self._api.stream(self._path, params, silence=seconds + 10) as lines:
+        async with self._api.stream(self._path, params, silence=seconds + 5) as lines:
             opened = time.monotonic()
             self._set_synced(True)
             try:

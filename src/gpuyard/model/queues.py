@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from gpuyard.model.brakes import Rations
 from gpuyard.model.nodes import Autoscaler
 from gpuyard.model.resources import describe, describe_gpus
 from gpuyard.model.selectors import Labels, Selector
@@ -106,3 +107,4 @@ class Settings(Struct, frozen=True, kw_only=True):
     reshape_timeout: float = 600.0
     mixes_layouts: bool = False
     """We may add layouts of our own to the MIG manager's."""
+    rations: Rations = Rations()

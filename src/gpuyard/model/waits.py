@@ -43,6 +43,8 @@ class Wait(Struct, frozen=True):
     blockage: Blockage | None = None
     estimate: Estimate | None = None
     not_bought: NotBought | None = None
+    braked: str | None = None
+    """Why nothing is evicted for it."""
 
     def describe(self, clock: Callable[[float], str]) -> str:
         """`clock` words a moment, as in `14:05 UTC`."""
@@ -56,6 +58,8 @@ class Wait(Struct, frozen=True):
             until = f" until {clock(blockage.overridden_at)}" if blockage.overridden_at else ""
             budgets = ", ".join(blockage.budgets)
             sentences.append(f"The disruption budget {budgets} keeps it from its guarantee{until}.")
+        if self.braked:
+            sentences.append(self.braked)
         if self.not_bought:
             sentences.append(str(self.not_bought))
         if estimate := self.estimate:
@@ -66,7 +70,7 @@ class Wait(Struct, frozen=True):
         if standing := self.standing:
             figures = {
                 "guarantee": standing.guarantee.get(GPUS),
-                "fair share": standing.share,
+                "fair share": round(standing.share, -1),
                 "limit": standing.limit.get(GPUS),
             }
             listed = (f"{name} {format_milli(n)}" for name, n in figures.items() if n is not None)

@@ -11,6 +11,7 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.pools.groups import Group
 from gpuyard.engine.standings import standings
 from gpuyard.kube.overview import gpu_counts, node_count
+from gpuyard.model.brakes import Brake
 from gpuyard.model.queues import GPUS
 from gpuyard.model.resources import CARD
 from gpuyard.model.services import ServiceReport
@@ -48,6 +49,11 @@ def gauge(
     for key, value in values.items():
         family.add_metric(key, value)
     return family
+
+
+def paused(cluster: Cluster) -> GaugeMetricFamily:
+    stopped, meaning = cluster.brakes.paused, "1 while `gpuyard pause` stops it"
+    return gauge("paused", meaning, {(it,): it in stopped for it in Brake}, ["what"])
 
 
 def of_fleet(cluster: Cluster) -> Iterator[GaugeMetricFamily]:

@@ -16,6 +16,9 @@ class Loop(Protocol):
     def is_ready(self) -> bool: ...
 
     @property
+    def leads(self) -> bool: ...
+
+    @property
     def activity(self) -> Mapping[str, Activity] | None:
         """By node. None if DCGM is not read."""
 

@@ -66,6 +66,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         loop, cluster, now = self._loop, self._loop.view.cluster, time.monotonic()
         yield gauges.gauge("ready", "1 while its view is complete", {(): loop.is_ready})
+        yield gauges.gauge("leader", "1 while it holds the lease", {(): loop.leads})
+        yield gauges.paused(cluster)
         yield gauges.gauge("shadow", "1 if it changes nothing", {(): loop.view.remit.is_onlooker})
         yield gauges.gauge("audit_backlog_lines", "Not written yet", {(): self._audit.unwritten})
         yield CounterMetricFamily("gpuyard_audit_lost_lines", "Never written.", self._audit.lost)

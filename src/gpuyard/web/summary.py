@@ -22,6 +22,8 @@ async def summary(loop: Loop) -> dict[str, Any]:
     return {
         "ready": loop.is_ready,
         "shadow": view.remit.is_onlooker,
+        "standby": not (loop.leads or view.remit.is_onlooker),
+        "paused": overview.paused_in(view.cluster),
         "readsDcgm": loop.activity is not None,
         "nodes": overview.node_count(view.cluster),
         "gpus": overview.gpu_counts(view.cluster),

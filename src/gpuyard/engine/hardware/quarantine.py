@@ -10,6 +10,7 @@ from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.hardware.charts import Chart
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Alert, Evict, SetQuarantine
+from gpuyard.model.brakes import Brake
 from gpuyard.model.health import HEALTH, Fault, Harm, Quarantine
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
@@ -48,7 +49,10 @@ def _examine(cycle: Cycle, node: Node, chart: Chart) -> Iterator[float]:
     due = [it for it in found if due_at[it] <= now]
     faults = [it for it in found if it in due or not it.is_suspicion]
     is_ordered = node.labels.get(HEALTH) == "bad"
-    if faults and (is_ordered or _is_within_budget(cycle, node, chart, faults[0])):
+    is_suspect = faults or now < chart.refuses_until
+    if is_suspect and Brake.QUARANTINE in cluster.brakes.paused and not is_ordered:
+        chart.sound_since = None  # It stays as it is, in service or out.
+    elif faults and (is_ordered or _is_within_budget(cycle, node, chart, faults[0])):
         chart.is_over_budget = False
         _set_aside(cycle, node, chart, faults[0].message, is_exempt=is_ordered)
         if due and due[0].harm >= Harm.UNSAFE:
@@ -144,7 +148,7 @@ def _restart(cycle: Cycle, pods: Sequence[Pod], code: str, message: str) -> None
         going = workload.going_with({pod.uid for pod in pods})
         if budgets := cluster.budgets.broken_by(going):
             _tell_of_budgets(cycle, pods[0].node, workload, budgets)
-        elif not workload.is_unevictable:
+        elif not workload.is_unevictable and cluster.brakes.may_evict(len(going)):
             cycle.evict(Evict(tuple(going), code, message))
 
 

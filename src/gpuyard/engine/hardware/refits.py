@@ -19,6 +19,7 @@ from gpuyard.engine.starting import open_trial, refusal
 from gpuyard.engine.takeovers import Takeover, eviction_costs, guaranteed_after_all
 from gpuyard.engine.trial import Trial
 from gpuyard.engine.victims import Search
+from gpuyard.model.brakes import Brake
 from gpuyard.model.layouts import Layout
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
@@ -37,7 +38,7 @@ Candidates = Iterator[tuple[Node, Layout]]
 
 def may_refit(cluster: Cluster, demand: Demand) -> bool:
     has_nodes = cluster.room.fleet.directory.has_reshapable or cluster.workshop.under_way
-    return bool(has_nodes and demand.ask[GPUS])
+    return bool(has_nodes and demand.ask[GPUS]) and Brake.RESHAPE not in cluster.brakes.paused
 
 
 def find_refit(

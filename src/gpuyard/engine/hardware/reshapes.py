@@ -11,6 +11,7 @@ from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.hardware.workshop import has_layout, labels_for
 from gpuyard.engine.holds import Hold
 from gpuyard.model.actions import Reshape
+from gpuyard.model.brakes import Brake
 from gpuyard.model.layouts import MIG_CONFIG, MIG_STATE, NO_MIG, Layout, Reshaping, Stage
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Phase
@@ -62,7 +63,8 @@ def _drain(cycle: Cycle, node: Node, reshaping: Reshaping) -> None:
     cluster = cycle.cluster
     tenants = [pod for pod in cluster.residents_of(node.name) if pod.milli_gpu]
     waiting = [pod for pod in tenants if pod.phase is Phase.HELD]
-    if not (waiting and node.may_be_reshaped) or any(pod.is_running for pod in tenants):
+    is_allowed = node.may_be_reshaped and Brake.RESHAPE not in cluster.brakes.paused
+    if not (waiting and is_allowed) or any(pod.is_running for pod in tenants):
         _abandon(cluster, node.name, replace(reshaping, stage=Stage.DONE, since=cycle.now))
     elif not any(pod.holds_room for pod in tenants):
         labels = labels_for(node, reshaping.layout)

@@ -74,14 +74,16 @@ def why_not_bought(cluster: Cluster, demand: Demand) -> NotBought | None:
     if not (suited := _holding(cluster, pod)):
         return NotBought(groups[0].pool.name, "offers no node that it could use")
     lacking = max(1, alike - _free_copies(cluster, pod))
-    group = max(suited, key=lambda each: each.headroom * suited[each])
+    group = max(suited, key=lambda each: each.vacancies * suited[each])
     needed = math.ceil(lacking / suited[group])
     if group.stock is None or group.is_paused:
         said = f": {group.failure.message}" if group.failure else ""
         return NotBought(group.key, f"cannot supply a node now{said.rstrip('.')}")
-    if sum(each.headroom * copies for each, copies in suited.items()) < lacking:
+    if sum(each.vacancies * copies for each, copies in suited.items()) < lacking:
         bounds = f"has {group.stock.wanted:,} of at most {group.most:,}"
         return NotBought(group.key, f"{bounds}, and it needs {needed:,} more")
+    if cluster.brakes.may_buy(group.spec.price) < needed:
+        return NotBought(group.key, cluster.brakes.why_not_bought())
     return None
 
 
@@ -210,6 +212,9 @@ def _try(cluster: Cluster, demand: Demand, basket: Basket, now: float) -> Purcha
         return None
     used = {pod.node for pod in seated}
     nodes = [node for node in offered if node.name in used]
+    price = sum(market.groups[node.group or ""].spec.price for node in nodes)
+    if nodes and not cluster.brakes.may_buy(price):  # Each group's part of it could be afforded.
+        return None
     waits = [market.groups[node.group or ""].start_time for node in nodes]
     waits += [
         max(0.0, order.placed_at + group.start_time - now)

@@ -10,7 +10,7 @@ from gpuyard.model.pools import NodeGroup, Pool, Stock
 
 
 def set_group(cluster: Cluster, pool: Pool, spec: NodeGroup) -> Group:
-    fresh = Group(pool, spec)
+    fresh = Group(pool, spec, cluster.brakes)
     group = cluster.market.groups.setdefault(fresh.key, fresh)
     if group.spec != spec:  # Whoever edits a group has likely mended what failed.
         group.learned = group.learned if group.teacher in group.members else None
@@ -45,8 +45,8 @@ def set_stock(
         if name in group.nodes or not strangers[name]:
             del strangers[name]
     if stock != group.stock or settled:
-        headroom, group.stock = group.headroom, stock
-        cluster.reliefs += group.headroom > headroom
+        headroom, paid_for, group.stock = group.headroom, group.paid_for, stock
+        cluster.reliefs += group.headroom > headroom or group.paid_for < paid_for
         _refresh(cluster, [*nodes ^ group.nodes, *settled])
 
 

@@ -37,6 +37,7 @@ def find_move(cluster: Cluster, name: str, now: float) -> Move | None:
         or any(pod.is_pinned for pod in evicted)
         or not all(_can_surge(cluster, *each) for each in replicas.items())
         or cluster.budgets.broken_by(evicted)
+        or not cluster.brakes.may_evict(len(evicted))
         or not _is_worth_it(cluster, name, batch, now)
     ):
         return None

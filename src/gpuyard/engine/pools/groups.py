@@ -7,6 +7,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from gpuyard.engine.brakes import Brakes
 from gpuyard.engine.holds import Hold
 from gpuyard.engine.pools.shapes import described
 from gpuyard.model.nodes import Node
@@ -44,7 +45,8 @@ class Member:
 
 
 class Group:
-    def __init__(self, pool: Pool, spec: NodeGroup) -> None:
+    def __init__(self, pool: Pool, spec: NodeGroup, brakes: Brakes) -> None:
+        self._brakes = brakes
         self.key, self.pool, self.spec = group_key(pool.name, spec.name), pool, spec
         self.stock: Stock | None = None
         """None while it cannot be read, or must not be touched."""
@@ -93,11 +95,20 @@ class Group:
         return self.spec.max_nodes if theirs is None else min(self.spec.max_nodes, theirs)
 
     @property
+    def paid_for(self) -> int:
+        """Its machines that stay, and those on order."""
+        if self.stock is None:
+            return len(self.members) + len(self.orders)
+        return max(self.stock.wanted, len(self.stock.staying))
+
+    @property
+    def vacancies(self) -> int:
+        return 0 if self.stock is None or self.is_paused else max(0, self.most - self.paid_for)
+
+    @property
     def headroom(self) -> int:
         """How many more may be ordered now."""
-        if self.stock is None or self.is_paused:
-            return 0
-        return max(0, self.most - max(self.stock.wanted, len(self.stock.staying)))
+        return int(min(self.vacancies, self._brakes.may_buy(self.spec.price)))
 
     def is_suspect(self, now: float) -> bool:
         """To learn that it still fails would take another whole timeout."""

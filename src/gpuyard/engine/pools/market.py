@@ -30,6 +30,9 @@ class Market:
     def group_of(self, node: str) -> Group | None:
         return next((group for group in self.groups.values() if node in group.nodes), None)
 
+    def hourly_cost(self) -> float:
+        return sum(group.paid_for * group.spec.price for group in self.groups.values())
+
     def open_to(self, queues: Iterable[str]) -> list[Group]:
         """`queues` is one with those above it."""
         own = set(queues)

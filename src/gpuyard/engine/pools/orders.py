@@ -14,6 +14,7 @@ from gpuyard.engine.pools.groups import Group, Member, Order
 from gpuyard.engine.pools.shapes import copies_on, what_is_lacking
 from gpuyard.engine.starting import claimants, redeem
 from gpuyard.model.actions import GiveBack, Resize
+from gpuyard.model.brakes import Brake
 from gpuyard.model.nodes import Node
 from gpuyard.model.pools import Machine
 from gpuyard.model.readings import Trouble
@@ -138,7 +139,9 @@ def _replace_dead(cycle: Cycle, group: Group) -> None:
             member.down_since = None
             continue
         member.down_since = now if member.down_since is None else member.down_since
-        if now >= member.down_since + timeout and not cluster.tenants_of(name):
+        is_dead = now >= member.down_since + timeout and not cluster.tenants_of(name)
+        if is_dead and cluster.brakes.removals_left:
+            cluster.brakes.removals.spend([now])
             message = f"{name} is given back: it has not been Ready for {format_duration(timeout)}."
             group.failure, group.failed_at, group.retry_at = Trouble("NodeDown", message), now, now
             give_back(cycle, group, member.machine, name, message)
@@ -150,6 +153,8 @@ def _give_up(cycle: Cycle, group: Group) -> None:
     assert group.stock is not None
     now, timeout, pending = cycle.now, group.spec.join_timeout, arriving(group)
     group.first_seen = {it.name: group.first_seen.get(it.name, it.created or now) for it in pending}
+    if Brake.NODES in cycle.cluster.brakes.paused:
+        return
     for machine in pending:
         failure = machine.failure
         if failure is None and now >= group.first_seen[machine.name] + timeout:
@@ -203,7 +208,8 @@ def call_off_unneeded(cycle: Cycle, group: Group) -> None:
             order.unneeded_since = math.inf
             continue
         order.unneeded_since = min(order.unneeded_since, cycle.now)
-        if cycle.now >= order.unneeded_since + UNNEEDED_FOR:
+        is_paused = Brake.NODES in cluster.brakes.paused
+        if cycle.now >= order.unneeded_since + UNNEEDED_FOR and not is_paused:
             drop(cluster, group, order)
             if group.stock.wanted > len(group.stock.staying):
                 cycle.resize(Resize(group.key, group.expect(-1), -1, why))

@@ -1,5 +1,6 @@
 """Giving nodes back: close one, look again, and only then let it go."""
 
+import math
 from collections.abc import Iterator
 
 from gpuyard.engine.cluster import Cluster
@@ -77,7 +78,14 @@ def _due_if_light(group: Group, member: Member) -> float:
 
 def _may_go(cluster: Cluster, group: Group, name: str) -> bool:
     in_service = sum(member.closed_at is None for member in group.members.values())
-    return is_ours_to_remove(cluster.market.nodes[name]) and in_service > group.least
+    is_spare = is_ours_to_remove(cluster.market.nodes[name]) and in_service > group.least
+    left = cluster.brakes.removals_left
+    return is_spare and (left == math.inf or left > _closed(cluster))
+
+
+def _closed(cluster: Cluster) -> int:
+    groups = cluster.market.groups.values()
+    return sum(it.closed_at is not None for each in groups for it in each.members.values())
 
 
 def _is_draining(cluster: Cluster, group: Group) -> bool:
@@ -105,11 +113,12 @@ def _look_again(cycle: Cycle, group: Group, name: str, member: Member) -> None:
         for pod in tenants
     )
     is_needed = node.is_pinned or (group.stock is not None and group.stock.wanted <= group.least)
-    if is_needed or not is_emptying or waited >= LONGEST_DRAIN:
+    if is_needed or not (is_emptying and cluster.brakes.removals_left) or waited >= LONGEST_DRAIN:
         member.closed_at = member.empty_since = member.light_since = None
         cluster.refresh_node(name)
         cycle.actions.append(Reopen(name))
     elif group.stock and node.is_closed and not tenants and waited >= CLOSED_FOR:
         idle = format_duration(cycle.now - (member.empty_since or cycle.now))
         give_back(cycle, group, member.machine, name, f"It has been empty for {idle}.")
+        cluster.brakes.removals.spend([cycle.now])
         del group.members[name]

@@ -111,6 +111,8 @@ def _unable(service: Service) -> Trouble | None:
         return Trouble(
             "Conflict", f"{target.rival} also scales the target, so this does not. {advice}"
         )
+    if service.is_paused and not scaler.only_recommends:
+        return Trouble("Paused", "Scaling is paused. `gpuyard resume scaling` starts it again.")
     if not (scaler.min_replicas or scaler.can_wake):
         message = "Nothing could wake it from zero, so it keeps one replica. Give it a wakeQuery."
         return Trouble("ZeroRefused", message)

@@ -46,7 +46,7 @@ class Service:
         self.wants_more = False
         """Than `maxReplicas` allows."""
         self.changed_at = self.wake_known_at = -math.inf
-        self.is_stale = True
+        self.is_stale, self.is_paused = True, False
         self._were_ready: set[str] = set()
         self._replicas: list[Replica] | None = None
 
@@ -58,7 +58,7 @@ class Service:
     def acts(self) -> bool:
         target = self.target
         is_ours = target is not None and not (target.rival or target.is_halted)
-        return is_ours and not self.scaler.only_recommends
+        return is_ours and not (self.scaler.only_recommends or self.is_paused)
 
     def set(self, scaler: Scaler, target: Target | None) -> None:
         if (scaler.slo, scaler.role) != (self.scaler.slo, self.scaler.role):

@@ -14,6 +14,9 @@ const clock = new Intl.DateTimeFormat(undefined, {
 
 export function showPanels(summary) {
   byId("shadow").hidden = !summary.shadow;
+  byId("standby").hidden = !summary.standby;
+  byId("paused").hidden = !summary.paused.length;
+  byId("paused-what").textContent = summary.paused.join(", ");
   byId("no-dcgm").hidden = summary.readsDcgm;
   byId("decisions-title").textContent = summary.shadow
     ? "What gpuyard would have done"
