@@ -15,6 +15,7 @@ from gpuyard.cli.crds import crds
 from gpuyard.cli.demo import demo
 from gpuyard.cli.diagnose import doctor, why
 from gpuyard.cli.importing import import_
+from gpuyard.cli.leave import leave
 from gpuyard.cli.pause import pause, resume
 from gpuyard.cli.policy import policy
 from gpuyard.cli.record import record
@@ -25,7 +26,21 @@ from gpuyard.cli.status import status
 from gpuyard.errors import GpuyardError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in demo, sandbox, run, crds, policy, status, why, doctor, pause, resume, record, replay:
+for command in (
+    demo,
+    sandbox,
+    run,
+    crds,
+    policy,
+    status,
+    why,
+    doctor,
+    pause,
+    resume,
+    leave,
+    record,
+    replay,
+):
     app.command()(command)
 app.command("import")(import_)
 

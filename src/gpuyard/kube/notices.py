@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 Call = Callable[[], Awaitable[object]]
 Keys = Mapping[Autoscaler, tuple[str, str]]
 
-_MARKED = "gpuyard.io/marked"
+MARKED = "gpuyard.io/marked"
 _ON_PODS: Keys = {
     Autoscaler.KARPENTER: (DO_NOT_DISRUPT, "true"),
     Autoscaler.CLUSTER_AUTOSCALER: (SAFE_TO_EVICT, "false"),
@@ -38,6 +38,7 @@ _ON_NODES: Keys = {
     Autoscaler.KARPENTER: (DO_NOT_DISRUPT, "true"),
     Autoscaler.CLUSTER_AUTOSCALER: (SCALE_DOWN_DISABLED, "true"),
 }
+MARKS_ON_NODES = frozenset(key for key, _ in _ON_NODES.values())
 _NEVER_RUN = "registry.k8s.io/pause:3.10"
 
 
@@ -75,9 +76,9 @@ class Notifier:
         """A key that somebody else has set is neither changed nor taken off."""
         changes: dict[str, str | None] = {}
         if autoscaler and (pair := keys[autoscaler])[0] not in about.annotations:
-            changes = {pair[0]: pair[1], _MARKED: pair[0]}
-        elif not autoscaler and (ours := about.annotations.get(_MARKED)):
-            changes = dict.fromkeys([_MARKED, *(key for key, _ in keys.values() if key == ours)])
+            changes = {pair[0]: pair[1], MARKED: pair[0]}
+        elif not autoscaler and (ours := about.annotations.get(MARKED)):
+            changes = dict.fromkeys([MARKED, *(key for key, _ in keys.values() if key == ours)])
         if changes:
             yield partial(
                 self._api.patch, path, {"metadata": {"uid": about.uid, "annotations": changes}}

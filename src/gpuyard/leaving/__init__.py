@@ -1,0 +1,1 @@
+"""Handing a namespace, or the cluster, back to the default scheduler."""

@@ -1,0 +1,155 @@
+"""Making a waiting pod anew for the default scheduler, since `schedulerName` cannot change."""
+
+import json
+import tempfile
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from gpuyard.errors import GpuyardError
+from gpuyard.kube import cards
+from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.declarations.words import ROUTED_FROM
+from gpuyard.kube.gpu_keys import SHARE_KEYS
+from gpuyard.kube.keys import PREFIX
+from gpuyard.kube.objects import PodObject
+from gpuyard.kube.translate import PLACEHOLDER
+from gpuyard.leaving.steps import WAITING, Scope, Step, is_missing
+
+Manifest = dict[str, Any]
+
+_DEFAULT = "default-scheduler"
+_JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
+_GOES_FIRST = {"controller.kubernetes.io/pod-deletion-cost": str(-(2**31) + 1)}
+_KEPT = (
+    "name",
+    "namespace",
+    "generateName",
+    "labels",
+    "annotations",
+    "ownerReferences",
+    "finalizers",
+)
+_TRIES = 6
+
+
+class PodLost(GpuyardError):
+    """The old pod is gone, and its copy is only in a file."""
+
+
+class Stranded(GpuyardError):
+    """The pod stays as it was."""
+
+
+async def handovers(scope: Scope) -> list[Step]:
+    steps = []
+    for manifest in await scope.inside("/api/v1", "pods", Manifest, WAITING):
+        pod = msgspec.convert(manifest, PodObject)
+        is_going = pod.metadata.deletion_timestamp or pod.has_ended
+        if not (is_going or PLACEHOLDER in pod.metadata.labels or wants_share(pod)):
+            words = f"Make pod {pod.metadata.key} anew for the default scheduler"
+            steps.append(Step(words, partial(_hand_over, scope.api, pod, manifest)))
+    return steps
+
+
+def wants_share(pod: PodObject) -> bool:
+    """The default scheduler would start it with no GPU."""
+    has_key = any(PREFIX + key in pod.metadata.annotations for key in SHARE_KEYS)
+    return has_key or any(map(cards.is_wired, pod.spec.containers))
+
+
+async def _hand_over(api: Api, pod: PodObject, manifest: Manifest) -> None:
+    about, owner = manifest["metadata"], pod.metadata.controller
+    if others := set(about.get("finalizers", ())) - {_JOB_FINALIZER}:
+        raise Stranded(f"its finalizer {min(others)} would hold up its deletion")
+    twin = _twin_of(manifest)
+    # These go by how many pods they have, and would make another from their template.
+    is_counted = owner and owner.kind in ("ReplicaSet", "Job") and "generateName" in about
+    if is_counted:
+        del twin["metadata"]["name"]
+    await _rehearse(api, pod, twin)
+    await (_add_then_delete if is_counted else _delete_then_add)(api, pod, twin)
+
+
+def _twin_of(manifest: Manifest) -> Manifest:
+    about = {key: deepcopy(it) for key, it in manifest["metadata"].items() if key in _KEPT}
+    about.get("annotations", {}).pop(ROUTED_FROM, None)
+    spec = manifest["spec"] | {"schedulerName": _DEFAULT}
+    for set_by_admission in "priority", "preemptionPolicy", "overhead":
+        spec.pop(set_by_admission, None)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": about, "spec": spec}
+
+
+async def _rehearse(api: Api, pod: PodObject, twin: Manifest) -> None:
+    """Admission has had its say before the old pod's name, or its quota, is in the way."""
+    try:
+        admitted = json.loads(await api.post(_pods(pod), twin, {"dryRun": "All"}))
+    except ApiError as error:
+        is_in_the_way = error.status == HTTPStatus.CONFLICT or "exceeded quota" in error.message
+        if not is_in_the_way:
+            raise Stranded(f"a copy of it is refused: {error.message}") from None
+    else:
+        if (name := admitted["spec"]["schedulerName"]) != _DEFAULT:
+            raise Stranded(f"a webhook sends its copy to {name}")
+
+
+async def _add_then_delete(api: Api, pod: PodObject, twin: Manifest) -> None:
+    try:
+        await api.post(_pods(pod), twin, {"dryRun": "All"})
+    except ApiError:  # The quota has no room for both.
+        await _delete_then_add(api, pod, twin)
+        return
+    marked = await _release(api, pod)
+    added = msgspec.json.decode(await api.post(_pods(pod), twin), type=PodObject)
+    try:
+        await _delete(api, marked)
+    except RequestFailed:
+        with suppress(RequestFailed):
+            await _delete(api, await _release(api, added))
+        raise
+
+
+async def _delete_then_add(api: Api, pod: PodObject, twin: Manifest) -> None:
+    await _delete(api, await _release(api, pod))
+    backoff = Backoff()
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            await api.post(_pods(pod), twin)
+            return
+        except RequestFailed as error:
+            if isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT:
+                return  # Its owner was quicker, or our own reply was lost.
+            if not tries_left:
+                raise PodLost(f"{error}. {_saved(twin)}") from None
+            await backoff.wait()
+
+
+async def _release(api: Api, pod: PodObject) -> PodObject:
+    """Without its finalizer, a Job does not count it as failed. It fails if the pod has changed."""
+    about = {"resourceVersion": pod.metadata.resource_version, "finalizers": None}
+    patch = {"metadata": about | {"annotations": _GOES_FIRST}}
+    return msgspec.json.decode(await api.patch(pod.path, patch), type=PodObject)
+
+
+async def _delete(api: Api, pod: PodObject) -> None:
+    """Not if it has been bound meanwhile."""
+    as_read = {"uid": pod.metadata.uid, "resourceVersion": pod.metadata.resource_version}
+    try:
+        await api.delete(pod.path, {"preconditions": as_read})
+    except RequestFailed as error:
+        if not is_missing(error):
+            raise
+
+
+def _saved(twin: Manifest) -> str:
+    with tempfile.NamedTemporaryFile("w", prefix="pod-", suffix=".json", delete=False) as file:
+        json.dump(twin, file)
+    return f"The old pod is gone. To try again: kubectl create -f {file.name}"
+
+
+def _pods(pod: PodObject) -> str:
+    return pod.path.rpartition("/")[0]

@@ -1,0 +1,48 @@
+"""What leaving is made of, and reading the objects that it concerns."""
+
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.remit import SCHEDULER_NAME
+
+T = TypeVar("T")
+
+WAITING = f"spec.schedulerName={SCHEDULER_NAME},spec.nodeName="
+
+
+class Step(NamedTuple):
+    words: str
+    take: Callable[[], Awaitable[object]]
+
+
+class _Listed(Struct, Generic[T]):
+    items: list[T] | None = None
+
+
+class Scope(NamedTuple):
+    api: Api
+    namespace: str | None
+    """None is the whole cluster."""
+
+    async def inside(self, group: str, plural: str, kind: type[T], only: str = "") -> list[T]:
+        """`group` is as in /apis/apps/v1, and `only` is a field selector."""
+        within = f"/namespaces/{self.namespace}" if self.namespace else ""
+        return await self.listed(f"{group}{within}/{plural}", kind, only)
+
+    async def listed(self, path: str, kind: type[T], only: str = "") -> list[T]:
+        """A kind that is not installed has none."""
+        try:
+            found = await self.api.get(path, _Listed[kind], {"fieldSelector": only})  # type: ignore[valid-type]
+        except ApiError as error:
+            if not is_missing(error):
+                raise
+            return []
+        return found.items or []
+
+
+def is_missing(error: RequestFailed) -> bool:
+    return isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND

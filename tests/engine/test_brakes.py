@@ -1,0 +1,138 @@
+import pytest
+from msgspec.structs import replace
+
+from gpuyard.engine.memory import recall, remember
+from gpuyard.model.brakes import Brake, Rations
+from gpuyard.model.health import HEALTH
+from tests.support.hardware import HardwareYard, gpu_node, slices
+from tests.support.pools import START, PoolYard, group
+from tests.support.serving import Deployed
+from tests.support.yard import Yard, gang, nodes, pod, pods, queue
+
+HOUR = 3600
+QUEUES = [queue("owner", 16), queue("borrower", 0)]
+
+
+def lent_out(**rations):
+    yard = Yard(nodes(2), queues=QUEUES, rations=Rations(**rations))
+    yard.started(pods(16, queue="borrower"))
+    return yard
+
+
+def pausing(yard, *brakes):
+    yard.cluster.set_paused(brakes)
+    return yard
+
+
+def test_paused_evictions_leave_binding_alone_and_go_on_when_resumed():
+    yard = pausing(lent_out(), Brake.EVICTIONS)
+    claim, plain = yard.submit(pod(queue="owner")), yard.submit(pod(0, cpu=1))
+    assert yard.run(9 * HOUR).evicted() == [] and yard.bound(plain) == 1
+    assert "evictions are paused" in yard.told(claim)
+    assert pausing(yard).run(1).bound(claim) == 1
+
+
+def test_a_pod_that_could_evict_nobody_is_not_told_of_the_pause():
+    yard = pausing(lent_out(), Brake.EVICTIONS)
+    claim = yard.submit(pod(16, queue="owner"))
+    assert "paused" not in yard.settle().told(claim)
+
+
+def test_evictions_keep_to_their_ration_in_every_hour():
+    yard = lent_out(evictions=3)
+    claims = yard.submit(pods(7, queue="owner"))
+    assert yard.run(HOUR - 1).bound(claims) == 3
+    assert "this hour has 0 of 3 evictions left" in yard.told(claims[-1])
+    assert [yard.run(HOUR).bound(claims) for _ in range(2)] == [6, 7]
+
+
+def test_nobody_is_evicted_for_a_start_that_the_ration_cannot_complete():
+    yard = lent_out(evictions=7)
+    claim = yard.submit(pod(8, queue="owner"))
+    assert yard.run(2 * HOUR).evicted() == [] and "7 of 7 evictions" in yard.told(claim)
+
+
+def test_a_restart_does_not_renew_the_ration():
+    first, second = lent_out(evictions=1), lent_out(evictions=1)
+    first.submit(pod(queue="owner"))
+    recall(second.cluster, remember(first.run(60).cluster), 60)
+    second.now, claim = 60, second.submit(pod(queue="owner"))
+    assert second.run(HOUR - 61).bound(claim) == 0 and second.run(2).bound(claim) == 1
+
+
+def test_a_broken_gang_is_not_rolled_back_while_evictions_are_paused():
+    yard = pausing(Yard(nodes(2)), Brake.EVICTIONS)
+    yard.fail(yard.started(gang(2, gpus=8))[0])
+    assert yard.wait(HOUR).evicted() == [] and len(pausing(yard).settle().evicted()) == 1
+
+
+def test_paused_scaling_advises_and_frees_no_room():
+    yard = Yard(nodes(1))
+    chat = Deployed(yard, load=50).run(30)
+    yard.started(pods(7, queue="research", preemptible=True))
+    pausing(yard, Brake.SCALING)
+    chat.load = 300
+    assert chat.run(60).status.desired > 1 and chat.status.unable.reason == "Paused"
+    assert yard.scalings == yard.evictions == []
+    pausing(yard)
+    assert len(chat.run(30).pods) > 1
+
+
+def test_paused_nodes_are_neither_bought_nor_given_back():
+    yard = pausing(PoolYard(), Brake.NODES)
+    work = yard.submit(pod())
+    assert yard.wait(HOUR).sizes == {} and "nodes are paused" in yard.told(work)
+    pausing(yard).wait(START).finish(work)
+    assert pausing(yard, Brake.NODES).wait(9 * HOUR).sizes == {"a": 1}
+    assert pausing(yard).wait(10).sizes == {}
+
+
+def test_a_pause_reopens_a_node_that_was_about_to_go():
+    yard = PoolYard()
+    work = yard.submit(pod())
+    (name,) = yard.wait(START).where(work)
+    yard.finish(work)
+    assert yard.wait(HOUR).cluster.market.nodes[name].cordoned
+    assert not pausing(yard, Brake.NODES).wait(60).cluster.market.nodes[name].cordoned
+
+
+@pytest.mark.parametrize("are_dead", [False, True])
+def test_nodes_go_no_faster_than_their_ration(are_dead):
+    yard = PoolYard(rations=Rations(node_removals=2))
+    work = yard.submit(pods(5, gpus=8))
+    yard.wait(START).finish(work)
+    for each in list(yard.cluster.market.nodes.values()):
+        yard.add(replace(each, is_ready=not are_dead))
+    yard.wait(0 if are_dead else HOUR / 2)
+    assert [yard.wait(HOUR).sizes.get("a") for _ in range(3)] == [3, 1, None]
+
+
+def test_spending_stays_under_its_limit_across_groups():
+    groups = [group("a", max_nodes=1, price=40), group("b", price=50)]
+    yard = PoolYard(groups=groups, rations=Rations(cost=140))
+    whole = yard.submit(gang(4, gpus=8))
+    assert yard.wait(HOUR).sizes == {} and "0.00 of the 140.00 an hour" in yard.told(whole)
+    singles = yard.submit(pods(5, gpus=8))
+    assert yard.wait(HOUR).sizes == {"a": 1, "b": 2} and yard.bound(singles) == 3
+
+
+def test_a_gang_is_not_bought_from_two_groups_that_could_each_be_afforded():
+    groups = [group(name, max_nodes=2) for name in "ab"]
+    yard = PoolYard(groups=groups, rations=Rations(cost=100))
+    yard.submit(gang(4, gpus=8))
+    assert yard.wait(HOUR).dealings == []
+
+
+def test_paused_reshaping_leaves_every_layout():
+    yard = pausing(HardwareYard(gpu_node("n0", 1, opted_in=True)), Brake.RESHAPE)
+    small = yard.submit(slices(7))
+    assert yard.wait(HOUR).asked() == [] and pausing(yard).wait(200).bound(small) == 7
+
+
+def test_paused_quarantine_sets_aside_only_what_a_person_has_labelled():
+    yard = pausing(HardwareYard(nodes(3)).report("n0"), Brake.QUARANTINE)
+    yard.started(pod())
+    assert yard.report("n0", 79).run(600).set_aside() == [] and yard.evicted() == []
+    yard.change_node("n1", labels=yard.node("n1").labels | {HEALTH: "bad"})
+    assert yard.settle().set_aside() == ["n1"]
+    assert pausing(yard).run(1).set_aside() == ["n0", "n1"]
