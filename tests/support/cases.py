@@ -43,6 +43,16 @@ def node(name="n0", gpus=8, offers=None, capacity=None, conditions=(), model=A10
     return {"apiVersion": "v1", "kind": "Node"} | made
 
 
+def cloud_node(labels, offers=None, ready="True", taints=()):
+    """With none of the labels that feature discovery gives."""
+    amounts = {"cpu": "47810m", "memory": "181Gi", "pods": "110"} | (offers or {})
+    conditions = [{"type": "Ready", "status": ready}] if ready else []
+    status = {"capacity": amounts, "allocatable": amounts, "conditions": conditions}
+    made = thing("v1", "Node", "n0", namespace="", spec={"taints": taints}, status=status)
+    made["metadata"] |= {"labels": labels, "creationTimestamp": ago(days=9)}
+    return made
+
+
 def main(gpus=1, cpu=None, memory=None, other=None, **fields):
     amounts = {GPU: gpus, "cpu": cpu, "memory": memory} | (other or {})
     limits = {name: str(amount) for name, amount in amounts.items() if amount}

@@ -14,6 +14,7 @@ from gpuyard.diagnose.causes import (
     training,
     use,
 )
+from gpuyard.diagnose.causes.parts import part_of
 from gpuyard.diagnose.causes.waiting import causes_of_waiting
 from gpuyard.diagnose.findings import Cause, Finding, Report, Severity
 from gpuyard.diagnose.objects import Pod, Workload
@@ -77,8 +78,8 @@ def doctor(case: Case, remit: Remit) -> Report:
 
 def logs_wanted(case: Case, subject: Owner | None) -> list[Pod]:
     """Of like pods, one stands for all."""
-    parts = [it for it in case.pods.values() if it.has_failed and nodes.part_of(it)]
-    parts = list({nodes.part_of(each): each for each in parts}.values())
+    parts = [it for it in case.pods.values() if it.has_failed and part_of(it)]
+    parts = list({part_of(each): each for each in parts}.values())
     if subject:
         pods = _worst_first(case.pods_of(subject))
         started = [each for each in pods if each.spec.node_name][:_LOGS_FOR_ONE]
@@ -162,7 +163,7 @@ def _worst_first(pods: Iterable[Pod]) -> list[Pod]:
 
 
 def _gpu_pods(case: Case) -> list[Pod]:
-    return [each for each in case.pods.values() if is_gpu_pod(each) and not nodes.part_of(each)]
+    return [each for each in case.pods.values() if is_gpu_pod(each) and not part_of(each)]
 
 
 def _gpu_workloads(case: Case) -> Iterator[Owner]:

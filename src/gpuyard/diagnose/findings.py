@@ -16,7 +16,7 @@ class Severity(StrEnum):
 
 _CODES = {
     Severity.FAULT: """
-        DevicePluginDown DevicesUnhealthy LayoutFailed GpuFault OperatorPartDown
+        NodeNotReady DevicePluginDown DevicesUnhealthy LayoutFailed GpuFault OperatorPartDown
         NoGpuNodes WrongResourceName TooBigForAnyNode NoMatchingNode GpuTooOld WrongGpuKind
         Tainted VolumeElsewhere VolumeNotReady PeerRules GangIncomplete PodRejected SchedulerAbsent
         QuotaExceeded LimitRangeViolated NoPriorityClass NoRuntimeClass CreationRefused

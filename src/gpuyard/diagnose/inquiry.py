@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuyard.diagnose.case import Case, Owner
-from gpuyard.diagnose.causes.nodes import EXPORTER, part_of
+from gpuyard.diagnose.causes.parts import EXPORTER, part_of
 from gpuyard.diagnose.diagnosis import logs_wanted
 from gpuyard.diagnose.live import Gatherer
 from gpuyard.diagnose.objects import Pod

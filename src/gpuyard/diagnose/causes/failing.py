@@ -50,6 +50,9 @@ def causes_of_failure(case: Case, pod: Pod) -> Iterator[Cause]:
     if refusal := _refusal(case, pod):
         yield refusal
         return
+    node = case.nodes.get(pod.spec.node_name)
+    if node and pod.holds_room and (unready := nodes.unreadiness_of(case, node)):
+        yield unready
     yield from _lost_gpu(case, pod)
     yield from cuda.causes_of_cuda_failure(case, pod)
     containers = {each.name: each for each in pod.containers}

@@ -1,12 +1,22 @@
-"""What keeps a node from offering its GPUs: the GPU Operator's parts, its layout, its health."""
+"""What keeps a node from offering its GPUs: its kubelet, its plugin, its layout, its health."""
 
+import re
 import shlex
 from collections.abc import Iterator
-from functools import lru_cache
 
 from gpuyard.diagnose.case import Case
+from gpuyard.diagnose.causes.parts import (
+    DRA_DRIVER,
+    NEEDED_BY_PLUGIN,
+    PLUGIN,
+    ailment_of,
+    parts_down,
+    parts_on,
+    read_its_log,
+    state_of,
+)
 from gpuyard.diagnose.findings import Cause, Severity, quoted
-from gpuyard.diagnose.objects import Pod
+from gpuyard.kube.declarations.words import NETWORK_CARDS
 from gpuyard.model.gpus import COUNT, GPU_MODEL, number
 from gpuyard.model.health import Harm, xid_fault
 from gpuyard.model.layouts import MIG_CONFIG
@@ -15,33 +25,37 @@ from gpuyard.model.resources import GPU, NVIDIA, describe, is_slice
 from gpuyard.model.units import counted
 from gpuyard.signals import dcgm
 
-PLUGIN, EXPORTER = "device-plugin", "dcgm-exporter"
-# By the label that deploys each, with words of its pods' names. Each needs those before it.
-_PARTS = {
-    "driver": ("nvidia-driver",),
-    "container-toolkit": ("nvidia-container-toolkit",),
-    "operator-validator": ("nvidia-operator-validator",),
-    PLUGIN: ("nvidia-device-plugin", "nvidia-gpu-device-plugin"),
-    "gpu-feature-discovery": ("gpu-feature-discovery",),
-    "mig-manager": ("nvidia-mig-manager",),
-    EXPORTER: ("dcgm-exporter",),
-}
-_NEEDED_BY_PLUGIN = list(_PARTS)[:4]
 _SIGNS_OF_GPUS = (
     GPU_MODEL,
     f"{NVIDIA}gpu.present",
     "feature.node.kubernetes.io/pci-10de.present",
     "cloud.google.com/gke-accelerator",
     "karpenter.k8s.aws/instance-gpu-count",
+    "eks.amazonaws.com/instance-gpu-count",
     "k8s.amazonaws.com/accelerator",
+    "kubernetes.azure.com/accelerator",
 )
+_MAKERS = (
+    "karpenter.k8s.aws/instance-gpu-manufacturer",
+    "eks.amazonaws.com/instance-gpu-manufacturer",
+    "kubernetes.azure.com/accelerator",
+)
+# A node of an EKS node group may have no other sign. The cards of g4ad are AMD's.
+_EC2_WITH_GPUS = re.compile(r"(?!g4ad)(p[3-6]|gr?[4-7])[\w-]*\.\d*xlarge")
+_AUTOSCALERS_MARKS = "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"
 # A new node takes this long to build its driver.
 _TIME_TO_START = 900.0
 
 
 def has_gpus(node: Node) -> bool:
-    is_labelled = any(node.labels.get(key, "false") != "false" for key in _SIGNS_OF_GPUS)
-    return is_labelled or bool(node.capacity or devices_of(node))
+    labels = node.labels
+    if node.capacity or devices_of(node):
+        return True
+    if any(labels.get(key, "nvidia") != "nvidia" for key in _MAKERS):
+        return False
+    is_labelled = any(labels.get(key, "false") != "false" for key in _SIGNS_OF_GPUS)
+    machine = labels.get("node.kubernetes.io/instance-type", "")
+    return is_labelled or bool(_EC2_WITH_GPUS.fullmatch(machine))
 
 
 def devices_of(node: Node) -> dict[str, int]:
@@ -50,32 +64,50 @@ def devices_of(node: Node) -> dict[str, int]:
     }
 
 
-def part_of(pod: Pod) -> str | None:
-    name = f"{pod.metadata.name} {pod.metadata.labels.get('app', '')}"
-    if "validator" in name and "operator-validator" not in name:
-        return None  # The validator's own test pods.
-    return next((part for part, words in _PARTS.items() if any(it in name for it in words)), None)
+def is_being_removed(node: Node) -> bool:
+    return any(each.key in _AUTOSCALERS_MARKS for each in node.taints)
+
+
+def is_starting(case: Case, node: Node) -> bool:
+    """It is new, and nothing on it has crashed."""
+    created = case.node_objects[node.name].metadata.creation_timestamp
+    if created is None or case.now - created.timestamp() >= _TIME_TO_START:
+        return False
+    return not any(each.has_failed for each in parts_on(case, node).values())
+
+
+def unreadiness_of(case: Case, node: Node) -> Cause | None:
+    """A node that was saved without its conditions is taken for ready."""
+    conditions = () if node.is_ready else case.node_objects[node.name].status.conditions
+    if not (ready := next((each for each in conditions if each.type == "Ready"), None)):
+        return None
+    return Cause(
+        "NodeNotReady",
+        f"{node.name} is not ready, so its GPUs are out of use.",
+        f"Check the machine and its kubelet: kubectl describe node {shlex.quote(node.name)}",
+        [f"Its kubelet's last state: {quoted(ready.message)}"] if ready.message else [],
+        "",
+    )
 
 
 def outage_of(case: Case, node: Node) -> Cause | None:
     """Why it offers fewer GPUs than it has."""
-    if not has_gpus(node):
+    if not has_gpus(node) or unreadiness_of(case, node) or _offers_them_otherwise(case, node):
         return None
     return _layout_trouble(node) or _plugin_outage(case, node) or _lost_devices(case, node)
 
 
 def troubles_of(case: Case, node: Node) -> Iterator[Cause]:
-    if not has_gpus(node):
+    if not has_gpus(node) or is_being_removed(node):
         return
-    created = case.node_objects[node.name].metadata.creation_timestamp
-    is_new = created is not None and 0 <= case.now - created.timestamp() < _TIME_TO_START
-    if outage := outage_of(case, node):
-        if not (is_new and outage.code == "DevicePluginDown" and not _crashing(case, node)):
-            yield outage
-    else:
-        yield from faults_of(case, node)
-    if not (outage and outage.code != "DevicesUnhealthy") and not is_new:
-        yield from _parts_down(case, node)
+    outage = unreadiness_of(case, node) or outage_of(case, node)
+    if is_starting(case, node):
+        if not outage or outage.code not in ("NodeNotReady", "DevicePluginDown"):
+            yield from [outage] if outage else faults_of(case, node)
+        return
+    yield from [outage] if outage else faults_of(case, node)
+    if not outage or outage.code == "DevicesUnhealthy":  # The others stop the parts too.
+        yield from parts_down(case, node)
 
 
 def faults_of(case: Case, node: Node) -> Iterator[Cause]:
@@ -118,30 +150,40 @@ def _layout_trouble(node: Node) -> Cause | None:
     return None
 
 
+def _offers_them_otherwise(case: Case, node: Node) -> bool:
+    """Through DRA, to virtual machines, under a name of its own, or on purpose not at all."""
+    if devices_of(node):
+        return False
+    labels, parts = node.labels, parts_on(case, node)
+    offered = (name for name, count in node.allocatable.items() if count)
+    return (
+        (DRA_DRIVER in parts and PLUGIN not in parts)
+        or labels.get(f"{NVIDIA}gpu.workload.config", "container") != "container"
+        or labels.get(f"{NVIDIA}gpu.deploy.operands") == "false"
+        or any(name.startswith(NVIDIA) and name not in NETWORK_CARDS for name in offered)
+    )
+
+
 def _plugin_outage(case: Case, node: Node) -> Cause | None:
-    if devices_of(node) or not node.is_ready:
+    if devices_of(node):
         return None
-    parts = {part_of(pod): pod for pod in case.residents[node.name]}
-    broken = next((it for it in _NEEDED_BY_PLUGIN if it in parts and _ailment(parts[it])), None)
-    if not broken and PLUGIN in parts and any(node.capacity.values()):
-        return None  # It runs, and calls every device unhealthy.
-    cards = number(node.labels, COUNT)
+    parts, cards = parts_on(case, node), number(node.labels, COUNT)
     lacks = f"{node.name} has {counted(cards, 'GPU') if cards else 'GPUs'} and offers none"
-    if broken:
-        pod = parts[broken]
-        behind = "" if broken == PLUGIN else ", and the device plugin waits for that"
-        message = f"{lacks}: its {broken} pod is not running{behind}."
-        return Cause("DevicePluginDown", message, _read_log(pod), _seen(case, pod), broken)
-    if PLUGIN in parts:
+    for part in NEEDED_BY_PLUGIN:
+        if (pod := parts.get(part)) and ailment_of(pod):
+            behind = "" if part == PLUGIN else ", and the device plugin waits for that"
+            message = f"{lacks}: its {part} pod is not running{behind}."
+            return Cause("DevicePluginDown", message, read_its_log(pod), state_of(case, pod), part)
+    if pod := parts.get(PLUGIN):
+        if any(node.capacity.values()):
+            return None  # It runs, and calls every device unhealthy.
         message = f"{lacks}: its device plugin runs, and has registered no device."
-        seen = _seen(case, parts[PLUGIN])
-        return Cause("DevicePluginDown", message, _read_log(parts[PLUGIN]), seen, "idle")
-    taints = ", ".join(map(str, node.taints))
+        return Cause("DevicePluginDown", message, read_its_log(pod), state_of(case, pod), "idle")
     return Cause(
         "DevicePluginDown",
         f"{lacks}: no device plugin pod was found there.",
         "Install the device plugin, or let its DaemonSet select this node and tolerate its taints.",
-        [f"The node has the taints {taints}." * bool(taints)],
+        [f"The node has the taints {', '.join(map(str, node.taints))}."] if node.taints else [],
         "absent",
     )
 
@@ -153,7 +195,7 @@ def _lost_devices(case: Case, node: Node) -> Cause | None:
         for name, count in expected.items()
         if node.allocatable.get(name, 0) < count
     ]
-    if not lacks or not node.is_ready:
+    if not lacks:
         return None
     return Cause(
         "DevicesUnhealthy",
@@ -173,57 +215,10 @@ def expected_devices(node: Node) -> dict[str, int]:
     return expected
 
 
-def _parts_down(case: Case, node: Node) -> Iterator[Cause]:
-    here = {part: pod for pod in case.residents[node.name] if (part := part_of(pod))}
-    for part in _PARTS:
-        if (pod := here.get(part)) and _ailment(pod):
-            message = f"The {part} pod on {node.name} is not running."
-            yield Cause("OperatorPartDown", message, _read_log(pod), _seen(case, pod), part)
-            return  # The others wait for it.
-        is_due = node.labels.get(f"{NVIDIA}gpu.deploy.{part}") == "true"
-        if is_due and not pod and part in _parts_in_use(case):
-            message = f"{node.name} should run the GPU Operator's {part}, and has no such pod."
-            fix = "See why its DaemonSet made none: the node's taints are the usual cause."
-            yield Cause("OperatorPartDown", message, fix, (), f"no {part}")
-
-
-@lru_cache(1)
-def _parts_in_use(case: Case) -> set[str | None]:
-    """The operator labels a node for every part, even one that is switched off."""
-    return set(map(part_of, case.pods.values()))
-
-
-def _crashing(case: Case, node: Node) -> bool:
-    parts = (pod for pod in case.residents[node.name] if part_of(pod))
-    return any(status.failure for pod in parts for status in pod.statuses)
-
-
-def _ailment(pod: Pod) -> str | None:
-    waiting = (each.state.waiting for each in pod.statuses if each.state.waiting)
-    reasons = sorted((each.reason for each in waiting), key=lambda it: it == "PodInitializing")
-    ready = pod.condition("Ready")
-    if reasons or pod.status.phase != "Running":
-        return reasons[0] if reasons else pod.status.phase
-    return "not ready" if ready and ready.status == "False" else None
-
-
-def _seen(case: Case, pod: Pod) -> list[str]:
-    restarts = sum(each.restart_count for each in pod.statuses)
-    after = f", after {counted(restarts, 'restart')}" * bool(restarts)
-    last = case.log_of(pod).strip().rpartition("\n")[2]
-    state = f"Pod {pod.metadata.key} is {_ailment(pod) or 'running'}{after}."
-    return [state, f"Its log ends: {quoted(last)}" * bool(last)]
-
-
 def _xids(case: Case, node: Node) -> list[str]:
     last = ((int(it.values.get(dcgm.LAST_XID, 0)), it) for it in case.gpus_on(node.name))
     faults = [xid_fault(64 if it.values.get(dcgm.REMAP_FAILURE) else n, it.name) for n, it in last]
     return list(dict.fromkeys(each.message for each in faults if each.harm))
-
-
-def _read_log(pod: Pod) -> str:
-    where = shlex.join(["-n", pod.metadata.namespace, pod.metadata.name])
-    return f"Mend what its log shows: kubectl logs {where} --all-containers"
 
 
 def _drain(node: Node) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from gpuyard.diagnose import kinds
 from gpuyard.diagnose.case import Case, Owner
-from gpuyard.diagnose.causes.nodes import has_gpus, part_of
+from gpuyard.diagnose.causes.nodes import has_gpus
+from gpuyard.diagnose.causes.parts import part_of
 from gpuyard.diagnose.causes.services import is_replica, risks_of_service
 from gpuyard.diagnose.findings import Cause, some
 from gpuyard.diagnose.objects import Container, Pod

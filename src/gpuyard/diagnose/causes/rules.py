@@ -8,6 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from gpuyard.diagnose.bench import Bench, Change, Seated, nodes_of, ruled
+from gpuyard.diagnose.causes.nodes import is_being_removed, unreadiness_of
 from gpuyard.diagnose.findings import Cause, some
 from gpuyard.model.nodes import CORDON, Effect, Taint
 from gpuyard.model.pods import Pod
@@ -16,6 +17,7 @@ from gpuyard.model.selectors import AnyOf, Selector
 from gpuyard.model.units import counted
 
 _TAINTS_TRIED = 24
+_OF_KUBERNETES = "node.kubernetes.io/"
 
 
 def without_volumes(bench: Bench, pod: Pod) -> Iterator[Change]:
@@ -40,32 +42,41 @@ def more_tolerations(bench: Bench, pod: Pod) -> Iterator[Change]:
         tolerations = (*each.shape.rules.tolerations, Toleration(taint.key))
         return ruled(each, tolerations=tolerations)
 
-    def explain(key: str, seated: Seated) -> Cause:
-        where, nodes = nodes_of(seated), [bench.nodes[each.node] for each in seated]
-        if key == CORDON.key:
-            fix = f"If its maintenance is over: kubectl uncordon {shlex.quote(nodes[0].name)}"
-            return Cause("Cordoned", f"There is room on {where}, which is cordoned.", fix, (), key)
-        taint = next(
-            it for node in (*nodes, *bench.nodes.values()) for it in node.taints if it.key == key
-        )
-        toleration = {"key": key, "operator": "Exists", "effect": taint.effect}
-        fix = f"If it may use those nodes, add to its tolerations: {json.dumps(toleration)}"
-        if key.startswith("node.kubernetes.io/"):
-            fix = (
-                "Kubernetes has marked the node so: kubectl describe node "
-                f"{shlex.quote(nodes[0].name)}"
-            )
-        message = f"There is room on {where}, but it does not tolerate the taint {taint}."
-        return Cause("Tainted", message, fix, (), key)
-
     fits = bench.cluster.room.fleet.fits(pod.shape.request)
     rows = bench.cluster.room.fleet.rows
     roomy_first = sorted(bench.nodes.values(), key=lambda node: not fits[rows[node.name]])
     taints = (it for node in roomy_first for it in (*node.taints, *[CORDON] * node.cordoned))
     barring = (it for it in taints if it.effect is not Effect.PREFER_NO_SCHEDULE)
     by_key = {it.key: it for it in barring if not pod.shape.rules.tolerates(it)}
-    for key, taint in list(by_key.items())[:_TAINTS_TRIED]:
-        yield Change(partial(explain, key), partial(tolerate, taint))
+    for taint in list(by_key.values())[:_TAINTS_TRIED]:
+        yield Change(partial(_tainted, bench, taint), partial(tolerate, taint))
+
+
+def _tainted(bench: Bench, taint: Taint, seated: Seated) -> Cause:
+    """A taint that tells of a node's state is not one to tolerate."""
+    nodes = [bench.nodes[each.node] for each in seated]
+    node = next((it for it in nodes if any(each.key == taint.key for each in it.taints)), nodes[0])
+    where, name = nodes_of(seated), shlex.quote(node.name)
+    if taint.key == CORDON.key:
+        fix = f"If its maintenance is over: kubectl uncordon {name}"
+        return Cause(
+            "Cordoned", f"There is room on {where}, which is cordoned.", fix, (), taint.key
+        )
+    if is_being_removed(node):
+        message = f"There is room on {node.name}, which its autoscaler is removing."
+        return Cause("Cordoned", message, "Wait for a new node, or add one.", (), taint.key)
+    if unready := unreadiness_of(bench.case, node):
+        return unready
+    taint = next((each for each in node.taints if each.key == taint.key), taint)
+    message = f"There is room on {where}, but it does not tolerate the taint {taint}."
+    is_a_state = taint.key.startswith(_OF_KUBERNETES)
+    look = f"Kubernetes has marked the node so: kubectl describe node {name}"
+    return Cause("Tainted", message, look if is_a_state else way_to_tolerate(taint), (), taint.key)
+
+
+def way_to_tolerate(taint: Taint) -> str:
+    toleration = {"key": taint.key, "operator": "Exists", "effect": taint.effect}
+    return f"If it may use those nodes, add to its tolerations: {json.dumps(toleration)}"
 
 
 def other_nodes(bench: Bench, pod: Pod) -> Iterator[Change]:
