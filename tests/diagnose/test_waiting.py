@@ -244,3 +244,44 @@ def test_pod_that_no_scheduler_looks_at():
     assert why(node(), silent) == []
     assert codes(why(node(), pod(schedulingGates=[{"name": "a/b"}]))) == ["Gated"]
     assert says(why(node(), ours(keys={"gang-size": "x"})), "PodRejected", "'x' is not")
+
+
+def test_pod_that_could_never_start_is_not_told_to_wait():
+    misspelt = pod(nodeSelector={PRODUCT: "A100"})
+    assert says(why(*FULL, misspelt), "NoMatchingNode", f"{PRODUCT}=A100,", "NVIDIA-A100")
+    assert says(why(node(taints=[TAINT]), FULL[1], pod()), "Tainted", '"key": "team"')
+    assert says(why(*FULL, pod(container=main(memory="9Ti"))), "TooBigForAnyNode", "9Ti memory")
+    small = node("n1", 4, model=H100)
+    picky = pod(gpus=8, nodeSelector={PRODUCT: H100})
+    assert says(why(*FULL, small, picky), "TooBigForAnyNode", "that it selects has 4")
+    assert codes(why(node(cordoned=True), FULL[1], pod())) == ["GpusAllInUse"]
+    assert codes(why(node(offers={GPU: "7"}), pod("a", on="n0"), pod(gpus=8))) == ["GpusAllInUse"]
+
+
+def test_pool_that_is_scaling_up_from_nothing():
+    def told(reason, minutes):
+        return event(pod(), reason, f"{reason} gpu-pool") | {"lastTimestamp": ago(minutes=minutes)}
+
+    empty = node("cpu", gpus=0), pod()
+    assert codes(why(*empty, told("TriggeredScaleUp", 2))) == ["RoomComing"]
+    assert codes(why(*empty, told("TriggeredScaleUp", 40))) == ["NoGpuNodes"]
+    assert says(why(*empty, told("FailedScaleUp", 1), told("TriggeredScaleUp", 2)), "ScaleUpFailed")
+    assert says(why(*empty, told("TriggeredScaleUp", 1), told("FailedScaleUp", 2)), "RoomComing")
+    bare = node(capacity={GPU: "0"})
+    assert codes(why(*empty, bare, told("Nominated", 1))) == ["DevicePluginDown"]
+    bare["metadata"]["creationTimestamp"] = ago(minutes=2)
+    assert says(why(*empty, bare), "RoomComing", "n0 is new")
+
+
+def test_pod_that_has_preempted_waits_for_its_victims():
+    victim, nominee = pod("hog", 8, on="n0"), pod(status={"nominatedNodeName": "n0"})
+    assert codes(why(node(), victim, nominee)) == ["GpusAllInUse"]
+    victim["metadata"]["deletionTimestamp"] = ago(seconds=1)
+    assert says(why(node(), victim, nominee), "RoomComing", "team/hog to stop")
+
+
+def test_room_is_not_claimed_where_it_was_not_all_seen():
+    said = UNSCHEDULABLE | {"message": f"0/1 nodes are available: 1 Insufficient {GPU}."}
+    assert says(why(node(), pod(status={"conditions": [said]})), "SchedulerDeclines", "all namesp")
+    claimant = pod(gpus=0, resourceClaims=[{"name": "gpu", "resourceClaimName": "c"}])
+    assert says(why(node(), claimant), "SchedulerDeclines", "describe resourceclaims")

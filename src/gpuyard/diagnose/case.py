@@ -89,12 +89,15 @@ class Case:
     def pods_of(self, owner: Owner) -> list[Pod]:
         return self._by_owner(owner.metadata.namespace).get(owner.title, [])
 
-    def events_of(self, kind: str, about: Metadata, *reasons: str) -> list[str]:
+    def events_of(self, kind: str, about: Metadata, *reasons: str) -> list[Event]:
         """The newest first. One of an earlier object of the same name is passed over."""
-        found = self._events.get((kind, about.key), [])
-        uids = "", about.uid if "/" not in about.uid else None
-        own = (it for it in found if None in uids or not about.uid or it.about.uid in uids)
-        return [each.text for each in own if each.reason in reasons]
+        found = [it for it in self._events.get((kind, about.key), ()) if it.reason in reasons]
+        is_uid_made_up = not about.uid or "/" in about.uid
+        # The kubelet gives its node's name for the uid.
+        return [it for it in found if is_uid_made_up or it.about.uid in ("", about.uid, about.name)]
+
+    def told_to(self, kind: str, about: Metadata, *reasons: str) -> list[str]:
+        return [each.text for each in self.events_of(kind, about, *reasons)]
 
     def log_of(self, pod: Pod, container: str | None = None) -> str:
         logs = self.snapshot.logs.get(pod.metadata.key, ())
@@ -142,7 +145,7 @@ class Case:
     def _events(self) -> dict[tuple[str, str], list[Event]]:
         found = defaultdict(list)
         events = self.snapshot.all(kinds.EVENT, Event).values()
-        for event in sorted(events, key=lambda it: str(it.metadata.creation_timestamp))[::-1]:
+        for event in sorted(events, key=lambda it: it.last_seen)[::-1]:
             about = event.about
             namespace = "" if about.kind == "Node" else about.namespace or event.metadata.namespace
             found[about.kind, Metadata(name=about.name, namespace=namespace).key].append(event)

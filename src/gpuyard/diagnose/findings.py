@@ -19,6 +19,7 @@ _CODES = {
         NodeNotReady DevicePluginDown DevicesUnhealthy LayoutFailed GpuFault OperatorPartDown
         NoGpuNodes WrongResourceName TooBigForAnyNode NoMatchingNode GpuTooOld WrongGpuKind
         Tainted VolumeElsewhere VolumeNotReady PeerRules GangIncomplete PodRejected SchedulerAbsent
+        ScaleUpFailed
         QuotaExceeded LimitRangeViolated NoPriorityClass NoRuntimeClass CreationRefused
         RefusedAfterReboot RefusedLostGpu RefusedByNuma RefusedByKubelet
         CannotStart DriverTooOld WrongArchitecture RuntimeNotNvidia FabricManagerDown

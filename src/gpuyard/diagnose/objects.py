@@ -148,6 +148,13 @@ class Event(Object):
     reason: str = ""
     message: str = ""
     note: str = ""
+    last_timestamp: datetime | None = None
+
+    @property
+    def last_seen(self) -> float:
+        """An Event that recurs is updated, and not made anew."""
+        moment = self.last_timestamp or self.metadata.creation_timestamp
+        return moment.timestamp() if moment else 0.0
 
     @property
     def about(self) -> _Reference:

@@ -94,7 +94,7 @@ def _from_refusal(case: Case, owner: Owner) -> Cause | None:
     workload = _workload(case, owner)
     conditions = workload.status.conditions if workload else []
     said = [it.message for it in conditions if it.type == "ReplicaFailure" and it.status == "True"]
-    said += case.events_of(owner.kind.name, owner.metadata, "FailedCreate", "FailedCreatePod")
+    said += case.told_to(owner.kind.name, owner.metadata, "FailedCreate", "FailedCreatePod")
     if not said:
         return None
     evidence = f"{owner.title} was told: {quoted(said[0], 500)}"

@@ -87,7 +87,7 @@ def _all_said(case: Case, pod: Pod) -> str:
     is_stuck = pod.status.phase != "Running" or not all(
         it.state.running for it in pod.status.container_statuses
     )
-    events = case.events_of("Pod", pod.metadata, "Failed", "FailedCreatePodSandBox") * is_stuck
+    events = case.told_to("Pod", pod.metadata, "Failed", "FailedCreatePodSandBox") * is_stuck
     return "\n".join([*events, *messages, case.log_of(pod)])
 
 

@@ -96,7 +96,7 @@ def plain_failures(case: Case, pod: Pod) -> Iterator[Cause]:
                     "ApplicationFailed", message, f"Read the rest: kubectl logs {where}{previous}"
                 )
     reasons = "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"
-    if pod.status.phase == "Pending" and (told := case.events_of("Pod", pod.metadata, *reasons)):
+    if pod.status.phase == "Pending" and (told := case.told_to("Pod", pod.metadata, *reasons)):
         yield Cause(
             "CannotStart", "The kubelet cannot set it up.", "Mend what it names.", [quoted(told[0])]
         )
@@ -129,7 +129,7 @@ def _refusal(case: Case, pod: Pod) -> Cause | None:
         )
     if is_unregistered:
         about = case.node_objects[name].metadata if node else None
-        rebooted = case.events_of("Node", about, "Rebooted")[:1] if about else []
+        rebooted = case.told_to("Node", about, "Rebooted")[:1] if about else []
         return Cause(
             "RefusedAfterReboot",
             f"{refused}: the device plugin had not registered its GPUs yet, as after a reboot.",
@@ -193,7 +193,7 @@ def _impatient_probe(
     if not (probe and ending) or ending.reason == "OOMKilled":
         return
     name = "startup" if container.startup_probe else "liveness"
-    events = case.events_of("Pod", pod.metadata, "Unhealthy", "Killing")
+    events = case.told_to("Pod", pod.metadata, "Unhealthy", "Killing")
     told = next((each for each in events if f"{name} probe" in each.lower()), None)
     ran = (
         (ending.finished_at - ending.started_at).total_seconds()

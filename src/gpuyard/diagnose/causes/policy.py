@@ -76,7 +76,7 @@ def pools_at_maximum(bench: Bench, given: objects.Pod, pod: Pod) -> Iterator[Cau
             )
             fix = f"Raise maxNodes: kubectl edit gpupool {shlex.quote(name)}"
             yield Cause("PoolAtMaximum", message, fix, (), name)
-    told = case.events_of("Pod", given.metadata, "NotTriggerScaleUp", "FailedScheduling")
+    told = case.told_to("Pod", given.metadata, "NotTriggerScaleUp", "FailedScheduling")
     if text := next(filter(_AT_MAXIMUM.search, told), None):
         message = "The node autoscaler adds no node for it, since the pool is at its maximum."
         yield Cause("PoolAtMaximum", message, "Raise that pool's limit.", [quoted(text)], "")

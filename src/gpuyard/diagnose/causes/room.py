@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from gpuyard.diagnose.bench import Bench, Change, Seated, nodes_of
 from gpuyard.diagnose.causes import nodes as node_causes
 from gpuyard.diagnose.causes.demands import lesser_requests, other_gpus
-from gpuyard.diagnose.causes.nodes import has_gpus
 from gpuyard.diagnose.causes.rules import (
     looser_company,
     more_tolerations,
@@ -65,6 +64,9 @@ def _repairs(bench: Bench, pod: Pod) -> Iterator[Change]:
     for node in bench.nodes.values():
         cause = node_causes.outage_of(case, node)
         cause = cause or (next(node_causes.faults_of(case, node)) if node.quarantine else None)
+        if cause and cause.code == "DevicePluginDown" and node_causes.is_starting(case, node):
+            message = f"{node.name} is new, and does not offer its GPUs yet."
+            cause = Cause("RoomComing", message, "Wait.", cause.evidence, "")
         if cause:
             devices = {name: n for name, n in node_causes.expected_devices(node).items() if n}
             if not devices or cause.code.startswith("Layout"):  # What it would offer is unknown.
@@ -112,66 +114,39 @@ def _then(seated: Seated) -> str:
     return f"With that mended, it would start on {nodes_of(seated)}."
 
 
-def lack_of_gpus(bench: Bench, pods: Sequence[Pod]) -> Iterator[Cause]:
+def lack_of_gpus(bench: Bench, pods: Sequence[Pod]) -> Cause:
     """When nothing but more GPUs would help."""
     room, pod = bench.cluster.room, max(pods, key=lambda each: each.milli_gpu)
-    request, fleet = pod.shape.request, room.fleet
-    account = no_room(room, pod).account
+    request, account = pod.shape.request, no_room(room, pod).account
     if not request.wants_gpu:
-        yield Cause("NoRoom", f"It needs {request} on one node.", "Add a node.", [account], "")
-        return
-    if not any(map(has_gpus, bench.nodes.values())):
-        fix = "Add a GPU node, and install the GPU Operator or the device plugin."
-        yield Cause("NoGpuNodes", "No node shows any sign of a GPU.", fix, (), "")
-        return
-    resource = next((name for name, _ in request.slices), GPU)
-    each = dict(request.slices).get(resource, request.gpus)
+        return Cause("NoRoom", f"It needs {request} on one node.", "Add a node.", [account], "")
+    resource, each = next(iter(request.slices), (GPU, request.gpus))
     columns = [resource, PART] if resource == GPU and not request.takes_only_cards else [resource]
-    most = max(node.allocatable.get(resource, 0) for node in bench.nodes.values())
-    if each > most:
-        yield Cause(
-            "TooBigForAnyNode",
-            f"It asks for {each:,} {resource}, and the largest node has {most:,}. A pod runs on "
-            "one node.",
-            f"Ask for at most {most:,} a pod, and run more pods."
-            if most
-            else "Add a node that offers it.",
-            likeness=f"{each} {resource}",
-        )
-        return
     allowed = room.eligible(pod)
-    free = np.maximum(sum(fleet.free[name] for name in columns), 0) * allowed
-    total, needed = int(free.sum()), each * len(pods)
-    gang = f"Its gang needs {len(pods):,} pods of {each:,} {resource} at once"
-    needs = (
-        gang
-        if len(pods) > 1
-        else f"It needs {request if bench.is_ours else replace(request, kinds=(Kind.WHOLE,))}"
-    )
-    if each > 1 and total >= needed and int((free // each).sum()) < len(pods):
-        yield Cause(
-            "GpusScattered",
-            f"{needs}. {total:,} GPUs are free, but scattered over "
-            f"{counted(int((free > 0).sum()), 'node')}.",
-            _to_gather(bench, int(np.where(free < each, free, 0).argmax()), each, free),
-            [account],
-            "",
-        )
-        return
-    holders = (
-        it for row in np.flatnonzero(allowed).tolist() for it in fleet.residents[row].values()
-    )
-    largest = sorted((it for it in holders if it.milli_gpu), key=lambda it: -it.milli_gpu)
-    named = some(f"{it.namespace}/{it.name} ({describe_gpus(it.milli_gpu)})" for it in largest)
-    unseen = "Whether they use them is not known without DCGM." * (not bench.case.gpus)
-    yield Cause(
-        "GpusAllInUse",
-        f"{needs}, and {total:,} are free on the nodes that it may use."
-        + f" The rest are held by {named}." * bool(named),
-        "Wait for work to end, raise its priority, or add nodes.",
-        [account, unseen],
-        "",
-    )
+    free = np.maximum(sum(room.fleet.free[name] for name in columns), 0) * allowed
+    total = int(free.sum())
+    if len(pods) > 1:
+        needs = f"Its gang needs {len(pods):,} pods of {each:,} {resource} at once"
+    else:
+        needs = f"It needs {request if bench.is_ours else replace(request, kinds=(Kind.WHOLE,))}"
+    if each > 1 and total >= each * len(pods) and int((free // each).sum()) < len(pods):
+        nodes = counted(int((free > 0).sum()), "node")
+        message = f"{needs}. {total:,} GPUs are free, but scattered over {nodes}."
+        fix = _to_gather(bench, int(np.where(free < each, free, 0).argmax()), each, free)
+        return Cause("GpusScattered", message, fix, [account], "")
+    message = f"{needs}, and the nodes that it may use have {total:,} free."
+    if holders := _holders(bench, allowed):
+        message += f" The rest are held by {holders}."
+    unseen = "" if bench.case.gpus else "Whether they use them is not known without DCGM."
+    fix = "Wait for work to end, raise its priority, or add nodes."
+    return Cause("GpusAllInUse", message, fix, [account, unseen], "")
+
+
+def _holders(bench: Bench, nodes: np.ndarray) -> str:
+    residents = bench.cluster.room.fleet.residents
+    pods = (it for row in np.flatnonzero(nodes).tolist() for it in residents[row].values())
+    largest = sorted((it for it in pods if it.milli_gpu), key=lambda it: -it.milli_gpu)
+    return some(f"{it.namespace}/{it.name} ({describe_gpus(it.milli_gpu)})" for it in largest)
 
 
 def _to_gather(bench: Bench, row: int, wanted: int, free: np.ndarray) -> str:
@@ -182,8 +157,5 @@ def _to_gather(bench: Bench, row: int, wanted: int, free: np.ndarray) -> str:
             lacking -= tenant.milli_gpu
             movers.append(f"{tenant.namespace}/{tenant.name}")
     move = f"Move {some(movers)} off {fleet.name(row)}, or ask" if lacking <= 0 else "Ask"
-    return (
-        f"{move} for at most {counted(int(free[row]), 'GPU')} a pod. A scheduler that packs would "
-        "avoid "
-        "this."
-    )
+    most = counted(int(free[row]), "GPU")
+    return f"{move} for at most {most} a pod. A scheduler that packs would avoid this."

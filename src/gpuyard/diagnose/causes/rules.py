@@ -17,7 +17,7 @@ from gpuyard.model.selectors import AnyOf, Selector
 from gpuyard.model.units import counted
 
 _TAINTS_TRIED = 24
-_OF_KUBERNETES = "node.kubernetes.io/"
+OF_KUBERNETES = "node.kubernetes.io/"
 
 
 def without_volumes(bench: Bench, pod: Pod) -> Iterator[Change]:
@@ -69,7 +69,7 @@ def _tainted(bench: Bench, taint: Taint, seated: Seated) -> Cause:
         return unready
     taint = next((each for each in node.taints if each.key == taint.key), taint)
     message = f"There is room on {where}, but it does not tolerate the taint {taint}."
-    is_a_state = taint.key.startswith(_OF_KUBERNETES)
+    is_a_state = taint.key.startswith(OF_KUBERNETES)
     look = f"Kubernetes has marked the node so: kubectl describe node {name}"
     return Cause("Tainted", message, look if is_a_state else way_to_tolerate(taint), (), taint.key)
 

@@ -10,6 +10,8 @@ from gpuyard.diagnose import kinds, objects
 from gpuyard.diagnose.bench import Bench
 from gpuyard.diagnose.case import Case
 from gpuyard.diagnose.causes import creation
+from gpuyard.diagnose.causes.arrivals import failed_scale_up, room_coming
+from gpuyard.diagnose.causes.ceilings import lasting_obstacle
 from gpuyard.diagnose.causes.policy import beyond_share, over_limit, pools_at_maximum
 from gpuyard.diagnose.causes.room import lack_of_gpus, smallest_changes
 from gpuyard.diagnose.findings import Cause, Severity, quoted, some
@@ -43,7 +45,7 @@ def causes_of_waiting(case: Case, given: objects.Pod, remit: Remit) -> list[Caus
     said = (
         condition.message
         if condition
-        else next(iter(case.events_of("Pod", given.metadata, "FailedScheduling")), "")
+        else next(iter(case.told_to("Pod", given.metadata, "FailedScheduling")), "")
     )
     if bench.is_ours and condition and condition.reason in (it.code for it in _ROOM_COMING):
         return [Cause("RoomComing", said, "Wait.", (), "")]
@@ -87,12 +89,24 @@ def _of_workload(bench: Bench, given: objects.Pod, pod: Pod) -> list[Cause]:
         return [over_limit(over)]
     if not case.nodes or bench.seats(pods):
         return []
-    full = list(lack_of_gpus(bench, pods))
-    if full and full[0].code in ("TooBigForAnyNode", "NoGpuNodes"):
-        return [*(smallest_changes(bench, pods) or full), *pools_at_maximum(bench, given, pod)]
-    found = smallest_changes(bench, pods) or list(beyond_share(bench, pod)) or full
-    limits = list(pools_at_maximum(bench, given, pod))
-    return [*limits, *found] if found == full else [*found, *limits]
+    return _of_room(bench, given, pod, pods)
+
+
+def _of_room(bench: Bench, given: objects.Pod, pod: Pod, pods: list[Pod]) -> list[Cause]:
+    changes = smallest_changes(bench, pods)
+    if coming := room_coming(bench.case, given):
+        # An autoscaler goes on waiting for a node that has come without its plugin.
+        return [each for each in changes if each.code == "DevicePluginDown"] or [coming]
+    unbought = [*failed_scale_up(bench.case, given), *pools_at_maximum(bench, given, pod)]
+    if changes:
+        return [*changes, *unbought]
+    if lasting := lasting_obstacle(bench, max(pods, key=lambda each: each.milli_gpu)):
+        # A pool that has no node yet may be just what it selects.
+        is_own_fault = lasting.code in ("TooBigForAnyNode", "Tainted")
+        return [lasting, *unbought] if is_own_fault else [*unbought, lasting]
+    if shares := list(beyond_share(bench, pod)):
+        return [*shares, *unbought]
+    return [*unbought, lack_of_gpus(bench, pods)]
 
 
 def _workload_of(bench: Bench, given: objects.Pod, pod: Pod) -> Workload:
@@ -155,15 +169,7 @@ def _of_scheduler(bench: Bench, given: objects.Pod, said: str) -> Iterator[Cause
             likeness="",
         )
     elif said:
-        is_known = bool(case.nodes) and case.snapshot.has_all_pods
-        room = "There is room for it in what was read, but its" if is_known else "Its"
-        message = f"{room} scheduler {name} has declined it."
-        fix = (
-            "Look at that scheduler's queues and nodes."
-            if is_known
-            else "Run this again with nodes and all pods."
-        )
-        yield Cause("SchedulerDeclines", message, fix, (), name)
+        yield _declined(case, given, name, said)
     elif given.metadata.creation_timestamp and (age := case.age_of(given)) > _TIME_TO_ANSWER:
         yield Cause(
             "SchedulerAbsent",
@@ -171,3 +177,21 @@ def _of_scheduler(bench: Bench, given: objects.Pod, said: str) -> Iterator[Cause
             f"Check that {name} is running, and that schedulerName is spelt right.",
             likeness=name,
         )
+
+
+def _declined(case: Case, given: objects.Pod, scheduler: str, said: str) -> Cause:
+    message = f"Its scheduler {scheduler} has declined it."
+    if not (case.nodes and case.snapshot.has_all_pods):
+        fix = "Run this again with nodes and all pods."
+    elif given.spec.resource_claims:
+        message += " It has ResourceClaims, whose devices were not examined."
+        fix = f"kubectl describe resourceclaims -n {shlex.quote(given.metadata.namespace)}"
+    elif "Insufficient" in said:
+        message += " It finds less room than there is in what was read."
+        fix = (
+            "If this is a dump, save the pods of all namespaces. If room has just come free, wait."
+        )
+    else:
+        message = f"There is room for it in what was read, but {scheduler} has declined it."
+        fix = "Look at that scheduler's queues and nodes."
+    return Cause("SchedulerDeclines", message, fix, (), message)
