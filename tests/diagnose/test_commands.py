@@ -51,6 +51,9 @@ SAVED = {
         for it in TAINTED
     ),
     "PowerShell's": yaml.safe_dump(as_list(TAINTED)).replace("\n", "\r\n").encode("utf-16"),
+    "JSON with nulls and quoted numbers": json.dumps(as_list(TAINTED)).replace(
+        '"spec": {', '"spec": {"tolerations": null, "priority": "0", '
+    ),
     "edited by hand": by_hand(yaml.safe_dump_all(TAINTED)),
 }
 
@@ -93,6 +96,8 @@ def test_partial_dump_says_what_it_lacks_and_never_guesses(run):
         (["doctor"], "NAME   READY   STATUS\np      0/1     Pending\n", "is not what `kubectl get"),
         (["doctor"], "a: &a [*a]\nkind: Pod\n", "aliases repeat too much"),
         (["doctor"], "", "nothing could be read"),
+        (["why", "p"], "", "no pod or workload was read"),
+        (["why", "p"], json.dumps(pod(priority=float("nan"))), "Pod p, which cannot be decoded"),
         (["doctor", "--logs", "q=dump.txt"], SAVED["a YAML List"], "there is no pod q"),
     ],
 )
@@ -115,3 +120,11 @@ def test_doctor_exits_1_for_a_fault_alone(run):
     assert code == 0 and said.startswith("Nothing is amiss.")
     code, said = run("doctor", "--from", "a.json", "--from", "m.txt", m_txt=gpu(gpu_util=0))
     assert code == 0 and "warning IdleGpus" in said
+
+
+def test_saved_log_in_colour_or_empty(run):
+    arguments = "why", "p", "--from", "a.json", "--logs", "out.txt"
+    dump = json.dumps(pod(on="n0", status=died()))
+    _, said = run(*arguments, a_json=dump, out_txt="\x1b[1;31mCUDA\x1b[0m out\xa0of memory")
+    assert '"CUDA out of memory"' in said
+    assert "out.txt, which is empty" in run(*arguments, out_txt="")[1]

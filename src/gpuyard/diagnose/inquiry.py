@@ -53,7 +53,7 @@ def add_logs(case: Case, subject: Owner | None, given: Sequence[str]) -> None:
     for each in given:
         is_named = "=" in each and not Path(each).exists()
         name, _, file = each.partition("=") if is_named else (Path(each).stem, "", each)
-        _attach(case, subject, name, Log(read_text(Path(file))), Path(file), is_named)
+        _attach(case, subject, name, Log.of(read_text(Path(file))), Path(file), is_named)
 
 
 def _attach(
@@ -65,7 +65,9 @@ def _attach(
         it for it in (*own, *case.pods.values()) if name in (it.metadata.name, it.metadata.key)
     )
     fallback = None if is_named or path.name == "logs.txt" else next(iter(own), None)
-    if pod := next(bearers, fallback):
+    if not log.text.strip():
+        case.snapshot.unread.append(f"{path}, which is empty")
+    elif pod := next(bearers, fallback):
         case.snapshot.logs[pod.metadata.key].append(log)
     elif is_named:
         raise InputError(f"--logs: there is no pod {name}")

@@ -118,7 +118,7 @@ class Gatherer:
         reads = (self._api.read(f"{pod.path}/log", {**it, "container": container}) for it in parts)
         texts = await asyncio.gather(*(self._or_note("logs", each) for each in reads))
         if text := b"\n".join(filter(None, texts)).decode(errors="replace"):
-            self.snapshot.logs[pod.metadata.key].append(Log(text, container))
+            self.snapshot.logs[pod.metadata.key].append(Log.of(text, container))
 
     async def _or_note(self, what: str, read: Awaitable[bytes]) -> bytes | None:
         try:

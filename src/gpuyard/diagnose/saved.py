@@ -16,14 +16,13 @@ import yaml
 from gpuyard.diagnose import gpu_use, kinds
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.diagnose.snapshot import Log, Snapshot
+from gpuyard.diagnose.tidying import tidied
 from gpuyard.documents import is_bounded
 from gpuyard.errors import InputError
 from gpuyard.files import decoded, read_text
 from gpuyard.signals.series import SignalFault, parse_page
 
 _SUFFIXES = ".yaml", ".yml", ".json", ".txt", ".log", ".prom"
-_OF_TEXT = {"labels", "annotations", "nodeSelector", "limits", "requests", "capacity"}
-_OF_TEXT |= {"allocatable", "hard", "used", "max", "min", "usage", "overhead"}
 _METRICS = re.compile(r"^DCGM_\w+[{ ]", re.MULTILINE)
 _HEARTBEAT = re.compile(r'lastHeartbeatTime"?: *"?(\d{4}-[\d-]+T[\d:]+Z)')
 _GROUPS = {kind.name: kind.group for kind in (*kinds.CLUSTER_WIDE, *kinds.NAMESPACED)}
@@ -59,7 +58,7 @@ def read_saved(paths: Iterable[Path]) -> tuple[Snapshot, dict[Path, Log]]:
         if _METRICS.search(text[:20_000]):
             _add_metrics(snapshot, path, text)
         elif path.suffix == ".log" or path.name == "logs.txt":
-            logs[path] = Log(text)
+            logs[path] = Log.of(text)
         else:
             _add_objects(snapshot, path, text)
             heartbeats += _HEARTBEAT.findall(text)
@@ -108,7 +107,7 @@ def _add_objects(snapshot: Snapshot, path: Path, text: str) -> None:
                 continue
             kind = _kind_of(str(each.get("apiVersion") or ""), str(each["kind"]))
             _complete(metadata, kind)
-            snapshot.add(kind, [json.dumps(_tidied(each), default=str).encode()])
+            snapshot.add(kind, [json.dumps(tidied(each), default=str).encode()])
 
 
 def _documents(path: Path, text: str) -> Iterator[Any]:
@@ -166,19 +165,3 @@ def _complete(metadata: dict[str, Any], kind: Kind) -> None:
     for owner in (it for it in owners if isinstance(it, dict)) if isinstance(owners, list) else ():
         owner.setdefault("uid", "")
         owner.setdefault("apiVersion", "")
-
-
-def _tidied(data: Any, is_text: bool = False) -> Any:
-    """Without nulls, and with text where an editor left a bare number."""
-    if isinstance(data, list):
-        return list(map(_tidied, data))
-    if not isinstance(data, dict):
-        return (str(data).lower() if isinstance(data, bool) else str(data)) if is_text else data
-
-    def holds_text(key: object, value: object) -> bool:
-        is_variable = key == "value" and "name" in data
-        return key in _OF_TEXT if isinstance(value, dict) else is_text or is_variable
-
-    return {
-        str(key): _tidied(it, holds_text(key, it)) for key, it in data.items() if it is not None
-    }

@@ -1,13 +1,16 @@
 """All that could be read of a cluster, live or from files."""
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 
 from gpuyard.diagnose.kinds import Kind
+from gpuyard.diagnose.tidying import tidied
 from gpuyard.kube.objects import Object
 from gpuyard.signals.series import Sample
 
@@ -15,11 +18,18 @@ T = TypeVar("T", bound=Object)
 
 Json = bytes | msgspec.Raw
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
 
 class Log(NamedTuple):
     text: str
     container: str | None = None
     """None where a saved log does not say."""
+
+    @classmethod
+    def of(cls, text: str, container: str | None = None) -> Self:
+        """Without colours, and without the hard spaces of one that was copied from a page."""
+        return cls(_COLOUR.sub("", text).replace("\xa0", " "), container)
 
 
 @dataclass
@@ -55,13 +65,19 @@ class Snapshot:
             decode = msgspec.json.Decoder(read_as).decode
             for stored in self._stored.get(kind, ()):
                 try:
-                    each = decode(stored)
+                    each: T | None = decode(stored)
+                except msgspec.DecodeError:
+                    each = self._leniently(kind, stored, read_as)
+                if each:
                     found[each.metadata.key] = each
-                except msgspec.DecodeError as error:
-                    self._note_unreadable(kind, stored, error)
         return self._decoded[kind, read_as]
 
-    def _note_unreadable(self, kind: Kind, stored: Json, error: Exception) -> None:
-        name = msgspec.json.decode(stored)["metadata"]["name"]
-        if not any(each.startswith(f"{kind.name} {name},") for each in self.unread):
-            self.unread.append(f"{kind.name} {name}, which cannot be decoded: {error}")
+    def _leniently(self, kind: Kind, stored: Json, read_as: type[T]) -> T | None:
+        data = json.loads(bytes(stored))
+        try:
+            return msgspec.json.decode(json.dumps(tidied(data)), type=read_as, strict=False)
+        except (msgspec.DecodeError, RecursionError) as error:
+            named = f"{kind.name} {data['metadata']['name']},"
+            if not any(each.startswith(named) for each in self.unread):
+                self.unread.append(f"{named} which cannot be decoded: {error}")
+            return None

@@ -54,12 +54,15 @@ def _not_found(
     ]
     near = [it for one in dict.fromkeys(close) for it in here if it.metadata.name == one]
     near = [*(it for it in everything if it.metadata.name == name), *near]
-    offers = list(
-        dict.fromkeys(
-            " ".join(it.for_kubectl.split()[::-1][:1] + it.for_kubectl.split()[:2]) for it in near
-        )
-    )
+    offers = list(dict.fromkeys(map(_as_typed, near)))
     message = f"there is no {named}" + f" in the namespace {namespace}" * bool(namespace)
     if offers:
         return f"{message}. Did you mean {', or '.join(offers[:3])}?"
-    return message + f". Not read: {'; '.join(case.snapshot.unread)}" * bool(case.snapshot.unread)
+    if unread := case.snapshot.unread:
+        return f"{message}. Not read: {'; '.join(unread)}"
+    return message if everything else f"{message}: no pod or workload was read at all"
+
+
+def _as_typed(subject: Owner) -> str:
+    about = subject.metadata
+    return f"{subject.kind.name.lower()}/{about.name} -n {about.namespace}"
