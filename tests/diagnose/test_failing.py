@@ -144,3 +144,30 @@ def test_what_the_kubelet_says_is_passed_on():
     state = {"waiting": {"reason": "ImagePullBackOff", "message": "no such image"}}
     stuck = {"phase": "Pending", "containerStatuses": [{"name": "main", "state": state}]}
     assert says(why(pod(on="n0", status=stuck)), "CannotStart", "no such image")
+
+
+def test_gpu_that_cannot_be_opened_though_the_driver_is_there():
+    none, at_work = "RuntimeError: No CUDA GPUs are available", gpu("q", gpu_util=90)
+    both = node(), pod(on="n0", status=died()), pod("q", on="n0")
+    assert says(why(*both, log=none), "RuntimeNotNvidia")
+    assert says(why(*both, log=none, metrics=at_work), "GpuNotVisible")
+    assert says(crashed("Failed to initialize NVML: Unknown Error"), "GpuNotVisible", "systemd")
+    hiding = main(env=[{"name": "CUDA_VISIBLE_DEVICES", "value": ""}])
+    assert says(crashed(none, container=hiding), "LibrariesHidden", "by CUDA_VISIBLE_DEVICES")
+    hook = died(128, "StartError", message="nvml error: driver/library version mismatch: unknown")
+    assert says(why(node(), pod(on="n0", status=hook)), "DriverMismatch", "reboot")
+
+
+def test_cuda_is_not_blamed_for_words_that_a_program_lived_through():
+    side = "failed call to cuInit: CUDA_ERROR_NO_DEVICE: no CUDA-capable device is detected"
+    assert why(node(), pod(on="n0"), log=side, metrics=gpu(gpu_util=97)) == []
+    assert why(node(), pod(on="n0"), log="error 8021.5, and mean error 803.2") == []
+    banner = "WARNING: The NVIDIA Driver was not detected.\nKeyError: 'lr'"
+    assert says(crashed(banner, container=main(0)), "ApplicationFailed")
+    assert says(crashed(banner), "RuntimeNotNvidia")
+
+
+def test_wheel_that_is_newer_than_its_image_and_the_driver():
+    log = "CUDA error: the provided PTX was compiled with an unsupported toolchain."
+    found = crashed(log, container=main(image="nvidia/cuda:12.2.0-base"))
+    assert says(found, "DriverTooOld") and "12.2" not in found[0].message

@@ -9,7 +9,7 @@ from gpuyard.diagnose import kinds
 from gpuyard.diagnose.gpu_use import Gpu, gpus_in
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.diagnose.objects import Container, Event, Pod
-from gpuyard.diagnose.snapshot import Snapshot
+from gpuyard.diagnose.snapshot import LAST_LINES, Snapshot
 from gpuyard.engine.queues import QueueTree
 from gpuyard.kube import cards
 from gpuyard.kube.declarations.words import has_gpus, is_gpu_pod
@@ -104,6 +104,12 @@ class Case:
         return "\n".join(
             it.text for it in logs if not container or it.container in (None, container)
         )
+
+    def last_lines_of(self, pod: Pod, container: str | None = None) -> str:
+        """What a program said long before its end is something that it lived through."""
+        logs = self.snapshot.logs.get(pod.metadata.key, ())
+        own = (it.text for it in logs if not container or it.container in (None, container))
+        return "\n".join(line for it in own for line in it.rstrip().split("\n")[-LAST_LINES:])
 
     def age_of(self, pod: Pod) -> float:
         return self.now - (pod.started or 0.0)

@@ -24,6 +24,7 @@ _CODES = {
         RefusedAfterReboot RefusedLostGpu RefusedByNuma RefusedByKubelet
         CannotStart DriverTooOld WrongArchitecture RuntimeNotNvidia FabricManagerDown
         LibrariesHidden OutOfRam OutOfGpuMemory NeighbourTookMemory LivenessTooShort
+        DriverMismatch GpuNotVisible
         ApplicationFailed RanksStartedApart SharedMemoryTooSmall RanksShareGpu
     """,
     Severity.WARNING: """

@@ -11,7 +11,7 @@ from msgspec import Raw
 from gpuyard.diagnose import gpu_use, kinds
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.diagnose.objects import Pod
-from gpuyard.diagnose.snapshot import Log, Snapshot
+from gpuyard.diagnose.snapshot import LAST_LINES, Log, Snapshot
 from gpuyard.kube.api import Api, ApiError, Params, RequestFailed
 from gpuyard.kube.objects import Fields
 from gpuyard.signals import dcgm
@@ -20,7 +20,7 @@ from gpuyard.signals.series import Sample, SignalFault, parse_page
 
 # NCCL tells of its transport as it starts, and a failure comes last.
 _HEAD: Params = {"limitBytes": 2**17}
-_TAIL: Params = {"tailLines": 300, "limitBytes": 2**18}
+_TAIL: Params = {"tailLines": LAST_LINES, "limitBytes": 2**18}
 _PATIENCE = 5.0
 _WINDOW = "30m"
 # The API server then answers from its cache, and spares etcd.

@@ -18,6 +18,8 @@ T = TypeVar("T", bound=Object)
 
 Json = bytes | msgspec.Raw
 
+# Enough for the tracebacks that launchers print after the one that matters.
+LAST_LINES = 300
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from gpuyard.diagnose import kinds
-from gpuyard.diagnose.case import Case
+from gpuyard.diagnose.case import Case, gpu_containers
 from gpuyard.diagnose.findings import Cause, quoted
 from gpuyard.diagnose.logs import quote_from
 from gpuyard.diagnose.objects import Pod
@@ -17,78 +17,107 @@ from gpuyard.model.resources import NVIDIA
 
 _OLD_DRIVER = (
     "unsatisfied condition: cuda",
-    "driver version is insufficient",
     "driver on your system is too old",
     "PTX was compiled with an unsupported toolchain",
     "forward compatibility was attempted",
 )
+# CUDA says this also when it finds no driver at all.
+_INSUFFICIENT = "driver version is insufficient"
 _ARCHITECTURE = "no kernel image is available", "is not compatible with the current PyTorch"
-_FABRIC = "system not yet initialized", "Error 802", "CUDA_ERROR_SYSTEM_NOT_READY"
+_FABRIC = "system not yet initialized", "CUDA_ERROR_SYSTEM_NOT_READY"
 _MISMATCH = (
-    "Error 803",
+    "Error 803: system",
     "unsupported display driver / cuda driver",
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
 )
 _STUB = "CUDA driver is a stub library", "CUDA_ERROR_STUB_LIBRARY"
 _NO_HANDLER = ('no runtime for "nvidia" is configured',)
+_NVML_MISMATCH = "driver/library version mismatch"
+_DEVICE_TAKEN = "Failed to initialize NVML: Unknown Error"
+# NVIDIA's images print this as they start, whether or not the program needs a GPU.
+_BANNER = "NVIDIA Driver was not detected"
 _NO_DRIVER = (
     "Found no NVIDIA driver",
-    "NVIDIA Driver was not detected",
     "libcuda.so.1: cannot open",
     "libnvidia-ml.so.1: cannot open",
     "NVML Shared Library Not Found",
     "nvidia-smi: not found",
     "nvidia-smi: command not found",
     '"nvidia-smi": executable file not found',
-    "no CUDA-capable device is detected",
-    "No CUDA GPUs are available",
+    "Failed to infer device type",
 )
+_NO_DEVICE = "no CUDA-capable device is detected", "No CUDA GPUs are available"
 _NEEDS = re.compile(r"cuda>=(\d{1,3})\.(\d{1,2})|CUDA Version (\d{1,3})\.(\d{1,2})", re.IGNORECASE)
 _IN_IMAGE = re.compile(r"cuda[-:/]?(\d\d)\.(\d)|\bcu(1\d)(\d)\b")
 _HOST_LIBRARIES = "/usr/local/nvidia/lib64"
 
 
 def causes_of_cuda_failure(case: Case, pod: Pod) -> Iterator[Cause]:
-    text = _all_said(case, pod)
-    seen = partial(quote_from, text)
     if not is_gpu_pod(pod):
-        if pod.has_failed and (said := seen(*_NO_DRIVER, *_OLD_DRIVER)):
+        signs = *_NO_DRIVER, *_NO_DEVICE, _INSUFFICIENT
+        if pod.has_failed and (said := quote_from(case.last_lines_of(pod), *signs)):
             fix = f"Add {NVIDIA}gpu: 1 to its container's resources.limits."
             yield Cause("RuntimeNotNvidia", "It looks for a GPU, and asks for none.", fix, said)
-    elif said := seen(*_FABRIC):
-        yield Cause(
-            "FabricManagerDown",
-            f"CUDA cannot start on {pod.spec.node_name}: Fabric Manager has not set up its "
-            "NVSwitches.",
+    elif (pod.has_failed or not _uses_its_gpus(case, pod)) and (cause := _first_cause(case, pod)):
+        yield cause
+
+
+def _first_cause(case: Case, pod: Pod) -> Cause | None:
+    text, node = _all_said(case, pod), pod.spec.node_name
+    seen = partial(quote_from, text)
+    if said := seen(*_FABRIC):
+        message = f"CUDA cannot start on {node}: Fabric Manager has not set up its NVSwitches."
+        fix = (
             "Start nvidia-fabricmanager there, in the very version of the driver. With the GPU "
-            "Operator it runs in the driver's pod, so read that pod's log.",
-            said,
-            pod.spec.node_name,
+            "Operator it runs in the driver's pod, so read that pod's log."
         )
-    elif said := seen(*_MISMATCH, *_STUB):
-        yield Cause(
-            "LibrariesHidden",
-            "A libcuda of the image's own is found before the host driver's, and does not match "
-            "it.",
-            "Take the image's cuda/compat and stubs folders out of LD_LIBRARY_PATH and ld.so.conf.",
-            [*said, *_library_path(pod)],
+        return Cause("FabricManagerDown", message, fix, said, node)
+    if said := seen(_NVML_MISMATCH):
+        message = f"The driver's libraries do not match the kernel module that {node} has loaded."
+        fix = (
+            "If its driver was upgraded, drain and reboot it. If other images work there, take "
+            "libnvidia-ml out of this one."
         )
-    elif said := seen(*_ARCHITECTURE):
-        yield _wrong_architecture(case, pod, said)
-    elif (said := seen(*_OLD_DRIVER)) and not _driver_is_new_enough(case, pod, text):
-        yield _old_driver(case, pod, text, said)
-    elif said := said or seen(*_NO_HANDLER, *_NO_DRIVER):
-        yield _no_driver(case, pod, said, bool(seen(*_NO_HANDLER)))
+        return Cause("DriverMismatch", message, fix, said, node)
+    if said := seen(*_MISMATCH, *_STUB):
+        message = (
+            "The image's own libcuda is found before the host driver's, and does not match it."
+        )
+        fix = (
+            "Take the image's cuda/compat and stubs folders out of LD_LIBRARY_PATH and ld.so.conf."
+        )
+        return Cause("LibrariesHidden", message, fix, [*said, *_library_path(pod)])
+    if said := seen(*_ARCHITECTURE):
+        return _wrong_architecture(case, pod, said)
+    is_new_enough = _driver_is_new_enough(case, pod, text)
+    if said := seen(*_OLD_DRIVER) or ([] if is_new_enough else seen(_INSUFFICIENT)):
+        return _old_driver(case, pod, None if is_new_enough else _needed_version(pod, text), said)
+    if said := seen(*_NO_HANDLER):
+        message = f"The container runtime of {node} has no nvidia handler."
+        fix = "Mend the container toolkit there. With CDI, remove runtimeClassName instead."
+        return Cause("RuntimeNotNvidia", message, fix, said, node)
+    if said := seen(_INSUFFICIENT, _BANNER, *_NO_DRIVER):
+        return _hidden_by_variable(pod, said) or _no_driver(case, pod, said)
+    if said := seen(*_NO_DEVICE, _DEVICE_TAKEN):
+        has_driver = bool(seen(_DEVICE_TAKEN)) or _is_given_the_driver(case, pod)
+        usual = _no_device(pod, said) if has_driver else _no_driver(case, pod, said)
+        return _hidden_by_variable(pod, said) or usual
+    return None
+
+
+def _uses_its_gpus(case: Case, pod: Pod) -> bool:
+    return not case.shares_a_card(pod) and any(each.activity for each in case.gpus_of(pod))
 
 
 def _all_said(case: Case, pod: Pod) -> str:
+    """A sidecar or an init container that has no GPU is right to find none."""
     states = (it for each in pod.statuses for it in (each.last_state, each.state))
     messages = [it.message for state in states for it in (state.waiting, state.terminated) if it]
-    is_stuck = pod.status.phase != "Running" or not all(
-        it.state.running for it in pod.status.container_statuses
-    )
-    events = case.told_to("Pod", pod.metadata, "Failed", "FailedCreatePodSandBox") * is_stuck
-    return "\n".join([*events, *messages, case.log_of(pod)])
+    is_running = all(each.state.running for each in pod.status.container_statuses)
+    if pod.status.phase != "Running" or not is_running:
+        messages[:0] = case.told_to("Pod", pod.metadata, "Failed", "FailedCreatePodSandBox")
+    logs = [case.log_of(pod, each.name) for each in gpu_containers(pod)] or [case.log_of(pod)]
+    return "\n".join([*messages, *logs])
 
 
 def _needed_version(pod: Pod, text: str) -> tuple[int, int] | None:
@@ -100,14 +129,13 @@ def _needed_version(pod: Pod, text: str) -> tuple[int, int] | None:
 
 
 def _driver_is_new_enough(case: Case, pod: Pod, text: str) -> bool:
-    """CUDA calls a driver insufficient also when it finds none."""
     node, needed = case.nodes.get(pod.spec.node_name), _needed_version(pod, text)
     offered = cuda_version(node.labels) if node else None
     return bool(needed and offered and offered >= needed)
 
 
-def _old_driver(case: Case, pod: Pod, text: str, said: list[str]) -> Cause:
-    node, needed = case.nodes.get(pod.spec.node_name), _needed_version(pod, text)
+def _old_driver(case: Case, pod: Pod, needed: tuple[int, int] | None, said: list[str]) -> Cause:
+    node = case.nodes.get(pod.spec.node_name)
     offered = cuda_version(node.labels) if node else None
     version = "{}.{}".format(*needed) if needed else ""
     most = ", which supports up to {}.{}".format(*offered) if offered else ""
@@ -134,29 +162,42 @@ def _wrong_architecture(case: Case, pod: Pod, said: list[str]) -> Cause:
     )
 
 
-def _no_driver(case: Case, pod: Pod, said: list[str], has_no_handler: bool) -> Cause:
-    name = pod.spec.node_name
-    if has_no_handler:
-        fix = "Mend the container toolkit there. With CDI, remove runtimeClassName instead."
-        message = f"The container runtime of {name} has no nvidia handler."
-        return Cause("RuntimeNotNvidia", message, fix, said, name)
-    for container in pod.spec.containers:
-        for variable in VISIBLE_DEVICES, "CUDA_VISIBLE_DEVICES":
-            entry = next((each for each in container.env if each.name == variable), None)
-            if (
-                entry
-                and not entry.value_from
-                and entry.value in (*NO_DEVICES, "-1")
-                and container.resources.limits.get(f"{NVIDIA}gpu")
-            ):
-                message = f"Its container {container.name} hides its own GPU by {variable}."
+def _hidden_by_variable(pod: Pod, said: list[str]) -> Cause | None:
+    for container in gpu_containers(pod):
+        for each in container.env:
+            is_a_list_of_gpus = each.name in (VISIBLE_DEVICES, "CUDA_VISIBLE_DEVICES")
+            if is_a_list_of_gpus and not each.value_from and each.value in (*NO_DEVICES, "-1"):
+                message = f"Its container {container.name} hides its own GPU by {each.name}."
                 return Cause("LibrariesHidden", message, "Remove that variable.", said)
-    node = case.nodes.get(name)
-    is_mounted = node is not None and "cloud.google.com/gke-accelerator" in node.labels
+    return None
+
+
+def _is_given_the_driver(case: Case, pod: Pod) -> bool:
+    """GKE mounts it. Elsewhere, a neighbour's GPU at work shows that their runtime will do."""
+    node, runtime = case.nodes.get(pod.spec.node_name), pod.spec.runtime_class_name or ""
+    if runtime.startswith("nvidia") or (node and "cloud.google.com/gke-accelerator" in node.labels):
+        return True
+    others = (each for each in case.residents[pod.spec.node_name] if each is not pod)
+    alike = (each for each in others if (each.spec.runtime_class_name or "") == runtime)
+    return any(_uses_its_gpus(case, each) for each in alike)
+
+
+def _no_device(pod: Pod, said: list[str]) -> Cause:
+    return Cause(
+        "GpuNotVisible",
+        f"It has the driver of {pod.spec.node_name}, and cannot open the GPU that it was given.",
+        "Delete the pod: a container can lose its devices when systemd reloads, which CDI "
+        "prevents. If a new one fails too, check its CUDA_VISIBLE_DEVICES, and the node's "
+        "nvidia-smi.",
+        said,
+    )
+
+
+def _no_driver(case: Case, pod: Pod, said: list[str]) -> Cause:
     paths = _library_path(pod)
     has_class = "nvidia" in case.snapshot.all(kinds.RUNTIME_CLASS, Object)
-    is_runtime_right = is_mounted or (pod.spec.runtime_class_name or "").startswith("nvidia")
-    if is_runtime_right or (paths and _HOST_LIBRARIES not in paths[0] and not has_class):
+    is_path_wrong = paths and _HOST_LIBRARIES not in paths[0] and not has_class
+    if is_path_wrong or _is_given_the_driver(case, pod):
         return Cause(
             "LibrariesHidden",
             "The driver's libraries are given to it, but its image or its env keeps it from "
@@ -167,9 +208,10 @@ def _no_driver(case: Case, pod: Pod, said: list[str], has_no_handler: bool) -> C
         )
     return Cause(
         "RuntimeNotNvidia",
-        f"It was given a GPU and sees no driver: {name} ran it without NVIDIA's container runtime.",
+        f"It was given a GPU and cannot find it, as when {pod.spec.node_name} runs it without "
+        "NVIDIA's container runtime.",
         "Set runtimeClassName: nvidia, or make that runtime the node's default, or turn on CDI.",
-        [*said, "The RuntimeClass nvidia exists, and it does not name it." * has_class],
+        [*said, "The RuntimeClass nvidia exists, and it does not name it." if has_class else ""],
     )
 
 
