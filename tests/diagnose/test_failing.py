@@ -2,7 +2,21 @@
 
 import pytest
 
-from tests.support.cases import GPU, codes, died, event, gpu, job, main, node, pod, says, thing, why
+from tests.support.cases import (
+    GPU,
+    ago,
+    codes,
+    died,
+    event,
+    gpu,
+    job,
+    main,
+    node,
+    pod,
+    says,
+    thing,
+    why,
+)
 
 REFUSALS = {
     "QuotaExceeded": "exceeded quota: gpus, requested: requests.nvidia.com/gpu=1, used: 4",
@@ -171,3 +185,71 @@ def test_wheel_that_is_newer_than_its_image_and_the_driver():
     log = "CUDA error: the provided PTX was compiled with an unsupported toolchain."
     found = crashed(log, container=main(image="nvidia/cuda:12.2.0-base"))
     assert says(found, "DriverTooOld") and "12.2" not in found[0].message
+
+
+def test_gpu_memory_in_other_words_and_whose_fault_it_is():
+    cache = (
+        "ValueError: 16 GiB KV cache is needed, which is larger than the available KV cache memory"
+    )
+    assert says(crashed(f"{cache}\nRuntimeError: See root cause above."), "OutOfGpuMemory")
+    caught = TORCH_OOM.format(9) + "\nstep" * 500 + "\nKeyError: 'lr'"
+    assert says(crashed(caught), "ApplicationFailed")
+    sharers = SHARED, pod(on="n0", status=died()), pod("q", on="n0")
+    assert says(why(*sharers, log=TORCH_OOM.format(9).replace("2.00", "200")), "OutOfGpuMemory")
+
+
+def test_first_error_is_given_and_not_its_launchers():
+    report = "errors.ChildFailedError: " + "\n  rank: 0" * 40
+    assert says(crashed(f"[rank0]: KeyError: 'lr'\n{report}"), "ApplicationFailed", "KeyError")
+    assert crashed("KeyError: 'lr'" + "\nstep" * 40) == []
+    watchdog = "[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1)"
+    assert says(crashed(watchdog), "CollectiveTimedOut")
+
+
+def test_probe_is_blamed_only_once_it_could_have_killed():
+    def ended(code, after):
+        container = main(livenessProbe={"initialDelaySeconds": 30})
+        return pod(on="n0", container=container, status=died(code, after=after))
+
+    assert says(why(ended(0, 55)), "LivenessTooShort")
+    told = event(ended(1, 45), "Unhealthy", "Liveness probe failed: connection refused")
+    assert says(why(ended(1, 45), told, log="OSError: gated repo"), "ApplicationFailed")
+
+
+def test_endings_that_only_the_kubelet_or_a_controller_tells_of():
+    def ended(reason, message):
+        status = {"phase": "Failed", "reason": reason, "message": message}
+        return why(node(), pod(on="n0", status=status))
+
+    assert says(ended("Terminated", "imminent node shutdown"), "Disrupted", "shutdown")
+    assert says(ended("DeadlineExceeded", ""), "Disrupted", "activeDeadlineSeconds")
+    short = "Allocate failed due to requested number of devices unavailable"
+    assert says(ended("UnexpectedAdmissionError", short), "RefusedByKubelet", "race")
+    misspelt = died(128, "StartError", message='exec: "pyhton": executable file not found')
+    assert says(why(pod(on="n0", status=misspelt)), "CannotStart", "pyhton")
+
+    def finished(kind):
+        condition = {"type": kind, "status": "True", "reason": "BackoffLimitExceeded"}
+        return why(job() | {"status": {"conditions": [condition]}}, name="train")
+
+    assert says(finished("Failed"), "WorkloadFailed", "BackoffLimit") and finished("Complete") == []
+    paused = thing("kubeflow.org/v1", "PyTorchJob", "bert", spec={"runPolicy": {"suspend": True}})
+    assert says(why(paused, name="bert"), "Suspended", "/spec/runPolicy/suspend")
+
+
+def test_server_that_never_becomes_ready():
+    def probed(**age):
+        status = {"conditions": [{"type": "Ready", "status": "False"}], "startTime": ago(**age)}
+        server = pod(on="n0", status=status)
+        return why(server, event(server, "Unhealthy", "Readiness probe failed: statuscode: 404"))
+
+    assert says(probed(hours=1), "NotReady", "404") and probed(minutes=3) == []
+
+
+def test_failure_from_which_it_has_recovered_is_a_warning():
+    def restarted(**since):
+        status = died(137, "OOMKilled", finishedAt=ago(**since))
+        status["containerStatuses"][0]["state"] = {"running": {"startedAt": ago(**since)}}
+        return [each.severity for each in why(pod(on="n0", status=status))]
+
+    assert (restarted(hours=2), restarted(minutes=2)) == (["warning"], ["fault"])

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from gpuyard.diagnose import kinds
 from gpuyard.diagnose.case import Case, Owner
 from gpuyard.diagnose.causes import (
@@ -15,6 +17,7 @@ from gpuyard.diagnose.causes import (
     use,
 )
 from gpuyard.diagnose.causes.parts import part_of
+from gpuyard.diagnose.causes.symptoms import symptoms_of
 from gpuyard.diagnose.causes.waiting import causes_of_waiting
 from gpuyard.diagnose.findings import Cause, Finding, Report, Severity
 from gpuyard.diagnose.objects import Pod, Workload
@@ -25,7 +28,8 @@ from gpuyard.model.units import counted
 Found = tuple[str, str, Cause]
 """The title of an object, that of its owner, and a cause."""
 
-_FORGOTTEN_AFTER = 86_400.0
+_RECOVERED_AFTER, _FORGOTTEN_AFTER = 3600.0, 86_400.0
+_OF_THE_PRESENT = "NodeNotReady", "DevicesUnhealthy", "GpuFault", "RanksStartedApart"
 _WAITS_EXAMINED = 200
 _LOGS_FOR_ONE, _LOGS_FOR_ALL = 8, 60
 
@@ -40,6 +44,8 @@ def why(case: Case, subject: Owner, remit: Remit) -> Report:
     if any(cause.code == "RanksStartedApart" for *_, cause in found):
         ranks = (it for pod in pods[:1] for it in training.ranks_of(case, pod) if it not in pods)
         found += _of_pods(case, [each for each in ranks if each.is_waiting], remit, is_asked=True)
+    if not found:
+        found += ((subject.title, subject.title, it) for it in creation.failure_of(case, subject))
     tops = {case.top_of(pod).metadata.key for pod in pods[:1]} | {subject.metadata.key}
     found += _risks_of(case, pods)
     for scaler, target, cause in autoscalers.risks_of_autoscalers(case):
@@ -109,15 +115,30 @@ def _of_bound_pod(case: Case, pod: Pod, is_asked: bool) -> list[Cause]:
     is_current = is_asked or not _is_forgotten(case, pod)
     causes = list(failing.causes_of_failure(case, pod)) if is_current else []
     causes += training.causes_of_slow_training(case, pod, is_asked)
-    if is_current and not any(
-        each.gravity is Severity.FAULT or each.code == "GpuFault" for each in causes
-    ):
-        causes[:0] = failing.plain_failures(case, pod)
+    is_explained = any(it.gravity is Severity.FAULT or it.code == "GpuFault" for it in causes)
+    if is_current and not is_explained:
+        causes[:0] = symptoms_of(case, pod)
+    if pod.has_failed and _has_recovered(case, pod):
+        causes = list(map(_as_past, causes))
     slowness = use.causes_of_slowness(case, pod)
     # Batch work on a shared card is meant to take turns.
     minds = is_asked or services.is_replica(case, pod)
     causes += (each for each in slowness if minds or each.code != "NoisyNeighbour")
     return causes or list(use.causes_of_low_use(case, pod))
+
+
+def _has_recovered(case: Case, pod: Pod) -> bool:
+    runs = [each.state.running for each in pod.statuses if each.failure]
+    starts = (each and each.started_at for each in runs)
+    is_well = all(it and case.now - it.timestamp() > _RECOVERED_AFTER for it in starts)
+    return is_well and pod.status.phase == "Running"
+
+
+def _as_past(cause: Cause) -> Cause:
+    if cause.gravity is not Severity.FAULT or cause.code in _OF_THE_PRESENT:
+        return cause
+    since = "It was restarted, and has run for over an hour since."
+    return replace(cause, severity=Severity.WARNING, evidence=[*cause.evidence, since])
 
 
 def _risks_of(case: Case, pods: Iterable[Pod]) -> Iterator[Found]:

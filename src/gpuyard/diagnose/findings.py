@@ -24,7 +24,7 @@ _CODES = {
         RefusedAfterReboot RefusedLostGpu RefusedByNuma RefusedByKubelet
         CannotStart DriverTooOld WrongArchitecture RuntimeNotNvidia FabricManagerDown
         LibrariesHidden OutOfRam OutOfGpuMemory NeighbourTookMemory LivenessTooShort
-        DriverMismatch GpuNotVisible
+        DriverMismatch GpuNotVisible CollectiveTimedOut WorkloadFailed
         ApplicationFailed RanksStartedApart SharedMemoryTooSmall RanksShareGpu
     """,
     Severity.WARNING: """
@@ -33,7 +33,7 @@ _CODES = {
         NoRdmaRequested NcclOnSockets NoGpuDirect IdleGpus DataLoaderStarved SliceWouldDo
         NoisyNeighbour ThermalThrottling PowerThrottling GpuNodesCrowded SeesUnrequestedGpus
         CheckpointsOnEmptyDir OneEvictionFailsJob HpaOnDutyCycle HastyConsolidation
-        ServiceInOneZone ServiceOnSpot NoReadinessProbe GraceTooShort
+        NotReady ServiceInOneZone ServiceOnSpot NoReadinessProbe GraceTooShort
     """,
     Severity.NOTE: """
         GpusAllInUse NoRoom QueueLimit FairShare RoomReserved RoomComing Gated Suspended

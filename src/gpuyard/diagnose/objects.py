@@ -61,6 +61,12 @@ class Ending(objects.Terminated):
     reason: str = ""
     started_at: datetime | None = None
 
+    @property
+    def seconds_run(self) -> float | None:
+        if not (self.started_at and self.finished_at):
+            return None
+        return self.finished_at.timestamp() - self.started_at.timestamp()
+
 
 class _Waiting(Fields):
     reason: str = ""
@@ -170,10 +176,22 @@ class _Template(Fields):
     metadata: Metadata = field(default_factory=Metadata)
 
 
+class _RunPolicy(Fields):
+    suspend: bool = False
+
+
 class _WorkloadSpec(Fields):
     template: _Template | None = None
     replicas: int = 1
     suspend: bool = False
+    run_policy: _RunPolicy = field(default_factory=_RunPolicy)
+
+    @property
+    def suspension(self) -> str | None:
+        """The path of the field that suspends it, if one does."""
+        if self.run_policy.suspend:
+            return "/spec/runPolicy/suspend"
+        return "/spec/suspend" if self.suspend else None
 
 
 class _WorkloadStatus(Fields):

@@ -1,5 +1,6 @@
 """Why an owner has fewer pods than it wants."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterator
@@ -44,8 +45,8 @@ def causes_of_lack(case: Case, owner: Owner, is_known_to_lack: bool = False) -> 
     workload, wanted = _workload(case, owner), pods_wanted(case, owner)
     if wanted == 0:
         return
-    if workload and workload.spec.suspend and owner.kind.name != "CronJob":
-        yield _suspended(owner)
+    if workload and (suspension := workload.spec.suspension) and owner.kind.name != "CronJob":
+        yield _suspended(owner, suspension)
         return
     family = [owner, *_descendants(case, owner)]
     lacking = [it for it in family if _lacks_pods(case, it) or (it is owner and is_known_to_lack)]
@@ -53,6 +54,16 @@ def causes_of_lack(case: Case, owner: Owner, is_known_to_lack: bool = False) -> 
         if cause := _from_refusal(case, each) or next(_from_rules(case, each), None):
             yield cause
             return
+
+
+def failure_of(case: Case, owner: Owner) -> Iterator[Cause]:
+    """Its controller's word, which is all that is left once its pods are deleted."""
+    workload = _workload(case, owner)
+    for each in workload.status.conditions if workload else ():
+        if each.type == "Failed" and each.status == "True":
+            message = f"Its controller has given it up: {quoted(each.message or each.reason)}"
+            fix = "Run it again. With restartPolicy: Never, a failed pod and its log are kept."
+            yield Cause("WorkloadFailed", message, fix)
 
 
 def _lacks_pods(case: Case, owner: Owner) -> bool:
@@ -75,7 +86,7 @@ def _workload(case: Case, owner: Owner) -> Workload | None:
     return case.snapshot.all(owner.kind, Workload).get(owner.metadata.key)
 
 
-def _suspended(owner: Owner) -> Cause:
+def _suspended(owner: Owner, suspension: str) -> Cause:
     if queue := owner.metadata.labels.get(KUEUE_QUEUE):
         where = shlex.quote(owner.metadata.namespace)
         message = f"It is suspended until Kueue admits it from the queue {queue}."
@@ -86,7 +97,8 @@ def _suspended(owner: Owner) -> Cause:
             (),
             queue,
         )
-    fix = f"""kubectl patch {owner.for_kubectl} --type=merge -p '{{"spec":{{"suspend":false}}}}'"""
+    patch = json.dumps([{"op": "replace", "path": suspension, "value": False}])
+    fix = f"kubectl patch {owner.for_kubectl} --type=json -p {shlex.quote(patch)}"
     return Cause("Suspended", "It is suspended, and so makes no pods.", fix)
 
 
