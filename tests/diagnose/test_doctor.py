@@ -20,6 +20,7 @@ from tests.support.cases import (
     node,
     part,
     pod,
+    report,
     says,
     thing,
 )
@@ -98,7 +99,9 @@ def test_lost_and_faulty_devices():
 def test_idle_gpus_are_listed_by_team():
     idlers = [pod(name, on="n0") for name in "pq"]
     found = doctor(node(), *idlers, metrics=gpu("p", gpu_util=0) + gpu("q", card=1, gpu_util=0))
-    assert says(found, "IdleGpus", "of team team") and len(found[0].objects) == 2
+    assert (
+        says(found, "IdleGpus", "of team team", "2 idle GPUs in all") and len(found[0].objects) == 2
+    )
 
 
 def test_failure_of_last_week_is_forgotten():
@@ -120,10 +123,18 @@ def node_pool(home="gpu", **disruption):
     return [made, node(labels={"karpenter.sh/nodepool": home})]
 
 
-def saving_to(volume):
-    container = main(
-        args=["--output_dir=/out/run"], volumeMounts=[{"name": "v", "mountPath": "/out"}]
-    )
+def empty_pool(operator):
+    wish = {"key": "karpenter.k8s.aws/instance-category", "operator": operator, "values": ["g"]}
+    spec = {"template": {"spec": {"requirements": [wish]}}}
+    return [thing("karpenter.sh/v1", "NodePool", "a", namespace="", spec=spec)]
+
+
+def budget(reason):
+    return node_pool(budgets=[{"nodes": "0", "reasons": [reason]}])
+
+
+def saving_to(volume, flag="output_dir"):
+    container = main(args=[f"--{flag}=/out/run"], volumeMounts=[{"name": "v", "mountPath": "/out"}])
     return [pod(on="n0", container=container, volumes=[{"name": "v", **volume}])]
 
 
@@ -156,6 +167,23 @@ PAUSING = SERVER | {"lifecycle": {"preStop": {"exec": {"command": ["sleep", "45"
         ("SeesUnrequestedGpus", without_gpu(env=visible("all")), without_gpu(env=visible("void"))),
         ("SeesUnrequestedGpus", without_gpu(image="nvidia/cuda"), without_gpu(image="nginx")),
         ("CheckpointsOnEmptyDir", saving_to({"emptyDir": {}}), saving_to({"nfs": {}})),
+        (
+            "SeesUnrequestedGpus",
+            without_gpu(image="vllm/vllm-openai:v1"),
+            without_gpu(image="a/vllm-router"),
+        ),
+        (
+            "SeesUnrequestedGpus",
+            without_gpu(image="tensorflow:2-gpu"),
+            without_gpu(image="barracuda/a-gpu-operator"),
+        ),
+        (
+            "CheckpointsOnEmptyDir",
+            saving_to({"emptyDir": {}}, "checkpoint"),
+            saving_to({"emptyDir": {}}, "resume_from_checkpoint"),
+        ),
+        ("HastyConsolidation", empty_pool("In"), empty_pool("NotIn")),
+        ("HastyConsolidation", budget("Drifted"), budget("Underutilized")),
         ("OneEvictionFailsJob", retried(), retried(podFailurePolicy=SPARING)),
         ("HpaOnDutyCycle", hpa("DCGM_FI_DEV_GPU_UTIL"), hpa("vllm:gpu_cache_usage_perc")),
         ("HastyConsolidation", node_pool(consolidateAfter="0s"), node_pool(consolidateAfter="1h")),
@@ -190,3 +218,13 @@ def test_every_code_is_in_the_manual_and_in_use():
         each.read_text() for each in (ROOT / "src/gpuyard/diagnose/causes").glob("*.py")
     )
     assert [code for code in SEVERITIES if f'"{code}"' not in source] == []
+
+
+def test_idle_replica_is_scaled_away_and_its_service_kept():
+    use = gpu("chat-0", "a", gpu_util=0) + gpu("chat-1", "b", gpu_util=80)
+    assert says(doctor(*service(), metrics=use), "IdleGpus", "deployment/chat --replicas=1")
+
+
+def test_object_of_an_odd_shape_is_named_and_passed_by():
+    odd = thing("karpenter.sh/v1", "NodePool", "a", namespace="", spec={"disruption": "x"})
+    assert "NodePool a, which cannot be decoded" in report([node(), odd]).unread[0]

@@ -115,3 +115,26 @@ def test_thermal_and_power_throttling():
     ]
     assert running(gpu_temp=78, sm_clock=1380, power_usage=399, clock_throttle_reasons=4) == []
     assert "PowerThrottling" not in running(gpu_util=0, sm_clock=210, power_usage=50)
+
+
+def test_pods_that_need_not_wait_for_each_other():
+    def elastic(nodes):
+        return ranks(None, container=main(env=[{"name": "PET_NNODES", "value": nodes}]))
+
+    assert says(why(*elastic("2")), "RanksStartedApart") and why(*elastic("1:2")) == []
+    assert why(*ranks(None, owner=thing("ray.io/v1", "RayCluster", "ray"))) == []
+
+
+def test_rdma_is_known_by_any_plugins_name():
+    assert why(*ranks(offers={RDMA: "63"}), log="NCCL INFO Using network gIB") == []
+    assert why(*ranks(offers={"example.com/coprocessor": "1"})) == []
+    assert says(why(*ranks(offers={"example.com/roce_gdr": "1"})), "NoRdmaRequested")
+
+
+def test_busy_gpu_is_compared_with_busy_ones():
+    def beside(use):
+        page = gpu(gpu_util=99, sm_clock=1100, power_usage=69)
+        page += gpu(None, card=1, gpu_util=use, sm_clock=1590)
+        return codes(why(node(), pod(on="n0"), metrics=page.replace("A100-SXM4-80GB", "T4")))
+
+    assert (beside(5), beside(99)) == ([], ["PowerThrottling"])

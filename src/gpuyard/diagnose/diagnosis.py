@@ -124,7 +124,7 @@ def _of_bound_pod(case: Case, pod: Pod, is_asked: bool) -> list[Cause]:
     # Batch work on a shared card is meant to take turns.
     minds = is_asked or services.is_replica(case, pod)
     causes += (each for each in slowness if minds or each.code != "NoisyNeighbour")
-    return causes or list(use.causes_of_low_use(case, pod))
+    return causes or list(use.causes_of_low_use(case, pod, is_asked))
 
 
 def _has_recovered(case: Case, pod: Pod) -> bool:

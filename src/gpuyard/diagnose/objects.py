@@ -239,6 +239,36 @@ class PodMetrics(Object):
     containers: list[_Usage] = []
 
 
+class _Budget(Fields):
+    nodes: str = ""
+    reasons: list[str] = []
+    schedule: str = ""
+
+
+class Disruption(Fields):
+    consolidation_policy: str = ""
+    consolidate_after: str = "0s"
+    budgets: list[_Budget] = []
+
+
+class _ClaimSpec(Fields):
+    requirements: list[dict[str, Any]] = []
+    taints: list[dict[str, Any]] = []
+
+
+class _ClaimTemplate(Fields):
+    spec: _ClaimSpec = field(default_factory=_ClaimSpec)
+
+
+class _NodePoolSpec(Fields):
+    template: _ClaimTemplate = field(default_factory=_ClaimTemplate)
+    disruption: Disruption = field(default_factory=Disruption)
+
+
+class NodePool(Object):
+    spec: _NodePoolSpec = field(default_factory=_NodePoolSpec)
+
+
 class Loose(Object):
     spec: dict[str, Any] = {}
     status: dict[str, Any] = {}

@@ -11,73 +11,64 @@ from gpuyard.diagnose import kinds
 from gpuyard.diagnose.case import Case, Owner
 from gpuyard.diagnose.causes.nodes import has_gpus
 from gpuyard.diagnose.findings import Cause
-from gpuyard.diagnose.objects import Loose
+from gpuyard.diagnose.objects import Disruption, Loose, NodePool
 from gpuyard.kube.conditions import failures_in
 from gpuyard.model.units import parse_duration
 
 _DUTY_CYCLE = re.compile(r"gpu_?util|duty_cycle|GR_ENGINE_ACTIVE", re.IGNORECASE)
 _GPU_POOL = re.compile(r'gpu|nvidia|"[pg]\d?[a-z]{0,3}(\.\w+)?"')
 _HASTY = 300.0
+_PATIENT = {"consolidationPolicy": "WhenEmpty", "consolidateAfter": "30m"}
+_OLD_METRICS = "autoscaling.alpha.kubernetes.io/metrics"
 
 
 def risks_of_autoscalers(case: Case) -> Iterator[tuple[Owner, str, Cause]]:
-    """Each with the name of its target."""
+    """Each with the name of its target. The HPA that KEDA makes is left to its ScaledObject."""
     for kind in kinds.HPA, kinds.SCALED_OBJECT:
         for each in case.snapshot.all(kind, Loose).values():
-            stated = json.dumps(
-                [
-                    each.spec,
-                    each.metadata.annotations.get("autoscaling.alpha.kubernetes.io/metrics"),
-                ]
-            )
-            if (match := _DUTY_CYCLE.search(stated)) and not each.metadata.owner_references:
-                target = each.spec.get("scaleTargetRef")
-                cause = Cause(
-                    "HpaOnDutyCycle",
-                    f"{each.metadata.key} scales on the GPU's duty cycle ({match[0]}), which reads "
-                    "near 100% at any load that keeps one request running.",
-                    "Scale on the server's queue or latency, as an InferenceScaler does.",
-                    likeness="",
+            about, target = each.metadata, each.spec.get("scaleTargetRef")
+            stated = json.dumps([each.spec, about.annotations.get(_OLD_METRICS)])
+            if (match := _DUTY_CYCLE.search(stated)) and not about.owner_references:
+                message = (
+                    f"{about.key} scales on the GPU's duty cycle ({match[0]}), which reads near "
+                    "100% at any load that keeps one request running."
                 )
-                yield (
-                    Owner(kind, each.metadata),
-                    str(target.get("name")) if isinstance(target, dict) else "",
-                    cause,
-                )
+                fix = "Scale on the server's queue or latency, as an InferenceScaler does."
+                name = str(target.get("name")) if isinstance(target, dict) else ""
+                yield Owner(kind, about), name, Cause("HpaOnDutyCycle", message, fix, (), "")
 
 
 def risks_of_node_pools(case: Case) -> Iterator[tuple[Owner, Cause]]:
-    with_gpus = {
-        it.labels.get("karpenter.sh/nodepool") for it in case.nodes.values() if has_gpus(it)
-    }
-    for name, pool in case.snapshot.all(kinds.NODE_POOL, Loose).items():
-        disruption = pool.spec.get("disruption") or {}
-        after, policy = (
-            disruption.get("consolidateAfter", "0s"),
-            disruption.get("consolidationPolicy"),
-        )
-        is_barred = any(it == {"nodes": "0"} for it in disruption.get("budgets") or ())
-        is_of_gpus = name in with_gpus or _GPU_POOL.search(json.dumps(pool.spec.get("template")))
-        if is_of_gpus and policy != "WhenEmpty" and not is_barred and _seconds(after) < _HASTY:
-            patch = json.dumps(
-                {
-                    "spec": {
-                        "disruption": {
-                            "consolidationPolicy": "WhenEmpty",
-                            "consolidateAfter": "30m",
-                        }
-                    }
-                }
+    nodes = filter(has_gpus, case.nodes.values())
+    with_gpus = {each.labels.get("karpenter.sh/nodepool") for each in nodes}
+    for name, pool in case.snapshot.all(kinds.NODE_POOL, NodePool).items():
+        disruption = pool.spec.disruption
+        if (name in with_gpus or _asks_for_gpus(pool)) and _is_hasty(disruption):
+            message = (
+                f"Karpenter may evict the pods of the GPU pool {name} to repack them, "
+                f"{disruption.consolidate_after} after any change."
             )
-            yield (
-                Owner(kinds.NODE_POOL, pool.metadata),
-                Cause(
-                    "HastyConsolidation",
-                    f"Karpenter may evict the pods of the GPU pool {name} to repack them, {after} "
-                    "after any change.",
-                    shlex.join(["kubectl", "patch", "nodepool", name, "--type=merge", "-p", patch]),
-                ),
-            )
+            patch = json.dumps({"spec": {"disruption": _PATIENT}})
+            fix = shlex.join(["kubectl", "patch", "nodepool", name, "--type=merge", "-p", patch])
+            yield Owner(kinds.NODE_POOL, pool.metadata), Cause("HastyConsolidation", message, fix)
+
+
+def _asks_for_gpus(pool: NodePool) -> bool:
+    """A pool for other work names GPUs too, to rule them out."""
+    spec = pool.spec.template.spec
+    wishes = (it for it in spec.requirements if it.get("operator") in ("In", "Exists", "Gt"))
+    return bool(_GPU_POOL.search(json.dumps([*wishes, *spec.taints])))
+
+
+def _is_hasty(disruption: Disruption) -> bool:
+    is_barred = any(
+        each.nodes in ("0", "0%")
+        and not each.schedule
+        and "Underutilized" in (each.reasons or ["Underutilized"])
+        for each in disruption.budgets
+    )
+    repacks = disruption.consolidation_policy != "WhenEmpty" and not is_barred
+    return repacks and _seconds(disruption.consolidate_after) < _HASTY
 
 
 def troubles_of_our_resources(case: Case) -> Iterator[tuple[Owner, Cause]]:
@@ -88,7 +79,7 @@ def troubles_of_our_resources(case: Case) -> Iterator[tuple[Owner, Cause]]:
                 yield Owner(kind, each.metadata), Cause("ResourceUnwell", said[0], fix, said[1:])
 
 
-def _seconds(text: object) -> float:
+def _seconds(text: str) -> float:
     with suppress(ValueError):
-        return parse_duration(str(text))
+        return parse_duration(text)
     return math.inf  # Never.

@@ -21,7 +21,10 @@ from gpuyard.model.units import counted
 
 _CHECKPOINTS = re.compile(r"checkpoint|ckpt", re.IGNORECASE)
 _SAVES_TO = re.compile(r"(?:checkpoint|ckpt|output|save)[\w-]{0,20}[= ](/\S+)", re.IGNORECASE)
-_CUDA_IMAGE = re.compile(r"cuda|nvcr\.io/nvidia/(pytorch|tensorflow|triton)|vllm|-gpu\b")
+_READS_FROM = re.compile(r"(?:resume|load|init|pretrained)[\w-]{0,30}[= ](/\S+)", re.IGNORECASE)
+_CUDA_IMAGE = re.compile(
+    r"(?<![a-z])cuda|nvcr\.io/nvidia/(pytorch|tensorflow|triton)|vllm-openai(:|@|$)|:.*-gpu\b"
+)
 
 
 def risks_of_pod(case: Case, pod: Pod) -> Iterator[Cause]:
@@ -89,29 +92,23 @@ def _sees_gpus(case: Case, pod: Pod) -> Iterator[Cause]:
 
 def _checkpoints(pod: Pod) -> Iterator[Cause]:
     scratch = {each.name for each in pod.spec.volumes if each.empty_dir is not None}
-    for container in pod.spec.containers:
-        said = " ".join(
-            [
-                *container.command,
-                *container.args,
-                *(f"{it.name}={it.value}" for it in container.env),
-            ]
-        )
-        named = [
-            it.mount_path
-            for it in container.volume_mounts
-            if _CHECKPOINTS.search(it.name + it.mount_path)
-        ]
-        for path in (
-            (*_SAVES_TO.findall(said), *named) if pod.spec.restart_policy != "Always" else ()
-        ):
+    for container in pod.spec.containers if scratch and pod.spec.restart_policy != "Always" else ():
+        for path in _saved_to(container):
             if _volume_under(container, path) in scratch:
-                yield Cause(
-                    "CheckpointsOnEmptyDir",
-                    f"It saves to {path}, an emptyDir, which goes with the pod at any eviction.",
-                    "Save checkpoints to a PersistentVolumeClaim or to object storage.",
+                message = (
+                    f"It saves to {path}, an emptyDir, which goes with the pod at any eviction."
                 )
+                fix = "Save checkpoints to a PersistentVolumeClaim or to object storage."
+                yield Cause("CheckpointsOnEmptyDir", message, fix)
                 return
+
+
+def _saved_to(container: Container) -> list[str]:
+    """By its flags and variables, or else by the names of its mounts."""
+    variables = (f"{each.name}={each.value}" for each in container.env)
+    said = _READS_FROM.sub("", " ".join([*container.command, *container.args, *variables]))
+    mounts = (it for it in container.volume_mounts if _CHECKPOINTS.search(it.name + it.mount_path))
+    return _SAVES_TO.findall(said) or [each.mount_path for each in mounts]
 
 
 def _volume_under(container: Container, path: str) -> str | None:

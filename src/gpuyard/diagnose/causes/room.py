@@ -16,7 +16,7 @@ from gpuyard.diagnose.causes.rules import (
     other_nodes,
     without_volumes,
 )
-from gpuyard.diagnose.causes.use import is_idle
+from gpuyard.diagnose.causes.use import is_idle, way_to_stop
 from gpuyard.diagnose.findings import Cause, some
 from gpuyard.engine.explain import no_room
 from gpuyard.model.nodes import Node
@@ -96,12 +96,11 @@ def _idlers(bench: Bench, pod: Pod) -> Iterator[Change]:
     def explain(seated: Seated) -> Cause:
         nodes = {each.node for each in seated}
         there = [each for each in idle.values() if each.spec.node_name in nodes] or [*idle.values()]
-        first = case.top_of(there[0])
         return Cause(
             "GpusHeldIdle",
             f"The GPUs that look idle are held by {some(it.metadata.key for it in there)}, "
             "which do no work on them. A scheduler counts requests, and not use.",
-            f"Ask their owners to stop them, as with: kubectl delete {first.for_kubectl}",
+            way_to_stop(case, there[0]),
             [f"DCGM shows them idle over {case.snapshot.sampled_over}.", _then(seated)],
             "",
         )

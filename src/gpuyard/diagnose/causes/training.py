@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from gpuyard.diagnose.case import Case, gpu_containers
+from gpuyard.diagnose.case import Case, Owner, gpu_containers
 from gpuyard.diagnose.findings import Cause, Severity, quoted, some
 from gpuyard.diagnose.logs import last_line_with, quote_from
 from gpuyard.diagnose.objects import Pod
@@ -29,34 +29,36 @@ _TIMED_OUT = (
     "Socket Timeout",
     "DistStoreError",
 )
-_RDMA = re.compile(r"rdma|/efa$|/hostdev|mlnx|roce|infiniband|/ib\d*$", re.IGNORECASE)
+_RDMA = re.compile(r"rdma|/efa$|/hostdev|mlnx|(?<![a-z])roce|infiniband|/ib\d*$", re.IGNORECASE)
 _OF_RANKS = "WORLD_SIZE", "MASTER_ADDR", "PET_NNODES", "PET_RDZV_ENDPOINT", "NNODES"
+# Their pods need not wait for each other, unless something else says so.
+_LOOSE_OWNERS = "Job", "StatefulSet", "RayCluster"
+_BY_RDMA = re.compile(r"(?:via NET/|Using network )(?!Socket)")
+_GROUP = "leaderworkerset.sigs.k8s.io/group-index"
 _MOMENT_APART = 60.0
 
 
 def ranks_of(case: Case, pod: Pod) -> list[Pod]:
-    """The GPU pods that it trains with, itself among them. A sweep's pods are not ranks."""
-    owners, labels = case.owners_of(pod.metadata), pod.metadata.labels
-    has_ranks = (
-        any(KINDS.get(it.kind) and it.kind.name not in ("Job", "StatefulSet") for it in owners)
+    """The GPU pods that it trains with, itself among them."""
+    owners = case.owners_of(pod.metadata)
+    runs = [each for each in owners if each.kind.name not in ("CronJob", "Deployment")]
+    if not (runs and _is_a_rank(case, pod, owners)):
+        return [pod]
+    group = pod.metadata.labels.get(_GROUP)
+    alike = (each for each in case.pods_of(runs[-1]) if each.metadata.labels.get(_GROUP) == group)
+    return [each for each in alike if is_gpu_pod(each) and (each is pod or not each.has_ended)]
+
+
+def _is_a_rank(case: Case, pod: Pod, owners: list[Owner]) -> bool:
+    """A sweep's pods are not."""
+    annotated = pod.metadata, *(each.metadata for each in owners)
+    return (
+        any(KINDS.get(each.kind) and each.kind.name not in _LOOSE_OWNERS for each in owners)
         or any(each.variable(name) is not None for each in pod.containers for name in _OF_RANKS)
-        or any(
-            f"{PREFIX}gang-size" in it.annotations
-            for it in (pod.metadata, *(o.metadata for o in owners))
-        )
-        or bool(pod.spec.subdomain and owners and owners[0].kind.name == "Job")
+        or any(f"{PREFIX}gang-size" in each.annotations for each in annotated)
+        or bool(pod.spec.subdomain and owners[0].kind.name == "Job")
         or (names_a_gang(pod) and "NCCL" in case.log_of(pod))
     )
-    if not (
-        has_ranks
-        and (owners := [it for it in owners if it.kind.name not in ("CronJob", "Deployment")])
-    ):
-        return [pod]
-    group = "leaderworkerset.sigs.k8s.io/group-index"
-    alike = (
-        it for it in case.pods_of(owners[-1]) if it.metadata.labels.get(group) == labels.get(group)
-    )
-    return [each for each in alike if is_gpu_pod(each) and (each is pod or not each.has_ended)]
 
 
 def causes_of_slow_training(case: Case, pod: Pod, is_asked: bool) -> Iterator[Cause]:
@@ -84,8 +86,9 @@ def _started_apart(case: Case, pod: Pod, ranks: list[Pod], log: str) -> Iterator
     starts = sorted(it.started for it in ranks if it.spec.node_name and it.started)
     timed_out = quote_from(log, *_TIMED_OUT)
     fix = "Schedule its ranks as a gang, as gpuyard does, so that all start or none."
-    is_elastic = pod.spec.scheduler_name == "gpuyard" and not timed_out
-    if waiting and not is_elastic:
+    has_a_range = any(":" in (each.variable("PET_NNODES") or "") for each in pod.containers)
+    is_elastic = has_a_range or pod.spec.scheduler_name == "gpuyard"
+    if waiting and pod.holds_room and (timed_out or not is_elastic):
         message = (
             "It holds its GPUs and waits for ranks that have no node: "
             f"{some(it.metadata.name for it in waiting)}."
@@ -130,10 +133,7 @@ def _network(case: Case, pod: Pod, log: str) -> Iterator[Cause]:
     is_privileged = any(
         it.security_context and it.security_context.privileged for it in pod.containers
     )
-    on_sockets, on_rdma = (
-        seen("Using network Socket", "via NET/Socket"),
-        seen("via NET/IB", "Using network IB", "via NET/OFI", "via NET/AWS", "via NET/Libfabric"),
-    )
+    on_sockets, on_rdma = seen("Using network Socket", "via NET/Socket"), _BY_RDMA.search(log)
     is_off = any(each.variable("NCCL_IB_DISABLE") == "1" for each in pod.containers)
     if offered and not (asked or is_privileged or on_rdma):
         yield Cause(

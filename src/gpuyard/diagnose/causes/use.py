@@ -1,7 +1,9 @@
 """What DCGM shows of a running pod: GPUs that it barely uses, or that slow it down."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from statistics import fmean
 
 from gpuyard.diagnose import gpu_use, kinds
@@ -19,7 +21,9 @@ from gpuyard.signals import dcgm
 _TIME_TO_WARM_UP = 1800.0
 _IDLE, _BUSY, _SATURATED = 0.02, 0.5, 0.85
 _HEADROOM = 1.2
-_FEW_CORES_A_GPU = 2000
+_FEW_CORES_A_GPU, _CORES_A_GPU = 2, 8
+_SCALED = "Deployment", "StatefulSet", "ReplicaSet"
+_TIMEOUT = "A GpuQueue's idleTimeout stops such pods."
 _NOTEBOOK = re.compile(r"jupyter|notebook|code-server|vscode|rstudio", re.IGNORECASE)
 _HOT, _TOO_HOT, _SLOWED = 80, 87, 0.8
 # NVML's reasons for holding the clock down.
@@ -31,46 +35,53 @@ def is_idle(case: Case, pod: Pod) -> bool:
     return (activity := _activity(case, pod)) is not None and activity < _IDLE
 
 
-def causes_of_low_use(case: Case, pod: Pod) -> Iterator[Cause]:
+def causes_of_low_use(case: Case, pod: Pod, is_asked: bool) -> Iterator[Cause]:
+    """A team's total is left out of one pod's answer, for which few exporters are read."""
     if (activity := _activity(case, pod)) is None or activity >= _BUSY:
         return
-    gpus = case.gpus_of(pod)
-    used = max((each.memory_used or 0 for each in gpus), default=0)
-    memory = f", with {used:,} MiB in use" * any(each.memory_used is not None for each in gpus)
+    gpus, team = case.gpus_of(pod), case.team_of(pod)
+    used = [each.memory_used for each in gpus if each.memory_used is not None]
+    memory = f", with {max(used):,} MiB in use" if used else ""
     seen = f"DCGM shows {activity:.0%} use over {case.snapshot.sampled_over}{memory}."
     profile = _slice_for(case, pod, activity)
-    smaller = f"A MIG slice {profile} would hold it: ask for {MIG}{profile}: 1."
-    team = case.team_of(pod)
+    smaller = f"A MIG slice {profile} would hold it: ask for {MIG}{profile}: 1." if profile else ""
     if activity < _IDLE:
-        is_notebook = any(
-            _NOTEBOOK.search(f"{pod.metadata.name} {it.image}") for it in pod.containers
-        )
-        yield Cause(
-            "IdleGpus",
-            f"{'The notebook' if is_notebook else 'The pod'} {pod.metadata.key} of team {team} has "
-            "held "
-            f"{counted(len(gpus), 'GPU')} for {format_duration(case.age_of(pod))}, and is not "
-            f"using {'it' if len(gpus) == 1 else 'them'}.",
-            f"Stop it: kubectl delete {case.top_of(pod).for_kubectl}. A GpuQueue's idleTimeout "
-            "does that for you." + f" {smaller}" * bool(profile),
-            [seen],
-            team,
-        )
+        total = len(gpus) if is_asked else _idle_gpus_by_team(case)[team]
+        in_all = f"The team holds {total:,} idle GPUs in all." if total > len(gpus) else ""
+        fix = f"{smaller} {_TIMEOUT} {way_to_stop(case, pod)}".strip()
+        yield Cause("IdleGpus", _idleness(case, pod, team), fix, [seen, in_all], team)
     elif starving := _starving(case, pod, len(gpus)):
-        yield Cause(
-            "DataLoaderStarved",
-            "Its GPUs wait for its CPUs, as when a data loader cannot keep up.",
-            f"Raise its CPU limit to {8 * len(gpus)}, with as many loader workers.",
-            [seen, starving],
-        )
+        message = "Its GPUs wait for its CPUs, as when a data loader cannot keep up."
+        cores = max(_CORES_A_GPU * len(gpus), 2 * sum(_cpu_limits(pod)) // 1000)
+        fix = f"Raise its CPU limit to {cores}, with as many loader workers."
+        yield Cause("DataLoaderStarved", message, fix, [seen, starving])
     elif profile:
-        yield Cause(
-            "SliceWouldDo",
-            f"{pod.metadata.key} of team {team} holds a whole GPU, and uses little of it.",
-            smaller,
-            [seen],
-            f"{team} {profile}",
-        )
+        message = f"{pod.metadata.key} of team {team} holds a whole GPU, and uses little of it."
+        yield Cause("SliceWouldDo", message, smaller, [seen], f"{team} {profile}")
+
+
+def way_to_stop(case: Case, pod: Pod) -> str:
+    """To delete a replica frees nothing, and to delete its owner takes the busy ones too."""
+    owner = case.top_of(pod)
+    if owner.kind.name in _SCALED:
+        busy = sum(it.holds_room and not is_idle(case, it) for it in case.pods_of(owner))
+        return f"If that is no mere lull: kubectl scale {owner.for_kubectl} --replicas={busy}"
+    return f"If its owner agrees: kubectl delete {owner.for_kubectl}"
+
+
+def _idleness(case: Case, pod: Pod, team: str) -> str:
+    names = " ".join([pod.metadata.name, *(each.image for each in pod.containers)])
+    what, count = "notebook" if _NOTEBOOK.search(names) else "pod", len(case.gpus_of(pod))
+    return (
+        f"The {what} {pod.metadata.key} of team {team} has held {counted(count, 'GPU')} for "
+        f"{format_duration(case.age_of(pod))}, and is not using {'it' if count == 1 else 'them'}."
+    )
+
+
+@lru_cache(1)
+def _idle_gpus_by_team(case: Case) -> Counter[str]:
+    idle = (pod for pod in case.pods.values() if case.gpus_of(pod) and is_idle(case, pod))
+    return Counter(case.team_of(pod) for pod in idle for _ in case.gpus_of(pod))
 
 
 def causes_of_slowness(case: Case, pod: Pod) -> Iterator[Cause]:
@@ -92,11 +103,8 @@ def _activity(case: Case, pod: Pod) -> float | None:
     if cards.is_holder(pod) or not gpu_containers(pod) or case.shares_a_card(pod):
         return None
     activities = [each.activity for each in case.gpus_of(pod)]
-    return (
-        None
-        if None in activities
-        else max(filter(None, activities), default=0.0 if activities else None)
-    )
+    known = [each for each in activities if each is not None]
+    return max(known) if known and len(known) == len(activities) else None
 
 
 def _slice_for(case: Case, pod: Pod, activity: float) -> str | None:
@@ -119,8 +127,12 @@ def _slice_for(case: Case, pod: Pod, activity: float) -> str | None:
     return None
 
 
+def _cpu_limits(pod: Pod) -> list[int]:
+    return [read_amounts(each.resources.limits, [])[CPU] for each in gpu_containers(pod)]
+
+
 def _starving(case: Case, pod: Pod, gpus: int) -> str | None:
-    limits = [read_amounts(each.resources.limits, [])[CPU] for each in gpu_containers(pod)]
+    limits = _cpu_limits(pod)
     if not all(limits):
         return None
     limit = f"{format_milli(sum(limits))} CPU"
@@ -132,11 +144,20 @@ def _starving(case: Case, pod: Pod, gpus: int) -> str | None:
             else None
         )
     is_batch = pod.spec.restart_policy != "Always" or not any(each.ports for each in pod.containers)
-    if is_batch and sum(limits) <= _FEW_CORES_A_GPU * gpus:
+    if is_batch and sum(limits) <= _FEW_CORES_A_GPU * gpus * 1000:
         return (
             f"Its limit is {limit} for {counted(gpus, 'GPU')}. Its use of them could not be read."
         )
     return None
+
+
+def _usual_clock(case: Case, gpu: Gpu, node: str) -> float:
+    """Under load. A GPU with little to do boosts far above what a busy one can hold."""
+    peers = (each for each in case.gpus_on(node) if each.model == gpu.model)
+    clocks = [it.values.get(gpu_use.CLOCK, 0) for it in peers if (it.activity or 0) >= _SATURATED]
+    return max(
+        [*clocks, *(mhz for name, mhz in _BOOST_MHZ.items() if name in gpu.model)], default=0
+    )
 
 
 def _throttling(case: Case, gpu: Gpu, node: str) -> Cause | None:
@@ -144,8 +165,7 @@ def _throttling(case: Case, gpu: Gpu, node: str) -> Cause | None:
     values = gpu.values
     reasons = int(max(values.get(each, 0) for each in gpu_use.THROTTLE_REASONS))
     clock, heat = values.get(gpu_use.CLOCK), values.get(gpu_use.TEMPERATURE, 0)
-    peers = [it.values.get(gpu_use.CLOCK, 0) for it in case.gpus_on(node) if it.model == gpu.model]
-    usual = max(*peers, *(mhz for name, mhz in _BOOST_MHZ.items() if name in gpu.model), 0, 0)
+    usual = _usual_clock(case, gpu, node)
     is_busy = (gpu.activity or 0) >= _BUSY
     is_slowed = is_busy and clock is not None and clock < _SLOWED * usual
     power, limit = values.get(gpu_use.POWER), values.get(gpu_use.POWER_LIMIT)
