@@ -228,3 +228,5 @@ def test_idle_replica_is_scaled_away_and_its_service_kept():
 def test_object_of_an_odd_shape_is_named_and_passed_by():
     odd = thing("karpenter.sh/v1", "NodePool", "a", namespace="", spec={"disruption": "x"})
     assert "NodePool a, which cannot be decoded" in report([node(), odd]).unread[0]
+    half = queue("q") | {"status": {"conditions": [{"type": "Ready"}]}}
+    assert "GpuQueue q, which cannot be decoded" in report([half]).unread[0]

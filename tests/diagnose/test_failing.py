@@ -1,7 +1,14 @@
 """Why pods are not made, are refused, or die. Each cause comes with a look-alike."""
 
+import json
+import time
+
 import pytest
 
+from gpuyard.diagnose import diagnosis, kinds
+from gpuyard.diagnose.case import Case
+from gpuyard.diagnose.snapshot import Log, Snapshot
+from gpuyard.kube.remit import Remit
 from tests.support.cases import (
     GPU,
     ago,
@@ -253,3 +260,14 @@ def test_failure_from_which_it_has_recovered_is_a_warning():
         return [each.severity for each in why(pod(on="n0", status=status))]
 
     assert (restarted(hours=2), restarted(minutes=2)) == (["warning"], ["fault"])
+
+
+def test_only_a_container_with_a_gpu_must_find_the_driver():
+    def printed_by(container):
+        snapshot = Snapshot(time.time())
+        given = pod(on="n0", initContainers=[main(0, name="fetch")])
+        snapshot.add(kinds.POD, [json.dumps(given).encode()])
+        snapshot.logs["team/p"].append(Log("The NVIDIA Driver was not detected.", container))
+        return codes(diagnosis.doctor(Case(snapshot), Remit()).findings)
+
+    assert (printed_by("main"), printed_by("fetch")) == (["RuntimeNotNvidia"], [])

@@ -264,6 +264,7 @@ def test_pool_that_is_scaling_up_from_nothing():
 
     empty = node("cpu", gpus=0), pod()
     assert codes(why(*empty, told("TriggeredScaleUp", 2))) == ["RoomComing"]
+    assert codes(why(*empty, event(pod(), "Nominated", "of no date"))) == ["RoomComing"]
     assert codes(why(*empty, told("TriggeredScaleUp", 40))) == ["NoGpuNodes"]
     assert says(why(*empty, told("FailedScaleUp", 1), told("TriggeredScaleUp", 2)), "ScaleUpFailed")
     assert says(why(*empty, told("TriggeredScaleUp", 1), told("FailedScaleUp", 2)), "RoomComing")

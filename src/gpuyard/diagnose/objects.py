@@ -194,15 +194,18 @@ class _WorkloadSpec(Fields):
         return "/spec/suspend" if self.suspend else None
 
 
-class _WorkloadStatus(Fields):
+class _Conditions(Fields):
     conditions: list[Condition] = []
 
 
-class Workload(Object):
+class Conditioned(Object):
+    status: _Conditions = field(default_factory=_Conditions)
+
+
+class Workload(Conditioned):
     """Any owner of pods."""
 
     spec: _WorkloadSpec = field(default_factory=_WorkloadSpec)
-    status: _WorkloadStatus = field(default_factory=_WorkloadStatus)
 
 
 class _Amounts(Fields):
@@ -271,4 +274,3 @@ class NodePool(Object):
 
 class Loose(Object):
     spec: dict[str, Any] = {}
-    status: dict[str, Any] = {}

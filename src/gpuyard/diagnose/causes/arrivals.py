@@ -17,7 +17,8 @@ def room_coming(case: Case, pod: Pod) -> Cause | None:
         message = f"Its scheduler has chosen {node}, and waits for {leaving} to stop."
         return Cause("RoomComing", message, "Wait.", (), "")
     word = _autoscalers_last_word(case, pod)
-    if word and word.reason in _ORDERED and case.now - word.last_seen < _TIME_TO_ARRIVE:
+    is_stale = word and word.last_seen and case.now - word.last_seen > _TIME_TO_ARRIVE
+    if word and word.reason in _ORDERED and not is_stale:
         message = "The node autoscaler is adding a node for it."
         return Cause("RoomComing", message, "Wait.", [quoted(word.text)], "")
     return None

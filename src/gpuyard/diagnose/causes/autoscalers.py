@@ -11,8 +11,7 @@ from gpuyard.diagnose import kinds
 from gpuyard.diagnose.case import Case, Owner
 from gpuyard.diagnose.causes.nodes import has_gpus
 from gpuyard.diagnose.findings import Cause
-from gpuyard.diagnose.objects import Disruption, Loose, NodePool
-from gpuyard.kube.conditions import failures_in
+from gpuyard.diagnose.objects import Conditioned, Disruption, Loose, NodePool
 from gpuyard.model.units import parse_duration
 
 _DUTY_CYCLE = re.compile(r"gpu_?util|duty_cycle|GR_ENGINE_ACTIVE", re.IGNORECASE)
@@ -73,8 +72,8 @@ def _is_hasty(disruption: Disruption) -> bool:
 
 def troubles_of_our_resources(case: Case) -> Iterator[tuple[Owner, Cause]]:
     for kind in kinds.QUEUE, kinds.SCALER, kinds.POOL:
-        for each in case.snapshot.all(kind, Loose).values():
-            if said := list(failures_in(each.status).values()):
+        for each in case.snapshot.all(kind, Conditioned).values():
+            if said := [it.message for it in each.status.conditions if it.status == "False"]:
                 fix = "Its conditions have the details: gpuyard status"
                 yield Owner(kind, each.metadata), Cause("ResourceUnwell", said[0], fix, said[1:])
 

@@ -85,7 +85,7 @@ def unreadiness_of(case: Case, node: Node) -> Cause | None:
         "NodeNotReady",
         f"{node.name} is not ready, so its GPUs are out of use.",
         f"Check the machine and its kubelet: kubectl describe node {shlex.quote(node.name)}",
-        [f"Its kubelet's last state: {quoted(ready.message)}"] if ready.message else [],
+        [f"Its Ready condition says: {quoted(ready.message)}"] if ready.message else [],
         "",
     )
 
