@@ -3,7 +3,7 @@
 from collections import Counter
 
 from gpuyard.kube.objects import Container, PodObject, PodSpec, Quantities
-from gpuyard.model.resources import CPU, MEMORY, parse_amount
+from gpuyard.model.resources import CPU, MEMORY, NVIDIA, parse_amount
 from gpuyard.model.units import LARGEST_QUANTITY
 
 
@@ -35,7 +35,13 @@ def pod_amounts(pod: PodObject, faults: list[str]) -> Counter[str]:
         for resource, amount in read_amounts(spec.resources.requests, faults).items():
             if resource in (CPU, MEMORY) or resource.startswith("hugepages-"):
                 total[resource] = amount
-    return total + read_amounts(spec.overhead, faults)
+    total += read_amounts(spec.overhead, faults)
+    return Counter({resource: min(n, _most_of(resource)) for resource, n in total.items()})
+
+
+def _most_of(resource: str) -> int:
+    """More than any node has, and little enough that the sum over all pods can be counted."""
+    return 2**24 if resource.startswith(NVIDIA) else 2**47
 
 
 def _container_amounts(pod: PodObject, container: Container, faults: list[str]) -> Counter[str]:

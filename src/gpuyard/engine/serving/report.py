@@ -78,7 +78,9 @@ def _load_in_words(service: Service) -> list[str]:
         listed = (f"{format_figure(n)}{f' on {gpu}' * bool(gpu)}" for gpu, n in capacities.items())
         sentences.append(f"A replica sustains {', '.join(listed)}.")
     if sizer.waiting >= 1:
-        sentences.append(f"{sizer.waiting:,.0f} are waiting.")
+        sentences.append(
+            f"{sizer.waiting:,.0f} {'is' if round(sizer.waiting) == 1 else 'are'} waiting."
+        )
     slo = service.scaler.slo
     sentences += [
         f"p{slo.percentile:g} {measure} is {format_latency(seconds)}, against "
