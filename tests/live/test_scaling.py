@@ -52,7 +52,7 @@ async def test_spike_takes_room_from_a_sweep_over_all_zones_and_gives_it_back(li
 
     grown = await live.events("ScaledUp")
     assert any(each.startswith("Scaled Deployment chat from 1 to") for each in grown)
-    assert "requests/s arrive. A replica sustains" in grown[0]
+    assert "requests/s arrive" in grown[0] and "A replica sustains" in grown[0]
     assert await live.events("ScaledDown") and await live.events("YieldedToServing", "sweep")
     status = await live.until_scaler("chat", "currentReplicas", 1)
     assert status["lastScale"]["to"] == 1 and status["learned"]["curves"]

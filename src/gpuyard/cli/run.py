@@ -134,7 +134,7 @@ def run(
     from gpuyard.kube.controller import Controller
     from gpuyard.kube.credentials import load_credentials
     from gpuyard.kube.drafts import read_drafts
-    from gpuyard.kube.election import CALL_TIMEOUT, USUAL_LEASE, Deposed, Election
+    from gpuyard.kube.election import CALL_TIMEOUT, USUAL_LEASE, Election
     from gpuyard.kube.endpoints import SignalSettings
     from gpuyard.kube.outfitter import HardwareSettings
     from gpuyard.kube.shadow import Shadow
@@ -210,10 +210,7 @@ def run(
                 await loop.run(stop)
 
     with AuditLog(audit_log) as audit:
-        try:
-            asyncio.run(manage(audit))
-        except* Deposed as deposed:
-            raise deposed.exceptions[0] from None
+        asyncio.run(manage(audit))
 
 
 def _check_modes(is_shadow: bool, has_drafts: bool, has_webhook: bool, has_wishes: bool) -> None:

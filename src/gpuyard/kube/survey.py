@@ -27,17 +27,14 @@ async def watching(api: Api, remit: Remit, settings: Settings) -> AsyncIterator[
         await api.get(f"/api/v1/{kind}", Fields, {"limit": 1})
     tasks = asyncio.TaskGroup()
     view = View(api, tasks, Events(api, RightOfWay()), remit, settings)
-    try:
-        async with in_background(tasks):
-            view.start()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_PATIENCE):
-                    await view.until(lambda: view.is_complete)
-            if not view.is_complete:
-                raise GpuyardError(f"could not read all of the cluster in {_PATIENCE:.0f} s")
-            yield view
-    except* GpuyardError as group:
-        raise group.exceptions[0] from None
+    async with in_background(tasks):
+        view.start()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                await view.until(lambda: view.is_complete)
+        if not view.is_complete:
+            raise GpuyardError(f"could not read all of the cluster in {_PATIENCE:.0f} s")
+        yield view
 
 
 async def survey(api: Api, remit: Remit, settings: Settings) -> View:

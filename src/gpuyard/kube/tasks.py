@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from gpuyard.errors import GpuyardError
+
 
 class _Over(Exception):
     pass
@@ -18,3 +20,5 @@ async def in_background(tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
             raise _Over
     except* _Over:
         pass
+    except* GpuyardError as group:  # In a group it would be shown as a crash.
+        raise group.exceptions[0] from None
