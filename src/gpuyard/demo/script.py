@@ -18,12 +18,12 @@ PROTECTED = "Through all of this, pretrain was never touched."
 SCALING = "Inference grows to its latency target, and gives the room back"
 QUIET = (
     "answer is a model server. Its scaler states a latency of 250 ms, and no threshold. "
-    "At 5 requests a second one replica is enough, and a sweep has the rest."
+    "At 2 requests a second one replica is enough, and a sweep has the rest."
 )
 SPIKE = "Traffic leaps to 70 requests a second."
 GROWN = "The room was freed in the same plan that sized the service."
 CALM = "The spike passes. The idlest replicas go, and the sweep resumes."
-QUIET_RATE, SPIKE_RATE, PROFILE, LATENCY = 5, 70, "triton-50ms", 0.25
+QUIET_RATE, SPIKE_RATE, PROFILE, LATENCY = 2, 70, "triton-50ms", 0.25
 
 BURST = "With no room to take, a pool grows from zero, and returns to zero"
 FULL = "Now training that does not checkpoint fills the cluster. The pool burst has no nodes."
