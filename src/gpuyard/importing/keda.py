@@ -59,7 +59,7 @@ def _is_active(metadata: Field) -> str:
     query, threshold = metadata["query"].text().strip(), metadata["activationThreshold"]
     if "#" in query:
         query += "\n"  # Or a comment on its last line would swallow what follows.
-    if not re.fullmatch(r"-?\d*\.?\d+([eE][+-]?\d+)?", least := threshold.text("0"), re.ASCII):
+    if not re.fullmatch(r"-?(\d*\.)?\d+([eE][+-]?\d+)?", least := threshold.text("0"), re.ASCII):
         raise threshold.error(f"{least!r} is not a number")
     is_active = f"sum(({query}) > bool {least})"
     needs_an_answer = metadata["ignoreNullValues"].text("true").lower() in ("false", "f", "0")

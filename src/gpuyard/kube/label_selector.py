@@ -7,7 +7,7 @@ from gpuyard.model.selectors import Operator, Requirement, Selector
 _KEY, _VALUE = r"[A-Za-z0-9][\w./-]*", r"[\w.-]*"
 _REQUIREMENT = re.compile(
     rf"\s*(?:(?P<absent>!)\s*(?P<absent_key>{_KEY})|(?P<key>{_KEY})"
-    rf"(?:\s*(?P<sign>==?|!=|<|>)\s*(?P<value>{_VALUE})"
+    rf"(?:\s*(?P<sign>==?|!=|<|>)\s*+(?P<value>{_VALUE})"
     rf"|\s+(?P<word>in|notin)\s*\((?P<values>[\w.,\s-]*)\))?)\s*(?:,(?!\s*$)|$)",
     re.ASCII,
 )

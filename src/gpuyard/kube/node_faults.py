@@ -31,7 +31,7 @@ _CONDITIONS = {
 }
 # `ErrorCode:79`, `{"79":true}`, `NvidiaXID79Error`, `Xid (PCI:0000:3b:00): 79`, `XIDs 13, 79`
 _XIDS = re.compile(
-    r'(?:ErrorCode:|xids? ?(?:\([^)]*\))?:? ?|"(?=\d+"))(\d{1,3}(?:, ?\d{1,3})*)(?!\d)',
+    r'(?:ErrorCode:|xids? ?(?:\([^)]{0,80}\))?:? ?|"(?=\d+"))(\d{1,3}(?:, ?\d{1,3})*)(?!\d)',
     re.IGNORECASE,
 )
 _DEVICE = re.compile(r"GPU-[0-9a-f-]{36}")

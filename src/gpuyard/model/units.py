@@ -15,7 +15,7 @@ _QUANTITY = re.compile(
 LARGEST_QUANTITY = 2**55
 
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ms|[wdhms])\s*", re.ASCII)
+_DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|[wdhms])\s*", re.ASCII)
 _DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+", re.ASCII)
 
 
