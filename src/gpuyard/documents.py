@@ -1,23 +1,26 @@
 """YAML files, read so that any fault can be given with its line and column."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import yaml
+from msgspec import inspect
 
 from gpuyard.errors import InputError
 from gpuyard.files import read_text
+from gpuyard.limits import DEEPEST_YAML, MOST_VALUES_A_CHARACTER
+from gpuyard.spelling import suggestion
+from gpuyard.yaml_loader import UniqueKeyLoader
 
 T = TypeVar("T")
 Step = str | int
 
 _STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
-_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*)`")
-_DEEPEST = 100
-_MOST_VALUES_A_CHARACTER = 20
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 def field_name(steps: Iterable[Step]) -> str:
@@ -27,15 +30,17 @@ def field_name(steps: Iterable[Step]) -> str:
 class Document:
     def __init__(self, path: Path, root: yaml.Node, data: Any) -> None:
         self.path, self._root, self.data = path, root, data
+        self._entries: dict[yaml.Node, dict[str, tuple[yaml.Node, yaml.Node]]] = {}
 
     def parse(self, into: type[T]) -> T:
+        """A misspelt field is told first, since it may be why another is missing."""
+        for path, known in _unknown_fields(self.data, _type_info(into)):
+            raise self.error(f"there is no such field. {suggestion(str(path[-1]), known)}", *path)
         try:
             return msgspec.convert(self.data, into, strict=False)
         except msgspec.ValidationError as error:
             problem, _, where = str(error).partition(" - at `$")
             steps = [name or int(index) for name, index in _STEP.findall(where.rstrip("`"))]
-            if unknown := _UNKNOWN_FIELD.fullmatch(problem):
-                raise self.error("there is no such field", *steps, unknown[1]) from None
             raise self.error(problem.replace("`", ""), *steps) from None
 
     def part(self, *steps: Step) -> "Document":
@@ -61,44 +66,56 @@ class Document:
                 node = node.value[step]
                 mark = node.start_mark
             elif isinstance(node, yaml.MappingNode):
-                key, node = next((p for p in node.value if p[0].value == step), (node, node))
+                key, node = self._entries_of(node).get(str(step), (node, node))
                 mark = key.start_mark
         return node, mark
 
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"a second {key.value}", key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
+    def _entries_of(self, node: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if node not in self._entries:
+            named = (pair for pair in node.value if isinstance(pair[0], yaml.ScalarNode))
+            self._entries[node] = {pair[0].value: pair for pair in named}
+        return self._entries[node]
 
 
-# Kubernetes has no date type, so what looks like one is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+def _unknown_fields(
+    data: object, kind: inspect.Type, *steps: Step
+) -> Iterator[tuple[tuple[Step, ...], list[str]]]:
+    """The way to each, and the fields that could have been there."""
+    match kind, data:
+        case inspect.Metadata(type=inner), _:
+            yield from _unknown_fields(data, inner, *steps)
+        case inspect.UnionType(types=choices), _:
+            for choice in choices:
+                yield from _unknown_fields(data, choice, *steps)
+        case inspect.CollectionType(item_type=inner), list(items):
+            for index, item in enumerate(items):
+                yield from _unknown_fields(item, inner, *steps, index)
+        case inspect.StructType(fields=fields), dict(given):
+            known = {field.encode_name: field.type for field in fields}
+            for key, value in given.items():
+                if key in known:
+                    yield from _unknown_fields(value, known[key], *steps, key)
+                else:
+                    yield (*steps, str(key)), list(known)
 
 
 def read_documents(path: Path) -> list[Document]:
     return parse_documents(read_text(path), path)
 
 
-def parse_documents(text: str | bytes, path: Path) -> list[Document]:
+def parse_documents(text: str, path: Path) -> list[Document]:
     """The documents of a file, less the empty ones."""
     documents = []
     try:
-        loader = _Loader(text)
+        loader = UniqueKeyLoader(text)
         while root := loader.check_node() and loader.get_node():
             if (data := loader.construct_document(root)) is not None:
-                documents.append(document := Document(path, root, data))
-                if not is_bounded(data, len(text)):
-                    raise document.error("it is nested too deeply, or its aliases repeat too much")
+                documents.append(Document(path, root, data))
     except yaml.MarkedYAMLError as error:
         at = error.problem_mark
         where = f"{path}:{at.line + 1}:{at.column + 1}" if at else path
         raise InputError(f"{where}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path}: this is not YAML: {str(error).splitlines()[0]}") from None
     return documents
 
@@ -134,13 +151,13 @@ def _files(path: Path) -> list[Path]:
 
 
 def is_bounded(data: object, characters: int) -> bool:
-    """Through aliases a value can hold itself, or a few lines can stand for billions."""
-    unvisited, most_values = [(data, 0)], _MOST_VALUES_A_CHARACTER * characters
+    """The limits of `yaml_loader`, for data that another loader has built."""
+    unvisited, most_values = [(data, 0)], MOST_VALUES_A_CHARACTER * characters
     while unvisited:
         value, depth = unvisited.pop()
         if isinstance(value, dict | list | tuple):
             most_values -= len(value)
-            if most_values < 0 or depth > _DEEPEST:
+            if most_values < 0 or depth > DEEPEST_YAML:
                 return False
             inner = value.values() if isinstance(value, dict) else value
             unvisited += ((each, depth + 1) for each in inner)

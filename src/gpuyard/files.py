@@ -1,26 +1,66 @@
 """Reading the text files that users give us."""
 
-import codecs
+import gzip
+import io
+import json
+import re
+import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 from gpuyard.errors import InputError
+from gpuyard.limits import GIB, LARGEST_FILE, MIB
+
+_GZIP = b"\x1f\x8b"
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 
 
 def read_text(path: Path) -> str:
     """The text with Unix line ends, in whichever encoding an editor or spreadsheet saved it."""
     try:
-        data = path.read_bytes()
+        _check_size(path.stat().st_size, path)
+        with path.open("rb") as file:
+            return read_stream(file, path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    return decoded(data, path)
+
+
+def read_stream(stream: BinaryIO, path: Path) -> str:
+    """A pipe does not tell its size, and may never end."""
+    data = io.BytesIO()
+    while chunk := stream.read(MIB):
+        data.write(chunk)
+        _check_size(data.tell(), path)
+    return decoded(data.getvalue(), path)
 
 
 def decoded(data: bytes, path: Path) -> str:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if data.startswith(_GZIP):
+        data = _unpacked(data, path)
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        # JSON's rule suits any text that opens with ASCII: the mark, or else where the zeros are.
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
     if "\0" in text:
         raise InputError(f"{path}: this is not a text file. Unpack it, or save it as text")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
+    # What is copied from a chat or a wiki brings its fence along. Lines keep their numbers.
+    return _FENCE.sub("", text) if "```" in text else text
+
+
+def _unpacked(data: bytes, path: Path) -> bytes:
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            # Seeking keeps nothing, so that measuring costs no memory.
+            _check_size(file.seek(LARGEST_FILE + 1), path, "unpacks to")
+            file.rewind()
+            return file.read()
+    except (OSError, EOFError, zlib.error):
+        raise InputError(f"{path}: this gzip file is damaged or cut short") from None
+
+
+def _check_size(size: int, path: Path, verb: str = "holds") -> None:
+    if size > LARGEST_FILE:
+        most = f"{LARGEST_FILE / GIB:g} GiB"
+        raise InputError(f"{path}: it {verb} more than the {most} that is read. Give a part of it")

@@ -74,7 +74,7 @@ def test_users_text_stays_text():
         ("a: [\n", ":2:1: expected the node content, but found '<stream end>'"),
         ("name: a\n", ":1:1: a manifest needs a `kind`"),
         ("kind: Queue\n", ":1:1: apiVersion: it is missing"),
-        ("&a {kind: List, items: [*a]}", ":1:1: it is nested too deeply, or its aliases repeat"),
+        ("&a {kind: List, items: [*a]}", ":1:25: *a is inside itself"),
         (KAI.replace("a}", "A_b}"), ":3:12: metadata.name: 'A_b' is not a name that Kubernetes"),
         (KAI.replace("Queue", "queue"), ":2:1: kind: it is spelt Queue"),
         (VOLCANO + "spec: {weight: 1.5}", ":4:8: spec.weight: 1.5 is not a whole number"),

@@ -168,6 +168,12 @@ def test_pod_group_of_one_is_no_gang_and_two_that_differ_are_a_conflict():
     assert read(both, stored=stored(2, 3)).obstacle.code == "GangSizesDiffer"
 
 
+def test_pod_group_that_is_too_large_is_refused():
+    stored = {"scheduling.run.ai": {"spec": {"minMember": 100_001}}}
+    obstacle = read(pod("p", annotations=IN_KAI_GROUP), stored=stored).obstacle
+    assert "gang g needs 100,001 pods, and a gang may have 100,000" in str(obstacle)
+
+
 def test_our_keys_hold_over_the_peers_and_need_no_pod_group():
     said = IN_KAI_GROUP | {"volcano.sh/preemptable": "false"}
     found = read(

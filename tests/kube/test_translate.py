@@ -80,6 +80,7 @@ def test_owner_that_states_the_size_is_the_gang_unless_it_runs_jobs_in_turn(top,
     [
         ({"gang": "g", "gang-size": "0"}, "'0' is not a whole number above 0"),
         ({"gang": "g", "gang-size": "2.5"}, "'2.5' is not a whole number"),
+        ({"gang": "g", "gang-size": "100001"}, "more than the 100,000 pods that a gang may have"),
         ({"gang": "", "gang-size": "2"}, "gpuyard.io/gang: it must be a name"),
         ({"gang": "g"}, "it needs gpuyard.io/gang-size"),
         ({"gang-size": "2"}, "a pod with no owner needs gpuyard.io/gang too"),

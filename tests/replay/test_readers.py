@@ -1,3 +1,4 @@
+import gzip
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,11 @@ def test_alibabas_layout_with_and_without_times(file):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-16-be"),
         CLEAN.encode("cp1252"),
+        gzip.compress(CLEAN.encode("utf-16"), mtime=0),
+        f"```csv\n{CLEAN}```\n",
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
@@ -100,7 +105,9 @@ def test_file_as_people_save_it_reads_like_the_clean_one(file, saved):
         (HEADER + "a,01/02/2025,1,1\n", "may have its day or its month first"),
         ("name;submit;duration;gpus\na;0;1.234;1\n", "'1.234' can be read two ways"),
         ("name,submit,duration,gpus,GPUs\n", ":1:5: a second column gpus"),
-        (b"\x1f\x8b\x08\x00", ": this is not a text file"),
+        (b"PK\x03\x04\x14\x00", ": this is not a text file"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], ": this gzip file is damaged or cut short"),
+        (HEADER[:-1] + ",gpu-kind\na,0,1,1,x\n", ":2:5: column gpu-kind: 'x' is not whole"),
     ],
 )
 def test_fault_is_given_with_its_place(file, text, complaint):
@@ -112,6 +119,12 @@ def test_fault_is_given_with_its_place(file, text, complaint):
 def test_misspelt_column_is_pointed_out(file, caplog):
     read_jobs(file("name,submit,duration,gpus,prioirty\na,0,1,1,5\n"))
     assert "the column prioirty is not used. Did you mean priority?" in caplog.text
+
+
+def test_headers_case_and_gaps_do_not_count_but_in_the_name_of_a_label(file, caplog):
+    clean = read_nodes(file("name,gpus,time_slices,example.com/rack\nn,8,2,r1\n"))
+    assert read_nodes(file("Name,GPUs,TimeSlices,EXAMPLE.COM/RACK\nn,8,2,r1\n")) == clean
+    assert "EXAMPLE.COM/RACK is read as the label example.com/rack" in caplog.text
 
 
 def test_dates_that_a_spreadsheet_turned_into_numbers_are_pointed_out(file, caplog):
@@ -132,7 +145,12 @@ def test_scenario_finds_files_beside_it_and_flags_take_their_place(file):
     [
         ("nodes:\n  - count: 2\n    gpus: eight\n", ":3:5: nodes[0].gpus: Expected int"),
         ("nodes: [{gpus: 8, cpu: lots}]\n", ":1:19: nodes[0].cpu: 'lots' is not a quantity"),
-        ("nodes: []\njob: x.csv\n", ":2:1: job: there is no such field"),
+        ("nodes: []\njob: x.csv\n", ":2:1: job: there is no such field. Did you mean jobs?"),
+        ("nodes: [{gpu: 8}]\n", ":1:10: nodes[0].gpu: there is no such field. Did you mean gpus?"),
+        ("RESTART_COST: 1s\n", "Did you mean restartCost?"),
+        ("failures: [{why: x}]\n", "there is no such field. Choose from node, at, gpu, for"),
+        ("nodes: [{gpus: 8}]\nfailures: [{node: node-1, at: 1:30}]\njobs: j", "'1:30' is not a"),
+        ("nodes: !!bool maybe\n", ":1:8: this is no usable bool"),
         ("nodes: []\nnodes: []\n", ":2:1: a second nodes"),
         ("nodes: [\n", ":2:1: "),
         ("jobs: absent.csv\n", ":1:1: jobs: there is no file"),
@@ -140,6 +158,7 @@ def test_scenario_finds_files_beside_it_and_flags_take_their_place(file):
     ],
 )
 def test_fault_in_a_scenario_is_given_with_its_place(file, text, complaint):
+    file(CLEAN, "j")
     with pytest.raises(InputError) as raised:
         load_scenario(file(text, "s.yaml"), None, None)
     assert "s.yaml" in str(raised.value) and complaint in str(raised.value)
@@ -171,6 +190,10 @@ def test_queues_are_read_from_what_kubectl_prints(file):
     ("text", "complaint"),
     [
         (QUEUE + "  guarantees: {gpu: 8}\n", ":4:3: spec.guarantees: there is no such field"),
+        (QUEUE + "  podDefaults: {preemptable: true}\n", "Did you mean preemptible?"),
+        (QUEUE.replace("q}", "q, lables: {}}"), "metadata.lables: there is no such field. Did"),
+        ("apiVersion: gpuyard.io/v1alpha1\nkind: GpuQeue\n", "Did you mean GpuQueue?"),
+        (QUEUE.replace("GpuQueue", "InferenceScaler") + "  maxReplica: 2", "mean maxReplicas?"),
         (QUEUE + "  limit:\n    gpus: 8\n", ":5:5: spec.limit.gpus: the keys are gpu,"),
         (QUEUE + "  weight: -1\n", ":4:3: spec.weight: Expected float >= 0"),
         (QUEUE + "  podDefaults: {serving: maybe}\n", "'maybe' is neither true nor false"),

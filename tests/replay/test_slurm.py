@@ -226,7 +226,7 @@ def test_host_ranges():
         ),
         (parsable(row(NodeList=None)), ":1:1: this sacct export lacks the NodeList"),
         (parsable(row()).partition("\n")[2], ":1:1: this sacct export has no header"),
-        (fixed_width(row(), width=20), ":3:8: column alloctres: sacct cut 'billing=4,cpu=4,gre+'"),
+        (fixed_width(row(), width=20), ":3:8: column AllocTRES: sacct cut 'billing=4,cpu=4,gre+'"),
         (parsable(row(), delimiter=","), ":2:10: a value holds ','"),
         (parsable(row())[:-20], ":2:9: this row has 8 of the header's 9 columns"),
     ],
@@ -240,11 +240,11 @@ def test_export_that_will_not_do_gets_the_command_for_one_that_will(load, text, 
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ({"Start": "10:00:00"}, ":2:6: column start: '10:00:00' has no date"),
-        ({"NodeList": "g[1-"}, ":2:9: column nodelist: 'g[1-' is not a list of hosts"),
+        ({"Start": "10:00:00"}, ":2:6: column Start: '10:00:00' has no date"),
+        ({"NodeList": "g[1-"}, ":2:9: column NodeList: 'g[1-' is not a list of hosts"),
         ({"NodeList": "g[1-999999999]"}, "comes to more than 100,000"),
-        ({"AllocTRES": "cpu=many"}, ":2:8: column alloctres: 'many' is not an amount"),
-        ({"JobID": "seven"}, ":2:1: column jobid: 'seven' is not a job's id"),
+        ({"AllocTRES": "cpu=many"}, ":2:8: column AllocTRES: 'many' is not an amount"),
+        ({"JobID": "seven"}, ":2:1: column JobID: 'seven' is not a job's id"),
     ],
 )
 def test_bad_value_is_named_by_line_and_column(load, cells, message):

@@ -25,14 +25,15 @@ def import_(
     Every field that does not come over as it is gets a comment in the output.
     """
     from gpuyard.documents import manifest_files, objects_in, parse_documents, read_documents
+    from gpuyard.files import read_stream
     from gpuyard.importing import report
     from gpuyard.importing.conversion import convert
 
     try:
-        documents = []
+        documents, stdin = [], Path("stdin")
         for path in manifest_files(files):
             if path == _STDIN:
-                documents += parse_documents(sys.stdin.buffer.read(), Path("stdin"))
+                documents += parse_documents(read_stream(sys.stdin.buffer, stdin), stdin)
             else:
                 documents += read_documents(path)
         if not (objects := objects_in(documents)):

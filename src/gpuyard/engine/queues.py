@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+from gpuyard.limits import DEEPEST_QUEUE
 from gpuyard.model.queues import Queue
 from gpuyard.model.reasons import NoQueue
 from gpuyard.model.selectors import AnyOf, Selector
 
 
 class QueueTree:
-    """A queue whose parent is missing, or that is its own ancestor, stands at the top."""
+    """A queue whose parent is missing, or that is in a cycle or too deep, stands at the top."""
 
     def __init__(self, queues: Iterable[Queue] = ()) -> None:
         self.queues = {queue.name: queue for queue in sorted(queues, key=lambda each: each.name)}
@@ -66,6 +67,8 @@ class QueueTree:
         if parent and parent not in self.queues:
             return f"Its parent {parent} does not exist"
         while parent in self.queues and parent not in trail:
+            if len(trail) == DEEPEST_QUEUE:
+                return f"It is nested more than {DEEPEST_QUEUE} queues deep"
             trail.append(parent)
             parent = self.queues[parent].parent
         return f"It is its own ancestor: {' > '.join([*trail, name])}" if parent == name else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gpuyard.importing.resources import Resource, duration, free_name
 from gpuyard.importing.sources import Field
+from gpuyard.limits import DEEPEST_QUEUE
 from gpuyard.model.queues import GPUS, Quota, describe_quota
 from gpuyard.model.resources import CPU, MEMORY
 from gpuyard.model.units import LARGEST_QUANTITY, format_milli
@@ -36,8 +37,10 @@ class Draft:
     node_selector: dict[str, str] = field(default_factory=dict)
 
     def ancestors(self) -> Iterator["Draft"]:
-        above = self.parent
+        above, depth = self.parent, 1
         while above:
+            if (depth := depth + 1) > DEEPEST_QUEUE:
+                raise self.origin.error(f"it is nested more than {DEEPEST_QUEUE} queues deep")
             yield above
             above = above.parent
 

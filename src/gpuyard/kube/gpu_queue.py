@@ -13,6 +13,7 @@ from gpuyard.model.mig import PROFILE
 from gpuyard.model.queues import GPUS, Queue, Quota, describe_quota, model_key, model_of
 from gpuyard.model.resources import CPU, MEMORY
 from gpuyard.model.units import parse_duration, parse_quantity
+from gpuyard.spelling import suggestion
 
 API_VERSION = "gpuyard.io/v1alpha1"
 QUEUES = f"/apis/{API_VERSION}/gpuqueues"
@@ -44,7 +45,8 @@ class QueueObject(Object):
 
 
 def in_words(faults: list[Fault]) -> str:
-    return "; ".join(f"{'.'.join(map(str, steps))}: {problem}" for steps, problem in faults) + "."
+    said = "; ".join(f"{'.'.join(map(str, steps))}: {problem}" for steps, problem in faults)
+    return said if said.endswith("?") else f"{said}."
 
 
 def to_queue(name: str, spec: QueueSpec, faults: list[Fault]) -> Queue:
@@ -110,7 +112,8 @@ def _pod_defaults(spec: QueueSpec, faults: list[Fault]) -> dict[str, str]:
         text = str(value).lower() if isinstance(value, bool) else str(value).strip()
         try:
             if key == "queue" or key not in KNOWN_KEYS:
-                raise ValueError("it is not a pod key that a queue can set")
+                hint = suggestion(key, (each for each in KNOWN_KEYS if each != "queue"))
+                raise ValueError(f"it is not a pod key that a queue can set. {hint}")
             KNOWN_KEYS[key](text)
         except ValueError as error:
             faults.append((("podDefaults", given), str(error)))

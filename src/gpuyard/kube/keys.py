@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 from gpuyard.kube.objects import Fields, Metadata
+from gpuyard.limits import MOST_PODS_A_GANG
 from gpuyard.model.gpus import Version
 from gpuyard.model.mig import MIB, PROFILE
 from gpuyard.model.resources import Kind
@@ -17,7 +18,6 @@ T = TypeVar("T")
 
 _LABEL_KEY = re.compile(r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
 _VERSION = re.compile(r"(\d{1,3})(?:\.(\d{1,3})(?:\.\d{1,4})?)?", re.ASCII)
-_SEPARATOR = re.compile(r"\s*[,|]\s*")
 
 
 class Source(NamedTuple):
@@ -96,6 +96,14 @@ def a_count(text: str) -> int:
     return int(text)
 
 
+def a_gang_size(text: str) -> int:
+    if (size := a_count(text)) > MOST_PODS_A_GANG:
+        raise ValueError(
+            f"{size:,} is more than the {MOST_PODS_A_GANG:,} pods that a gang may have"
+        )
+    return size
+
+
 def a_fraction(text: str) -> Fraction:
     is_decimal = text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 20
     if not (is_decimal and 0 < Fraction(text) < 1):
@@ -135,7 +143,7 @@ def an_amount_of_memory(text: str) -> int:
 
 
 def some_kinds(text: str) -> tuple[Kind, ...]:
-    words = set(_SEPARATOR.split(text.lower()))
+    words = set(_listed(text))
     if words == {"any"}:
         return tuple(Kind)
     if not words <= set(Kind):
@@ -144,15 +152,19 @@ def some_kinds(text: str) -> tuple[Kind, ...]:
 
 
 def some_profiles(text: str) -> tuple[str, ...]:
-    profiles = _SEPARATOR.split(text.lower().replace("+", "."))
+    profiles = _listed(text.replace("+", "."))
     if not all(map(PROFILE.fullmatch, profiles)):
         raise ValueError(f"{text[:40]!r} is not a MIG profile such as 1g.10gb")
     return tuple(sorted(set(profiles)))
 
 
+def _listed(text: str) -> list[str]:
+    return [each.strip() for each in re.split("[,|]", text.lower())]
+
+
 KNOWN_KEYS: dict[str, Callable[[str], object]] = {
     "gang": a_name,
-    "gang-size": a_count,
+    "gang-size": a_gang_size,
     "queue": a_name,
     "preemptible": a_truth,
     "serving": a_truth,

@@ -2,11 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import msgspec
 from msgspec import field
 
 from gpuyard.documents import Document, manifest_files, objects_in, read_documents
@@ -14,6 +13,7 @@ from gpuyard.kube.gpu_pool import PoolSpec, to_pool
 from gpuyard.kube.gpu_queue import API_VERSION, Fault, QueueSpec, to_queue
 from gpuyard.kube.inference_scaler import ScalerSpec, to_scaler
 from gpuyard.kube.objects import Fields, Metadata, Named
+from gpuyard.spelling import suggestion
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,27 @@ class Resources(NamedTuple):
     pools: list[Resource]
 
 
-class _Name(Named):
+class _Metadata(Named):
+    """Only the name and the namespace are read. The rest are what Kubernetes allows there."""
+
     namespace: str | None = None
+    annotations: object = None
+    creation_timestamp: object = None
+    deletion_grace_period_seconds: object = None
+    deletion_timestamp: object = None
+    finalizers: object = None
+    generate_name: object = None
+    generation: object = None
+    labels: object = None
+    managed_fields: object = None
+    owner_references: object = None
+    resource_version: object = None
+    self_link: object = None
+    uid: object = None
 
 
-class _Manifest(Fields, Generic[T], forbid_unknown_fields=True):
-    metadata: _Name
+class _Manifest(Fields, Generic[T]):
+    metadata: _Metadata
     kind: str
     api_version: str = API_VERSION
     spec: T | None = None
@@ -73,6 +88,8 @@ def _is_ours(document: Document) -> bool:
     for ours in _KINDS:
         if kind != ours and kind.lower() == ours.lower():
             raise document.error(f"it is spelt {ours}", "kind")
+    if kind not in _KINDS and document.data.get("apiVersion") == API_VERSION:
+        raise document.error(f"there is no such kind. {suggestion(kind, _KINDS)}", "kind")
     return kind in _KINDS
 
 
@@ -83,21 +100,9 @@ def _read(document: Document, kind: str) -> Resource:
         raise document.error(f"a {kind} is of {API_VERSION}", "apiVersion")
     document.data["spec"] = manifest.spec or {}
     spec = document.parse(_Manifest[spec_type]).spec  # type: ignore[valid-type]
-    faults = list(_unknown_fields(manifest.spec, msgspec.to_builtins(spec)))
+    faults: list[Fault] = []
     check(manifest.metadata.name, spec, faults)
     for steps, problem in faults:
         raise document.error(problem, "spec", *steps)
     namespace = (manifest.metadata.namespace or "default") if kind == "InferenceScaler" else ""
     return Resource(Metadata(name=manifest.metadata.name, namespace=namespace), spec, document)
-
-
-def _unknown_fields(given: object, read: object, *steps: str | int) -> Iterator[Fault]:
-    """Those that the API server would refuse."""
-    if isinstance(given, list) and isinstance(read, list | tuple):
-        given, read = dict(enumerate(given)), dict(enumerate(read))
-    if isinstance(given, dict) and isinstance(read, dict):
-        for key, value in given.items():
-            if key in read:
-                yield from _unknown_fields(value, read[key], *steps, key)
-            else:
-                yield (*steps, key), "there is no such field"

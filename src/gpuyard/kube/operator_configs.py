@@ -8,6 +8,7 @@ import msgspec
 import yaml
 from msgspec import field
 
+from gpuyard import yaml_loader
 from gpuyard.kube.objects import Fields, Object
 from gpuyard.model.layouts import Layout, Sharing
 from gpuyard.model.resources import GPU
@@ -57,7 +58,7 @@ def sharings_in(data: Mapping[str, str], faults: list[str]) -> list[Sharing]:
     found = []
     for name, text in sorted(data.items()):
         try:
-            config = msgspec.convert(yaml.safe_load(text), _PluginConfig)
+            config = msgspec.convert(yaml_loader.load(text), _PluginConfig)
         except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
             faults.append(f"{name}: {' '.join(str(error).split())}")
             continue
@@ -114,7 +115,7 @@ def with_layout(text: str, layout: Layout, in_use: Collection[str]) -> str:
 
 def _load(text: str) -> dict[str, Any]:
     try:
-        config = yaml.safe_load(text) or {"version": "v1"}
+        config = yaml_loader.load(text) or {"version": "v1"}
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(" ".join(str(error).split())) from None
     if not (isinstance(config, dict) and isinstance(layouts := config.get(_LAYOUTS) or {}, dict)):
@@ -124,6 +125,6 @@ def _load(text: str) -> dict[str, Any]:
 
 def _reads_as(text: str, config: object) -> bool:
     try:
-        return bool(yaml.safe_load(text) == config)
+        return bool(yaml_loader.load(text) == config)
     except yaml.YAMLError:
         return False

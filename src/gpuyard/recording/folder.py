@@ -19,6 +19,7 @@ from gpuyard.recording.roll import Enrolment
 from gpuyard.recording.workloads import Workload
 from gpuyard.replay.outputs import RUN_COLUMNS, run_rows, writing_to
 from gpuyard.replay.scenario import SCENARIO_FILE, SCENARIO_VERSION
+from gpuyard.replay.tables import as_text
 
 _NODES, _JOBS, _RUNS, _QUEUES = "nodes.csv", "jobs.csv", "runs.csv", "queues.yaml"
 
@@ -40,7 +41,7 @@ def entries_of(workloads: Iterable[Workload], origin: float) -> Iterable[Entry]:
             seated = (rows.seated_by_part(workload, run) for run in runs)
             yield Entry(
                 workload.serial,
-                _lines(map(each.get, rows.JOB_COLUMNS) for each in jobs),
+                _lines(_cells(each, rows.JOB_COLUMNS) for each in jobs),
                 _lines(row for run in seated for row in run_rows(run, workload.name)),
             )
 
@@ -63,7 +64,7 @@ class Folder:
         origin: float,
     ) -> None:
         """Each file goes after those that it refers to."""
-        cells = (map(rows.node_row(each, origin).get, rows.NODE_COLUMNS) for each in nodes)
+        cells = (_cells(rows.node_row(each, origin), rows.NODE_COLUMNS) for each in nodes)
         with writing_to(self.path):
             self._replace(_NODES, [_lines([rows.NODE_COLUMNS, *cells])])
             if queues:
@@ -80,6 +81,10 @@ class Folder:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path / name)
+
+
+def _cells(row: rows.Cells, columns: Iterable[str]) -> list[object]:
+    return [as_text(cell) if isinstance(cell, str) else cell for cell in map(row.get, columns)]
 
 
 def _lines(records: Iterable[Iterable[object]]) -> str:

@@ -11,7 +11,7 @@ from gpuyard.model.gpus import Hardware
 from gpuyard.model.units import parse_duration
 from gpuyard.replay.history import History, Outcome, Run, Story
 from gpuyard.replay.submission import Submitter
-from gpuyard.replay.tables import Layout, Row, Table, from_text, read_table
+from gpuyard.replay.tables import Layout, Row, Table, read_table
 from gpuyard.replay.trace import Job, Scenario
 
 ACTUAL = "actual"
@@ -69,14 +69,14 @@ def _story(job: Job, runs: list[Run]) -> Story:
 def _runs(table: Table) -> dict[str, list[Run]]:
     seconds, jobs = table.notation.seconds, dict[str, list[Run]]()
     for row in sorted(table.rows, key=lambda row: row.required("start", seconds)):
-        runs = jobs.setdefault(row.required("job", from_text), [])
+        runs = jobs.setdefault(row.required("job", str), [])
         run = _run(row)
         last = runs[-1] if runs else None
         if not last or (last.start, last.end, last.outcome) != (run.start, run.end, run.outcome):
             if last and run.start < (math.inf if last.end is None else last.end):
                 raise row.error("start", "it is before the job's earlier run has ended")
             runs.append(run)
-        runs[-1].seats.append((from_text(row.text("node")), row.optional("devices", _devices, ())))
+        runs[-1].seats.append((row.text("node"), row.optional("devices", _devices, ())))
     return jobs
 
 

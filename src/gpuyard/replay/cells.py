@@ -20,11 +20,12 @@ _DECIMAL_COMMA = re.compile(r"[+-]?[\d. ]*\d,\d+([eE][+-]?\d+)?", re.ASCII)
 _GAP_IN_NUMBER = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019_](?=\d{3}(?!\d))")
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII)
 _UNIT_WORD = re.compile(r"(?<![a-z])(?:([wdhms])(?:eek|ay|our|r|inute|in|econd|ec)s?)(?![a-z])")
-_LOCAL_DATE = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d\d),?(?: +(.*))?", re.ASCII)
-_YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d{1,2})[/.-](\d{1,2})(?:[ T]+(.*))?", re.ASCII)
+_ISO_DURATION = re.compile(r"P((?:[\d.,]+[WD])*)(?:T((?:[\d.,]+[HMS])+))?", re.ASCII)
+_LOCAL_DATE = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d\d),?(?: ++(.*))?", re.ASCII)
+_YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d{1,2})[/.-](\d{1,2})(?:[ T]++(.*))?", re.ASCII)
 _NAMED_MONTH = re.compile(
     r"(?:(?P<before>\d\d?)[ -])?(?P<month>[A-Za-z]{3})[a-z]*\.?(?: (?P<after>\d\d?),?)?"
-    r"[ -](?P<year>\d{4}),?(?: +(?P<time>.*))?",
+    r"[ -](?P<year>\d{4}),?(?: ++(?P<time>.*))?",
     re.ASCII,
 )
 _MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
@@ -76,10 +77,12 @@ class Notation:
         return parse_amount("memory", self._with_decimal_point(quantity.replace("KB", "k")))
 
     def seconds(self, text: str) -> float:
-        """A length of time: `90`, `1h30m`, `2 days` or `1-12:00:00`."""
+        """A length of time: `90`, `1h30m`, `2 days`, `PT90S` or `1-12:00:00`."""
         if clock := _CLOCK.fullmatch(text):
             days, hours, minutes, rest = (float(part or 0) for part in clock.groups())
             seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
+        elif iso := _ISO_DURATION.fullmatch(text):
+            seconds = parse_duration("".join(iso.groups("")).lower().replace(",", "."))
         elif text[-1].isalpha():
             seconds = parse_duration(_UNIT_WORD.sub(r"\1", self._with_decimal_point(text).lower()))
         else:

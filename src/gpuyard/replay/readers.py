@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -10,16 +11,16 @@ from msgspec.structs import replace
 
 from gpuyard.errors import InputError
 from gpuyard.kube.keys import KNOWN_KEYS, a_duration, a_truth, a_version, some_profiles
+from gpuyard.limits import MOST_PODS_A_GANG
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Shape
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, Request
 from gpuyard.replay import lists
 from gpuyard.replay.equipment import MOST_TIME_SLICES, equipped
-from gpuyard.replay.tables import Layout, Row, Table, from_text, read_table
+from gpuyard.replay.tables import Layout, Row, Table, read_table
 from gpuyard.replay.trace import (
     DEFAULT_QUEUE,
     MOST_GPUS_A_NODE,
-    MOST_PODS_A_JOB,
     Job,
     Tenure,
     machine,
@@ -127,11 +128,21 @@ def _own_jobs(table: Table) -> list[Job]:
         )
         for (name, row), submit in zip(_named(table, "name"), clock(table, "submit"), strict=True)
     }
-    parts = {name: row for name, row in _named(table, "name") if row.text("part_of")}
-    for name, row in parts.items():
-        if (whole := row.required("part_of", from_text)) in parts or whole not in jobs:
-            raise row.error("part_of", f"{whole!r} is not a job, or is itself a part")
-        jobs[whole] = replace(jobs[whole], parts=(*jobs[whole].parts, jobs.pop(name)))
+    return _with_parts_joined(table, jobs)
+
+
+def _with_parts_joined(table: Table, jobs: dict[str, Job]) -> list[Job]:
+    rows, parts = dict(_named(table, "name")), defaultdict(list)
+    for name, row in rows.items():
+        if whole := row.text("part_of"):
+            if whole not in rows or rows[whole].text("part_of"):
+                raise row.error("part_of", f"{whole!r} is not a job, or is itself a part")
+            parts[whole].append(jobs.pop(name))
+    for whole, own in parts.items():
+        if jobs[whole].pods + sum(part.pods for part in own) > MOST_PODS_A_GANG:
+            problem = f"with its parts it has more than {MOST_PODS_A_GANG:,} pods"
+            raise rows[whole].error("name", problem)
+        jobs[whole] = replace(jobs[whole], parts=tuple(own))
     return list(jobs.values())
 
 
@@ -205,7 +216,7 @@ def _philly_jobs(table: Table) -> list[Job]:
     """The trace gives a job's GPUs alone. One above 8 is a gang of pods that divide a node."""
     jobs = []
     for number, (row, submit) in enumerate(zip(table.rows, clock(table, "timestamp"), strict=True)):
-        gpus = at_most(row, "num_gpus", MOST_PODS_A_JOB)
+        gpus = at_most(row, "num_gpus", MOST_PODS_A_GANG)
         each = gpus if gpus <= _PHILLY_NODE else math.gcd(gpus, _PHILLY_NODE)
         jobs.append(
             Job(
@@ -223,7 +234,7 @@ def _philly_jobs(table: Table) -> list[Job]:
 def _named(table: Table, column: str) -> Iterator[tuple[str, Row]]:
     lines: dict[str, int] = {}
     for row in table.rows:
-        name = row.required(column, from_text)
+        name = row.required(column, str)
         if lines.setdefault(name, row.line) != row.line:
             raise row.error(column, f"{name!r} is on line {lines[name]} too")
         yield name, row
@@ -261,8 +272,8 @@ def at_most(row: Row, column: str, most: int) -> int:
 
 def _pods(row: Row) -> int:
     pods = row.optional("pods", row.table.notation.count, 1)
-    if not 1 <= pods <= MOST_PODS_A_JOB:
-        raise row.error("pods", f"a job has from 1 to {MOST_PODS_A_JOB:,} pods")
+    if not 1 <= pods <= MOST_PODS_A_GANG:
+        raise row.error("pods", f"a job has from 1 to {MOST_PODS_A_GANG:,} pods")
     return pods
 
 

@@ -12,6 +12,7 @@ from gpuyard.documents import Document, read_documents
 from gpuyard.engine.queues import QueueTree
 from gpuyard.errors import InputError
 from gpuyard.files import read_text
+from gpuyard.limits import MOST_NODES_A_SCENARIO
 from gpuyard.model.nodes import Node
 from gpuyard.model.queues import Settings, own_queue
 from gpuyard.replay.actual import read_runs
@@ -41,7 +42,7 @@ _TimeSlices = Annotated[int, Meta(ge=1, le=MOST_TIME_SLICES)]
 
 class _NodeGroup(Struct, forbid_unknown_fields=True, rename="camel"):
     gpus: Annotated[int, Meta(ge=0, le=MOST_GPUS_A_NODE)]
-    count: Annotated[int, Meta(ge=0, le=100_000)] = 1
+    count: Annotated[int, Meta(ge=0, le=MOST_NODES_A_SCENARIO)] = 1
     model: str | int | None = None
     cpu: str | int | float | None = None
     memory: str | int | float | None = None
@@ -170,7 +171,9 @@ def _only_document(path: Path) -> Document:
 
 
 def _machines(document: Document, groups: list[_NodeGroup]) -> list[Node]:
-    width = len(str(sum(group.count for group in groups)))
+    if (total := sum(group.count for group in groups)) > MOST_NODES_A_SCENARIO:
+        raise document.error(f"{total:,} nodes are more than {MOST_NODES_A_SCENARIO:,}", "nodes")
+    width = len(str(total))
     machines: list[Node] = []
     for index, group in enumerate(groups):
         cpu = value(document, NOTATION.cpu, group.cpu, "nodes", index, "cpu")

@@ -1,11 +1,10 @@
 """CSV files as people and spreadsheets save them."""
 
 import csv
-import difflib
 import io
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,6 +12,7 @@ from typing import Generic, TypeVar
 from gpuyard.errors import InputError
 from gpuyard.files import read_text
 from gpuyard.replay.cells import Notation
+from gpuyard.spelling import nearest, squashed
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,10 @@ Record = tuple[int, list[str]]
 _DELIMITERS = ",;\t|"
 HEADER_WITHIN = 30
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# A spreadsheet that expects semicolons or tabs starts a new cell at each.
+_CELL_START, _FORMULA = r"(?:^|(?<=[;\t\r\n]))", r"""(?=['" ]*[=+@-])"""
+_BEFORE_FORMULA = re.compile(_CELL_START + _FORMULA)
+_APOSTROPHE = re.compile(f"{_CELL_START}'{_FORMULA}")
 _BLANKS = {"", "-", "n/a", "#n/a", "null", "nan"}
 
 
@@ -34,7 +37,9 @@ class Row:
 
     def text(self, column: str) -> str:
         index = self.table.columns.get(column)
-        return self._cells[index] if index is not None and index < len(self._cells) else ""
+        if index is None or index >= len(self._cells):
+            return ""
+        return from_text(self._cells[index])
 
     def required(self, column: str, parse: Callable[[str], T]) -> T:
         if not (text := self.text(column)):
@@ -48,8 +53,9 @@ class Row:
         return default if self.text(column).lower() in _BLANKS else self.required(column, parse)
 
     def error(self, column: str, problem: str) -> InputError:
-        position = self.table.columns[column] + 1
-        return InputError(f"{self.table.path}:{self.line}:{position}: column {column}: {problem}")
+        index = self.table.columns[column]
+        where = f"{self.table.path}:{self.line}:{index + 1}"
+        return InputError(f"{where}: column {self.table.header[index]}: {problem}")
 
 
 @dataclass(frozen=True)
@@ -61,14 +67,22 @@ class Layout(Generic[T]):
     read: Callable[["Table"], T]
     takes_labels: bool = False
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return *self.required, *self.optional
+
 
 class Table:
-    def __init__(self, path: Path, records: Sequence[Record], delimiter: str) -> None:
-        """The first record is the header."""
+    def __init__(
+        self, path: Path, records: Sequence[Record], delimiter: str, known: Iterable[str] = ()
+    ) -> None:
+        """The first record is the header. Its columns take the spelling of those `known`."""
         self.path = path
         self.header_line, header = records[0]
+        self.header, spellings = header, {squashed(name): name for name in known}
         self.columns: dict[str, int] = {}
-        for index, name in enumerate(map(_column_name, header)):
+        for index, given in enumerate(map(_column_name, header)):
+            name = spellings.get(given, given)
             if name in self.columns:
                 raise InputError(f"{path}:{self.header_line}:{index + 1}: a second column {name}")
             if name:
@@ -90,32 +104,39 @@ class Table:
 def read_table(path: Path, what: str, layouts: Sequence[Layout[T]], text: str | None = None) -> T:
     """`text` is for a file that has been read already: a pipe cannot be read twice."""
     text = read_text(path) if text is None else text
-    nearest = 0, 1, layouts[0].required
+    best = 0, 1, layouts[0].required
     for line, delimiter, names in _possible_headers(text):
         for layout in layouts:
-            missing = tuple(name for name in layout.required if name not in names)
+            missing = tuple(name for name in layout.required if squashed(name) not in names)
             if not missing:
-                records = [each for each in csv_records(path, text, delimiter) if each[0] >= line]
-                table = Table(path, records, delimiter)
-                _warn_of_unknown_columns(table, layout)
+                table = _table_from(line, path, text, delimiter, layout)
+                _warn_of_columns(table, layout)
                 return layout.read(table)
-            if (found := len(layout.required) - len(missing)) > nearest[0]:
-                nearest = found, line, missing
-    _, line, missing = nearest
+            if (found := len(layout.required) - len(missing)) > best[0]:
+                best = found, line, missing
+    _, line, missing = best
     raise InputError(f"{path}:{line}:1: a {what} file needs a header with: {', '.join(missing)}")
 
 
 def as_text(name: str) -> str:
     """A spreadsheet would run a name such as `=1+1`."""
-    return f"'{name}" if name.startswith(_FORMULA_STARTS) else name
+    return _BEFORE_FORMULA.sub("'", name)
 
 
 def from_text(cell: str) -> str:
-    return cell[1:] if cell == as_text(cell[1:]) else cell
+    return _APOSTROPHE.sub("", cell) if "'" in cell else cell
 
 
 def seconds_cell(time: float | None) -> str:
     return "" if time is None else f"{time:.6f}".rstrip("0").removesuffix(".")
+
+
+def _table_from(line: int, path: Path, text: str, delimiter: str, layout: Layout[T]) -> Table:
+    if records := [each for each in csv_records(path, text, delimiter) if each[0] >= line]:
+        table = Table(path, records, delimiter, layout.columns)
+        if table.columns.keys() >= set(layout.required):
+            return table
+    raise InputError(f"{path}:{line}:1: a double quote in or above the header is never closed")
 
 
 def _possible_headers(text: str) -> Iterator[tuple[int, str, set[str]]]:
@@ -126,7 +147,10 @@ def _possible_headers(text: str) -> Iterator[tuple[int, str, set[str]]]:
 
 def _column_name(text: str) -> str:
     name = text.strip().strip('"').strip()
-    return name if "/" in name else re.sub(r"[\s-]+", "_", name.lower().lstrip("# "))
+    if "/" not in name:
+        return squashed(name.lstrip("# "))
+    # Case counts in a label. But no prefix has capitals, so there they came from a spreadsheet.
+    return name if (prefix := name.partition("/")[0]) == prefix.lower() else name.lower()
 
 
 def csv_records(path: Path, text: str, delimiter: str) -> Iterator[Record]:
@@ -146,10 +170,12 @@ def csv_records(path: Path, text: str, delimiter: str) -> Iterator[Record]:
         raise InputError(f"{path}:{line}:1: {error}") from None
 
 
-def _warn_of_unknown_columns(table: Table, layout: Layout[T]) -> None:
-    known = (*layout.required, *layout.optional)
-    for name in table.columns:
-        if name not in known and not (layout.takes_labels and "/" in name):
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            log.warning("%s: the column %s is not used.%s", table.path, name, hint)
+def _warn_of_columns(table: Table, layout: Layout[T]) -> None:
+    for name, index in table.columns.items():
+        given = table.header[index]
+        if layout.takes_labels and "/" in name:
+            if name != given:
+                log.warning("%s: the column %s is read as the label %s.", table.path, given, name)
+        elif name not in layout.columns:
+            hint = f" Did you mean {meant}?" if (meant := nearest(name, layout.columns)) else ""
+            log.warning("%s: the column %s is not used.%s", table.path, given, hint)

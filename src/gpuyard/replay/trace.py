@@ -27,9 +27,8 @@ if TYPE_CHECKING:
 
 DEFAULT_QUEUE = "default"
 
-# Beyond any real machine or job, so a value above these is a column in the wrong place.
+# Beyond any real machine, so a value above it is a column in the wrong place.
 MOST_GPUS_A_NODE = 1024
-MOST_PODS_A_JOB = 100_000
 
 
 class Job(Struct, frozen=True, kw_only=True):

@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 import aiohttp
 from yarl import URL
 
+from gpuyard.limits import LARGEST_SCRAPE, MIB
 from gpuyard.signals.series import SignalFault
 
-LARGEST_REPLY = 8 * 2**20
 TIMEOUT = 3.0
 _AT_ONCE = 128
 
@@ -60,8 +60,10 @@ class Fetcher:
                 body = bytearray()
                 async for chunk in response.content.iter_any():
                     body += chunk
-                    if len(body) > LARGEST_REPLY:
-                        raise SignalFault("ReplyTooLarge", f"sends over {LARGEST_REPLY >> 20} MiB")
+                    if len(body) > LARGEST_SCRAPE:
+                        raise SignalFault(
+                            "ReplyTooLarge", f"sends over {LARGEST_SCRAPE // MIB} MiB"
+                        )
                 return Reply(response.status, bytes(body))
         except TimeoutError:
             raise SignalFault("ScrapeFailed", f"does not answer within {TIMEOUT:g} s") from None

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gpuyard.limits import KIB, LARGEST_SAMPLES, LONGEST_SAMPLE, MOST_SAMPLES
 from gpuyard.model.readings import Trouble
 
 _LARGEST = 1e18
 _SMALLEST = 1e-9
-# Parsing holds up everything else, at about a second for each MiB.
-_MOST_SAMPLES, _LONGEST_LINE, _MOST_PARSED = 5000, 4096, 2**19
 
 
 class SignalFault(Exception):
@@ -55,10 +54,10 @@ def parse_page(page: bytes, names: Collection[str]) -> list[Sample]:
         wanted = [it for it in lines if it.partition("{")[0].partition(" ")[0] in names]
         if not wanted:  # So that a page of something else is told from another server's metrics.
             wanted = [line for line in lines if line and not line.startswith("#")][:3]
-        if max(map(len, wanted), default=0) > _LONGEST_LINE:
-            raise ValueError(f"a line has over {_LONGEST_LINE:,} characters")
-        if len(wanted) > _MOST_SAMPLES or sum(map(len, wanted)) > _MOST_PARSED:
-            most = f"{_MOST_SAMPLES:,} samples or {_MOST_PARSED >> 10} KiB"
+        if max(map(len, wanted), default=0) > LONGEST_SAMPLE:
+            raise ValueError(f"a line has over {LONGEST_SAMPLE:,} characters")
+        if len(wanted) > MOST_SAMPLES or sum(map(len, wanted)) > LARGEST_SAMPLES:
+            most = f"{MOST_SAMPLES:,} samples or {LARGEST_SAMPLES // KIB} KiB"
             raise SignalFault("ReplyTooLarge", f"has more than {most} of the metrics that are read")
         families = list(text_string_to_metric_families("\n".join(wanted)))
     except (ValueError, LookupError, ArithmeticError) as error:

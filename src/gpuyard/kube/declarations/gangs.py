@@ -8,12 +8,23 @@ from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.jobs import JobObject
 from gpuyard.kube.declarations.pod_groups import PodGroup
 from gpuyard.kube.declarations.rosters import OwnerSpec, Role, Roster
-from gpuyard.kube.keys import PREFIX, Keys, Source, a_count, a_name
+from gpuyard.kube.keys import PREFIX, Keys, Source, a_gang_size, a_name
 from gpuyard.kube.objects import PodObject
+from gpuyard.limits import MOST_PODS_A_GANG
 from gpuyard.model.pods import Gang
 
 
 def gang_of(
+    pod: PodObject, owners: Sequence[Source], keys: Keys, group: PodGroup | None, context: Context
+) -> Gang | None:
+    gang = _declared(pod, owners, keys, group, context)
+    if gang and gang.size > MOST_PODS_A_GANG:
+        most = f"a gang may have {MOST_PODS_A_GANG:,}"
+        keys.refuse(f"gang {gang.name} needs {gang.size:,} pods, and {most}")
+    return gang
+
+
+def _declared(
     pod: PodObject, owners: Sequence[Source], keys: Keys, group: PodGroup | None, context: Context
 ) -> Gang | None:
     owner, roster = _roster_of(pod, owners)
@@ -86,7 +97,7 @@ def _part_of(gang: Gang, part: str) -> Gang:
 
 
 def _stated(pod: PodObject, owners: Sequence[Source], keys: Keys) -> Gang | None:
-    name, size = keys.get("gang", a_name), keys.get("gang-size", a_count)
+    name, size = keys.get("gang", a_name), keys.get("gang-size", a_gang_size)
     if name and "gang-size" not in keys:
         keys.fault("gang", f"it needs {PREFIX}gang-size, the number of pods that start together")
     if size is None:

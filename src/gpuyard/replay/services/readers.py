@@ -30,8 +30,10 @@ class _MooncakeRequest(Struct):
 
 def read_requests(path: Path) -> Requests:
     text = read_text(path)
-    is_json = text.lstrip().startswith("{")
-    listed = _mooncake(path, text) if is_json else read_table(path, "requests", _REQUEST_LAYOUTS)
+    if text.lstrip().startswith("{"):
+        listed = _mooncake(path, text)
+    else:
+        listed = read_table(path, "requests", _REQUEST_LAYOUTS, text)
     if not listed:
         raise InputError(f"{path}: there are no requests in it")
     times, prompts, outputs = np.array(sorted(listed, key=lambda each: each[0])).T

@@ -1,6 +1,7 @@
 """The text that `sacct` prints, as a table."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -72,7 +73,7 @@ def _is_header(lines: Sequence[str], index: int) -> bool:
     if _has_dashes_below(lines, index):
         names = set(line.split())
     else:
-        names = {name.strip(' "') for name in line.split(_delimiter(line) or "|")}
+        names = {name.strip(' "') for name in line.split(_delimiter(line))}
     return bool(names & _OF_SACCT) and not names & _OF_OTHER_FORMATS
 
 
@@ -82,7 +83,7 @@ def _has_dashes_below(lines: Sequence[str], index: int) -> bool:
 
 def _delimiter(header: str) -> str:
     between = re.search(r"\w(\W+)\w", header)
-    return between[1].strip(' "') if between else ""
+    return (between[1].strip(' "') if between else "") or "|"
 
 
 def _under_header(path: Path, lines: Sequence[str], index: int) -> Table:
@@ -101,7 +102,8 @@ def _cut(lines: Sequence[str], first: int) -> Iterator[Record]:
     spans = [found.span() for found in re.finditer("-+", lines[first + 1])]
     for number, line in enumerate(lines[first:], first + 1):
         if line.strip() and not _DASHES.fullmatch(line):
-            yield number, [line[start:end].strip() for start, end in spans]
+            reached = spans[: bisect(spans, (len(line), 0))]
+            yield number, [line[start:end].strip() for start, end in reached]
 
 
 def _split(lines: Sequence[str], first: int, delimiter: str) -> Iterator[Record]:

@@ -1,14 +1,14 @@
 """Slurm's ways of writing hosts, array tasks and trackable resources."""
 
-import math
 import re
 from itertools import product
 from typing import NamedTuple
 
+from gpuyard.limits import MOST_PODS_A_GANG
 from gpuyard.model.resources import CPU, parse_amount
 from gpuyard.model.units import parse_quantity
 from gpuyard.replay.lists import read_pairs
-from gpuyard.replay.trace import MOST_GPUS_A_NODE, MOST_PODS_A_JOB
+from gpuyard.replay.trace import MOST_GPUS_A_NODE
 
 _HOST = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d{0,9}))?)?", re.ASCII)
@@ -31,9 +31,10 @@ def hosts_in(text: str) -> list[str]:
     if ",".join(patterns) != text:
         raise ValueError(f"{text!r} is not a list of hosts such as gpu[01-04,07]")
     for pattern in patterns:
-        pieces = re.split(r"[\[\]]", pattern)
-        choices = [numbers_in(it) if index % 2 else [it] for index, it in enumerate(pieces)]
-        _check_count(len(hosts) + math.prod(map(len, choices)), text)
+        choices, count = [], 1
+        for index, piece in enumerate(re.split(r"[\[\]]", pattern)):
+            choices.append(numbers_in(piece) if index % 2 else [piece])
+            _check_count(len(hosts) + (count := count * len(choices[-1])), text)
         hosts += map("".join, product(*choices))
     return hosts
 
@@ -80,5 +81,5 @@ def _binary(amount: str, bare: str = "") -> int:
 
 
 def _check_count(count: int, text: str) -> None:
-    if count > MOST_PODS_A_JOB:
-        raise ValueError(f"{text[:80]!r} comes to more than {MOST_PODS_A_JOB:,}")
+    if count > MOST_PODS_A_GANG:
+        raise ValueError(f"{text[:80]!r} comes to more than {MOST_PODS_A_GANG:,}")

@@ -1,0 +1,25 @@
+"""Names as people misspell them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_GAPS = re.compile(r"[\s_-]+")
+_LONGEST_NAME = 100
+
+
+def squashed(name: str) -> str:
+    """What `min_runtime`, `Min Runtime` and `minRuntime` have in common."""
+    return _GAPS.sub("", name.lower())
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    spellings = {squashed(each): each for each in known}
+    close = difflib.get_close_matches(squashed(name[:_LONGEST_NAME]), spellings, n=1)
+    return spellings[close[0]] if close else None
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    meant = nearest(name, known)
+    return f"Did you mean {meant}?" if meant else f"Choose from {', '.join(known)}"
