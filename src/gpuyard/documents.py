@@ -20,6 +20,7 @@ T = TypeVar("T")
 Step = str | int
 
 _STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
+_NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")
 _type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
@@ -34,13 +35,14 @@ class Document:
 
     def parse(self, into: type[T]) -> T:
         """A misspelt field is told first, since it may be why another is missing."""
-        for path, known in _unknown_fields(self.data, _type_info(into)):
-            raise self.error(f"there is no such field. {suggestion(str(path[-1]), known)}", *path)
+        for path, problem in _faults(self.data, _type_info(into)):
+            raise self.error(problem, *path)
         try:
             return msgspec.convert(self.data, into, strict=False)
         except msgspec.ValidationError as error:
-            problem, _, where = str(error).partition(" - at `$")
-            steps = [name or int(index) for name, index in _STEP.findall(where.rstrip("`"))]
+            problem, *where = str(error).rsplit(" - at `$", 1)
+            found = _STEP.findall("".join(where).rstrip("`"))
+            steps = [name or int(index) for name, index in found]
             raise self.error(problem.replace("`", ""), *steps) from None
 
     def part(self, *steps: Step) -> "Document":
@@ -77,26 +79,35 @@ class Document:
         return self._entries[node]
 
 
-def _unknown_fields(
+def _faults(
     data: object, kind: inspect.Type, *steps: Step
-) -> Iterator[tuple[tuple[Step, ...], list[str]]]:
-    """The way to each, and the fields that could have been there."""
+) -> Iterator[tuple[tuple[Step, ...], str]]:
+    """Those that msgspec lets through, or cannot place, or has no advice for."""
     match kind, data:
+        case inspect.AnyType() | inspect.CustomType(), _:
+            pass
+        case _, str(text) if found := _NO_CHARACTER.search(text):
+            yield steps, f"{found[0]!r} is not a character of text"
         case inspect.Metadata(type=inner), _:
-            yield from _unknown_fields(data, inner, *steps)
+            yield from _faults(data, inner, *steps)
         case inspect.UnionType(types=choices), _:
             for choice in choices:
-                yield from _unknown_fields(data, choice, *steps)
+                yield from _faults(data, choice, *steps)
         case inspect.CollectionType(item_type=inner), list(items):
             for index, item in enumerate(items):
-                yield from _unknown_fields(item, inner, *steps, index)
+                yield from _faults(item, inner, *steps, index)
+        case inspect.DictType(value_type=inner), dict(given):
+            for key, value in given.items():
+                if not isinstance(key, str) or _NO_CHARACTER.search(key):
+                    yield steps, f"the key {key!r} is not text"
+                yield from _faults(value, inner, *steps, str(key))
         case inspect.StructType(fields=fields), dict(given):
             known = {field.encode_name: field.type for field in fields}
             for key, value in given.items():
-                if key in known:
-                    yield from _unknown_fields(value, known[key], *steps, key)
+                if (name := str(key)) in known:
+                    yield from _faults(value, known[name], *steps, name)
                 else:
-                    yield (*steps, str(key)), list(known)
+                    yield (*steps, name), f"there is no such field. {suggestion(name, known)}"
 
 
 def read_documents(path: Path) -> list[Document]:

@@ -150,6 +150,8 @@ def test_scenario_finds_files_beside_it_and_flags_take_their_place(file):
         ("RESTART_COST: 1s\n", "Did you mean restartCost?"),
         ("failures: [{why: x}]\n", "there is no such field. Choose from node, at, gpu, for"),
         ("nodes: [{gpus: 8}]\nfailures: [{node: node-1, at: 1:30}]\njobs: j", "'1:30' is not a"),
+        ('jobs: "~\\0"\n', r":1:1: jobs: '\x00' is not a character"),
+        ("nodes: [{gpus: 8}]\njobs: j\nrestartCost: ' '\n", ":3:1: restartCost: '' is not a"),
         ("nodes: !!bool maybe\n", ":1:8: this is no usable bool"),
         ("nodes: []\nnodes: []\n", ":2:1: a second nodes"),
         ("nodes: [\n", ":2:1: "),

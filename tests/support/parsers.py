@@ -188,7 +188,8 @@ PARSERS = {
 
 TOKENS = [
     *",;|\t\n\r\"' -+=#.:/[]{}()&*!?%@`\\0\x00\ufeff\u0661\u00b2",
-    *("1e99", "-1", "9" * 30, ".nan", ".inf", "null", "true", "<<: ", "---\n", "\\ud800"),
+    *("1e99", "-1", "9" * 30, ".nan", ".inf", "null", "true", "<<: ", "---\n"),
+    *('" "', r'"\ud800"', r'"\0"', "[]", "{}"),
     *("!!int ", "!!float ", "!!set ", "!!binary ", "!!omap ", "0001-01-01", "9999-12-31T23:59-12"),
 ]
 """What is most likely to upset a parser, put anywhere."""

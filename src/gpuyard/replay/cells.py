@@ -81,9 +81,9 @@ class Notation:
         if clock := _CLOCK.fullmatch(text):
             days, hours, minutes, rest = (float(part or 0) for part in clock.groups())
             seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
-        elif iso := _ISO_DURATION.fullmatch(text):
+        elif (iso := _ISO_DURATION.fullmatch(text)) and any(iso.groups()):
             seconds = parse_duration("".join(iso.groups("")).lower().replace(",", "."))
-        elif text[-1].isalpha():
+        elif text[-1:].isalpha():
             seconds = parse_duration(_UNIT_WORD.sub(r"\1", self._with_decimal_point(text).lower()))
         else:
             seconds = float(self.number(text))

@@ -50,6 +50,8 @@ class Attempt(Struct, frozen=True, kw_only=True):
 def read_attempts(table: Table) -> Iterator[Attempt]:
     column = "jobid" if "jobid" in table.columns else "jobidraw"
     rows = [row for row in table.rows if not _STEP.match(row.text(column))]
+    if table.rows and not rows:
+        raise table.rows[0].error(column, f"every id has a point, as a step's has. {REMEDY}")
     has_clusters = len({row.text("cluster") for row in rows}) > 1
     for row in rows:
         if not (found := _JOB_ID.fullmatch(row.required(column, _unless_cut_short))):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gpuyard.errors import InputError
 from gpuyard.replay.tables import HEADER_WITHIN, Record, Table, csv_records
+from gpuyard.spelling import squashed
 
 COMMAND = (
     "sacct --allusers --allocations --duplicates --parsable2 --starttime=now-30days --format="
@@ -31,7 +32,7 @@ _SONAR = [
     "JobName",
 ]
 _OF_SACCT = {"jobid", "jobidraw", "jobname", "alloctres", "reqtres"}
-_OF_OTHER_FORMATS = {"gpus", "duration", "num_gpu", "num_gpus"}
+_OF_OTHER_FORMATS = {"gpus", "duration", "numgpu", "numgpus"}
 _FREE_TEXT = {"jobname", "constraints", "submitline", "workdir", "extra"}
 _FREE_TEXT |= {"comment", "admincomment", "systemcomment"}
 _DASHES = re.compile(r" *-+( +-+)* *")
@@ -73,7 +74,7 @@ def _is_header(lines: Sequence[str], index: int) -> bool:
     if _has_dashes_below(lines, index):
         names = set(line.split())
     else:
-        names = {name.strip(' "') for name in line.split(_delimiter(line))}
+        names = {squashed(name).strip('"') for name in line.split(_delimiter(line))}
     return bool(names & _OF_SACCT) and not names & _OF_OTHER_FORMATS
 
 
@@ -82,8 +83,8 @@ def _has_dashes_below(lines: Sequence[str], index: int) -> bool:
 
 
 def _delimiter(header: str) -> str:
-    between = re.search(r"\w(\W+)\w", header)
-    return (between[1].strip(' "') if between else "") or "|"
+    between = (each.strip(' "') for each in re.findall(r"\w(\W++)(?=\w)", header))
+    return next(filter(None, between), "|")
 
 
 def _under_header(path: Path, lines: Sequence[str], index: int) -> Table:
@@ -114,8 +115,10 @@ def _split(lines: Sequence[str], first: int, delimiter: str) -> Iterator[Record]
 
 
 def _table(path: Path, records: list[Record], delimiter: str) -> Table:
-    names = [name.lower() for name in records[0][1]]
-    width = max(index for index, name in enumerate(names, 1) if name)
+    if not records:
+        raise InputError(f"{path}:1:1: the header is in a comment or in quotes. {REMEDY}")
+    names = list(map(squashed, records[0][1]))
+    width = max(index for index, name in enumerate(records[0][1], 1) if name)
     for line, cells in records[1:]:
         if len(cells) < width:
             problem = f"this row has {len(cells)} of the header's {width} columns"
