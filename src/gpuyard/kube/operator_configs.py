@@ -59,7 +59,7 @@ def sharings_in(data: Mapping[str, str], faults: list[str]) -> list[Sharing]:
     for name, text in sorted(data.items()):
         try:
             config = msgspec.convert(yaml_loader.load(text), _PluginConfig)
-        except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
+        except (yaml.YAMLError, msgspec.ValidationError, UnicodeError, RecursionError) as error:
             faults.append(f"{name}: {' '.join(str(error).split())}")
             continue
         methods, strategy = config.sharing, config.flags.mig_strategy
