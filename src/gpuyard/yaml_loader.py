@@ -111,7 +111,7 @@ class UniqueKeyLoader(Loader):
 
 Loader.add_constructor(f"{_TAG}int", Loader._construct_integer)
 # Kubernetes has no date type, so what looks like one is text.
-Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: loader.construct_yaml_str(node))
+Loader.add_constructor(f"{_TAG}timestamp", yaml.SafeLoader.yaml_constructors[f"{_TAG}str"])
 
 
 def load(text: str) -> Any:
