@@ -19,7 +19,7 @@ from gpuyard.diagnose.snapshot import Log, Snapshot
 from gpuyard.diagnose.tidying import tidied
 from gpuyard.documents import is_bounded
 from gpuyard.errors import InputError
-from gpuyard.files import decoded, read_text
+from gpuyard.files import read_stream, read_text
 from gpuyard.signals.series import SignalFault, parse_page
 
 _SUFFIXES = ".yaml", ".yml", ".json", ".txt", ".log", ".prom"
@@ -54,7 +54,7 @@ def read_saved(paths: Iterable[Path]) -> tuple[Snapshot, dict[Path, Log]]:
     """With the files that are logs, whose pods the caller must find."""
     snapshot, logs, heartbeats = Snapshot(time.time()), {}, []
     for path in (file for each in paths for file in _files(each)):
-        text = decoded(sys.stdin.buffer.read(), path) if str(path) == "-" else read_text(path)
+        text = read_stream(sys.stdin.buffer, path) if str(path) == "-" else read_text(path)
         if _METRICS.search(text[:20_000]):
             _add_metrics(snapshot, path, text)
         elif path.suffix == ".log" or path.name == "logs.txt":
