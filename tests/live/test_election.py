@@ -105,3 +105,19 @@ async def test_a_leader_that_was_paused_past_its_lease_ends_without_a_write(live
     assert await first.ended() == 1
     assert "another process has taken the lease" in first.log.read_text()
     assert not any(call.is_change for call in proxy.calls)
+
+
+async def test_a_standby_that_is_refused_for_a_moment_does_not_lead_as_well(live, proxy):
+    name = f"{live.namespace}/lease"
+    async with (
+        Election(live.api, name, True) as first,
+        Api(load_credentials(proxy.kubeconfig)) as api,
+    ):
+        await first.win()
+        second = Election(api, name, is_required=False)
+        asking = asyncio.create_task(second.win())
+        await eventually(lambda: second.leader, first.identity)
+        proxy.intercept = answering(lambda call: refusal(403))
+        await eventually(lambda: asking.done() or len(proxy.calls) > 3)
+        asking.cancel()
+        assert not second.leads()

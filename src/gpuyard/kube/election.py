@@ -81,7 +81,9 @@ class Election:
                 if await self._try_to_win():
                     return
             except RequestFailed as error:
-                if _status(error) == HTTPStatus.FORBIDDEN and not self._is_required:
+                # An API server that has just started can refuse what it will soon allow.
+                may_be_alone = not (self._is_required or self.leader)
+                if _status(error) == HTTPStatus.FORBIDDEN and may_be_alone:
                     log.warning("There is no leader election, so run only one: %s", error)
                     self._name = None
                     return
