@@ -136,3 +136,21 @@ def test_paused_quarantine_sets_aside_only_what_a_person_has_labelled():
     yard.change_node("n1", labels=yard.node("n1").labels | {HEALTH: "bad"})
     assert yard.settle().set_aside() == ["n1"]
     assert pausing(yard).run(1).set_aside() == ["n0", "n1"]
+
+
+def test_a_group_that_cannot_be_read_after_a_restart_still_counts_as_spending():
+    yard = PoolYard(groups=[group("a"), group("b")], rations=Rations(cost=100))
+    unread = yard.groups["a"]
+    del yard.clouds["a"]
+    unread.stock, unread.recalled_members, unread.recalled_orders = None, {"old": None}, [0.0]
+    yard.submit(pod())
+    assert yard.wait(HOUR).dealings == []
+
+
+def test_an_order_that_a_pause_kept_from_being_sent_is_no_failure_of_its_group():
+    yard = PoolYard()
+    work = yard.submit(pod())
+    cloud = yard.settle().clouds["a"]
+    cloud.wanted, cloud.machines = 0, {}
+    assert pausing(yard, Brake.NODES).wait(1).groups["a"].failure is None
+    assert pausing(yard).wait(START + 1).bound(work) == 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -9,6 +10,7 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
+from gpuyard.engine.hardware import reshapes
 from gpuyard.kube import operator_configs as configs
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.events import Events
@@ -18,6 +20,7 @@ from gpuyard.kube.translate import QUARANTINE, RESHAPING
 from gpuyard.kube.view import View
 from gpuyard.kube.watch import follow
 from gpuyard.model.actions import Alert, HardwareAction, Reshape, SetQuarantine
+from gpuyard.model.brakes import Brake
 from gpuyard.model.layouts import MIG_CONFIG, Layout, Stage
 
 log = logging.getLogger(__name__)
@@ -86,6 +89,10 @@ class Outfitter:
             await self._provide(node, layout)
             if self._view.cluster.workshop.latest.get(node) != record:
                 return  # It has been given up meanwhile.
+            if Brake.RESHAPE in self._view.cluster.brakes.paused:
+                reshapes.call_off(self._view.cluster, node, time.time())
+                self._view.announce()
+                return
         is_patched = await self._patch(node, action.labels, RESHAPING, record)
         if record.stage is Stage.ASKED:
             reason, message = "Reshaping", f"{node} is changed to {layout}, since {action.why}."

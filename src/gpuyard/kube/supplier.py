@@ -19,6 +19,7 @@ from gpuyard.kube.providers.provider import Busy, Provider, ProviderError, Throt
 from gpuyard.kube.remit import is_daemon
 from gpuyard.kube.view import View
 from gpuyard.model.actions import GiveBack, Resize
+from gpuyard.model.brakes import Brake
 from gpuyard.model.pools import Stock
 from gpuyard.model.readings import Trouble
 from gpuyard.model.units import counted
@@ -75,14 +76,16 @@ class Supplier:
         """For a group that is no longer ours. Nobody would wait for those machines."""
         with suppress(ProviderError, RequestFailed):
             stock = self._with_node_names(await self._provider.look())
-            self._api.check_may_write()
+            if not self._may_act():
+                log.warning("%s is gone, but nodes are paused, so its orders stand", self.group.key)
+                return
             await self._provider.resize(0)
             orders = len(self.group.orders)
             what = f"Called off {counted(orders, 'node')}: the group is no longer in any pool"
             self._journal.ordered(self.group, -orders, "CalledOff", what)
             for machine in stock.staying:
                 is_new = (machine.created or 0) >= self.group.pool.created
-                if is_new and machine.node is None:
+                if is_new and machine.node is None and self._may_act():
                     await self._provider.remove(machine.name)
 
     async def _look(self) -> None:
@@ -130,17 +133,17 @@ class Supplier:
 
     async def _try(self, action: Resize | GiveBack) -> bool:
         name = self.group.spec.name
-        self._api.check_may_write()  # Not every provider is reached through it.
+        if not self._may_act():
+            return False
         if isinstance(action, Resize):
             await self._provider.resize(action.nodes)
             reason, verb = (
                 ("Ordered", "Ordered") if action.change > 0 else ("CalledOff", "Called off")
             )
             what = f"{verb} {counted(abs(action.change), 'node')} of group {name}"
-        elif action.node and await self._has_work(action.node):
+        elif (action.node and await self._has_work(action.node)) or not self._may_act():
             return False
         else:
-            self._api.check_may_write()
             await self._provider.remove(action.machine)
             reason, what = "GaveBack", f"Gave back {action.node or action.machine} of group {name}"
         self._events.note("GpuPool", self._pool, reason, message := f"{what}: {action.why}")
@@ -150,6 +153,11 @@ class Supplier:
             self._journal.gave_back(self.group, action.node, reason, message)
         log.info("%s: %s", self.group.key, message)
         return True
+
+    def _may_act(self) -> bool:
+        """A change can wait long for its turn, and a pause may have come meanwhile."""
+        self._api.check_may_write()  # Not every provider is reached through it.
+        return Brake.NODES not in self._view.cluster.brakes.paused
 
     async def _has_work(self, node: str) -> bool:
         """From the API server itself, since a watch can lag."""

@@ -58,6 +58,11 @@ def follow_reshapes(cycle: Cycle) -> bool:
     return cluster.reliefs != before
 
 
+def call_off(cluster: Cluster, name: str, now: float) -> None:
+    """For a node whose labels have not been changed."""
+    _abandon(cluster, name, replace(cluster.workshop.latest[name], stage=Stage.DONE, since=now))
+
+
 def _drain(cycle: Cycle, node: Node, reshaping: Reshaping) -> None:
     """The MIG manager evicts nobody, and destroys the instances of a card that it changes."""
     cluster = cycle.cluster
@@ -65,7 +70,7 @@ def _drain(cycle: Cycle, node: Node, reshaping: Reshaping) -> None:
     waiting = [pod for pod in tenants if pod.phase is Phase.HELD]
     is_allowed = node.may_be_reshaped and Brake.RESHAPE not in cluster.brakes.paused
     if not (waiting and is_allowed) or any(pod.is_running for pod in tenants):
-        _abandon(cluster, node.name, replace(reshaping, stage=Stage.DONE, since=cycle.now))
+        call_off(cluster, node.name, cycle.now)
     elif not any(pod.holds_room for pod in tenants):
         labels = labels_for(node, reshaping.layout)
         asked = replace(

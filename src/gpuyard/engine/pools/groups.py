@@ -98,7 +98,8 @@ class Group:
     def paid_for(self) -> int:
         """Its machines that stay, and those on order."""
         if self.stock is None:
-            return len(self.members) + len(self.orders)
+            recalled = len(self.recalled_members) + len(self.recalled_orders)
+            return max(len(self.members) + len(self.orders), recalled)
         return max(self.stock.wanted, len(self.stock.staying))
 
     @property

@@ -191,7 +191,8 @@ def _count_orders(cycle: Cycle, group: Group) -> None:
         placed_at = since[number] if number < len(since) else cycle.now
         _open(cluster, group, cluster.market.new_node(group), placed_at, "it was found on order")
     group.recalled_orders = []
-    if len(group.orders) > expected and not group.is_paused:
+    may_be_unsent = Brake.NODES in cluster.brakes.paused
+    if len(group.orders) > expected and not (group.is_paused or may_be_unsent):
         lost = Trouble("OrderLost", "The provider dropped an order and did not say why.")
         group.fail(stock.failure or lost, cycle.now)
     while len(group.orders) > expected:

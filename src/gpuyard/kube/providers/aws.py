@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -33,8 +33,8 @@ _ERRORS: dict[str, type[ProviderError]] = {
 
 
 class AutoScalingGroup:
-    def __init__(self, name: str, region: str | None) -> None:
-        self._name, self._region = name, region
+    def __init__(self, name: str, region: str | None, before_write: Callable[[], object]) -> None:
+        self._name, self._region, self._before_write = name, region, before_write
         self._clients: dict[str, Any] = {}
         self._grown_at = time.time()
         self._launched_at: dict[str, float] = {}
@@ -153,6 +153,8 @@ class AutoScalingGroup:
         return self._hardware[1]
 
     async def _call(self, method: str, service: str = "autoscaling", **arguments: object) -> Reply:
+        if not method.startswith("describe_"):
+            self._before_write()  # The read before it can outlast the lease.
         return await asyncio.to_thread(self._call_and_wait, service, method, arguments)
 
     def _call_and_wait(self, service: str, method: str, arguments: Mapping[str, object]) -> Reply:

@@ -32,7 +32,7 @@ def provider_of(api: Api, pool: Pool, group: GroupSpec) -> Provider:
     if stated := group.cluster_api:
         return ClusterApi(api, stated.namespace, stated.machine_deployment)
     if group.aws:
-        return AutoScalingGroup(group.aws.auto_scaling_group, group.aws.region)
+        return AutoScalingGroup(group.aws.auto_scaling_group, group.aws.region, api.check_may_write)
     assert group.karpenter is not None, "the schema asks for one of the three"
     node, requirements = group.node or NodeShape(), group.karpenter.requirements
     implied = {key: node.labels[key] for key in _REQUIRED_OF_KARPENTER if key in node.labels}

@@ -1,0 +1,74 @@
+"""What was decided before a pause or the end of the lease, and has not been sent yet."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from gpuyard.engine.plan import plan
+from gpuyard.kube.api import NotLeading
+from gpuyard.kube.objects import Metadata
+from gpuyard.kube.outfitter import HardwareSettings, Outfitter
+from gpuyard.kube.providers.aws import AutoScalingGroup
+from gpuyard.kube.supplier import Supplier
+from gpuyard.model.actions import GiveBack, Reshape, Resize
+from gpuyard.model.brakes import Brake
+from gpuyard.model.pools import Machine, Stock
+from tests.support.hardware import HardwareYard, gpu_node, slices
+from tests.support.pools import PoolYard
+
+
+def supplied(yard):
+    view = Mock(cluster=yard.cluster, node_called=lambda name: name)
+    provider = AsyncMock()
+    provider.look.return_value = Stock(wanted=1, machines=(Machine(name="late", created=1.0),))
+    return Supplier(Mock(), view, Mock(), Mock(), Metadata(), yard.groups["a"], provider), provider
+
+
+async def test_a_pause_voids_the_orders_and_releases_that_wait_their_turn():
+    supplier, provider = supplied(yard := PoolYard())
+    provider.remove.side_effect = lambda _: yard.cluster.set_paused([Brake.NODES])
+    for machine in "first", "second":
+        supplier.ask(GiveBack("burst/a", machine, None, ""))
+    supplier.ask(Resize("burst/a", 1, 1, ""))
+    supplying = asyncio.create_task(supplier.supply_forever())
+    await supplier.has_looked.wait()
+    supplying.cancel()
+    assert provider.remove.call_count == 1 and not provider.resize.called
+
+
+async def test_a_pool_that_is_deleted_during_a_pause_keeps_its_orders():
+    supplier, provider = supplied(yard := PoolYard())
+    yard.cluster.set_paused([Brake.NODES])
+    await supplier.call_off_orders()
+    assert not (provider.remove.called or provider.resize.called)
+
+
+async def test_a_pause_calls_off_a_reshape_that_waits_for_its_layout_to_be_mounted(monkeypatch):
+    yard = HardwareYard(gpu_node("n0", 1, opted_in=True))
+    monkeypatch.setattr(time, "time", lambda: yard.now)
+    small = yard.submit(slices(7))
+    yard.now = yard.settle().wake_at
+    (asked,) = (it for it in plan(yard.cluster, yard.now).actions if isinstance(it, Reshape))
+    api, view = AsyncMock(), SimpleNamespace(cluster=yard.cluster, nodes={"n0": Mock()})
+    view.announce = Mock()
+    outfitter = Outfitter(api, view, Mock(), Mock(), HardwareSettings("", None, None, 0.0))
+    yard.cluster.set_paused([Brake.RESHAPE])
+    await outfitter.carry_out(asked)
+    assert not api.patch.called and not yard.cluster.workshop.under_way
+    yard.cluster.set_paused([])
+    assert yard.wait(600).bound(small) == 7
+
+
+async def test_aws_is_not_written_to_once_the_lease_has_run_out_during_a_read(monkeypatch):
+    found = {
+        "DesiredCapacity": 1,
+        "Instances": [{"InstanceId": "i", "LifecycleState": "InService"}],
+    }
+    calls = Mock(return_value={"AutoScalingGroups": [found]})
+    monkeypatch.setattr(AutoScalingGroup, "_call_and_wait", calls)
+    with pytest.raises(NotLeading):
+        await AutoScalingGroup("gpus", None, Mock(side_effect=NotLeading("late"))).remove("i")
+    assert calls.call_count == 1
