@@ -2,13 +2,20 @@ import asyncio
 
 import pytest
 
+from gpuyard.cli.leave import _take
+from gpuyard.kube.api import Api
+from gpuyard.kube.credentials import load_credentials
 from gpuyard.kube.pauses import set_paused
 from gpuyard.kube.remit import OPT_IN
 from gpuyard.kube.translate import CLOSED, QUARANTINE
+from gpuyard.leaving.leftovers import leftovers
+from gpuyard.leaving.recreation import handovers
+from gpuyard.leaving.steps import Scope
 from gpuyard.model.brakes import Brake
 from gpuyard.sandbox.manifests import deployment, job, pod, scaler, sharer
 from tests.support.command import gpuyard
 from tests.support.live import eventually, nodes
+from tests.support.proxy import LOSE_REPLY, refusal
 
 
 @pytest.fixture
@@ -102,3 +109,59 @@ async def test_leaving_one_namespace_touches_no_other(live, command):
     assert await schedulers(other) == [("stays", "gpuyard")]
     assert (await live.get(f"{live.scalers}/chat"))["spec"]["mode"] == "Recommend"
     assert "Paused" not in (await command("status")).stdout
+
+
+@pytest.fixture
+async def scope(live, proxy):
+    async with Api(load_credentials(proxy.kubeconfig), logs_outages=False) as api:
+        yield Scope(api, live.namespace)
+
+
+def once(method, verdict):
+    """For the first such call that is no dry run."""
+    verdicts = [verdict]
+
+    async def intercept(call):
+        is_due = verdicts and call.method == method and "dryRun" not in call.query
+        return verdicts.pop()() if is_due else None
+
+    return intercept
+
+
+@pytest.mark.parametrize("mishap", ["lost reply", "busy quota", "interrupt"])
+async def test_a_bare_pod_is_not_lost_half_way(live, proxy, scope, mishap):
+    await live.create(pod("bare"))
+    taking = asyncio.create_task(_take(await handovers(scope)))
+    proxy.intercept = {
+        "lost reply": once("DELETE", lambda: LOSE_REPLY),
+        "busy quota": once("POST", lambda: refusal(409, "cannot be fulfilled on resourcequotas")),
+        "interrupt": once("DELETE", taking.cancel),
+    }[mishap]
+    await asyncio.wait([taking])
+    assert await schedulers(live) == [("bare", "default-scheduler")]
+
+
+@pytest.mark.parametrize("method", ["POST", "DELETE"])
+async def test_a_jobs_pod_that_stays_is_still_counted_by_its_job(live, proxy, scope, method):
+    await live.create(job(pod("sweep")))
+    await eventually(lambda: schedulers(live), [("sweep", "gpuyard")])
+    (first,) = await live.pods()
+    before = (await live.get(first.path))["metadata"]
+    proxy.intercept = once(method, lambda: refusal(403))
+    assert await _take(await handovers(scope))
+    after = (await live.get(first.path))["metadata"]
+    assert [after.get(it) for it in ("finalizers", "annotations")] == [
+        before[it] for it in ("finalizers", "annotations")
+    ]
+
+
+async def test_a_share_is_seen_wherever_it_is_stated(live, scope):
+    half, web = {"gpuyard.io/gpu-fraction": "0.5"}, deployment(pod("web", gpus=0), 1)
+    web["metadata"]["labels"] = half
+    kai = pod("kai", gpus=0, annotations={"gpu-fraction": "0.5"})
+    await live.create(web, kai, pod("label", gpus=0, labels=half), pod("plain", gpus=0))
+    names = "kai", "label", "plain", "web"
+    await eventually(lambda: schedulers(live), [(it, "gpuyard") for it in names])
+    assert ["/plain " in step.words for step in await handovers(scope)] == [True]
+    sharers, *_ = await leftovers(scope)
+    assert all(f"/{it}" in sharers for it in ("web", "kai", "label"))

@@ -88,11 +88,24 @@ async def _take(steps: list["Step"]) -> Failures:
     failures = {}
     for step in steps:
         try:
-            await step.take()
+            await _to_its_end(step)
             _say(f"{step.words}.")
         except GpuyardError as error:
             failures[step.words] = error
     return failures
+
+
+async def _to_its_end(step: "Step") -> None:
+    """Ctrl-C between a pod's deletion and its copy would lose it."""
+    taking = asyncio.ensure_future(step.take())
+    try:
+        await asyncio.shield(taking)
+    except asyncio.CancelledError:
+        try:
+            await taking
+        except GpuyardError as error:
+            _say(f"Not done: {step.words}: {error}")
+        raise
 
 
 def _say(*lines: str) -> None:

@@ -9,7 +9,7 @@ from gpuyard.kube.gpu_pool import POOLS, PoolObject
 from gpuyard.kube.objects import Object, PodObject
 from gpuyard.kube.remit import SCHEDULER_NAME
 from gpuyard.kube.translate import QUARANTINE
-from gpuyard.leaving.recreation import wants_share
+from gpuyard.leaving.sharers import Sharers
 from gpuyard.leaving.steps import Scope
 from gpuyard.model.units import counted
 
@@ -55,9 +55,9 @@ async def _faulty_nodes(scope: Scope) -> AsyncIterator[str]:
 
 async def _shares(scope: Scope) -> AsyncIterator[str]:
     ours = f"spec.schedulerName={SCHEDULER_NAME}"
-    sharers: dict[str, list[str]] = {}
+    sharers, known = dict[str, list[str]](), Sharers(scope.api)
     for pod in await scope.inside("/api/v1", "pods", PodObject, ours):
-        if wants_share(pod) and not (pod.has_ended or cards.is_holder(pod)):
+        if not (pod.has_ended or cards.is_holder(pod)) and await known.include(pod):
             sharers.setdefault(pod.spec.node_name, []).append(pod.metadata.key)
     if waiting := sharers.pop("", None):
         yield f"No other scheduler can give these a share of a card: {', '.join(waiting)}."

@@ -2,7 +2,8 @@
 
 import json
 import tempfile
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from http import HTTPStatus
@@ -11,13 +12,11 @@ from typing import Any
 import msgspec
 
 from gpuyard.errors import GpuyardError
-from gpuyard.kube import cards
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.declarations.words import ROUTED_FROM
-from gpuyard.kube.gpu_keys import SHARE_KEYS
-from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.translate import PLACEHOLDER
+from gpuyard.leaving.sharers import Sharers
 from gpuyard.leaving.steps import WAITING, Scope, Step, is_missing
 
 Manifest = dict[str, Any]
@@ -46,20 +45,14 @@ class Stranded(GpuyardError):
 
 
 async def handovers(scope: Scope) -> list[Step]:
-    steps = []
+    steps, sharers = [], Sharers(scope.api)
     for manifest in await scope.inside("/api/v1", "pods", Manifest, WAITING):
         pod = msgspec.convert(manifest, PodObject)
         is_going = pod.metadata.deletion_timestamp or pod.has_ended
-        if not (is_going or PLACEHOLDER in pod.metadata.labels or wants_share(pod)):
+        if not (is_going or PLACEHOLDER in pod.metadata.labels or await sharers.include(pod)):
             words = f"Make pod {pod.metadata.key} anew for the default scheduler"
             steps.append(Step(words, partial(_hand_over, scope.api, pod, manifest)))
     return steps
-
-
-def wants_share(pod: PodObject) -> bool:
-    """The default scheduler would start it with no GPU."""
-    has_key = any(PREFIX + key in pod.metadata.annotations for key in SHARE_KEYS)
-    return has_key or any(map(cards.is_wired, pod.spec.containers))
 
 
 async def _hand_over(api: Api, pod: PodObject, manifest: Manifest) -> None:
@@ -103,29 +96,53 @@ async def _add_then_delete(api: Api, pod: PodObject, twin: Manifest) -> None:
     except ApiError:  # The quota has no room for both.
         await _delete_then_add(api, pod, twin)
         return
-    marked = await _release(api, pod)
-    added = msgspec.json.decode(await api.post(_pods(pod), twin), type=PodObject)
-    try:
-        await _delete(api, marked)
-    except RequestFailed:
-        with suppress(RequestFailed):
-            await _delete(api, await _release(api, added))
-        raise
+    async with _released(api, pod, twin) as marked:
+        added = msgspec.json.decode(await api.post(_pods(pod), twin), type=PodObject)
+        try:
+            await _delete(api, marked)
+        except RequestFailed:
+            with suppress(RequestFailed):
+                await _delete(api, await _release(api, added))
+            raise
 
 
 async def _delete_then_add(api: Api, pod: PodObject, twin: Manifest) -> None:
-    await _delete(api, await _release(api, pod))
+    async with _released(api, pod, twin) as marked:
+        try:
+            await _delete(api, marked)
+        except RequestFailed as error:
+            if _may_have_worked(error):
+                raise PodLost(f"{error}. The old pod may be gone. {_saved(twin)}") from None
+            raise
     backoff = Backoff()
     for tries_left in reversed(range(_TRIES)):
         try:
             await api.post(_pods(pod), twin)
             return
         except RequestFailed as error:
-            if isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT:
+            # A quota that two count against at once gives a conflict too, for another reason.
+            if isinstance(error, ApiError) and error.reason == "AlreadyExists":
                 return  # Its owner was quicker, or our own reply was lost.
             if not tries_left:
-                raise PodLost(f"{error}. {_saved(twin)}") from None
+                raise PodLost(f"{error}. The old pod is gone. {_saved(twin)}") from None
             await backoff.wait()
+
+
+@asynccontextmanager
+async def _released(api: Api, pod: PodObject, twin: Manifest) -> AsyncIterator[PodObject]:
+    """If it stays after all, its Job must see it finish, or would run its work again."""
+    marked = await _release(api, pod)
+    try:
+        yield marked
+    except GpuyardError:
+        as_it_was = {
+            "uid": pod.metadata.uid,
+            "finalizers": twin["metadata"].get("finalizers"),
+            "annotations": {key: pod.metadata.annotations.get(key) for key in _GOES_FIRST},
+        }
+        with suppress(RequestFailed):
+            await api.patch(pod.path, {"metadata": as_it_was})
+        raise
 
 
 async def _release(api: Api, pod: PodObject) -> PodObject:
@@ -138,17 +155,27 @@ async def _release(api: Api, pod: PodObject) -> PodObject:
 async def _delete(api: Api, pod: PodObject) -> None:
     """Not if it has been bound meanwhile."""
     as_read = {"uid": pod.metadata.uid, "resourceVersion": pod.metadata.resource_version}
-    try:
-        await api.delete(pod.path, {"preconditions": as_read})
-    except RequestFailed as error:
-        if not is_missing(error):
-            raise
+    backoff = Backoff()
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            await api.delete(pod.path, {"preconditions": as_read})
+            return
+        except RequestFailed as error:
+            if is_missing(error):
+                return
+            if not (tries_left and _may_have_worked(error)):
+                raise
+            await backoff.wait()
+
+
+def _may_have_worked(error: RequestFailed) -> bool:
+    return not isinstance(error, ApiError) or error.may_pass
 
 
 def _saved(twin: Manifest) -> str:
     with tempfile.NamedTemporaryFile("w", prefix="pod-", suffix=".json", delete=False) as file:
         json.dump(twin, file)
-    return f"The old pod is gone. To try again: kubectl create -f {file.name}"
+    return f"To try again: kubectl create -f {file.name}"
 
 
 def _pods(pod: PodObject) -> str:
