@@ -4,12 +4,14 @@ from msgspec.structs import replace
 from gpuyard.engine.memory import recall, remember
 from gpuyard.model.brakes import Brake, Rations
 from gpuyard.model.health import HEALTH
+from gpuyard.model.nodes import Taint
 from tests.support.hardware import HardwareYard, gpu_node, slices
 from tests.support.pools import START, PoolYard, group
 from tests.support.serving import Deployed
 from tests.support.yard import Yard, gang, nodes, pod, pods, queue
 
 HOUR = 3600
+NOTICE = "aws-node-termination-handler/spot-itn"
 QUEUES = [queue("owner", 16), queue("borrower", 0)]
 
 
@@ -154,3 +156,13 @@ def test_an_order_that_a_pause_kept_from_being_sent_is_no_failure_of_its_group()
     cloud.wanted, cloud.machines = 0, {}
     assert pausing(yard, Brake.NODES).wait(1).groups["a"].failure is None
     assert pausing(yard).wait(START + 1).bound(work) == 1
+
+
+def test_a_spot_notice_that_came_during_a_pause_is_acted_on_after_it():
+    yard = PoolYard(groups=[group(is_spot=True)])
+    work = yard.submit(pod(preemptible=True))
+    (name,) = pausing(yard.wait(START), Brake.EVICTIONS).where(work)
+    yard.add(
+        replace(yard.cluster.market.nodes[name], taints=(Taint(key=NOTICE, effect="NoSchedule"),))
+    )
+    assert yard.wait(10).evicted() == [] and pausing(yard).settle().evicted() == [work.name]

@@ -1,7 +1,7 @@
 import pytest
 
 from gpuyard.engine.registry import REMEMBERED_FOR
-from tests.support.yard import Yard, gang, nodes, pod
+from tests.support.yard import Yard, gang, nodes, pod, pods
 
 RECREATED = {
     "by its index": lambda: [pod(owner="job", index="3")],
@@ -39,3 +39,14 @@ def test_workloads_are_forgotten_some_time_after_their_last_pod():
     yard.settle().delete(gone)
     workloads = yard.wait(REMEMBERED_FOR + 1).cluster.workloads
     assert not any(each for each in vars(workloads).values() if isinstance(each, dict))
+
+
+def test_only_so_many_gone_workloads_are_remembered_and_none_that_can_have_no_heir(monkeypatch):
+    monkeypatch.setattr("gpuyard.engine.registry.MOST_REMEMBERED", 3)
+    yard = Yard(nodes(1))
+    yard.delete(yard.started(pods(8)))
+    yard.finish(done := yard.started(pods(8, queue="team")))
+    yard.delete(done)
+    assert yard.settle().cluster.workloads.by_key == {}
+    yard.delete(yard.started(pods(8, queue="team")))
+    assert len(yard.settle().cluster.workloads.by_key) == 3

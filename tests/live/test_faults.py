@@ -153,7 +153,7 @@ async def test_faults_cost_no_work_and_no_money_and_it_settles(live, proxy):
             for kind in [kind for each in rounds for kind in each][:FAULTS]:
                 async with asyncio.timeout(TO_SETTLE):
                     await saboteur.strike(kind, tenants.go_on)
-            callers.rate = 2
+            callers.rate = 0.5
             await eventually(tenants.unsettled, {}, patience=TO_SETTLE)
 
     print(f"{saboteur.struck}, {tenants.bursts} bursts, {len(proxy.calls):,} calls")

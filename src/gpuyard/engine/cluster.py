@@ -102,6 +102,8 @@ class Cluster:
         self.loosen_brakes()
 
     def loosen_brakes(self) -> None:
+        for name in [name for name, node in self.market.nodes.items() if node.has_notice]:
+            self._note_change_of(name, is_going=True)
         self.market.has_news = True
         self.reliefs += 1
 

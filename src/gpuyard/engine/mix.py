@@ -24,6 +24,8 @@ class Mix:
         self._weights[shape] = self._weights.get(shape, 0.0) + 1
         self._seen += 1
         self._fresh += 1
+        if len(self._weights) > 4 * _SHAPES_KEPT:  # A standby places nothing, so it never takes.
+            self._weights = dict(self._most_frequent())
 
     @property
     def has_news(self) -> bool:
@@ -32,11 +34,14 @@ class Mix:
 
     def take(self) -> list[tuple[Shape, float]]:
         """The shapes and their weights, the most frequent first."""
-        ranked = sorted(self._weights.items(), key=lambda each: -each[1])[:_SHAPES_KEPT]
+        ranked = self._most_frequent()
         decay = 0.5 ** (self._fresh / HALF_LIFE)
         self._weights = {shape: weight * decay for shape, weight in ranked}
         self._fresh = 0
         return ranked
+
+    def _most_frequent(self) -> list[tuple[Shape, float]]:
+        return sorted(self._weights.items(), key=lambda each: -each[1])[:_SHAPES_KEPT]
 
 
 _NO_RULES = Rules()

@@ -1,5 +1,6 @@
 """Finding each pod its workload, also when it takes the place of one that is gone."""
 
+import math
 from collections import OrderedDict
 from itertools import count
 
@@ -8,6 +9,7 @@ from gpuyard.model.pods import Phase, Pod
 
 # An owner can back off for minutes before it makes a new pod.
 REMEMBERED_FOR = 3600.0
+MOST_REMEMBERED = 5000
 
 
 class Workloads:
@@ -48,6 +50,9 @@ class Workloads:
         if not self._members[workload.key]:
             del self._members[workload.key]
             self._emptied_at[workload.key] = now
+            if not _may_have_heir(workload):
+                self._emptied_at[workload.key] = -math.inf
+                self._emptied_at.move_to_end(workload.key, last=False)
 
     def touch(self, workload: Workload) -> None:
         self._changed[workload.key] = workload
@@ -57,8 +62,12 @@ class Workloads:
         changed, self._changed = list(self._changed.values()), {}
         for workload in changed:
             workload.refresh(now)
-        while self._emptied_at and next(iter(self._emptied_at.values())) < now - REMEMBERED_FOR:
-            self._withdraw(self.by_key.pop(self._emptied_at.popitem(last=False)[0]))
+        emptied = self._emptied_at
+        while (
+            len(emptied) > MOST_REMEMBERED
+            or next(iter(emptied.values()), now) < now - REMEMBERED_FOR
+        ):
+            self._withdraw(self.by_key.pop(emptied.popitem(last=False)[0]))
         return changed
 
     def _find(self, pod: Pod, key: str | None) -> Workload:
@@ -80,6 +89,11 @@ class Workloads:
             vacancies.pop(workload.key, None)
             if not vacancies:
                 del self._vacancies[workload.owner]
+
+
+def _may_have_heir(workload: Workload) -> bool:
+    is_gang = workload.key.startswith("gang/")
+    return is_gang or (workload.owner is not None and workload.has_work_left)
 
 
 def _stated_key(pod: Pod) -> str | None:
