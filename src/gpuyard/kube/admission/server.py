@@ -5,7 +5,7 @@ import base64
 import copy
 import logging
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
@@ -32,11 +32,13 @@ PATH = "/admit"
 # The API server takes objects of up to 3 MiB.
 _LARGEST_REVIEW = 8 * 2**20
 _TIME_FOR_OWNERS = 2.0
+# Any pod can call us, and its look-ups must not crowd out the scheduler's own calls.
+_LOOK_UPS_AT_ONCE = 16
 
 
 class _Request(Fields):
     uid: str
-    namespace: str
+    namespace: Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9-]*\Z")]
     object: dict[str, Any]
     old_object: dict[str, Any] | None = None
 
@@ -48,6 +50,7 @@ class _Review(Fields):
 class Admitter:
     def __init__(self, remit: Remit, owners: Owners) -> None:
         self._remit, self._owners = remit, owners
+        self._turns = asyncio.Semaphore(_LOOK_UPS_AT_ONCE)
         self.application = web.Application(client_max_size=_LARGEST_REVIEW)
         self.application.router.add_post(PATH, self._answer)
 
@@ -88,7 +91,7 @@ class Admitter:
         """They may ask for a share of a card on its behalf."""
         if not is_gpu_pod(pod):
             with suppress(TimeoutError, RequestFailed):
-                async with asyncio.timeout(_TIME_FOR_OWNERS):
+                async with asyncio.timeout(_TIME_FOR_OWNERS), self._turns:
                     return await self._owners.fetch(replace(pod.metadata, namespace=namespace))
         return []
 

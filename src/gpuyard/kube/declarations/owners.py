@@ -83,13 +83,18 @@ class Owners:
         return owners, None
 
     async def fetch(self, pod: Metadata) -> list[Source]:
-        """The owners of a pod that does not exist yet."""
+        """The owners of a pod that does not exist yet.
+
+        Anybody can describe one, so an owner counts only if they knew its uid and namespace.
+        """
         owners: list[Source] = []
         while (reference := (owners[-1].metadata if owners else pod).controller) and len(
             owners
         ) < _DEEPEST:
             owner = self._watched.get(reference.uid) or await self._fetch(reference, pod.namespace)
-            if owner is None:
+            if owner is None or owner.metadata.uid != reference.uid:
+                break
+            if owner.metadata.namespace not in ("", pod.namespace):
                 break
             owners.append(owner)
         return owners
