@@ -32,6 +32,17 @@ async def get_json(url):
         return await response.json()
 
 
+async def fetch(url, token=None, source=None, **headers):
+    """The status and the text. `source` is the address that the call comes from."""
+    headers |= {"Authorization": f"Bearer {token}"} if token else {}
+    connector = aiohttp.TCPConnector(local_addr=source and (source, 0))
+    async with (
+        aiohttp.ClientSession(connector=connector) as session,
+        session.get(url, headers=headers) as response,
+    ):
+        return response.status, await response.text()
+
+
 def samples_in(text):
     """Each value, by its name followed by its labels' values."""
     families = text_string_to_metric_families(text)

@@ -18,7 +18,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-_PROBES = "/healthz", "/readyz"
+PROBES = "/healthz", "/readyz"
 
 
 def guard(app: web.Application, listens_on: str) -> None:
@@ -27,18 +27,21 @@ def guard(app: web.Application, listens_on: str) -> None:
         app.middlewares.append(_refuse_other_hosts)
 
 
+def names_loopback(request: web.Request) -> bool:
+    """Any web site can point a name of its own at 127.0.0.1, and then read what answers there."""
+    try:
+        return _is_loopback(URL(f"//{request.headers.get(hdrs.HOST, 'localhost')}").host or "")
+    except ValueError:
+        return False
+
+
 async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
 
 
 @web.middleware
 async def _refuse_other_hosts(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Any web site can point a name of its own at 127.0.0.1, and then read what answers there."""
-    try:
-        host = URL(f"//{request.headers.get(hdrs.HOST, 'localhost')}").host or ""
-    except ValueError:
-        host = ""
-    if not (_is_loopback(host) or request.path in _PROBES):
+    if not (names_loopback(request) or request.path in PROBES):
         text = "gpuyard listens on loopback, and answers only to localhost or a loopback address\n"
         raise web.HTTPForbidden(text=text)
     return await handler(request)

@@ -1,0 +1,95 @@
+"""`--require-token`, before a stand-in for the API server's reviews."""
+
+import asyncio
+import json
+
+import pytest
+
+from gpuyard.kube import reviews
+from gpuyard.kube.api import Unreachable
+from gpuyard.kube.reviews import Reviewer, Right
+from gpuyard.listening import listening
+from gpuyard.sandbox.processes import free_ports
+from gpuyard.web.server import application
+from gpuyard.web.tokens import require_token
+from tests.support.made_up import StillLoop
+from tests.support.pages import fetch
+
+OWN, OTHER = "127.0.0.2", "127.0.0.3"
+
+
+class Reviews:
+    """A token is its bearer's name, and whoever's name begins with `admin` may do anything."""
+
+    def __init__(self):
+        self.tokens, self.is_down = [], False
+        self.answering = asyncio.Event()
+        self.answering.set()
+
+    async def post(self, _path, body):
+        if self.is_down:
+            raise Unreachable("it is down")
+        if token := body["spec"].get("token"):
+            self.tokens.append(token)
+            await self.answering.wait()
+            return json.dumps({"status": {"authenticated": True, "user": {"username": token}}})
+        return json.dumps({"status": {"allowed": body["spec"]["user"].startswith("admin")}})
+
+
+@pytest.fixture
+def api():
+    return Reviews()
+
+
+@pytest.fixture
+async def status(api):
+    loop, (port,) = StillLoop(), free_ports(1)
+
+    def guarded(host):
+        require_token(app := application(loop, loop.metrics, ""), reviewer)
+        return listening(app, "", host, port)
+
+    async def status(path="/api/map", token=None, host=OWN, source=OTHER, **headers):
+        return (await fetch(f"http://{host}:{port}{path}", token, source, **headers))[0]
+
+    reviewer = Reviewer(api)
+    async with guarded(OWN), guarded("127.0.0.1"):
+        yield status
+
+
+async def test_only_the_probes_need_no_token(status, api):
+    assert await status("/healthz") == await status("/readyz") == 200
+    for path in "/", "/page/main.js", "/metrics", "/shadow", "/api/nodes/n", "/healthz/", "/absent":
+        assert await status(path) == 401
+    for header in "Bearer", "Basic YTpi", "Bearer a b", "Bearer é":
+        assert await status(Authorization=header) == 401
+    assert api.tokens == []
+    assert (await status(token="tenant"), await status(token="admin")) == (403, 200)
+
+
+async def test_port_forward_needs_none_but_a_sidecar_or_a_web_site_does(status):
+    assert await status(host="127.0.0.1", source="127.0.0.1") == 200
+    assert await status(host="127.0.0.1", source="127.0.0.1", Host="site.example") == 401
+    assert await status(host=OWN, source="127.0.0.1", Host="localhost") == 401
+    assert await status(host="127.0.0.1", source=OTHER) == 401
+
+
+async def test_a_right_is_remembered_briefly_and_for_so_many(status, api, monkeypatch):
+    monkeypatch.setattr(reviews, "_MOST_REMEMBERED", 2)
+    for token in "admin-a", "x", "y", "x", "admin-a", "admin-b", "admin-c", "admin-a":
+        await status(token=token)
+    assert api.tokens == ["admin-a", "x", "y", "x", "admin-b", "admin-c", "admin-a"]
+
+    monkeypatch.setattr(reviews, "_REMEMBERED_FOR", 0)
+    assert await status("/metrics", "admin-a") == 200
+    api.is_down = True
+    assert await status("/metrics", "admin-a") == 503
+
+
+async def test_a_flood_of_tokens_makes_few_reviews_at_once(api, monkeypatch):
+    monkeypatch.setattr(reviews, "_PATIENCE", 0)
+    api.answering.clear()
+    reviewer = Reviewer(api)
+    asked = (reviewer.verdict(f"made-up-{number}", Right.LIST_PODS) for number in range(100))
+    outcomes = await asyncio.gather(*asked, return_exceptions=True)
+    assert all(isinstance(each, Unreachable) for each in outcomes) and len(api.tokens) == 4
