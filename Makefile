@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CHART := deploy/helm/gpuyard
 
-.PHONY: demo test lint install
+.PHONY: demo test lint chart install
 
 demo: install
 	$(BIN)/gpuyard demo
@@ -15,6 +16,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A chart can read no file outside its folder, so it holds copies.
+chart: install
+	$(BIN)/gpuyard crds > $(CHART)/files/crds.yaml
+	$(BIN)/gpuyard policy > $(CHART)/files/policy.yaml
+	cp deploy/monitoring/alerts.yaml $(CHART)/files
 
 install: .venv/installed
 

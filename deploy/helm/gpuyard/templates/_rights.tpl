@@ -1,0 +1,103 @@
+{{/* What gpuyard reads, also as a shadow. */}}
+{{- define "gpuyard.rights.read" -}}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [nodes, namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, csidrivers, csistoragecapacities], verbs: [list, watch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+- {apiGroups: [gpuyard.io], resources: [gpuqueues, gpupools], verbs: [list, watch]}
+- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list, watch]}
+# The owners of pods, for their keys and their gangs
+- {apiGroups: [""], resources: [replicationcontrollers], verbs: [get, list, watch]}
+- {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list, watch]}
+- {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list, watch]}
+- {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get, list, watch]}
+- {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get, list, watch]}
+- {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
+- {apiGroups: [kubeflow.org], resources: [pytorchjobs, tfjobs, jaxjobs, xgboostjobs, paddlejobs, mpijobs], verbs: [get, list, watch]}
+- {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get, list, watch]}
+- {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get, list, watch]}
+- {apiGroups: [sparkoperator.k8s.io, spark.apache.org], resources: [sparkapplications], verbs: [get, list, watch]}
+{{- range .Values.scheduling.extraOwners }}
+- {apiGroups: [{{ .apiGroup }}], resources: [{{ .resource }}], verbs: [get, list, watch]}
+{{- end }}
+# What pods name for other schedulers
+- {apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.run.ai, scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
+- {apiGroups: [kueue.x-k8s.io], resources: [localqueues, workloadpriorityclasses], verbs: [list, watch]}
+- {apiGroups: [kai.scheduler], resources: [topologies], verbs: [list, watch]}
+{{- if .Values.serving.enabled }}
+# Scalers, and their rivals
+- {apiGroups: [gpuyard.io], resources: [inferencescalers], verbs: [list, watch]}
+- {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+{{- end }}
+{{- if .Values.requireToken }}
+# To ask whose a token is, and what it may read. A review stores nothing.
+- {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+- {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+{{- end }}
+{{- end }}
+
+{{/* What it changes, in any namespace. */}}
+{{- define "gpuyard.rights.write" -}}
+{{- $v := .Values -}}
+- {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
+- {apiGroups: [""], resources: [pods/status, persistentvolumeclaims, persistentvolumes], verbs: [patch]}
+- {apiGroups: [gpuyard.io], resources: [gpuqueues/status, gpupools/status], verbs: [patch]}
+# Kubernetes cannot confine `create` to a name.
+- {apiGroups: [gpuyard.io], resources: [gpuledgers], verbs: [create]}
+- {apiGroups: [gpuyard.io], resources: [gpuledgers], resourceNames: [gpuyard], verbs: [get, patch]}
+# To quarantine, reshape and cordon
+- {apiGroups: [""], resources: [nodes], verbs: [patch]}
+{{- if $v.serving.enabled }}
+# To scale
+- {apiGroups: [gpuyard.io], resources: [inferencescalers/status], verbs: [patch]}
+- {apiGroups: [apps], resources: [deployments/scale, statefulsets/scale], verbs: [patch]}
+- {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets/scale], verbs: [patch]}
+{{- end }}
+{{- if or $v.serving.enabled (ne $v.nodeAutoscaler.name "none") }}
+# For a replica's deletion cost, and another autoscaler's do-not-disturb key
+- {apiGroups: [""], resources: [pods], verbs: [patch]}
+{{- end }}
+{{- if $v.nodeAutoscaler.placeholders }}
+# For placeholders
+- {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+{{- end }}
+{{- if $v.scheduling.overrideBudgetsAfter }}
+# To override a disruption budget
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
+{{- end }}
+{{- if has "volcano" $v.scheduling.schedulerNames }}
+# To let Volcano's groups in
+- {apiGroups: [scheduling.volcano.sh], resources: [podgroups, podgroups/status], verbs: [patch]}
+{{- end }}
+{{- if $v.pools.karpenter.enabled }}
+# To order from Karpenter, which tells of a failure only in an Event
+- {apiGroups: [karpenter.sh], resources: [nodeclaims], verbs: [list, create, delete]}
+- {apiGroups: [""], resources: [events], verbs: [list]}
+{{- end }}
+{{- if $v.webhook.enabled }}
+# To register the webhook
+- {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [gpuyard], verbs: [get, patch]}
+{{- end }}
+{{- end }}
+
+{{- define "gpuyard.rights.lease" -}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ base . | quote }}], verbs: [get, update]}
+{{- end }}
+
+{{- define "gpuyard.rights.reservations" -}}
+- {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+{{- end }}
+
+{{- define "gpuyard.rights.mig-config" -}}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ base . | quote }}], verbs: [get, patch]}
+{{- end }}
+
+{{- define "gpuyard.rights.sharing-config" -}}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ base . | quote }}], verbs: [list, watch]}
+{{- end }}
+
+{{- define "gpuyard.rights.cluster-api" -}}
+- {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, patch]}
+- {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, patch]}
+{{- end }}

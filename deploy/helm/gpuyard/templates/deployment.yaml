@@ -1,0 +1,116 @@
+{{- $isShadow := .Values.shadow.enabled }}
+{{- $drafts := and $isShadow .Values.shadow.drafts }}
+{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- /* Drafts are read once, and a process that loses a right to read waits to get it back. */}}
+{{- $_ := set $annotations "checksum/inputs" (print $drafts (include "gpuyard.rights.read" .) | sha256sum) }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "gpuyard.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ ternary 1 .Values.replicas $isShadow }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- include "gpuyard.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "gpuyard.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations: {{- toYaml $annotations | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "gpuyard.fullname" . }}
+      enableServiceLinks: false
+      {{- if and .Values.priorityClassName (not $isShadow) }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      {{- end }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      securityContext:
+        runAsNonRoot: true
+        {{- with .Values.runAsUser }}
+        runAsUser: {{ int64 . }}
+        runAsGroup: {{ int64 . }}
+        {{- end }}
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: gpuyard
+          image: {{ include "gpuyard.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: {{- include "gpuyard.arguments" . | nindent 12 }}
+          {{- with .Values.extraEnv }}
+          env: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          ports:
+            - {name: http, containerPort: 8420}
+            {{- if include "gpuyard.hasWebhook" . }}
+            - {name: webhook, containerPort: 8443}
+          # A pod that is sent here after the port has closed is admitted unchanged.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5}
+            {{- end }}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 60
+          # The probes share a thread with planning, so they are given time.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 15
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- if $drafts }}
+            - {name: drafts, mountPath: /etc/gpuyard/drafts, readOnly: true}
+            {{- end }}
+            {{- if .Values.prometheus.tokenSecret }}
+            - {name: prometheus, mountPath: /etc/gpuyard/prometheus, readOnly: true}
+            {{- end }}
+      volumes:
+        # In memory, since keys pass through it.
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        {{- if $drafts }}
+        - name: drafts
+          configMap: {name: {{ include "gpuyard.fullname" . }}}
+        {{- end }}
+        {{- with .Values.prometheus.tokenSecret }}
+        - name: prometheus
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      affinity:
+        {{- with .Values.affinity }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        {{- if not .Values.affinity.podAntiAffinity }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            {{- range $key, $weight := dict "kubernetes.io/hostname" 100 "topology.kubernetes.io/zone" 50 }}
+            - weight: {{ $weight }}
+              podAffinityTerm:
+                topologyKey: {{ $key }}
+                labelSelector:
+                  matchLabels: {{- include "gpuyard.selector" $ | nindent 20 }}
+            {{- end }}
+        {{- end }}

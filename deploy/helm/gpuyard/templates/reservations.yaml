@@ -1,0 +1,13 @@
+{{- if and .Values.fractions.enabled (not .Values.shadow.enabled) }}
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpuyard-reservations
+  labels:
+    {{- include "gpuyard.labels" . | nindent 4 }}
+    # So that the right to create pods here is no way onto a node.
+    pod-security.kubernetes.io/enforce: restricted
+  annotations:
+    # Its pods hold the cards that running pods share.
+    helm.sh/resource-policy: keep
+{{- end }}
