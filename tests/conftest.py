@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, Phase, settings
 from gpuyard.kube import cards
 from gpuyard.sandbox.cluster import open_sandbox
 from gpuyard.sandbox.programs import find_programs
+from tests.support import account
+from tests.support.chart import Helm, find_helm
 from tests.support.live import Live, or_left_out
 from tests.support.proxy import open_proxy
 
@@ -35,13 +37,24 @@ def programs():
 
 
 @pytest.fixture(scope="session")
-async def sandbox(programs):
-    async with open_sandbox(programs) as opened:
+def helm(tmp_path_factory):
+    return Helm(or_left_out(find_helm), tmp_path_factory.mktemp("helm"))
+
+
+@pytest.fixture(scope="session")
+def denials(tmp_path_factory):
+    return account.Denials(tmp_path_factory.mktemp("audit"))
+
+
+@pytest.fixture(scope="session")
+async def sandbox(programs, helm, denials):
+    async with open_sandbox(programs, denials.api_flags) as opened:
+        opened.controller_kubeconfig = await account.create(opened, helm)
         yield opened
 
 
 @pytest.fixture
-async def live(sandbox):
+async def live(sandbox, denials):
     part = Live(sandbox, next(_namespaces))
     await sandbox.add_namespace(part.namespace)
     sandbox.kubelet.refusals.clear()
@@ -49,13 +62,14 @@ async def live(sandbox):
     logs = [each.log.read_text() for each in part.controllers]
     print(*logs[-1:])
     await part.clean_up()
+    assert await denials.take(sandbox.api) == set(), "the chart lacks a right"
     assert not any("Traceback" in log for log in logs)
     assert sandbox.kubelet.refusals == []
 
 
 @pytest.fixture
 async def proxy(sandbox, tmp_path):
-    async with open_proxy(sandbox.control_plane, tmp_path / "kubeconfig") as opened:
+    async with open_proxy(sandbox.control_plane, tmp_path / "kubeconfig", account.USER) as opened:
         yield opened
 
 

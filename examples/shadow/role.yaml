@@ -3,32 +3,30 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: gpuyard-shadow}
 rules:
-  - apiGroups: [""]
-    resources: [pods, nodes, namespaces, persistentvolumeclaims, persistentvolumes]
-    verbs: [get, list, watch]
-  - apiGroups: [storage.k8s.io]
-    resources: [storageclasses, csinodes, csidrivers, csistoragecapacities]
-    verbs: [list, watch]
-  - apiGroups: [policy, autoscaling, gpuyard.io]
-    resources: [poddisruptionbudgets, horizontalpodautoscalers, gpuqueues, inferencescalers, gpupools]
-    verbs: [list, watch]
-  # Owners
-  - apiGroups: [apps, batch, jobset.x-k8s.io, leaderworkerset.x-k8s.io]
-    resources: [deployments, replicasets, statefulsets, daemonsets, jobs, cronjobs, jobsets, leaderworkersets]
-    verbs: [get, list, watch]
-  - apiGroups: [kubeflow.org, trainer.kubeflow.org]
-    resources: [pytorchjobs, tfjobs, jaxjobs, xgboostjobs, paddlejobs, mpijobs, trainjobs]
-    verbs: [get, list, watch]
-  - apiGroups: [ray.io, sparkoperator.k8s.io, spark.apache.org]
-    resources: [rayclusters, rayjobs, rayservices, sparkapplications]
-    verbs: [get, list, watch]
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes, namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, csidrivers, csistoragecapacities], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - {apiGroups: [gpuyard.io], resources: [gpuqueues, gpupools], verbs: [list, watch]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list, watch]}
+  # The owners of pods, for their keys and their gangs
+  - {apiGroups: [""], resources: [replicationcontrollers], verbs: [get, list, watch]}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list, watch]}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list, watch]}
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get, list, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get, list, watch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, list, watch]}
+  - {apiGroups: [kubeflow.org], resources: [pytorchjobs, tfjobs, jaxjobs, xgboostjobs, paddlejobs, mpijobs], verbs: [get, list, watch]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get, list, watch]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [get, list, watch]}
+  - {apiGroups: [sparkoperator.k8s.io, spark.apache.org], resources: [sparkapplications], verbs: [get, list, watch]}
   # What pods name for other schedulers
-  - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.run.ai, scheduling.volcano.sh]
-    resources: [podgroups, priorityclasses]
-    verbs: [get, list, watch]
-  - apiGroups: [kueue.x-k8s.io, kai.scheduler]
-    resources: [localqueues, workloadpriorityclasses, topologies]
-    verbs: [list, watch]
+  - {apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.run.ai, scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues, workloadpriorityclasses], verbs: [list, watch]}
+  - {apiGroups: [kai.scheduler], resources: [topologies], verbs: [list, watch]}
+  # Scalers, and their rivals
+  - {apiGroups: [gpuyard.io], resources: [inferencescalers], verbs: [list, watch]}
+  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -64,7 +64,7 @@ async def test_it_reads_logs_and_metrics_and_says_what_it_may_not(live, proxy):
             return web.Response(text=page)
         return refusal(403) if call.path.endswith("/events") else None
 
-    proxy.intercept = stand_in
+    proxy.intercept, proxy.user = stand_in, None
     await live.sandbox.add_nodes(SimulatedNode("n0"))
     await live.create(
         *(pod(it, nodeName="n0") for it in ("p", "hot")), pod("dcgm-exporter", 0, nodeName="n0")

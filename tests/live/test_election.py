@@ -21,6 +21,7 @@ def quick(monkeypatch):
 @pytest.fixture
 async def cut_off(live, proxy):
     """A candidate that reaches the API server through the proxy."""
+    proxy.user = None  # The chart has no right to this lease.
     api = Api(load_credentials(proxy.kubeconfig))
     async with api, Election(api, f"{live.namespace}/lease", is_required=True) as candidate:
         yield candidate

@@ -54,7 +54,7 @@ async def test_kubernetes_own_pod_group(live, proxy):
     async def redirect(call):
         call.path = call.path.replace("scheduling.k8s.io/v1alpha2", "native.example.com/v1alpha2")
 
-    proxy.intercept = redirect
+    proxy.intercept, proxy.user = redirect, None  # The chart has no right to that group.
     field = b'"schedulingGroup":{"podGroupName":"g"},"schedulerName":'
     proxy.rewrite = lambda body: body.replace(b'"schedulerName":', field)
     await live.start(SimulatedNode("first", gpus=2), kubeconfig=proxy.kubeconfig)

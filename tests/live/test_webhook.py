@@ -1,8 +1,8 @@
 """The webhook and the admission policy, as the real API server calls them."""
 
 import json
-from contextlib import suppress
 
+import aiohttp
 import pytest
 
 from gpuyard.kube import cards
@@ -24,11 +24,11 @@ SEES_ALL = container() | {"env": [{"name": cards.VISIBLE_DEVICES, "value": "all"
 @pytest.fixture(autouse=True)
 async def opted_in(live):
     await live.api.patch(live.path, {"metadata": {"labels": {OPT_IN: "true"}}})
+    await live.api.post(CONFIGURATIONS, {"metadata": {"name": "gpuyard"}})  # As the chart does.
     yield
     for controller in live.controllers:
         controller.kill()
-    with suppress(ApiError):
-        await live.api.delete(f"{CONFIGURATIONS}/gpuyard")
+    await live.api.delete(f"{CONFIGURATIONS}/gpuyard")
 
 
 def plain(name="p", **fields):
@@ -93,6 +93,30 @@ async def test_fractions_are_wired_in_anybodys_words(live, cards_cleared):
     assert all(cards.is_wired(each.spec.containers[0]) for each in await live.pods())
     await live.create(plain("fifth", gpus=0, keys={"gpu-fraction": "0.01"}))
     await live.until_waiting("fifth", "NoRoom")
+
+
+async def test_a_caller_learns_nothing_of_an_owner_whose_uid_it_does_not_know(live):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    await live.start(flags=[f"--webhook={address}"])
+    theirs = deployment(plain("theirs", gpus=0), 0)
+    theirs["metadata"]["annotations"] = {"gpuyard.io/gpu-fraction": "0.25"}
+    path = f"/apis/apps/v1/namespaces/{live.namespace}/deployments"
+    uid = json.loads(await live.api.post(path, theirs))["metadata"]["uid"]
+
+    async def answer(name, uid, namespace=live.namespace):
+        owner = {"apiVersion": "apps/v1", "kind": "Deployment", "name": name, "uid": uid}
+        (asked := plain(gpus=0))["metadata"]["ownerReferences"] = [owner | {"controller": True}]
+        review = {"request": {"uid": "1", "namespace": namespace, "object": asked}}
+        async with (
+            aiohttp.ClientSession() as session,
+            session.post(f"https://{address}/admit", json=review, ssl=False) as response,
+        ):
+            return await response.json() if response.ok else response.status
+
+    nothing = await answer("absent", "guessed")
+    assert await answer("theirs", uid) != nothing
+    assert await answer("theirs", "guessed") == await answer("theirs", uid, "default") == nothing
+    assert await answer("theirs", uid, f"default/../{live.namespace}") == 400
 
 
 async def test_job_is_spared_its_retries_where_kubernetes_allows(live):

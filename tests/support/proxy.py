@@ -11,6 +11,8 @@ from yarl import URL
 
 from gpuyard.sandbox.processes import free_ports
 
+PROXY_USER = "proxy"
+
 
 @dataclass
 class Call:
@@ -39,8 +41,10 @@ LOSE_REPLY = object()
 
 
 class Proxy:
-    def __init__(self, control_plane, session):
+    def __init__(self, control_plane, session, user):
         self._server, self._session = control_plane.server, session
+        self.user = user
+        """Whose rights the calls have. With None they have all."""
         self.calls = []
         self.intercept = None
         """Given each call. It may return a response, or LOSE_REPLY, or None to let it pass."""
@@ -60,6 +64,8 @@ class Proxy:
         if isinstance(verdict, web.Response):
             return verdict
         headers = {"Content-Type": request.content_type}
+        if self.user:
+            headers["Impersonate-User"] = self.user
         url = URL(self._server).with_path(call.path).with_query(call.query)
         async with self._session.request(call.method, url, data=body, headers=headers) as reply:
             if verdict is LOSE_REPLY:
@@ -82,13 +88,13 @@ class Proxy:
 
 
 @asynccontextmanager
-async def open_proxy(control_plane, kubeconfig):
+async def open_proxy(control_plane, kubeconfig, user=None):
     tls = ssl.create_default_context(cafile=control_plane.authority.certificate)
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    tls.load_cert_chain(*control_plane.admin)
+    tls.load_cert_chain(*control_plane.authority.issue(PROXY_USER, "system:masters"))
     connector = aiohttp.TCPConnector(ssl=tls, limit=0)
     async with aiohttp.ClientSession(connector=connector) as session:
-        proxy = Proxy(control_plane, session)
+        proxy = Proxy(control_plane, session, user)
         runner = web.ServerRunner(
             web.Server(proxy.handle, handler_cancellation=True, access_log=None),
             shutdown_timeout=0.1,

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from ipaddress import IPv4Address
 from itertools import count
@@ -40,6 +40,7 @@ class Sandbox:
         self._programs, self._processes = programs, processes
         self.control_plane, self.api = control_plane, api
         self.directory, self.kubeconfig = processes.directory, control_plane.kubeconfig
+        self.controller_kubeconfig = self.kubeconfig
         self.kubelet = Kubelet(api)
         self.controller_address: str | None = None
         """That of the latest to start."""
@@ -136,7 +137,8 @@ class Sandbox:
     def launch_controller(self, *flags: str, kubeconfig: Path | None = None) -> tuple[Process, str]:
         """`gpuyard run`, and the address that it will serve on."""
         listen = f"127.0.0.1:{free_ports(1)[0]}"
-        given = f"--listen={listen}", f"--kubeconfig={kubeconfig or self.kubeconfig}", *flags
+        kubeconfig = kubeconfig or self.controller_kubeconfig
+        given = f"--listen={listen}", f"--kubeconfig={kubeconfig}", *flags
         process = self._processes.start("gpuyard", sys.executable, "-m", "gpuyard", "run", *given)
         return process, f"http://{listen}"
 
@@ -162,9 +164,11 @@ async def _run_machines(sandbox: Sandbox) -> None:
 
 
 @asynccontextmanager
-async def open_sandbox(programs: Programs) -> AsyncIterator[Sandbox]:
+async def open_sandbox(
+    programs: Programs, api_flags: Mapping[str, object] | None = None
+) -> AsyncIterator[Sandbox]:
     with Processes() as processes:
-        control_plane = ControlPlane(programs, processes)
+        control_plane = ControlPlane(programs, processes, api_flags)
         await control_plane.start()
         async with Api(load_credentials(control_plane.kubeconfig)) as api:
             sandbox = Sandbox(programs, processes, control_plane, api)

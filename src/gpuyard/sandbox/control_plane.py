@@ -13,8 +13,13 @@ from gpuyard.sandbox.programs import Programs
 
 
 class ControlPlane:
-    def __init__(self, programs: Programs, processes: Processes) -> None:
-        self._programs, self._processes = programs, processes
+    def __init__(
+        self,
+        programs: Programs,
+        processes: Processes,
+        api_flags: Mapping[str, object] | None = None,
+    ) -> None:
+        self._programs, self._processes, self._api_flags = programs, processes, api_flags or {}
         self.authority = Authority(processes.directory)
         self.admin = self.authority.issue("admin", "system:masters")
         self._serving = self.authority.issue("server")
@@ -69,6 +74,7 @@ class ControlPlane:
                 "disable-admission-plugins": "TaintNodesByCondition",
                 "kubelet-preferred-address-types": "InternalIP",
                 "allow-privileged": "true",
+                **self._api_flags,
             },
         )
         tls = ssl.create_default_context(cafile=authority)
