@@ -1,0 +1,190 @@
+"""The chart as Helm renders it, with no cluster."""
+
+import json
+import re
+import tomllib
+from itertools import product
+
+import pytest
+import typer.main
+import yaml
+
+from gpuyard.cli.run import run
+from gpuyard.kube.admission.policy import policy
+from gpuyard.kube.crds import definitions
+from gpuyard.kube.declarations.owner_kinds import KINDS
+from tests.support.chart import CHART, CHECKOUT, HelmFailed, of_kind
+
+STALE = "run `make chart`"
+READING = {"get", "list", "watch"}
+EVERYTHING = yaml.safe_load("""
+image: {repository: example.com/gpuyard, pullSecrets: [pull]}
+scheduling:
+  nodeSelector: pool in (a, b)
+  schedulerNames: [volcano, kai-scheduler]
+  usageHalfLife: 12h
+  overrideBudgetsAfter: 1h
+brakes: {maxEvictionsPerHour: 1000000, maxNodeRemovalsPerHour: 0, maxHourlyCost: 99.5}
+webhook: {standInForKueue: true, tolerateGpuTaint: true, keepGpuNodesClear: true}
+admissionPolicy: {enabled: true}
+serving: {scrapeInterval: 10s}
+prometheus: {url: "http://prometheus.example:9090", tokenSecret: prometheus}
+pools: {clusterAPI: {enabled: true, namespaces: [infra]}, karpenter: {enabled: true}}
+nodeAutoscaler: {name: karpenter, placeholders: true}
+hardware:
+  dcgmNamespace: operator
+  quarantineBudget: 10%
+  migConfig: operator/layouts
+  migConfigDelay: 2m
+  sharingConfig: operator/sharings
+  reshapeTimeout: 5m
+fractions: {reservationImage: example.com/shell}
+serviceMonitor: {enabled: true, labels: {release: monitoring}}
+prometheusRule: {enabled: true}
+verbose: true
+""")
+NOTHING = {
+    **{it: {"enabled": False} for it in ("webhook", "serving", "fractions", "crds")},
+    "nodeAutoscaler": {"name": "none"},
+    "requireToken": False,
+}
+
+
+@pytest.fixture(scope="module")
+def everything(helm):
+    return helm.render(EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def shadow(helm):
+    return helm.render(EVERYTHING | {"shadow": {"enabled": True, "drafts": "kind: GpuQueue"}})
+
+
+def arguments_in(manifests):
+    (deployment,) = of_kind(manifests, "Deployment")
+    return deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+
+
+def rights_in(manifests):
+    """Each as its verb, group, resource, name and namespace. Without the last two it is for all."""
+    return {
+        (*right, role["metadata"].get("namespace"))
+        for role in of_kind(manifests, "Role", "ClusterRole")
+        for rule in role["rules"]
+        for right in product(
+            rule["verbs"],
+            rule.get("apiGroups", [""]),
+            rule.get("resources") or rule["nonResourceURLs"],
+            rule.get("resourceNames", [None]),
+        )
+    }
+
+
+def names_of(values, prefix=""):
+    for key, value in values.items():
+        is_group = isinstance(value, dict) and value and key != "resources"
+        yield from names_of(value, f"{prefix}{key}.") if is_group else [prefix + key]
+
+
+def test_it_passes_lint_and_has_the_packages_version(helm):
+    helm.run("lint", "--strict", CHART, values=EVERYTHING)
+    version = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+def test_every_object_has_the_standard_labels(everything, shadow):
+    standard = {f"app.kubernetes.io/{it}" for it in ("name", "instance", "version", "managed-by")}
+    assert all(standard < each["metadata"]["labels"].keys() for each in everything + shadow)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"replicaCount": 2}, "replicaCount"),
+        ({"pools": {"clusterAPI": {"enable": True}}}, "enable"),
+        ({"brakes": {"maxEvictionsPerHour": -1}}, "maxEvictionsPerHour"),
+        ({"hardware": {"migConfig": "layouts"}}, "migConfig"),
+        ({"scheduling": {"extraOwners": [{"apiGroup": "*", "resource": "*"}]}}, "extraOwners"),
+    ],
+)
+def test_schema_refuses_and_names_a_bad_value(helm, values, named):
+    with pytest.raises(HelmFailed, match=rf"(?s)schema.*{named}"):
+        helm.render(values)
+
+
+def test_manual_lists_every_value():
+    manual = (CHECKOUT / "docs/install.md").read_text()
+    names = set(names_of(yaml.safe_load((CHART / "values.yaml").read_text())))
+    assert names - set(re.findall(r"`([\w.]+)`", manual)) == set()
+
+
+def test_its_copies_are_current(everything):
+    def specs(manifests):
+        return {(it["kind"], it["metadata"]["name"]): it["spec"] for it in manifests}
+
+    crds = of_kind(everything, "CustomResourceDefinition")
+    assert specs(crds) == specs(yaml.safe_load_all(definitions())), STALE
+    policies = of_kind(everything, "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding")
+    assert specs(policies) == specs(policy(["gpuyard", "volcano", "kai-scheduler"])), STALE
+    alerts = yaml.safe_load((CHECKOUT / "deploy/monitoring/alerts.yaml").read_text())
+    assert [each["spec"] for each in of_kind(everything, "PrometheusRule")] == [alerts], STALE
+
+
+def test_every_flag_has_a_value_and_every_argument_is_a_flag(everything, shadow):
+    (app := typer.Typer(add_completion=False)).command()(run)
+    flags = {each.opts[0] for each in typer.main.get_command(app).params}
+    given = {it.partition("=")[0] for it in arguments_in(everything) + arguments_in(shadow)}
+    assert given - flags == {"run"}
+    assert flags - given == {"--kubeconfig", "--context", "--audit-log", "--leader-election"}
+
+
+def test_limits_are_passed_as_they_were_written(everything):
+    limits = {"evictions-per-hour=1000000", "node-removals-per-hour=0", "hourly-cost=99.5"}
+    assert {f"--max-{each}" for each in limits} <= set(arguments_in(everything))
+
+
+def test_no_right_is_a_wildcard_or_to_secrets(everything):
+    rights = rights_in(everything)
+    assert "*" not in json.dumps(list(rights))
+    assert not [each for each in rights if each[2] == "secrets"]
+    assert all(name and scope for _, _, kind, name, scope in rights if kind == "configmaps")
+
+
+def test_with_every_feature_off_it_may_change_only_this(helm):
+    writes = {
+        " ".join(filter(None, (verb, *rest)))
+        for verb, _, *rest in rights_in(helm.render(NOTHING))
+        if verb not in READING
+    }
+    assert writes == {
+        *(f"create {it}" for it in ("pods/binding", "pods/eviction", "events", "gpuledgers")),
+        *(f"patch {it}/status" for it in ("pods", "gpuqueues", "gpupools")),
+        *(f"patch {it}" for it in ("nodes", "persistentvolumes", "persistentvolumeclaims")),
+        "patch gpuledgers gpuyard",
+        "create leases kube-system",
+        "update leases gpuyard kube-system",
+    }
+
+
+def test_by_default_it_makes_and_deletes_no_pod_outside_its_reservations(helm):
+    rights = rights_in(helm.render({"crds": {"enabled": False}}))
+    scopes = {it[4] for it in rights if it[0] in ("create", "delete") and it[2] == "pods"}
+    assert scopes == {"gpuyard-reservations"}
+
+
+def test_it_may_read_every_kind_of_owner_that_it_knows(everything):
+    owners = {
+        (verb, group, f"{it.lower()}s", None, None) for group, it in KINDS for verb in READING
+    }
+    assert owners - rights_in(everything) == set()
+
+
+def test_shadow_installs_nothing_that_acts_and_has_the_rights_of_the_example(shadow):
+    assert {each["kind"] for each in shadow} == {
+        *("Deployment", "Service", "ConfigMap", "ServiceAccount", "ClusterRole"),
+        *("ClusterRoleBinding", "ServiceMonitor", "PrometheusRule", "Secret"),
+    }
+    example = rights_in(yaml.safe_load_all((CHECKOUT / "examples/shadow/role.yaml").read_text()))
+    assert example <= rights_in(shadow)
+    more = {each[2] for each in rights_in(shadow) - example}
+    assert more == {"tokenreviews", "subjectaccessreviews", "/metrics"}
