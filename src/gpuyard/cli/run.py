@@ -24,6 +24,10 @@ def run(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where to serve HTTP.")
     ] = "127.0.0.1:8420",
+    requires_token: Annotated[
+        bool,
+        typer.Option("--require-token", help="Callers from elsewhere need a Kubernetes token."),
+    ] = False,
     audit_log: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Append the audit lines here, and not to stdout."),
@@ -137,6 +141,7 @@ def run(
     from gpuyard.kube.election import CALL_TIMEOUT, USUAL_LEASE, Election
     from gpuyard.kube.endpoints import SignalSettings
     from gpuyard.kube.outfitter import HardwareSettings
+    from gpuyard.kube.reviews import Reviewer
     from gpuyard.kube.shadow import Shadow
     from gpuyard.listening import listening
     from gpuyard.signals.collector import Collector
@@ -144,6 +149,7 @@ def run(
     from gpuyard.signals.prometheus import Prometheus
     from gpuyard.web.metrics import Metrics
     from gpuyard.web.server import application
+    from gpuyard.web.tokens import require_token
 
     wishes = WebhookOptions(stand_in_for_kueue, tolerate_gpu_taint, keep_gpu_nodes_clear)
     _check_modes(
@@ -206,6 +212,8 @@ def run(
             loop.journal.readers += audit.write, metrics.count
             loop.after_cycle = metrics.note_cycle
             served = application(loop, metrics, address[0], report)
+            if requires_token:
+                require_token(served, Reviewer(serving_api))
             async with listening(served, "--listen", *address):
                 await loop.run(stop)
 
