@@ -8,7 +8,7 @@ from aiohttp import web
 from gpuyard.sandbox.control_plane import answers
 from gpuyard.sandbox.manifests import pod
 from tests.support.live import eventually, nodes
-from tests.support.proxy import LOSE_REPLY
+from tests.support.proxy import LOSE_REPLY, refusal
 
 
 def pod_lists(proxy):
@@ -42,6 +42,23 @@ async def test_expired_watch_is_listed_anew_and_what_was_missed_is_made_up(live,
     proxy.drop_watches()
     await live.until_bound("second")
     assert pod_lists(proxy) == 2
+
+
+async def test_pools_that_may_no_longer_be_read_are_unknown_and_not_gone(live, proxy):
+    async def forbid(call):
+        return refusal(403) if call.path.endswith("/gpupools") else None
+
+    await live.start(kubeconfig=proxy.kubeconfig)
+    proxy.intercept = forbid
+    readiness = f"{live.sandbox.controller_address}/readyz"
+
+    async def is_ready():
+        proxy.drop_watches()
+        return await answers(readiness)
+
+    await eventually(is_ready, False)
+    proxy.intercept = None
+    await eventually(lambda: answers(readiness))
 
 
 async def test_unreachable_server_is_said_once_and_shows_in_readiness(live, proxy):

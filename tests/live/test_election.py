@@ -76,6 +76,18 @@ async def test_without_the_right_it_leads_alone_unless_a_lease_was_asked_for(pro
     assert alone.leads() and not cut_off.leads()
 
 
+async def test_a_standby_does_not_take_a_passing_refusal_for_leave_to_lead(live, proxy, cut_off):
+    await cut_off.win()
+    async with Api(load_credentials(proxy.kubeconfig)) as api:
+        standby = Election(api, f"{live.namespace}/lease", is_required=False)
+        waiting = asyncio.create_task(standby.win())
+        await eventually(lambda: standby.leader)
+        proxy.intercept, proxy.calls = answering(lambda call: refusal(403)), []
+        await eventually(lambda: len(proxy.calls) > 1)
+        waiting.cancel()
+    assert not standby.leads()
+
+
 async def test_a_standby_writes_nothing_and_takes_over_from_a_stop_and_from_a_kill(live, proxy):
     first = await live.start(*nodes(1))
     second = await live.start(kubeconfig=proxy.kubeconfig)

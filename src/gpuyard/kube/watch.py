@@ -83,7 +83,7 @@ async def follow(
 
     `on_synced` hears each time that the picture becomes whole, or stops being current. With
     `optional`, a kind that is not installed counts as empty until it is. With `if_allowed`, so
-    does one that we may not read.
+    does one that we have never been allowed to read.
     """
     empty = [HTTPStatus.NOT_FOUND] * optional + [HTTPStatus.FORBIDDEN] * if_allowed
     await _Follower(api, path, kind, on_change, on_synced, params or {}, empty).run()
@@ -151,6 +151,8 @@ class _Follower(Generic[T]):
                 break
             params["continue"] = page.metadata.next_page
         self._replace_all(listed)
+        # An API server that has just started forbids everything, until it has read the roles.
+        self._means_empty = [it for it in self._means_empty if it != HTTPStatus.FORBIDDEN]
         self._version = page.metadata.resource_version
         self._set_synced(True)
 
