@@ -48,6 +48,7 @@ class StillLoop:
         self.view = View(None, None, None, Remit(is_onlooker=is_shadow), Settings())
         self.cluster, self.journal = self.view.cluster, Journal(self.view.cluster)
         self.is_ready, self.activity, self._briefs, self._reports = True, None, [], {}
+        self.leads = not is_shadow
         self.scalers = SimpleNamespace(
             advice=lambda: list(map(dict, self._briefs)), reports=lambda: self._reports
         )
