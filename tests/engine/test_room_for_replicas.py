@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from gpuyard.model.nodes import ZONE
 from gpuyard.model.pods import Phase
+from gpuyard.model.reasons import OwnerUnknown
 from gpuyard.model.services import Role
 from tests.support.seeds import for_seeds
 from tests.support.serving import Deployed
@@ -217,3 +218,14 @@ def test_another_schedulers_pods_are_scaled_within_the_limit_and_no_room_is_held
     chat = Deployed(yard, load=900, template={"queue": "nlp", "managed": False, "on": "n0"})
     chat.set_target(template=(replace(chat.service.target.template[0], seat=None),))
     assert chat.run(15).sizes == [4] and not yard.cluster.holds
+
+
+def test_room_is_kept_for_a_new_pod_while_its_owner_is_being_read():
+    yard = Yard(nodes(1))
+    chat = Deployed(yard, load=50, max_replicas=2).run(30)
+    yard.started(pods(7, **WILLING))
+    chat.load, chat.creates_pods = 300, False
+    chat.run(10)
+    unread = chat.create(obstacle=OwnerUnknown("ReplicaSet", "chat"))
+    yard.stop_victims().change(unread, obstacle=None)
+    assert yard.stop_victims().bound(unread) == 1 and len(yard.evictions) == 1

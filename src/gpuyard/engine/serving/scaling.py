@@ -66,7 +66,9 @@ def _want(cycle: Cycle, service: Service) -> bool:
         service.desired, service.wants_more = min(needed, most), needed > max(most, target.replicas)
         if service.acts and target.template[0].managed:
             lacking = max(0, service.desired - len(service.replicas))
-            keep_held = lacking + len(held) - len(whole)
+            # A new pod cannot take its room over while, for one, its owner is still being read.
+            unready = sum(bool(it.lead.obstacle) for it in service.in_state(State.PENDING))
+            keep_held = lacking + unready + len(held) - len(whole)
             keep_waiting = max(0, min(lacking - len(whole), service.desired - target.replicas))
     for workload in *held[keep_held:], *waiting[keep_waiting:]:
         cluster.dismiss(workload)
