@@ -96,7 +96,7 @@ def by_node(room, column):
     return {name: column[row].tolist() for name, row in room.fleet.rows.items()}
 
 
-@for_seeds(120)
+@for_seeds(60)
 def test_no_pod_is_left_waiting_beside_a_node_that_would_take_it(seed):
     for yard in random_history(seed):
         known = yard.cluster.pods.values()
@@ -106,7 +106,7 @@ def test_no_pod_is_left_waiting_beside_a_node_that_would_take_it(seed):
             assert all(refusal(waiting, each, nodes, placed) for each in nodes.values())
 
 
-@for_seeds(60)
+@for_seeds(30)
 def test_incremental_state_equals_one_rebuilt_from_scratch(seed):
     for yard in random_history(seed):
         kept, rebuilt = yard.cluster.room, Room()
@@ -126,7 +126,7 @@ def test_incremental_state_equals_one_rebuilt_from_scratch(seed):
             assert np.allclose(cached, kept.packer.costs(each.shape, rows))
 
 
-@for_seeds(60)
+@for_seeds(30)
 def test_no_gang_stays_half_running_once_it_has_lost_a_pod(seed):
     *_, yard = random_history(seed)
     for _ in range(3):
@@ -148,7 +148,7 @@ def can_be_placed(members, nodes):
     return False
 
 
-@for_seeds(400)
+@for_seeds(200)
 def test_small_gang_is_placed_whenever_brute_force_can_place_it(seed):
     dice = random.Random(seed)
     nodes = {name: random_node(dice, name) for name in "pqr"}

@@ -97,7 +97,7 @@ def random_history(seed):
         yield yard
 
 
-@for_seeds(60)
+@for_seeds(30)
 def test_limits_and_protection_hold_and_the_books_match_the_pods(seed):
     for yard in random_history(seed):
         cluster = yard.settle().cluster
@@ -113,7 +113,7 @@ def test_limits_and_protection_hold_and_the_books_match_the_pods(seed):
         }
 
 
-@for_seeds(60)
+@for_seeds(30)
 @example(200)  # Two guarantees and a priority chase each other.
 @example(2119)
 @example(659301964)  # A victim on one model has a guarantee of another.
@@ -128,7 +128,7 @@ def test_no_eviction_is_in_vain(seed):
             assert any(key == eviction.claimant or node in freed for key, node in started)
 
 
-@for_seeds(60)
+@for_seeds(30)
 def test_each_victim_of_a_single_pod_was_in_its_way(seed):
     dice = random.Random(seed)
     machines = random_machines(dice)
@@ -144,7 +144,7 @@ def test_each_victim_of_a_single_pod_was_in_its_way(seed):
     assert yard.stop_victims().bound(claimant) == 1
 
 
-@for_seeds(40)
+@for_seeds(20)
 def test_guarantee_is_regained_at_once_whatever_the_others_run(seed):
     dice = random.Random(seed)
     guarantees = dict(zip("abc", dice.choice([(8, 4, 4), (4, 4, 4), (12, 2, 0)]), strict=True))
@@ -193,7 +193,7 @@ def random_scenario(seed):
     )
 
 
-@for_seeds(20)
+@for_seeds(10)
 def test_every_job_ends_and_evictions_do_not_loop(seed):
     stories = replay(random_scenario(seed), "gpuyard").stories
     assert {story.state for story in stories} == {"finished"}

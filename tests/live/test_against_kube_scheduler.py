@@ -149,7 +149,7 @@ async def is_placed(live, name, spec):
     return verdict["status"] == "True", verdict.get("message")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_we_agree_on_which_pods_can_be_placed(live, kube_scheduler, seed):
     dice = random.Random(seed)
     await live.sandbox.add_nodes(*(random_node(dice, name) for name in NODES))

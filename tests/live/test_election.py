@@ -121,7 +121,7 @@ async def test_a_leader_that_was_paused_past_its_lease_ends_without_a_write(live
 
 
 async def test_a_standby_that_is_refused_for_a_moment_does_not_lead_as_well(live, proxy):
-    name = f"{live.namespace}/lease"
+    name, proxy.user = f"{live.namespace}/lease", None  # The chart has no right to this lease.
     async with (
         Election(live.api, name, True) as first,
         Api(load_credentials(proxy.kubeconfig)) as api,

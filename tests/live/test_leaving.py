@@ -113,6 +113,7 @@ async def test_leaving_one_namespace_touches_no_other(live, command):
 
 @pytest.fixture
 async def scope(live, proxy):
+    proxy.user = None  # It is an operator's command.
     async with Api(load_credentials(proxy.kubeconfig), logs_outages=False) as api:
         yield Scope(api, live.namespace)
 

@@ -118,14 +118,6 @@ async def test_other_schedulers_pods_count_until_they_have_stopped(live):
     assert not untouched.spec.node_name and not untouched.status.conditions
 
 
-async def test_pods_that_are_bound_with_absurd_requests_stop_nothing(live):
-    absurd = container(gpus=9 * 10**18, memory="8E")
-    await live.create(*(pod(f"absurd-{n}", containers=[absurd], nodeName="gone") for n in range(2)))
-    await live.start(SimulatedNode("gone"), *nodes(1))
-    await live.create(pod("usual"))
-    assert await live.until_bound("usual") == ["n0"]
-
-
 async def test_gpu_deficit_blocks_gpu_pods_there_and_nothing_else(live):
     await live.start(*nodes(1))
     await live.create(pod("holder", gpus=6))

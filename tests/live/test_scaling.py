@@ -194,8 +194,8 @@ async def test_leader_worker_set_grows_by_whole_groups_with_room_held_for_them(l
 async def test_support_example_runs_in_three_zones_on_mixed_gpus(live):
     models = "NVIDIA-L4", "NVIDIA-L40S", "NVIDIA-A10G"
     machines = [SimulatedNode(it[7:].lower(), 4, it, {ZONE: it}) for it in models]
-    await live.start(*machines, flags=FAST)
     await live.sandbox.kubectl("apply", "-n", live.namespace, "-f", str(EXAMPLES / "support"))
+    await live.start(*machines, flags=FAST)
     for name in "intent", "retriever", "guard":
         await live.until_scaler(name, "readyReplicas", 3)
         await live.until_trouble(name, None)

@@ -13,7 +13,10 @@ EVERY_RIGHT = {
     "scheduling": {
         "schedulerNames": ["volcano"],
         "overrideBudgetsAfter": "1h",
-        "extraOwners": [{"apiGroup": "example.com", "resource": "workflows"}],
+        "extraOwners": [
+            {"apiGroup": "example.com", "resource": "workflows"},
+            {"apiGroup": "example.org", "resource": "trainers"},
+        ],
     },
     "pools": {"clusterAPI": {"enabled": True}, "karpenter": {"enabled": True}},
     "nodeAutoscaler": {"placeholders": True},

@@ -29,7 +29,7 @@ class Past(Struct, rename="camel", omit_defaults=True):
     """For a gang that runs short: how many pods it last ran whole with."""
 
 
-class Memory(Struct, rename="camel"):
+class Memory(Struct, rename="camel", omit_defaults=True):
     """It is stored as it is here, so a field may be added with a default but never changed."""
 
     as_of: float | None = None
