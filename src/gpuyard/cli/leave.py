@@ -77,6 +77,8 @@ async def _hand_over_pods(scope: "Scope") -> Failures:
         await asyncio.sleep(_BETWEEN_ROUNDS)
         if not ((steps := await handovers(scope)) and rounds_left):
             break
+        for step in steps:  # A pod that was lost may have been made again by its owner.
+            failures.pop(step.words, None)
         failures |= await _take(steps)
     remade = GpuyardError("its owner makes it again, from a template that names gpuyard")
     lost = {words: why for words, why in failures.items() if isinstance(why, PodLost)}
