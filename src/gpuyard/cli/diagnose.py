@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -115,7 +114,7 @@ def _gather(
         return None if name is None else find_subject(case, name, namespace)
 
     async def ask() -> tuple["Case", "Owner | None"]:
-        async with Api(credentials) as api, Fetcher() as fetcher:
+        async with Api(credentials, logs_outages=False) as api, Fetcher() as fetcher:
             history = Prometheus(fetcher, url, token_file) if url else None
             return await inquiry.from_cluster(api, history, namespace, find)
 
@@ -124,7 +123,6 @@ def _gather(
     else:
         credentials = load_credentials(kubeconfig, context)
         namespace = namespace or (credentials.namespace if name else None)
-        logging.getLogger("gpuyard.kube.api").disabled = True  # It would say an outage twice.
         case, subject = asyncio.run(ask())
     inquiry.add_logs(case, subject, logs or ())
     return case, subject

@@ -1,7 +1,6 @@
 """What only a person should decide."""
 
 from collections.abc import AsyncIterator
-from typing import Any
 
 from gpuyard.kube import cards
 from gpuyard.kube.api import ApiError
@@ -10,10 +9,8 @@ from gpuyard.kube.objects import Object, PodObject
 from gpuyard.kube.remit import SCHEDULER_NAME
 from gpuyard.kube.translate import QUARANTINE
 from gpuyard.leaving.sharers import Sharers
-from gpuyard.leaving.steps import Scope
+from gpuyard.leaving.steps import Manifest, Scope
 from gpuyard.model.units import counted
-
-Manifest = dict[str, Any]
 
 _WITH_TEMPLATES = {
     "apps/v1": ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"),

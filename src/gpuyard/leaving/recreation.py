@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from http import HTTPStatus
-from typing import Any
 
 import msgspec
 
@@ -17,9 +16,7 @@ from gpuyard.kube.declarations.words import ROUTED_FROM
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.translate import PLACEHOLDER
 from gpuyard.leaving.sharers import Sharers
-from gpuyard.leaving.steps import WAITING, Scope, Step, is_missing
-
-Manifest = dict[str, Any]
+from gpuyard.leaving.steps import WAITING, Manifest, Scope, Step, is_missing
 
 _DEFAULT = "default-scheduler"
 _JOB_FINALIZER = "batch.kubernetes.io/job-tracking"

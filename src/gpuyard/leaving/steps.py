@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -10,6 +10,7 @@ from gpuyard.kube.api import Api, ApiError, RequestFailed
 from gpuyard.kube.remit import SCHEDULER_NAME
 
 T = TypeVar("T")
+Manifest = dict[str, Any]
 
 WAITING = f"spec.schedulerName={SCHEDULER_NAME},spec.nodeName="
 

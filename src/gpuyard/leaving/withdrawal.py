@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
 
 from gpuyard.kube.api import RequestFailed
 from gpuyard.kube.gpu_queue import API_VERSION
@@ -14,10 +13,8 @@ from gpuyard.kube.pauses import set_paused
 from gpuyard.kube.remit import OPT_IN
 from gpuyard.kube.targets import path_of
 from gpuyard.kube.translate import CLOSED, PLACEHOLDER, QUARANTINE, RESHAPING
-from gpuyard.leaving.steps import WAITING, Scope, Step, is_missing
+from gpuyard.leaving.steps import WAITING, Manifest, Scope, Step, is_missing
 from gpuyard.model.brakes import Brake
-
-Manifest = dict[str, Any]
 
 
 async def withdrawal(scope: Scope) -> AsyncIterator[Step]:
