@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CHART := deploy/helm/gpuyard
 
-.PHONY: demo test lint chart install
+.PHONY: demo test lint bench reference chart install
 
 demo: install
 	$(BIN)/gpuyard demo
@@ -16,6 +16,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks $(if $(TRACES),--traces '$(TRACES)') $(ONLY)
+
+reference: install
+	$(BIN)/python -m docs.generate
 
 # A chart can read no file outside its folder, so it holds copies.
 chart: install
