@@ -35,6 +35,28 @@ _PATCH_TYPES: dict[PatchKind, str] = {
 class RequestFailed(GpuyardError):
     """A call did not succeed."""
 
+    status: int | None = None
+    """None unless the server refused it."""
+
+    @property
+    def is_missing(self) -> bool:
+        return self.status == HTTPStatus.NOT_FOUND
+
+    @property
+    def is_conflict(self) -> bool:
+        return self.status == HTTPStatus.CONFLICT
+
+    @property
+    def is_forbidden(self) -> bool:
+        return self.status == HTTPStatus.FORBIDDEN
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same call could work later with nothing else changed."""
+        if self.status is None or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return True
+        return self.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS)
+
 
 class Unreachable(RequestFailed):
     """No usable answer came. A write may have been carried out all the same."""
@@ -51,16 +73,10 @@ class ApiError(RequestFailed):
         self, status: int, reason: str, message: str, retry_after: float | None = None
     ) -> None:
         super().__init__(f"{message} ({status} {reason})")
-        self.status = status
+        self.status: int = status
         self.reason = reason
         self.message = message
         self.retry_after = retry_after
-
-    @property
-    def may_pass(self) -> bool:
-        """Whether the same call could work later with nothing else changed."""
-        passing = HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS
-        return self.status in passing or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 class Status(msgspec.Struct):
