@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable
-from http import HTTPStatus
 
 from msgspec import Raw
 
@@ -111,7 +110,7 @@ class Gatherer:
         try:
             self.snapshot.add(kind, (await self._api.get(path, _List, _CACHED)).items or ())
         except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
+            if not error.is_missing:
                 self._refused[_why(error)].append(what or str(kind))
 
     async def _log(self, pod: Pod, container: str, parts: list[Params]) -> None:
@@ -137,4 +136,4 @@ class Gatherer:
 def _why(error: Exception) -> str:
     if not isinstance(error, ApiError):
         return "no answer"
-    return "forbidden" if error.status == HTTPStatus.FORBIDDEN else f"answer {error.status}"
+    return "forbidden" if error.is_forbidden else f"answer {error.status}"

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 from contextlib import suppress
-from http import HTTPStatus
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
@@ -102,7 +101,7 @@ class CardKeeper:
         try:
             return await self._post(manifest)
         except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND and "serviceaccount" not in error.message:
+            if not error.is_missing and "serviceaccount" not in error.message:
                 raise
         with suppress(ApiError):
             await self._api.post("/api/v1/namespaces", {"metadata": {"name": cards.NAMESPACE}})

@@ -13,7 +13,6 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
-from http import HTTPStatus
 from typing import NoReturn, Self
 
 import msgspec
@@ -83,7 +82,7 @@ class Election:
             except RequestFailed as error:
                 # An API server that has just started can refuse what it will soon allow.
                 may_be_alone = not (self._is_required or self.leader)
-                if _status(error) == HTTPStatus.FORBIDDEN and may_be_alone:
+                if error.is_forbidden and may_be_alone:
                     log.warning("There is no leader election, so run only one: %s", error)
                     self._name = None
                     return
@@ -142,7 +141,7 @@ class Election:
         try:
             await self._claim(self._seen, ours.acquire_time, ours.lease_transitions)
         except ApiError as error:
-            if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            if not (error.is_conflict or error.is_missing):
                 raise
             held, lease = self._seen, await self._read()
             if lease and lease.spec.holder_identity != self.identity:
@@ -167,7 +166,7 @@ class Election:
         try:
             self._seen = await self._api.get(f"{self._leases}/{self._own_name}", _Lease)
         except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
+            if not error.is_missing:
                 raise
             self._seen = None
         return self._seen
@@ -187,14 +186,10 @@ class Election:
 
     def _complain(self, error: RequestFailed) -> None:
         """An outage is told of by others, and a conflict is a race that was lost."""
-        is_news = _status(error) not in (None, HTTPStatus.CONFLICT) and not self._complaint
+        is_news = error.status and not (error.is_conflict or self._complaint)
         self._complaint = str(error)
         if is_news:
             log.warning("Cannot have the lease %s, and will keep trying: %s", self._name, error)
-
-
-def _status(error: RequestFailed) -> int | None:
-    return error.status if isinstance(error, ApiError) else None
 
 
 def _clocks() -> tuple[float, float]:

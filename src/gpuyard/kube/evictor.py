@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from http import HTTPStatus
 
 from gpuyard.kube.api import Api, ApiError, Backoff, NotLeading, RequestFailed
 from gpuyard.kube.events import Events, timestamp
@@ -54,7 +53,7 @@ class Evictor:
                 has_worked = True
                 break
             except ApiError as error:
-                if error.status == HTTPStatus.NOT_FOUND:
+                if error.is_missing:
                     break
                 if (refusals := refusals + 1) >= _TRIES:
                     return error.message

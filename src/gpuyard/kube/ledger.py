@@ -1,7 +1,6 @@
 """The one object in which the engine's memory outlives the process."""
 
 import logging
-from http import HTTPStatus
 
 from msgspec import field
 
@@ -31,13 +30,11 @@ class Ledger:
             try:
                 return (await self._api.get(f"{LEDGERS}/{NAME}", _LedgerObject)).memory
             except RequestFailed as error:
-                status = error.status if isinstance(error, ApiError) else None
-                if isinstance(error, Unreachable) or (
-                    isinstance(error, ApiError) and error.may_pass
-                ):
+                is_garbled = not isinstance(error, Unreachable | ApiError)
+                if error.may_pass and not is_garbled:
                     await backoff.wait()
                     continue
-                if status != HTTPStatus.NOT_FOUND:
+                if not error.is_missing:
                     log.warning("Past use is forgotten, since the ledger cannot be read: %s", error)
                 return Memory()
 
@@ -49,7 +46,7 @@ class Ledger:
                 replacement = [{"op": "add", "path": "/memory", "value": memory}]
                 await self._api.patch(f"{LEDGERS}/{NAME}", replacement, "json")
             except ApiError as error:
-                if error.status != HTTPStatus.NOT_FOUND:
+                if not error.is_missing:
                     raise
                 await self._api.post(LEDGERS, {**body, "memory": memory})
         except ApiError as error:

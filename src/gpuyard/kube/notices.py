@@ -4,13 +4,12 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
-from http import HTTPStatus
 from typing import Any
 
 from msgspec.structs import replace
 
 from gpuyard.engine.pools.neighbour import Notices, notices
-from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.objects import Metadata, PodObject
 from gpuyard.kube.remit import SCHEDULER_NAME
@@ -58,7 +57,7 @@ class Notifier:
                 if self._complaint != (complaint := str(error)[-40:]):
                     self._complaint = complaint
                     log.warning("The node autoscaler cannot be told all that it should: %s", error)
-                if isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN:
+                if error.is_forbidden:
                     break  # Without the right, every other call would fail too.
         return is_done
 

@@ -5,14 +5,13 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from http import HTTPStatus
 from typing import NamedTuple, NoReturn
 
 import msgspec
 
 from gpuyard.engine.hardware import reshapes
 from gpuyard.kube import operator_configs as configs
-from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.api import Api, Backoff, RequestFailed
 from gpuyard.kube.events import Events
 from gpuyard.kube.journal import Journal, Kind
 from gpuyard.kube.operator_configs import ConfigMap
@@ -114,7 +113,7 @@ class Outfitter:
                     if await self._add_to(name, layout):
                         self._mounted_at[layout.mig] = loop.time() + self._settings.config_delay
             except (RequestFailed, ValueError) as error:
-                if not (isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT):
+                if not (isinstance(error, RequestFailed) and error.is_conflict):
                     log.warning("Cannot add %s to the ConfigMap %s: %s", layout.mig, name, error)
                 await backoff.wait(at_least=5.0)
             else:
@@ -141,7 +140,7 @@ class Outfitter:
                 await self._api.patch(f"/api/v1/nodes/{node}", patch)
                 return True
             except RequestFailed as error:
-                if isinstance(error, ApiError) and not error.may_pass:
+                if not error.may_pass:
                     log.warning("Cannot change the node %s: %s", node, error)
                     break
                 await backoff.wait()

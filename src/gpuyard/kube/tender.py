@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from http import HTTPStatus
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -16,7 +15,7 @@ from gpuyard.engine.serving.replicas import State
 from gpuyard.engine.serving.report import report
 from gpuyard.engine.serving.service import Service
 from gpuyard.kube import scaler_status
-from gpuyard.kube.api import Api, ApiError, Params, RequestFailed
+from gpuyard.kube.api import Api, Params, RequestFailed
 from gpuyard.kube.conditions import failures_in
 from gpuyard.kube.endpoints import SignalSettings, endpoint_of, exporters_among, wishes_of
 from gpuyard.kube.events import Events, moment_in_words, timestamp
@@ -132,10 +131,10 @@ class Tender:
                 target, self._found = await self._target_of(found), found
         except RequestFailed as error:
             fault = fault or Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
-            if not isinstance(error, ApiError) or error.may_pass:
+            if error.may_pass:
                 self._fault = fault
                 return False
-            if error.status == HTTPStatus.NOT_FOUND:
+            if error.is_missing:
                 missing = Trouble("TargetNotFound", f"There is no {named} in its namespace.")
                 fault, target, self._found = _fault_among(faults) or missing, None, None
         if self._refused and not fault:

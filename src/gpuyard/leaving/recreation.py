@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from copy import deepcopy
 from functools import partial
-from http import HTTPStatus
 
 import msgspec
 
@@ -16,7 +15,7 @@ from gpuyard.kube.declarations.words import ROUTED_FROM
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.translate import PLACEHOLDER
 from gpuyard.leaving.sharers import Sharers
-from gpuyard.leaving.steps import WAITING, Manifest, Scope, Step, is_missing
+from gpuyard.leaving.steps import WAITING, Manifest, Scope, Step
 
 _DEFAULT = "default-scheduler"
 _JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
@@ -79,7 +78,7 @@ async def _rehearse(api: Api, pod: PodObject, twin: Manifest) -> None:
     try:
         admitted = json.loads(await api.post(_pods(pod), twin, {"dryRun": "All"}))
     except ApiError as error:
-        is_in_the_way = error.status == HTTPStatus.CONFLICT or "exceeded quota" in error.message
+        is_in_the_way = error.is_conflict or "exceeded quota" in error.message
         if not is_in_the_way:
             raise Stranded(f"a copy of it is refused: {error.message}") from None
     else:
@@ -108,7 +107,7 @@ async def _delete_then_add(api: Api, pod: PodObject, twin: Manifest) -> None:
         try:
             await _delete(api, marked)
         except RequestFailed as error:
-            if _may_have_worked(error):
+            if error.may_pass:
                 raise PodLost(f"{error}. The old pod may be gone. {_saved(twin)}") from None
             raise
     backoff = Backoff()
@@ -158,15 +157,11 @@ async def _delete(api: Api, pod: PodObject) -> None:
             await api.delete(pod.path, {"preconditions": as_read})
             return
         except RequestFailed as error:
-            if is_missing(error):
+            if error.is_missing:
                 return
-            if not (tries_left and _may_have_worked(error)):
+            if not (tries_left and error.may_pass):
                 raise
             await backoff.wait()
-
-
-def _may_have_worked(error: RequestFailed) -> bool:
-    return not isinstance(error, ApiError) or error.may_pass
 
 
 def _saved(twin: Manifest) -> str:

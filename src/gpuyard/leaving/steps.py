@@ -1,12 +1,11 @@
 """What leaving is made of, and reading the objects that it concerns."""
 
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.api import Api, ApiError
 from gpuyard.kube.remit import SCHEDULER_NAME
 
 T = TypeVar("T")
@@ -39,11 +38,7 @@ class Scope(NamedTuple):
         try:
             found = await self.api.get(path, _Listed[kind], {"fieldSelector": only})  # type: ignore[valid-type]
         except ApiError as error:
-            if not is_missing(error):
+            if not error.is_missing:
                 raise
             return []
         return found.items or []
-
-
-def is_missing(error: RequestFailed) -> bool:
-    return isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND

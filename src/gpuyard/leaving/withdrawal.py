@@ -13,7 +13,7 @@ from gpuyard.kube.pauses import set_paused
 from gpuyard.kube.remit import OPT_IN
 from gpuyard.kube.targets import path_of
 from gpuyard.kube.translate import CLOSED, PLACEHOLDER, QUARANTINE, RESHAPING
-from gpuyard.leaving.steps import WAITING, Manifest, Scope, Step, is_missing
+from gpuyard.leaving.steps import WAITING, Manifest, Scope, Step
 from gpuyard.model.brakes import Brake
 
 
@@ -55,7 +55,7 @@ async def _is_at_zero(scope: Scope, path: str) -> bool:
     try:
         return not (await scope.api.get(path, Manifest))["spec"].get("replicas")
     except RequestFailed as error:
-        if is_missing(error):
+        if error.is_missing:
             return False
         raise
 

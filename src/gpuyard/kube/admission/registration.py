@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-from http import HTTPStatus
 from typing import Any, NamedTuple, NoReturn
 
 from msgspec import field
@@ -72,7 +71,7 @@ class Registration:
                 await self._register()
                 self._is_done, complaint = True, ""
             except RequestFailed as error:
-                if isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT:
+                if error.is_conflict:
                     continue  # Another replica has just added itself.
                 if complaint != (complaint := str(error)):
                     log.warning("The webhook cannot be registered: %s", error)
@@ -82,7 +81,7 @@ class Registration:
         try:
             found = await self._api.get(f"{CONFIGURATIONS}/{NAME}", _Configuration)
         except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
+            if not error.is_missing:
                 raise
             await self._api.post(CONFIGURATIONS, {"metadata": {"name": NAME}} | self._trusting([]))
             return

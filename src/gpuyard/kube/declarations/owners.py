@@ -156,7 +156,7 @@ class Owners:
                 f"{scope}/{resource.name}/{name}", type_of(*_kind_of(reference))
             )
         except ApiError as error:
-            if error.status == HTTPStatus.FORBIDDEN:
+            if error.is_forbidden:
                 return Source(reference.kind, named, problem="may not be read by gpuyard")
             if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST):
                 return None
@@ -178,7 +178,7 @@ class Owners:
         try:
             return (await self._api.get(path, _Resources)).resources
         except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
+            if not error.is_missing:
                 raise
             return []
 

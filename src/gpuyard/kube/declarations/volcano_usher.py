@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from http import HTTPStatus
 from typing import NoReturn
 
 from msgspec import field
 
-from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.api import Api, Backoff, RequestFailed
 from gpuyard.kube.declarations.pod_groups import VOLCANO
 from gpuyard.kube.objects import Fields, Metadata, Object
 from gpuyard.kube.watch import follow
@@ -56,7 +55,7 @@ async def _let_in(api: Api, group: Metadata) -> bool:
             await api.patch(target, patch)
             break
         except RequestFailed as error:
-            if not (isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND):
+            if not error.is_missing:
                 log.warning("The PodGroup %s cannot be let in: %s", group.key, error)
                 return False
     return True

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
-from http import HTTPStatus
 from itertools import count, islice
 from typing import Any
 
@@ -93,7 +92,7 @@ class Karpenter:
             only_it = {"preconditions": {"uid": claim.metadata.uid}}
             await self._api.delete(f"{CLAIMS}/{claim.metadata.name}", only_it)
         except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
+            if not error.is_missing:
                 raise
 
     async def _claims(self) -> list[_Claim]:
