@@ -80,11 +80,11 @@ def overview(view: View, now: float) -> Overview:
             for _, node in sorted(view.cluster.market.nodes.items())
             for it in troubles_of(view, node, now)
         ],
-        paused=paused_in(view.cluster),
+        paused=paused_brakes(view.cluster),
     )
 
 
-def paused_in(cluster: Cluster) -> list[Brake]:
+def paused_brakes(cluster: Cluster) -> list[Brake]:
     return [brake for brake in Brake if brake in cluster.brakes.paused]
 
 

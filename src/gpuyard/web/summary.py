@@ -23,7 +23,7 @@ async def summary(loop: Loop) -> dict[str, Any]:
         "ready": loop.is_ready,
         "shadow": view.remit.is_onlooker,
         "standby": not (loop.leads or view.remit.is_onlooker),
-        "paused": overview.paused_in(view.cluster),
+        "paused": overview.paused_brakes(view.cluster),
         "readsDcgm": loop.activity is not None,
         "nodes": overview.node_count(view.cluster),
         "gpus": overview.gpu_counts(view.cluster),
