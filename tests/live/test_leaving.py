@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from gpuyard.cli.leave import _take
 from gpuyard.kube.api import Api
 from gpuyard.kube.credentials import load_credentials
 from gpuyard.kube.pauses import set_paused
 from gpuyard.kube.remit import OPT_IN
 from gpuyard.kube.translate import CLOSED, QUARANTINE
+from gpuyard.leaving.departure import take
 from gpuyard.leaving.leftovers import leftovers
 from gpuyard.leaving.recreation import handovers
 from gpuyard.leaving.steps import Scope
@@ -132,7 +132,7 @@ def once(method, verdict):
 @pytest.mark.parametrize("mishap", ["lost reply", "busy quota", "interrupt"])
 async def test_a_bare_pod_is_not_lost_half_way(live, proxy, scope, mishap):
     await live.create(pod("bare"))
-    taking = asyncio.create_task(_take(await handovers(scope)))
+    taking = asyncio.create_task(take(await handovers(scope), print))
     proxy.intercept = {
         "lost reply": once("DELETE", lambda: LOSE_REPLY),
         "busy quota": once("POST", lambda: refusal(409, "cannot be fulfilled on resourcequotas")),
@@ -149,7 +149,7 @@ async def test_a_jobs_pod_that_stays_is_still_counted_by_its_job(live, proxy, sc
     (first,) = await live.pods()
     before = (await live.get(first.path))["metadata"]
     proxy.intercept = once(method, lambda: refusal(403))
-    assert await _take(await handovers(scope))
+    assert await take(await handovers(scope), print)
     after = (await live.get(first.path))["metadata"]
     assert [after.get(it) for it in ("finalizers", "annotations")] == [
         before[it] for it in ("finalizers", "annotations")
