@@ -18,6 +18,8 @@ from gpuyard.yaml_loader import UniqueKeyLoader
 
 T = TypeVar("T")
 Step = str | int
+Manifest = dict[str, Any]
+"""A Kubernetes object or a part of one, as plain data."""
 
 _STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
 _NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 
+from gpuyard.documents import Manifest
 from gpuyard.kube import cards
 from gpuyard.kube.api import ApiError
 from gpuyard.kube.gpu_pool import POOLS, PoolObject
@@ -9,7 +10,7 @@ from gpuyard.kube.objects import Object, PodObject
 from gpuyard.kube.remit import SCHEDULER_NAME
 from gpuyard.kube.translate import QUARANTINE
 from gpuyard.leaving.sharers import Sharers
-from gpuyard.leaving.steps import Manifest, Scope
+from gpuyard.leaving.steps import Scope
 from gpuyard.model.units import counted
 
 _WITH_TEMPLATES = {

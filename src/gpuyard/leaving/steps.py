@@ -1,7 +1,7 @@
 """What leaving is made of, and reading the objects that it concerns."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -9,7 +9,6 @@ from gpuyard.kube.api import Api, ApiError
 from gpuyard.kube.remit import SCHEDULER_NAME
 
 T = TypeVar("T")
-Manifest = dict[str, Any]
 
 WAITING = f"spec.schedulerName={SCHEDULER_NAME},spec.nodeName="
 

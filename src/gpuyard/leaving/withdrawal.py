@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from functools import partial
 
+from gpuyard.documents import Manifest
 from gpuyard.kube.api import RequestFailed
 from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.inference_scaler import API_VERSIONS, ScalerObject
@@ -13,7 +14,7 @@ from gpuyard.kube.pauses import set_paused
 from gpuyard.kube.remit import OPT_IN
 from gpuyard.kube.targets import path_of
 from gpuyard.kube.translate import CLOSED, PLACEHOLDER, QUARANTINE, RESHAPING
-from gpuyard.leaving.steps import WAITING, Manifest, Scope, Step
+from gpuyard.leaving.steps import WAITING, Scope, Step
 from gpuyard.model.brakes import Brake
 
 

@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import NoReturn
 
+from gpuyard.documents import Manifest
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.api import Api, ApiError
 from gpuyard.kube.crds import definitions
@@ -21,7 +22,7 @@ from gpuyard.sandbox.control_plane import ControlPlane, answers
 from gpuyard.sandbox.dcgm_exporter import exporter_pod
 from gpuyard.sandbox.gpu_operator import MIG_LAYOUTS, OPERATORS, SHARINGS, GpuOperator
 from gpuyard.sandbox.kubelet import Kubelet
-from gpuyard.sandbox.machines import Manifest, SimulatedNode
+from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.processes import Process, Processes, free_ports
 from gpuyard.sandbox.programs import Programs
 from gpuyard.sandbox.service_proxy import ServiceProxy

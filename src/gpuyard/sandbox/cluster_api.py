@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from gpuyard.documents import Manifest
 from gpuyard.kube.api import RequestFailed
 from gpuyard.kube.providers.cluster_api import DELETE_FIRST, GROUP, OF_DEPLOYMENT
 from gpuyard.sandbox.cluster import Sandbox
-from gpuyard.sandbox.machines import Manifest, SimulatedNode
+from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import loose_definition
 
 _VERSION = f"{GROUP}/v1beta2"

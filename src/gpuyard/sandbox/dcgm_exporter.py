@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from gpuyard.documents import Manifest
 from gpuyard.kube.objects import NodeObject, PodObject
 from gpuyard.model.resources import GPU, is_slice
 from gpuyard.sandbox.device_plugin import Device, DevicePlugin, uuid_of, xids_on
-from gpuyard.sandbox.machines import Manifest
 from gpuyard.signals import dcgm
 
 IMAGE = "simulated-dcgm-exporter"

@@ -11,6 +11,7 @@ from ipaddress import IPv4Network
 from itertools import count
 from typing import NoReturn
 
+from gpuyard.documents import Manifest
 from gpuyard.kube.amounts import pod_amounts, read_amounts
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.events import timestamp
@@ -22,7 +23,6 @@ from gpuyard.model.resources import GPU, PODS
 from gpuyard.model.units import parse_duration
 from gpuyard.sandbox import dcgm_exporter
 from gpuyard.sandbox.device_plugin import DevicePlugin
-from gpuyard.sandbox.machines import Manifest
 from gpuyard.sandbox.model_server import SERVE, model_server
 
 RUN_FOR = "sandbox.gpuyard.io/run-for"

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from gpuyard.documents import Manifest
 from gpuyard.kube.events import timestamp
 from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.mig import MIB, mig_model
 from gpuyard.model.resources import GPU, NVIDIA
 from gpuyard.model.selectors import HOSTNAME
-
-Manifest = dict[str, Any]
 
 _COMPUTE_CAPABILITIES = ("H100", 9), ("H200", 9), ("B200", 10)
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gpuyard.documents import Manifest
 from gpuyard.kube.cards import UUID_FIELD, VISIBLE_DEVICES
 from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.remit import SCHEDULER_NAME
 from gpuyard.model.resources import GPU, MIG
-from gpuyard.sandbox.machines import Manifest
 
 Pairs = Mapping[str, str]
 

@@ -1,8 +1,8 @@
 """What the webhook changes in a manifest. To change one twice is to change it once."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from gpuyard.documents import Manifest
 from gpuyard.kube import cards
 from gpuyard.kube.declarations import words
 from gpuyard.kube.declarations.shares import share_of, sharing_container
@@ -12,8 +12,6 @@ from gpuyard.kube.objects import PodObject
 from gpuyard.kube.remit import SCHEDULER_NAME, Remit, belongs_with_us, is_daemon
 from gpuyard.model.resources import GPU, NVIDIA
 from gpuyard.model.selectors import HOSTNAME
-
-Manifest = dict[str, Any]
 
 _KUEUE_GATES = f"{words.KUEUE}admission", f"{words.KUEUE}topology"
 _NO_GPU = {"key": f"{NVIDIA}gpu.present", "operator": "NotIn", "values": ["true"]}

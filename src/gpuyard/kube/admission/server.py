@@ -11,8 +11,8 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
+from gpuyard.documents import Manifest
 from gpuyard.kube.admission.mutations import (
-    Manifest,
     admit_owner,
     admit_pod,
     keep_earlier_changes,
