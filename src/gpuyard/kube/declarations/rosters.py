@@ -1,5 +1,6 @@
 """The pods that an owner makes, and how many of them a gang can count on."""
 
+from abc import abstractmethod
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
@@ -95,6 +96,6 @@ class Roster(NamedTuple):
 class OwnerSpec(Fields):
     """What we read of one kind of owner."""
 
+    @abstractmethod
     def roster(self, pod: PodObject, owner: Metadata) -> Roster | None:
         """None for a pod that is not one of those that it makes."""
-        raise NotImplementedError
