@@ -12,9 +12,8 @@ from msgspec import inspect
 
 from gpuyard.errors import InputError
 from gpuyard.files import read_text
-from gpuyard.limits import DEEPEST_YAML, MOST_VALUES_A_CHARACTER
 from gpuyard.spelling import suggestion
-from gpuyard.yaml_loader import UniqueKeyLoader
+from gpuyard.yaml_loader import UniqueKeyLoader, complaint
 
 T = TypeVar("T")
 Step = str | int
@@ -125,9 +124,7 @@ def parse_documents(text: str, path: Path) -> list[Document]:
             if (data := loader.construct_document(root)) is not None:
                 documents.append(Document(path, root, data))
     except yaml.MarkedYAMLError as error:
-        at = error.problem_mark
-        where = f"{path}:{at.line + 1}:{at.column + 1}" if at else path
-        raise InputError(f"{where}: {error.problem}") from None
+        raise InputError(complaint(error, path)) from None
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path}: this is not YAML: {str(error).splitlines()[0]}") from None
     return documents
@@ -161,17 +158,3 @@ def _files(path: Path) -> list[Path]:
     ):
         return files
     raise InputError(f"{path}: there are no manifests in this folder")
-
-
-def is_bounded(data: object, characters: int) -> bool:
-    """The limits of `yaml_loader`, for data that another loader has built."""
-    unvisited, most_values = [(data, 0)], MOST_VALUES_A_CHARACTER * characters
-    while unvisited:
-        value, depth = unvisited.pop()
-        if isinstance(value, dict | list | tuple):
-            most_values -= len(value)
-            if most_values < 0 or depth > DEEPEST_YAML:
-                return False
-            inner = value.values() if isinstance(value, dict) else value
-            unvisited += ((each, depth + 1) for each in inner)
-    return True

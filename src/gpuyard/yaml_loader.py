@@ -1,9 +1,12 @@
 """A YAML loader whose work is in line with its input, and whose every fault is a YAMLError."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.constructor import SafeConstructor
 
 from gpuyard.limits import DEEPEST_YAML, LARGEST_YAML, MIB, MOST_VALUES_A_CHARACTER
 
@@ -66,7 +69,27 @@ class Gauge:
             holder.depth = max(holder.depth, 1 + extent.depth)
 
 
-class Loader(yaml.SafeLoader):
+class _Constructor(SafeConstructor):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except _LAPSES:
+            raise _fault(f"this is no usable {node.tag.removeprefix(_TAG)}", node) from None
+
+    def _construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 takes `1:30` for 90. Kubernetes takes it for text."""
+        if len(text := self.construct_scalar(node)) > _LONGEST_INTEGER or ":" in text:
+            return text
+        return self.construct_yaml_int(node)
+
+    yaml_constructors = SafeConstructor.yaml_constructors | {
+        f"{_TAG}int": _construct_integer,
+        # Kubernetes has no date type, so what looks like one is text.
+        f"{_TAG}timestamp": SafeConstructor.construct_yaml_str,
+    }
+
+
+class Loader(_Constructor, yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         if len(text) > LARGEST_YAML:
             raise yaml.MarkedYAMLError(
@@ -85,18 +108,6 @@ class Loader(yaml.SafeLoader):
         self._gauge.add(event := super().get_event())  # type: ignore[no-untyped-call]
         return event
 
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        try:
-            return super().construct_object(node, deep)
-        except _LAPSES:
-            raise _fault(f"this is no usable {node.tag.removeprefix(_TAG)}", node) from None
-
-    def _construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 takes `1:30` for 90. Kubernetes takes it for text."""
-        if len(text := self.construct_scalar(node)) > _LONGEST_INTEGER or ":" in text:
-            return text
-        return self.construct_yaml_int(node)
-
 
 class UniqueKeyLoader(Loader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -109,13 +120,27 @@ class UniqueKeyLoader(Loader):
         return node
 
 
-Loader.add_constructor(f"{_TAG}int", Loader._construct_integer)
-# Kubernetes has no date type, so what looks like one is text.
-Loader.add_constructor(f"{_TAG}timestamp", yaml.SafeLoader.yaml_constructors[f"{_TAG}str"])
+class _QuickLoader(_Constructor, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    pass
 
 
 def load(text: str) -> Any:
     return yaml.load(text, Loader)
+
+
+def load_dump(text: str) -> Iterator[Any]:
+    """Of any size, so through libyaml. That shows us no event as it builds, so it reads twice."""
+    gauge = Gauge(len(text))
+    for event in yaml.parse(text, _QuickLoader):
+        gauge.add(event)
+    return yaml.load_all(text, _QuickLoader)
+
+
+def complaint(error: yaml.MarkedYAMLError, path: Path) -> str:
+    """Not the error's own text: that quotes the line, which may hold a secret."""
+    at = error.problem_mark
+    where = f"{path}:{at.line + 1}:{at.column + 1}" if at else path
+    return f"{where}: {error.problem}"
 
 
 def _fault(problem: str, at: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:

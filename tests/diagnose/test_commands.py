@@ -38,6 +38,11 @@ def by_hand(text):
     return text.replace("'8'", "8").replace("'1'", "1").replace("  uid: Pod-trainer-0\n", "")
 
 
+def nested(depth):
+    return f'{{"items": {"[" * depth}{"]" * depth}}}'
+
+
+DOUBLING = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 SAVED = {
     "a JSON List": json.dumps(as_list(TAINTED), indent=4),
     "a YAML List": yaml.safe_dump(as_list(TAINTED)),
@@ -94,7 +99,12 @@ def test_partial_dump_says_what_it_lacks_and_never_guesses(run):
         (["why", "p"], yaml.safe_dump_all([pod(), pod(namespace="b")]), "Choose one with -n"),
         (["doctor"], SAVED["a JSON List"][:900], "It may have been cut short"),
         (["doctor"], "NAME   READY   STATUS\np      0/1     Pending\n", "is not what `kubectl get"),
-        (["doctor"], "a: &a [*a]\nkind: Pod\n", "aliases repeat too much"),
+        (["doctor"], "a: &a [*a]\nkind: Pod\n", "dump.txt:1:8: *a is inside itself"),
+        (["doctor"], DOUBLING, "aliases repeat too much"),
+        (["doctor"], "kind: !!bool maybe", "dump.txt:1:7: this is no usable bool"),
+        pytest.param(["doctor"], "- " * 100_000, "nested too deeply", id="deep YAML"),
+        pytest.param(["doctor"], nested(200), "nested too deeply", id="deep JSON"),
+        pytest.param(["doctor"], nested(100_000), "nested too deeply", id="JSON beyond the stack"),
         (["doctor"], "", "nothing could be read"),
         (["why", "p"], "", "no pod or workload was read"),
         (["why", "p"], json.dumps(pod(priority=float("nan"))), "Pod p, which cannot be decoded"),

@@ -17,22 +17,17 @@ from gpuyard.diagnose import gpu_use, kinds
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.diagnose.snapshot import Log, Snapshot
 from gpuyard.diagnose.tidying import tidied
-from gpuyard.documents import is_bounded
 from gpuyard.errors import InputError
 from gpuyard.files import read_stream, read_text
+from gpuyard.limits import DEEPEST_YAML
 from gpuyard.signals.series import SignalFault, parse_page
+from gpuyard.yaml_loader import complaint, load_dump
 
 _SUFFIXES = ".yaml", ".yml", ".json", ".txt", ".log", ".prom"
 _METRICS = re.compile(r"^DCGM_\w+[{ ]", re.MULTILINE)
 _HEARTBEAT = re.compile(r'lastHeartbeatTime"?: *"?(\d{4}-[\d-]+T[\d:]+Z)')
+_TOO_DEEP = f"it is nested too deeply: more than {DEEPEST_YAML} levels"
 _GROUPS = {kind.name: kind.group for kind in (*kinds.CLUSTER_WIDE, *kinds.NAMESPACED)}
-
-
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    pass
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 class _Name(msgspec.Struct):
@@ -86,7 +81,8 @@ def _add_metrics(snapshot: Snapshot, path: Path, text: str) -> None:
 
 
 def _add_objects(snapshot: Snapshot, path: Path, text: str) -> None:
-    with suppress(msgspec.DecodeError):  # What kubectl writes, unedited, needs no tidying.
+    # What kubectl writes, unedited, needs no tidying.
+    with suppress(msgspec.DecodeError, RecursionError):
         items = msgspec.json.decode(text, type=_List).items
         heads = list(map(msgspec.json.Decoder(_Head).decode, items))
         for head, item in zip(heads, items, strict=True):
@@ -98,8 +94,8 @@ def _add_objects(snapshot: Snapshot, path: Path, text: str) -> None:
                 f"{path}: this is not what `kubectl get -o yaml` or `-o json` writes. "
                 "Give a log with --logs"
             )
-        if not is_bounded(document, len(text)):
-            raise InputError(f"{path}: it is nested too deeply, or its aliases repeat too much")
+        if _depth_of(document) > DEEPEST_YAML:
+            raise InputError(f"{path}: {_TOO_DEEP}")
         for each in _objects_in(document):
             metadata = each.get("metadata") if isinstance(each, dict) else None
             if not (isinstance(metadata, dict) and metadata.get("name") and each.get("kind")):
@@ -119,15 +115,15 @@ def _documents(path: Path, text: str) -> Iterator[Any]:
         parts = re.split(r"(?m)^(?=apiVersion: v1\nitems:)", text)
         for number, part in enumerate(parts):
             lines_before = "\n" * sum(each.count("\n") for each in parts[:number])
-            yield from filter(None, yaml.load_all(lines_before + part, _Loader))
+            yield from filter(None, load_dump(lines_before + part))
     except json.JSONDecodeError as error:
         cut = ". It may have been cut short" * (error.lineno >= text.rstrip().count("\n"))
         raise InputError(f"{path}:{error.lineno}:{error.colno}: {error.msg}{cut}") from None
     except yaml.MarkedYAMLError as error:
-        at = error.problem_mark
-        where = f"{path}:{at.line + 1}:{at.column + 1}" if at else path
-        raise InputError(f"{where}: {error.problem}. If it is a log, give it with --logs") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{complaint(error, path)}. If it is a log, give it with --logs") from None
+    except RecursionError:
+        raise InputError(f"{path}: {_TOO_DEEP}") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path}: this is not YAML: {str(error).splitlines()[0]}") from None
 
 
@@ -136,6 +132,14 @@ def _json_documents(text: str) -> Iterator[Any]:
     while start := content.search(text, position):
         document, position = json.JSONDecoder().raw_decode(text, start.start())
         yield {"items": document} if isinstance(document, list) else document
+
+
+def _depth_of(document: object) -> int:
+    level, depth = [document], 0
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        level = [it for each in level for it in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
 
 
 def _objects_in(document: Any) -> Iterator[Any]:
