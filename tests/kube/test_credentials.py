@@ -122,6 +122,9 @@ def test_plugin_that_is_missing_is_an_error_and_not_an_anonymous_login(kubeconfi
     ("text", "complaint"),
     [
         ("users: [\n  token: secret\n", r"config:3:1: "),
+        ("users: !!bool secret", "config:1:8: this is no usable bool"),
+        ("current-context: 2025-13-45", "there is no context named '2025-13-45'"),
+        pytest.param("- " * 100_000, "nested too deeply", id="deep"),
         ("just words", "this is not a kubeconfig"),
         ("clusters: []", "no current-context"),
         ("current-context: gone", "there is no context named 'gone'"),

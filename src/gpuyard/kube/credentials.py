@@ -19,13 +19,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 import certifi
-import yaml
 
 from gpuyard.errors import InputError
+from gpuyard.kube.kubeconfig import Entry, read_context
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -33,10 +33,6 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 REREAD_AFTER = 60.0
 # A credential must still be good when the request that carries it arrives.
 EXPIRY_MARGIN = 10.0
-
-_PATH_FIELDS = "certificate-authority", "client-certificate", "client-key", "tokenFile"
-
-Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Credentials:
     """One cluster and one user of a kubeconfig. Logs in at once, and again when that runs out."""
 
     def __init__(
-        self, source: str, cluster: Fields, user: Fields, namespace: str = "default"
+        self, source: str, cluster: Entry, user: Entry, namespace: str = "default"
     ) -> None:
         self.source, self.namespace = source, namespace
         self.server = str(cluster.get("server", "")).rstrip("/")
@@ -109,7 +105,7 @@ class Credentials:
         except Exception as error:  # The library, plugins and OpenSSL raise all kinds.
             raise InputError(f"{self.source}: cannot log in to {self.server}: {error}") from error
 
-    def _current_user(self, scratch: Path) -> tuple[Fields, float]:
+    def _current_user(self, scratch: Path) -> tuple[Entry, float]:
         """The user's fields with a plugin's answer among them, and until when they hold."""
         user = dict(self._user)
         plugin = user.pop("exec", None)
@@ -151,11 +147,11 @@ class Credentials:
 def load_credentials(kubeconfig: Path | None = None, context: str | None = None) -> Credentials:
     """From `kubeconfig`, else $KUBECONFIG, else ~/.kube/config, else the pod's service account."""
     if kubeconfig is not None:
-        return _from_files([kubeconfig], context)
+        return Credentials(*read_context([kubeconfig], context))
     listed = [Path(name) for name in os.environ.get("KUBECONFIG", "").split(os.pathsep) if name]
     candidates = listed or [Path("~/.kube/config").expanduser()]
     if found := [path for path in candidates if path.exists()]:
-        return _from_files(found, context)
+        return Credentials(*read_context(found, context))
     if context is None and (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
         return _in_cluster(host, os.environ.get("KUBERNETES_SERVICE_PORT", "443"))
     raise InputError(
@@ -172,61 +168,8 @@ def _in_cluster(host: str, port: str) -> Credentials:
     return Credentials(str(SERVICE_ACCOUNT), cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")})
 
 
-def _from_files(paths: list[Path], context_name: str | None) -> Credentials:
-    """The first file to set a thing wins, as in kubectl. The library's own merge lets the last."""
-    source = os.pathsep.join(map(str, paths))
-    files = {path: _read(path) for path in paths}
-
-    def entry(kind: str, name: object) -> Fields:
-        for path, config in files.items():
-            try:
-                for item in config.get(f"{kind}s") or []:
-                    if item["name"] == name:
-                        return _anchored(item.get(kind) or {}, path.absolute().parent)
-            except (AttributeError, KeyError, TypeError):
-                raise InputError(f"{path}: `{kind}s` is not a list of named {kind}s") from None
-        raise InputError(f"{source}: there is no {kind} named {name!r}")
-
-    current = (config.get("current-context") for config in files.values())
-    chosen = context_name or next(filter(None, current), None)
-    if chosen is None:
-        raise InputError(f"{source}: no current-context is set. Choose one with --context")
-    context = entry("context", chosen)
-    user = entry("user", context["user"]) if context.get("user") else {}
-    return Credentials(
-        source,
-        entry("cluster", context.get("cluster")),
-        user,
-        str(context.get("namespace", "default")),
-    )
-
-
-def _read(path: Path) -> Fields:
-    try:
-        config = yaml.safe_load(path.read_bytes()) or {}
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        # Not the error's own text: that quotes the line, which may hold a token.
-        if isinstance(error, yaml.MarkedYAMLError) and (at := error.problem_mark):
-            raise InputError(f"{path}:{at.line + 1}:{at.column + 1}: {error.problem}") from None
-        raise InputError(f"{path}: this is not a YAML file") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{path}: this is not a kubeconfig")
-    return config
-
-
-def _anchored(entry: Fields, directory: Path) -> Fields:
-    """The fields that are set, with paths taken from the directory of the file that set them."""
-    fields = {name: value for name, value in entry.items() if value}
-    fields |= {name: str(directory / fields[name]) for name in _PATH_FIELDS if name in fields}
-    if os.sep in fields.get("exec", {}).get("command", ""):
-        fields["exec"]["command"] = str(directory / fields["exec"]["command"])
-    return fields
-
-
-def _plain_settings(cluster: Fields, user: Fields, scratch: str) -> _Settings:
-    def file_of(fields: Fields, name: str) -> str | None:
+def _plain_settings(cluster: Entry, user: Entry, scratch: str) -> _Settings:
+    def file_of(fields: Entry, name: str) -> str | None:
         if (data := fields.get(f"{name}-data")) is None:
             return fields.get(name)
         (file := Path(scratch, name)).write_bytes(base64.b64decode(data))
@@ -242,7 +185,7 @@ def _plain_settings(cluster: Fields, user: Fields, scratch: str) -> _Settings:
     )
 
 
-def _library_settings(cluster: Fields, user: Fields, scratch: str) -> _Settings:
+def _library_settings(cluster: Entry, user: Entry, scratch: str) -> _Settings:
     from kubernetes.client import Configuration
     from kubernetes.config.kube_config import KubeConfigLoader
 
@@ -260,14 +203,14 @@ def _library_settings(cluster: Fields, user: Fields, scratch: str) -> _Settings:
     return _Settings(settings.api_key.get("BearerToken"), settings.verify_ssl, *files)
 
 
-def _run_plugin(plugin: Fields, cluster: Fields) -> Fields:
+def _run_plugin(plugin: Entry, cluster: Entry) -> Entry:
     """Run here because the library's loader logs a plugin's failure and goes on anonymously."""
     from kubernetes.config.exec_provider import ExecProvider
     from kubernetes.config.kube_config import ConfigNode
 
     provider = ExecProvider(ConfigNode("exec", plugin), None, ConfigNode("cluster", cluster))
     try:
-        answer: Fields = provider.run()
+        answer: Entry = provider.run()
     except FileNotFoundError:
         hint = plugin.get("installHint") or ""
         raise ValueError(f"{plugin['command']} is not installed. {hint}".strip()) from None
@@ -276,7 +219,7 @@ def _run_plugin(plugin: Fields, cluster: Fields) -> Fields:
     return answer
 
 
-def _impersonation(user: Fields) -> list[tuple[str, str]]:
+def _impersonation(user: Entry) -> list[tuple[str, str]]:
     single = {"as": "Impersonate-User", "as-uid": "Impersonate-Uid"}
     headers = [(header, str(user[name])) for name, header in single.items() if name in user]
     headers += [("Impersonate-Group", group) for group in user.get("as-groups", [])]
