@@ -1,8 +1,10 @@
 """The two commands on saved files, as people save them."""
 
 import gc
+import io
 import json
 import sys
+import zipfile
 
 import pytest
 import yaml
@@ -138,3 +140,26 @@ def test_saved_log_in_colour_or_empty(run):
     _, said = run(*arguments, a_json=dump, out_txt="\x1b[1;31mCUDA\x1b[0m out\xa0of memory")
     assert '"CUDA out of memory"' in said
     assert "out.txt, which is empty" in run(*arguments, out_txt="")[1]
+
+
+LOG_WITH_ZEROS = "loading\0\nCUDA out of memory\n"
+
+
+@pytest.mark.parametrize("flag", ["--logs", "--from"])
+@pytest.mark.parametrize(
+    "log",
+    [LOG_WITH_ZEROS, "\0" * 4097 + LOG_WITH_ZEROS, LOG_WITH_ZEROS.encode("utf-16")],
+    ids=["printed", "truncated under its writer", "saved by PowerShell"],
+)
+def test_saved_log_may_hold_zeros(run, flag, log):
+    dump = json.dumps(pod(on="n0", status=died()))
+    _, said = run("why", "p", "--from", "a.json", flag, "p.log", a_json=dump, p_log=log)
+    assert '"CUDA out of memory"' in said
+
+
+def test_archive_is_not_taken_for_a_log(run):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("p.log", "".join(f"step {n}, loss {1 / n}\n" for n in range(1, 500)))
+    files = {"a_json": json.dumps(pod(on="n0", status=died())), "p_zip": packed.getvalue()}
+    code, said = run("why", "p", "--from", "a.json", "--logs", "p.zip", **files)
+    assert code == 2 and "this is not a text file" in said

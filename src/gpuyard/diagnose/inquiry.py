@@ -53,7 +53,8 @@ def add_logs(case: Case, subject: Owner | None, given: Sequence[str]) -> None:
     for each in given:
         is_named = "=" in each and not Path(each).exists()
         name, _, file = each.partition("=") if is_named else (Path(each).stem, "", each)
-        _attach(case, subject, name, Log.of(read_text(Path(file))), Path(file), is_named)
+        log = Log.of(read_text(Path(file), is_log=True))
+        _attach(case, subject, name, log, Path(file), is_named)
 
 
 def _attach(

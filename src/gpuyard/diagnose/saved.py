@@ -49,10 +49,11 @@ def read_saved(paths: Iterable[Path]) -> tuple[Snapshot, dict[Path, Log]]:
     """With the files that are logs, whose pods the caller must find."""
     snapshot, logs, heartbeats = Snapshot(time.time()), {}, []
     for path in (file for each in paths for file in _files(each)):
-        text = read_stream(sys.stdin.buffer, path) if str(path) == "-" else read_text(path)
+        is_log = path.suffix == ".log" or path.name == "logs.txt"
+        text = read_stream(sys.stdin.buffer, path) if str(path) == "-" else read_text(path, is_log)
         if _METRICS.search(text[:20_000]):
             _add_metrics(snapshot, path, text)
-        elif path.suffix == ".log" or path.name == "logs.txt":
+        elif is_log:
             logs[path] = Log.of(text)
         else:
             _add_objects(snapshot, path, text)
