@@ -176,6 +176,11 @@ async def test_replays_report_draws_its_charts_and_keeps_text_as_text(browser, t
         await expect(page.locator("thead").first).to_contain_text("fifo")
         line = await page.get_by_role("img").first.locator("path.line").last.bounding_box()
         assert line["width"] > 100
+        for each in await page.locator("path.line").all():
+            await expect(each).to_have_css("stroke-opacity", "1")
+        first = await page.locator("p > b").first.evaluate("it => getComputedStyle(it).color")
+        on_top = page.get_by_role("img").first.locator(".series path.line").last
+        await expect(on_top).to_have_css("stroke", first)
         await expect(page.locator("dt").first).to_have_text(MARKUP)
         await expect(page.locator("img, #planted")).to_have_count(0)
         assert await page.evaluate(FITS_ITS_WINDOW)

@@ -107,7 +107,8 @@ def _chart(
     highest = max(float(np.nan_to_num(values).max()) for values in series.values())
     style = pygal.style.Style(
         background="transparent",
-        colors=_COLOURS,
+        colors=_COLOURS[: len(series)][::-1],
+        stroke_opacity=1,  # Or lines that overlap blend into a colour that is not in the legend.
         guide_stroke_color="#dde2e8",
         major_guide_stroke_color="#dde2e8",
         font_family="system-ui, sans-serif",
@@ -130,7 +131,7 @@ def _chart(
         disable_xml_declaration=True,
     )
     chart.uuid = name  # Random by default, and the same replay should give the same page.
-    for label, values in series.items():
+    for label, values in reversed(series.items()):  # So that the first lies on top.
         points = np.stack([times, values.clip(max=top or np.inf)], axis=1)[~np.isnan(values)]
         chart.add(label, list(map(tuple, points.round(4).tolist())))
     drawing = chart.render_tree()
