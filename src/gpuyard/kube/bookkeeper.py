@@ -1,21 +1,19 @@
 """Keeping statuses, and the ledger, in step with the engine."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 
 from gpuyard.engine.memory import remember
 from gpuyard.engine.standings import standings
-from gpuyard.kube.api import Api, RequestFailed
+from gpuyard.kube.api import Api
 from gpuyard.kube.events import RightOfWay
 from gpuyard.kube.gpu_queue import QUEUES
 from gpuyard.kube.ledger import Ledger
 from gpuyard.kube.queue_status import status_of
+from gpuyard.kube.statuses import write_status
 from gpuyard.kube.view import View
-
-log = logging.getLogger(__name__)
 
 _PAUSE = 1.0
 
@@ -63,10 +61,5 @@ class Bookkeeper:
         found, is_done = standings(self._view.cluster), True
         for name, queue in list(self._view.queues.items()):
             if name in found and (status := status_of(queue, found[name])) != queue.status:
-                try:
-                    replacement = [{"op": "add", "path": "/status", "value": status}]
-                    await self._api.patch(f"{QUEUES}/{name}/status", replacement, "json")
-                except RequestFailed as error:
-                    log.debug("Cannot write the status of queue %s: %s", name, error)
-                    is_done = False
+                is_done &= await write_status(self._api, f"{QUEUES}/{name}", status)
         return is_done

@@ -4,20 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
 
 import msgspec
 
 from gpuyard.engine.pools.groups import Group
 from gpuyard.engine.pools.orders import arriving
 from gpuyard.engine.pools.shapes import differences
-from gpuyard.kube.conditions import Failure, conditions
 from gpuyard.kube.events import timestamp
 from gpuyard.kube.gpu_pool import NodeShape, PoolObject, from_shape, to_shape
 from gpuyard.kube.objects import Fields
+from gpuyard.kube.statuses import Failure, Status, conditions
 from gpuyard.model.readings import Trouble
-
-Status = dict[str, Any]
 
 _CONDITIONS = "Ready", "Supplying", "AsDescribed"
 

@@ -10,12 +10,12 @@ from typing import NamedTuple, NoReturn
 from gpuyard.engine.pools.changes import remove_group, set_group
 from gpuyard.kube import pool_status
 from gpuyard.kube.api import Api, RequestFailed
-from gpuyard.kube.conditions import Failure, failures_in
 from gpuyard.kube.events import Events
 from gpuyard.kube.gpu_pool import POOLS, GroupSpec, PoolObject, to_pool
 from gpuyard.kube.gpu_queue import Fault, in_words
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.providers.sources import provider_of, source_of
+from gpuyard.kube.statuses import Failure, new_failures, write_status
 from gpuyard.kube.supplier import Supplier
 from gpuyard.kube.translate import CLOSED
 from gpuyard.kube.view import View
@@ -159,16 +159,10 @@ class Pools:
         status = pool_status.status_of(pool, [each.group for each in suppliers], faults)
         if status == pool.status:
             return True
-        try:
-            replacement = [{"op": "add", "path": "/status", "value": status}]
-            await self._api.patch(f"{POOLS}/{name}/status", replacement, "json")
-        except RequestFailed as error:
-            log.debug("Cannot write the status of pool %s: %s", name, error)
+        if not await write_status(self._api, f"{POOLS}/{name}", status):
             return False
-        known = failures_in(pool.status)
-        for key, message in failures_in(status).items():
-            if key not in known:
-                self._events.warn("GpuPool", pool.metadata, key[1], message)
+        for reason, message in new_failures(pool.status, status):
+            self._events.warn("GpuPool", pool.metadata, reason, message)
         return True
 
     async def _mend_cordons(self) -> bool:

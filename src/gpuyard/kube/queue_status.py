@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpuyard.kube.conditions import Failure, conditions
 from gpuyard.kube.gpu_queue import Fault, QueueObject, in_words, to_queue
+from gpuyard.kube.statuses import Failure, Status, conditions
 from gpuyard.model.queues import GPUS, describe_quota
 from gpuyard.model.resources import CARD, MEMORY
 from gpuyard.model.units import format_bytes, format_milli
@@ -13,7 +13,7 @@ from gpuyard.model.waits import Standing
 _CONDITIONS = "Ready", "GuaranteeBacked", "Reclaimable"
 
 
-def status_of(queue: QueueObject, standing: Standing) -> dict[str, Any]:
+def status_of(queue: QueueObject, standing: Standing) -> Status:
     return {
         "observedGeneration": queue.metadata.generation,
         **figures(standing),

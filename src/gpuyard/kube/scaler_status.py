@@ -1,16 +1,12 @@
 """A service's report, as the status of its InferenceScaler."""
 
-from typing import Any
-
 import msgspec
 
 from gpuyard.engine.serving.memory import Learned
-from gpuyard.kube.conditions import conditions, failures_in
+from gpuyard.kube.statuses import Status, conditions, failures_in
 from gpuyard.model.readings import Trouble
 from gpuyard.model.services import ServiceReport
 from gpuyard.model.units import format_latency
-
-Status = dict[str, Any]
 
 
 def status_of(

@@ -16,7 +16,6 @@ from gpuyard.engine.serving.report import report
 from gpuyard.engine.serving.service import Service
 from gpuyard.kube import scaler_status
 from gpuyard.kube.api import Api, Params, RequestFailed
-from gpuyard.kube.conditions import failures_in
 from gpuyard.kube.endpoints import SignalSettings, endpoint_of, exporters_among, wishes_of
 from gpuyard.kube.events import Events, moment_in_words, timestamp
 from gpuyard.kube.gpu_queue import Fault, in_words
@@ -24,6 +23,7 @@ from gpuyard.kube.inference_scaler import API_VERSIONS, ScalerObject, to_scaler
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.remit import OPT_IN, Remit
 from gpuyard.kube.rivals import rival_of
+from gpuyard.kube.statuses import Status, new_failures, write_status
 from gpuyard.kube.targets import TargetObject, next_replica, path_of, read_target
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Scale
@@ -232,21 +232,14 @@ class Tender:
         is_old = now - self._written_at >= _ROUNDS_A_REFRESH * means.settings.scrape_interval
         if status == self.status or not (is_news or is_old):
             return
-        try:
-            replacement = [{"op": "add", "path": "/status", "value": status}]
-            await self._api.patch(f"{self.given.path}/status", replacement, "json")
-        except RequestFailed as error:
-            log.debug("Cannot write the status of scaler %s: %s", service.key, error)
-            return
-        self._tell_of_changes(self.status, status)
-        self.status, self._written_at = status, now
+        if await write_status(self._api, self.given.path, status):
+            self._tell_of_changes(self.status, status)
+            self.status, self._written_at = status, now
 
-    def _tell_of_changes(self, before: scaler_status.Status, status: scaler_status.Status) -> None:
+    def _tell_of_changes(self, before: Status, status: Status) -> None:
         events, about = self._means.events, self.given.metadata
-        known = failures_in(before)
-        for (kind, reason), message in failures_in(status).items():
-            if (kind, reason) not in known:
-                events.warn(_KIND, about, reason, message)
+        for reason, message in new_failures(before, status):
+            events.warn(_KIND, about, reason, message)
         desired = status["desiredReplicas"]
         is_new = desired != before.get("desiredReplicas", status["currentReplicas"])
         if self._service.scaler.only_recommends and is_new:

@@ -1,10 +1,15 @@
-"""The conditions in the status of our resources. True is well."""
+"""The status of our resources, and its conditions. True is well."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.events import timestamp
 
+log = logging.getLogger(__name__)
+
+Status = dict[str, Any]
 Failure = tuple[str, str, str]
 """The type of a condition that is false, its reason and its message."""
 
@@ -35,3 +40,23 @@ def failures_in(status: Mapping[str, Any]) -> dict[tuple[str, str], str]:
     """Each false condition's message, by its type and reason."""
     failing = (each for each in status.get("conditions", []) if each["status"] == "False")
     return {(each["type"], each.get("reason", "")): each.get("message", "") for each in failing}
+
+
+def new_failures(before: Status, status: Status) -> Iterator[tuple[str, str]]:
+    """The reason and message of each."""
+    known = failures_in(before)
+    for (kind, reason), message in failures_in(status).items():
+        if (kind, reason) not in known:
+            yield reason, message
+
+
+async def write_status(api: Api, path: str, status: Status) -> bool:
+    """Returns whether it was written. A merge would keep the fields that it no longer has."""
+    try:
+        await api.patch(
+            f"{path}/status", [{"op": "add", "path": "/status", "value": status}], "json"
+        )
+    except RequestFailed as error:
+        log.debug("Cannot write the status of %s: %s", path, error)
+        return False
+    return True
