@@ -9,8 +9,9 @@ import pytest
 
 from gpuyard.kube.api import ApiError
 from gpuyard.kube.gpu_pool import POOLS
-from gpuyard.kube.gpu_queue import API_VERSION, QUEUES
+from gpuyard.kube.gpu_queue import QUEUES
 from gpuyard.kube.ledger import LEDGERS
+from gpuyard.kube.specs import API_VERSION
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import pod, queue
 from gpuyard.sandbox.programs import ProgramsMissing

@@ -9,9 +9,9 @@ from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.amounts import pod_amounts
-from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.inference_scaler import ScalerObject
 from gpuyard.kube.objects import Fields, PodObject
+from gpuyard.kube.specs import API_VERSION
 from gpuyard.kube.tasks import in_background
 from gpuyard.model.layouts import OPT_IN
 from gpuyard.model.resources import GPU

@@ -1,11 +1,12 @@
 """The GpuPool resource, as the model's pool."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from gpuyard.kube.gpu_queue import API_VERSION, Fault
 from gpuyard.kube.objects import Fields, NodeTaint, Object
+from gpuyard.kube.specs import API_VERSION, Fault, seconds_in
 from gpuyard.model.nodes import Effect, Node, Taint
 from gpuyard.model.pools import NodeGroup, Pool
 from gpuyard.model.resources import CPU, parse_amount
@@ -72,19 +73,14 @@ def to_pool(name: str, spec: PoolSpec, created: float, faults: list[Fault]) -> P
             groups[given.name] = _to_group(given)
         except ValueError as error:
             faults.append((("groups", index), str(error)))
-    after = float("inf")
-    try:
-        after = (
-            after if spec.consolidate_after == "Never" else parse_duration(spec.consolidate_after)
-        )
-    except ValueError as error:
-        faults.append((("consolidateAfter",), str(error)))
+    stated = None if spec.consolidate_after == "Never" else spec.consolidate_after
+    after = seconds_in(stated, faults, "consolidateAfter")
     return Pool(
         name=name,
         created=created,
         queues=tuple(spec.queues),
         consolidates=spec.consolidation_policy == "WhenEmptyOrUnderutilized",
-        consolidate_after=after,
+        consolidate_after=math.inf if after is None else after,
         groups=tuple(groups.values()),
     )
 

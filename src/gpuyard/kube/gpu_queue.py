@@ -1,26 +1,23 @@
 """The GpuQueue resource, as the model's queue."""
 
 import re
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta, field
 
 from gpuyard.kube.keys import KNOWN_KEYS, PREFIX, a_duration
 from gpuyard.kube.objects import Fields, Object
+from gpuyard.kube.specs import API_VERSION, Fault, seconds_in
 from gpuyard.model.gpus import base_model
 from gpuyard.model.mig import PROFILE
 from gpuyard.model.queues import GPUS, Queue, Quota, describe_quota, model_key, model_of
 from gpuyard.model.resources import CPU, MEMORY
-from gpuyard.model.units import parse_duration, parse_quantity
+from gpuyard.model.units import parse_quantity
 from gpuyard.spelling import suggestion
 
-API_VERSION = "gpuyard.io/v1alpha1"
 QUEUES = f"/apis/{API_VERSION}/gpuqueues"
 
 Amounts = dict[str, int | float | str]
-Fault = tuple[tuple[str | int, ...], str]
-"""The path of a field in the spec, and what is wrong with it."""
 
 _NAMESPACE_PATTERN = re.compile(r"[a-z0-9*?-]{1,63}")
 
@@ -42,11 +39,6 @@ class QueueSpec(Fields):
 class QueueObject(Object):
     spec: QueueSpec = field(default_factory=QueueSpec)
     status: dict[str, Any] = {}
-
-
-def in_words(faults: list[Fault]) -> str:
-    said = "; ".join(f"{'.'.join(map(str, steps))}: {problem}" for steps, problem in faults)
-    return said if said.endswith("?") else f"{said}."
 
 
 def to_queue(name: str, spec: QueueSpec, faults: list[Fault]) -> Queue:
@@ -73,23 +65,13 @@ def to_queue(name: str, spec: QueueSpec, faults: list[Fault]) -> Queue:
         guarantee={key: min(amount, limit.get(key, amount)) for key, amount in guarantee.items()},
         limit=limit,
         weight=spec.weight,
-        min_runtime=_time(spec.min_runtime, parse_duration, "minRuntime", faults),
-        idle_timeout=_time(spec.idle_timeout, a_duration, "idleTimeout", faults),
+        min_runtime=seconds_in(spec.min_runtime, faults, "minRuntime"),
+        idle_timeout=seconds_in(spec.idle_timeout, faults, "idleTimeout", parse=a_duration),
         mig_profiles=profiles,
         max_priority=spec.max_priority,
         pod_defaults=_pod_defaults(spec, faults),
         node_selector=spec.node_selector,
     )
-
-
-def _time(
-    text: str | None, parse: Callable[[str], float], field: str, faults: list[Fault]
-) -> float | None:
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        faults.append(((field,), str(error)))
-        return None
 
 
 def _quota(amounts: Amounts, field: str, faults: list[Fault]) -> Quota:

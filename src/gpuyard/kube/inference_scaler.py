@@ -4,11 +4,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from gpuyard.kube.gpu_queue import API_VERSION, Fault
 from gpuyard.kube.objects import Fields, Object
+from gpuyard.kube.specs import API_VERSION, Fault, seconds_in
 from gpuyard.model.readings import Measure
 from gpuyard.model.services import Role, Scaler, Slo
-from gpuyard.model.units import parse_duration
 
 SCALERS = f"/apis/{API_VERSION}/inferencescalers"
 MOST_REPLICAS = 5000
@@ -86,22 +85,18 @@ class ScalerObject(Object):
 
 def to_scaler(namespace: str, name: str, spec: SizingSpec, faults: list[Fault]) -> Scaler:
     """A field that cannot be used is added to `faults`."""
-
-    def seconds(text: str | None, *steps: str) -> float | None:
-        try:
-            return None if text is None else parse_duration(text)
-        except ValueError as error:
-            faults.append((steps, str(error)))
-            return None
-
-    stated = Measure.TTFT, Measure.ITL, Measure.LATENCY
-    targets = {it: time for it in stated if (time := seconds(getattr(spec.slo, it), "slo", it))}
+    stated = {
+        Measure.TTFT: spec.slo.ttft,
+        Measure.ITL: spec.slo.itl,
+        Measure.LATENCY: spec.slo.latency,
+    }
+    targets = {it: time for it in stated if (time := seconds_in(stated[it], faults, "slo", it))}
     slo = Slo(targets, spec.slo.percentile)
     if not (faults or targets):
         faults.append((("slo",), "it needs a ttft, an itl or a latency above zero"))
     if spec.min_replicas > spec.max_replicas:
         faults.append((("minReplicas",), f"it is above maxReplicas, which is {spec.max_replicas}"))
-    optional: dict[str, Any] = {"zero_after": seconds(spec.zero_after, "zeroAfter")}
+    optional: dict[str, Any] = {"zero_after": seconds_in(spec.zero_after, faults, "zeroAfter")}
     if isinstance(spec, ScalerSpec):
         optional |= _live_fields(spec, faults)
     return Scaler(
@@ -112,7 +107,7 @@ def to_scaler(namespace: str, name: str, spec: SizingSpec, faults: list[Fault]) 
         max_replicas=spec.max_replicas,
         role=spec.role,
         spare_replicas=spec.spare_replicas,
-        scale_down_delay=seconds(spec.scale_down_delay, "scaleDownDelay"),
+        scale_down_delay=seconds_in(spec.scale_down_delay, faults, "scaleDownDelay"),
         **{key: given for key, given in optional.items() if given is not None},
     )
 

@@ -6,8 +6,8 @@ from msgspec import field
 
 from gpuyard.engine.memory import Memory
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed, Unreachable
-from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.objects import Object
+from gpuyard.kube.specs import API_VERSION
 
 log = logging.getLogger(__name__)
 

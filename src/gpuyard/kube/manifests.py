@@ -10,9 +10,10 @@ from msgspec import field
 
 from gpuyard.documents import Document, manifest_files, objects_in, read_documents
 from gpuyard.kube.gpu_pool import PoolSpec, to_pool
-from gpuyard.kube.gpu_queue import API_VERSION, Fault, QueueSpec, to_queue
+from gpuyard.kube.gpu_queue import QueueSpec, to_queue
 from gpuyard.kube.inference_scaler import ScalerSpec, to_scaler
 from gpuyard.kube.objects import Fields, Metadata, Named
+from gpuyard.kube.specs import API_VERSION, Fault
 from gpuyard.spelling import suggestion
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from gpuyard.engine.pools.neighbour import Notices, notices
 from gpuyard.kube.api import Api, RequestFailed
-from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.objects import Metadata, PodObject
 from gpuyard.kube.remit import SCHEDULER_NAME
+from gpuyard.kube.specs import API_VERSION
 from gpuyard.kube.translate import (
     DO_NOT_DISRUPT,
     PLACEHOLDER,

@@ -12,9 +12,9 @@ from gpuyard.kube import pool_status
 from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.events import Events
 from gpuyard.kube.gpu_pool import POOLS, GroupSpec, PoolObject, to_pool
-from gpuyard.kube.gpu_queue import Fault, in_words
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.providers.sources import provider_of, source_of
+from gpuyard.kube.specs import Fault, in_words
 from gpuyard.kube.statuses import Failure, new_failures, write_status
 from gpuyard.kube.supplier import Supplier
 from gpuyard.kube.translate import CLOSED

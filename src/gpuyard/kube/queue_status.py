@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpuyard.kube.gpu_queue import Fault, QueueObject, in_words, to_queue
+from gpuyard.kube.gpu_queue import QueueObject, to_queue
+from gpuyard.kube.specs import Fault, in_words
 from gpuyard.kube.statuses import Failure, Status, conditions
 from gpuyard.model.queues import GPUS, describe_quota
 from gpuyard.model.resources import CARD, MEMORY

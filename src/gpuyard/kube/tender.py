@@ -18,11 +18,11 @@ from gpuyard.kube import scaler_status
 from gpuyard.kube.api import Api, Params, RequestFailed
 from gpuyard.kube.endpoints import SignalSettings, endpoint_of, exporters_among, wishes_of
 from gpuyard.kube.events import Events, moment_in_words, timestamp
-from gpuyard.kube.gpu_queue import Fault, in_words
 from gpuyard.kube.inference_scaler import API_VERSIONS, ScalerObject, to_scaler
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.remit import OPT_IN, Remit
 from gpuyard.kube.rivals import rival_of
+from gpuyard.kube.specs import Fault, in_words
 from gpuyard.kube.statuses import Status, new_failures, write_status
 from gpuyard.kube.targets import TargetObject, next_replica, path_of, read_target
 from gpuyard.kube.view import View

@@ -5,13 +5,13 @@ from functools import partial
 
 from gpuyard.documents import Manifest
 from gpuyard.kube.api import RequestFailed
-from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.inference_scaler import API_VERSIONS, ScalerObject
 from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.notices import MARKED, MARKS_ON_NODES
 from gpuyard.kube.objects import Object, PodObject
 from gpuyard.kube.pauses import set_paused
 from gpuyard.kube.remit import OPT_IN
+from gpuyard.kube.specs import API_VERSION
 from gpuyard.kube.targets import path_of
 from gpuyard.kube.translate import CLOSED, PLACEHOLDER, QUARANTINE, RESHAPING
 from gpuyard.leaving.steps import WAITING, Scope, Step

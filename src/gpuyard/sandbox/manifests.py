@@ -5,9 +5,9 @@ from typing import Any
 
 from gpuyard.documents import Manifest
 from gpuyard.kube.cards import UUID_FIELD, VISIBLE_DEVICES
-from gpuyard.kube.gpu_queue import API_VERSION
 from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.remit import SCHEDULER_NAME
+from gpuyard.kube.specs import API_VERSION
 from gpuyard.model.resources import GPU, MIG
 
 Pairs = Mapping[str, str]
