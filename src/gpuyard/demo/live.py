@@ -3,14 +3,15 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.amounts import pod_amounts
 from gpuyard.kube.inference_scaler import ScalerObject
-from gpuyard.kube.objects import Fields, PodObject
+from gpuyard.kube.listing import list_objects
+from gpuyard.kube.objects import Fields, Object, PodObject
 from gpuyard.kube.specs import API_VERSION
 from gpuyard.kube.tasks import in_background
 from gpuyard.model.layouts import OPT_IN
@@ -219,8 +220,8 @@ class _Stage:
         )
 
     async def has_only_its_own_nodes(self) -> bool | None:
-        nodes = await self.sandbox.api.get("/api/v1/nodes", dict[str, Any])
-        return len(nodes["items"]) == NODES or None
+        nodes = await list_objects(self.sandbox.api, "/api/v1/nodes", Object)
+        return len(nodes) == NODES or None
 
     async def capacity(self, namespace: str, name: str) -> object:
         path = f"/apis/{API_VERSION}/namespaces/{namespace}/inferencescalers/{name}"
@@ -229,20 +230,15 @@ class _Stage:
     async def event(self, namespace: str, reason: str) -> str:
         async def said() -> str | None:
             path = f"/api/v1/namespaces/{namespace}/events"
-            events = await self.sandbox.api.get(
-                path, _Events, {"fieldSelector": f"reason={reason}"}
-            )
-            return events.items[0].message if events.items else None
+            saying = {"fieldSelector": f"reason={reason}"}
+            events = await list_objects(self.sandbox.api, path, _Event, saying)
+            return events[0].message if events else None
 
         return await _until(said, f"an Event that says {reason}")
 
 
 class _Event(Fields):
     message: str
-
-
-class _Events(Fields):
-    items: list[_Event]
 
 
 async def _until(found: Callable[[], Awaitable[T | None]], what: str) -> T:

@@ -12,6 +12,7 @@ from gpuyard.diagnose.kinds import Kind
 from gpuyard.diagnose.objects import Pod
 from gpuyard.diagnose.snapshot import LAST_LINES, Log, Snapshot
 from gpuyard.kube.api import Api, ApiError, Params, RequestFailed
+from gpuyard.kube.listing import list_objects
 from gpuyard.kube.objects import Fields
 from gpuyard.signals import dcgm
 from gpuyard.signals.prometheus import Prometheus
@@ -37,10 +38,6 @@ class _Group(Fields):
 
 class _Groups(Fields):
     groups: list[_Group] = []
-
-
-class _List(Fields):
-    items: list[Raw] | None = None
 
 
 class Gatherer:
@@ -108,7 +105,7 @@ class Gatherer:
     async def _list(self, root: str, kind: Kind, namespace: str | None, what: str = "") -> None:
         path = f"{root}{f'/namespaces/{namespace}' if namespace else ''}/{kind.plural}"
         try:
-            self.snapshot.add(kind, (await self._api.get(path, _List, _CACHED)).items or ())
+            self.snapshot.add(kind, await list_objects(self._api, path, Raw, _CACHED))
         except ApiError as error:
             if not error.is_missing:
                 self._refused[_why(error)].append(what or str(kind))

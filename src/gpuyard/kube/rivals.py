@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from gpuyard.kube.api import Api
 from gpuyard.kube.inference_scaler import ScalerObject, TargetReference
+from gpuyard.kube.listing import list_objects
 from gpuyard.kube.objects import Fields, Object
 
 
@@ -15,17 +16,13 @@ class _Hpa(Object):
     spec: _HpaSpec
 
 
-class _Hpas(Fields):
-    items: list[_Hpa]
-
-
 async def rival_of(api: Api, own: ScalerObject, scalers: Iterable[ScalerObject]) -> str | None:
     """Of two InferenceScalers, the older one goes on."""
     for other in scalers:
         if _aim(other) == _aim(own) and other.spec.mode == "Scale" and _age(other) < _age(own):
             return f"InferenceScaler {other.metadata.name}"
     path = f"/apis/autoscaling/v2/namespaces/{own.metadata.namespace}/horizontalpodautoscalers"
-    hpas = (hpa for hpa in (await api.get(path, _Hpas)).items if _aim(hpa) == _aim(own))
+    hpas = (hpa for hpa in await list_objects(api, path, _Hpa) if _aim(hpa) == _aim(own))
     return next((f"HorizontalPodAutoscaler {hpa.metadata.name}" for hpa in hpas), None)
 
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from gpuyard.kube.api import Api, Backoff, RequestFailed
 from gpuyard.kube.election import Election
 from gpuyard.kube.events import Events
+from gpuyard.kube.listing import list_objects
 from gpuyard.kube.view import View
 
 _CATCH_UP_EVERY = 0.5
@@ -20,10 +21,6 @@ class _Uid(Struct):
 
 class _Named(Struct):
     metadata: _Uid
-
-
-class _Listed(Struct):
-    items: list[_Named]
 
 
 async def stand_by(view: View, events: Events, election: Election) -> None:
@@ -58,11 +55,13 @@ async def _until_binds_show(api: Api, view: View) -> None:
     backoff = Backoff(longest=1.0)
     while unbound:
         try:
-            listed = await api.get("/api/v1/pods", _Listed, {"fieldSelector": "spec.nodeName="})
+            listed = await list_objects(
+                api, "/api/v1/pods", _Named, {"fieldSelector": "spec.nodeName="}
+            )
         except RequestFailed:
             await backoff.wait()
         else:
-            unbound -= {pod.metadata.uid for pod in listed.items}
+            unbound -= {pod.metadata.uid for pod in listed}
             break
     await view.until(
         lambda: all(uid not in view.pods or view.pods[uid].spec.node_name for uid in unbound)

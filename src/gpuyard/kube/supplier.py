@@ -14,7 +14,8 @@ from gpuyard.engine.pools.groups import Group
 from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.events import Events
 from gpuyard.kube.journal import Journal
-from gpuyard.kube.objects import Fields, Metadata, PodObject
+from gpuyard.kube.listing import list_objects
+from gpuyard.kube.objects import Metadata, PodObject
 from gpuyard.kube.providers.provider import Busy, Provider, ProviderError, Throttled, Unreachable
 from gpuyard.kube.remit import is_daemon
 from gpuyard.kube.view import View
@@ -28,10 +29,6 @@ log = logging.getLogger(__name__)
 
 _WHILE_CHANGING, _AT_REST, _AT_LEAST = 2.0, 30.0, 0.2
 _BUSY_TRIES = 8
-
-
-class _Pods(Fields):
-    items: list[PodObject]
 
 
 class Supplier:
@@ -161,7 +158,6 @@ class Supplier:
 
     async def _has_work(self, node: str) -> bool:
         """From the API server itself, since a watch can lag."""
-        found = await self._api.get(
-            "/api/v1/pods", _Pods, {"fieldSelector": f"spec.nodeName={node}"}
-        )
-        return any(not (pod.has_ended or is_daemon(pod)) for pod in found.items)
+        there = {"fieldSelector": f"spec.nodeName={node}"}
+        pods = await list_objects(self._api, "/api/v1/pods", PodObject, there)
+        return any(not (pod.has_ended or is_daemon(pod)) for pod in pods)

@@ -1,11 +1,10 @@
 """What leaving is made of, and reading the objects that it concerns."""
 
 from collections.abc import Awaitable, Callable
-from typing import Generic, NamedTuple, TypeVar
-
-from msgspec import Struct
+from typing import NamedTuple, TypeVar
 
 from gpuyard.kube.api import Api, ApiError
+from gpuyard.kube.listing import list_objects
 from gpuyard.kube.remit import SCHEDULER_NAME
 
 T = TypeVar("T")
@@ -16,10 +15,6 @@ WAITING = f"spec.schedulerName={SCHEDULER_NAME},spec.nodeName="
 class Step(NamedTuple):
     words: str
     take: Callable[[], Awaitable[object]]
-
-
-class _Listed(Struct, Generic[T]):
-    items: list[T] | None = None
 
 
 class Scope(NamedTuple):
@@ -35,9 +30,8 @@ class Scope(NamedTuple):
     async def listed(self, path: str, kind: type[T], only: str = "") -> list[T]:
         """A kind that is not installed has none."""
         try:
-            found = await self.api.get(path, _Listed[kind], {"fieldSelector": only})  # type: ignore[valid-type]
+            return await list_objects(self.api, path, kind, {"fieldSelector": only})
         except ApiError as error:
             if not error.is_missing:
                 raise
             return []
-        return found.items or []

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from gpuyard.documents import Manifest
 from gpuyard.kube.api import RequestFailed
+from gpuyard.kube.listing import list_objects
 from gpuyard.kube.providers.cluster_api import DELETE_FIRST, GROUP, OF_DEPLOYMENT
 from gpuyard.sandbox.cluster import Sandbox
 from gpuyard.sandbox.machines import SimulatedNode
@@ -54,8 +55,8 @@ class MachineDeployment:
 
     async def _reconcile(self) -> None:
         api, own = self.sandbox.api, {"labelSelector": f"{OF_DEPLOYMENT}={self.name}"}
-        replicas = (await api.get(self.path, dict[str, Any]))["spec"]["replicas"]
-        machines = (await api.get(f"{self._scope}/machines", dict[str, Any], own))["items"]
+        replicas = (await api.get(self.path, Manifest))["spec"]["replicas"]
+        machines = await list_objects(api, f"{self._scope}/machines", Manifest, own)
         machines.sort(key=_deletion_order)
         for machine in machines[: max(0, len(machines) - replicas)]:
             name = machines.pop(0)["metadata"]["name"]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from msgspec import field
 
 from gpuyard.kube.api import Api
+from gpuyard.kube.listing import list_objects
 from gpuyard.kube.objects import Condition, Fields, Named, Object
 from gpuyard.kube.providers.provider import (
     Busy,
@@ -60,10 +61,6 @@ class _MachineStatus(Fields):
 class _Machine(Object):
     spec: _MachineSpec = field(default_factory=_MachineSpec)
     status: _MachineStatus = field(default_factory=_MachineStatus)
-
-
-class _Machines(Fields):
-    items: list[_Machine]
 
 
 class _Version(Fields):
@@ -136,13 +133,13 @@ class ClusterApi:
                 path = f"{self._scope}/machinedeployments/{self._name}"
                 deployment = await self._api.get(path, _Deployment)
                 own = {"labelSelector": f"{OF_DEPLOYMENT}={self._name}"}
-                machines = await self._api.get(f"{self._scope}/machines", _Machines, own)
+                machines = await list_objects(self._api, f"{self._scope}/machines", _Machine, own)
         except GroupNotFound:
             self._scope = ""  # Its version may no longer be served.
             raise
         if _AUTOSCALED in deployment.metadata.annotations:
             raise ManagedElsewhere(f"{self._what} is Cluster Autoscaler's: it has {_AUTOSCALED}")
-        return deployment, machines.items
+        return deployment, machines
 
     async def _discover(self) -> str:
         version = (await self._api.get(f"/apis/{GROUP}", _Discovery)).preferred_version.version

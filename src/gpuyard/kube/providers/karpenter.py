@@ -10,6 +10,7 @@ import msgspec
 from msgspec import field
 
 from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.listing import list_objects
 from gpuyard.kube.objects import Condition, Fields, Object
 from gpuyard.kube.providers.provider import launch_failure, through_kubernetes
 from gpuyard.model.pools import Machine, Stock
@@ -31,17 +32,9 @@ class _Claim(Object):
     status: _ClaimStatus = field(default_factory=_ClaimStatus)
 
 
-class _Claims(Fields):
-    items: list[_Claim]
-
-
 class _Event(Fields):
     involved_object: dict[str, str]
     message: str = ""
-
-
-class _Events(Fields):
-    items: list[_Event]
 
 
 class Karpenter:
@@ -98,7 +91,7 @@ class Karpenter:
     async def _claims(self) -> list[_Claim]:
         with through_kubernetes(_WHAT):
             own = {"labelSelector": f"{OF_GROUP}={self._id}"}
-            return (await self._api.get(CLAIMS, _Claims, own)).items
+            return await list_objects(self._api, CLAIMS, _Claim, own)
 
     async def _why_deleted(self, uids: set[str]) -> Trouble | None:
         """Karpenter deletes a claim that it cannot fill, and leaves only an Event."""
@@ -106,7 +99,7 @@ class Karpenter:
             return None
         with suppress(RequestFailed):
             about = {"fieldSelector": f"involvedObject.uid={min(uids)},type=Warning"}
-            for event in (await self._api.get("/api/v1/events", _Events, about)).items:
+            for event in await list_objects(self._api, "/api/v1/events", _Event, about):
                 return launch_failure(event.message)
         return Trouble("OutOfStock", "Karpenter deleted a NodeClaim that it had not launched")
 
