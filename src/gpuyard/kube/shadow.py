@@ -5,7 +5,6 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -19,7 +18,7 @@ from gpuyard.kube.events import Events, RightOfWay, moment_in_words, timestamp
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.scalers import Scalers
-from gpuyard.kube.tasks import in_background
+from gpuyard.kube.tasks import in_background, wait_at_most
 from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
 from gpuyard.model.differences import Deed, Difference
@@ -107,9 +106,7 @@ class Shadow:
             self.after_cycle(time.monotonic() - began)
             # A copy of the cluster is dear, so it may take a fifth of our time at most.
             await asyncio.sleep(max(_SHORTEST_PAUSE, 4 * (time.monotonic() - began)))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LONGEST_PAUSE if is_settled else 0):
-                    await changed.wait()
+            await wait_at_most(_LONGEST_PAUSE if is_settled else 0, changed)
 
     def _compare(self, now: float) -> bool:
         """Returns False while some pods are too new to judge."""

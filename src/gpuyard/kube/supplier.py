@@ -18,6 +18,7 @@ from gpuyard.kube.listing import list_objects
 from gpuyard.kube.objects import Metadata, PodObject
 from gpuyard.kube.providers.provider import Busy, Provider, ProviderError, Throttled, Unreachable
 from gpuyard.kube.remit import is_daemon
+from gpuyard.kube.tasks import wait_at_most
 from gpuyard.kube.view import View
 from gpuyard.model.actions import GiveBack, Resize
 from gpuyard.model.brakes import Brake
@@ -64,10 +65,8 @@ class Supplier:
             stock = self.group.stock
             is_changing = not stock or len(stock.machines) != len(self.group.members)
             pause = _WHILE_CHANGING if is_changing or self.group.orders else _AT_REST
-            await asyncio.sleep(min(_AT_LEAST * 2**self._failures, _AT_REST))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self.due.wait()
+            await self._back_off()
+            await wait_at_most(pause, self.due)
 
     async def call_off_orders(self) -> None:
         """For a group that is no longer ours. Nobody would wait for those machines."""
@@ -98,6 +97,9 @@ class Supplier:
         if not self._backlog:  # Else it is older than what the engine has decided.
             set_stock(cluster, self.group, stock, seen)
 
+    async def _back_off(self) -> None:
+        await asyncio.sleep(min(_AT_LEAST * 2**self._failures, _AT_REST))
+
     def _with_node_names(self, stock: Stock) -> Stock:
         name_of = self._view.node_called
         machines = tuple(replace(each, node=name_of(each.node)) for each in stock.machines)
@@ -116,7 +118,7 @@ class Supplier:
             log.debug("%s: %s", self.group.key, error)
         if self._backlog:
             self._backlog.clear()
-            await asyncio.sleep(min(_AT_LEAST * 2**self._failures, _AT_REST))
+            await self._back_off()
 
     async def _carry_out(self, action: Resize | GiveBack) -> bool:
         for tries_left in reversed(range(_BUSY_TRIES)):

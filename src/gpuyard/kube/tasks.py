@@ -1,8 +1,8 @@
-"""Background tasks that last as long as a block does."""
+"""Background tasks that last as long as a block does, and their pauses."""
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from gpuyard.errors import GpuyardError
 
@@ -22,3 +22,9 @@ async def in_background(tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
         pass
     except* GpuyardError as group:  # In a group it would be shown as a crash.
         raise group.exceptions[0] from None
+
+
+async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

@@ -25,6 +25,7 @@ from gpuyard.kube.rivals import rival_of
 from gpuyard.kube.specs import Fault, in_words
 from gpuyard.kube.statuses import Status, new_failures, write_status
 from gpuyard.kube.targets import TargetObject, next_replica, path_of, read_target
+from gpuyard.kube.tasks import wait_at_most
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Scale
 from gpuyard.model.readings import Trouble
@@ -78,9 +79,7 @@ class Tender:
             await self._write_status()
             # Rounds that come too close together would show only noise.
             await asyncio.sleep(began + interval / 2 - time.monotonic())
-            with suppress(TimeoutError):
-                async with asyncio.timeout(began + interval - time.monotonic()):
-                    await self.due.wait()
+            await wait_at_most(began + interval - time.monotonic(), self.due)
 
     def expect_change(self) -> None:
         """Until it has been made, the target as it is read is older than the engine's picture."""
