@@ -1,27 +1,20 @@
 """Telling somebody else's node autoscaler what to leave alone, and what room to add."""
 
-import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
-
-from msgspec.structs import replace
 
 from gpuyard.engine.pools.neighbour import Notices, notices
 from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.objects import Metadata, PodObject
-from gpuyard.kube.remit import SCHEDULER_NAME
-from gpuyard.kube.specs import API_VERSION
+from gpuyard.kube.placeholders import placeholders_for
 from gpuyard.kube.translate import (
     DO_NOT_DISRUPT,
-    PLACEHOLDER,
     SAFE_TO_EVICT,
     SCALE_DOWN_DISABLED,
 )
 from gpuyard.kube.view import View
 from gpuyard.model.nodes import Autoscaler
-from gpuyard.model.resources import CPU, PODS, Kind
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +31,6 @@ _ON_NODES: Keys = {
     Autoscaler.CLUSTER_AUTOSCALER: (SCALE_DOWN_DISABLED, "true"),
 }
 MARKS_ON_NODES = frozenset(key for key, _ in _ON_NODES.values())
-_NEVER_RUN = "registry.k8s.io/pause:3.10"
 
 
 class Notifier:
@@ -88,7 +80,7 @@ class Notifier:
         manifests = {
             f"{each['metadata']['namespace']}/{each['metadata']['name']}": each
             for key, replicas in wanted.placeholders.items()
-            for each in self._manifests(key, replicas)
+            for each in placeholders_for(self._view, key, replicas)
         }
         for pod in list(self._view.placeholders.values()):
             if manifests.pop(pod.metadata.key, None) is None:
@@ -98,46 +90,6 @@ class Notifier:
         for manifest in manifests.values():
             path = f"/api/v1/namespaces/{manifest['metadata']['namespace']}/pods"
             yield partial(self._api.post, path, manifest)
-
-    def _manifests(self, key: str, replicas: int) -> Iterator[dict[str, Any]]:
-        view = self._view
-        target, found, given = (
-            view.cluster.services[key].target,
-            view.target_of(key),
-            view.scalers.get(key),
-        )
-        if not (target and found and given):
-            return
-        about = given.metadata
-        owner = {
-            "apiVersion": API_VERSION,
-            "kind": "InferenceScaler",
-            "name": about.name,
-            "uid": about.uid,
-        }
-        pairs = list(zip(target.template, found.templates, strict=False))
-        for number, (pod, template) in enumerate(pairs * replicas):
-            amounts = replace(pod.shape.request, kinds=(Kind.WHOLE,)).amounts
-            asked = {
-                name: f"{n}m" if name == CPU else str(n) for name, n in amounts if name != PODS
-            }
-            main = {"name": "main", "image": _NEVER_RUN, "resources": {"limits": asked}}
-            spec: dict[str, Any] = template.placing | {
-                "schedulerName": SCHEDULER_NAME,
-                "containers": [main],
-            }
-            pinned = view.cluster.room.accounts.tree.lineage(pod.queue)
-            spec["nodeSelector"] = spec.get("nodeSelector", {}) | {
-                label: value for queue in pinned for label, value in queue.node_selector.items()
-            }
-            version = hashlib.sha256(repr(spec).encode()).hexdigest()[:5]
-            metadata = {
-                "name": f"{about.name[:200]}-spare-{version}-{number}",
-                "namespace": about.namespace,
-                "labels": {PLACEHOLDER: "true"},
-                "ownerReferences": [owner],
-            }
-            yield {"metadata": metadata, "spec": spec}
 
     def _call_unschedulable(self, pod: PodObject) -> Awaitable[object]:
         condition = {
