@@ -56,6 +56,10 @@ def status_of(pool: PoolObject, groups: Sequence[Group], faults: Sequence[Failur
     }
 
 
+def failure_of(group: Group, condition: str, trouble: Trouble) -> Failure:
+    return condition, trouble.reason, f"Group {group.spec.name}: {trouble.message.rstrip('.')}."
+
+
 def recall(group: Group, pool: PoolObject) -> None:
     stored = (it for it in pool.status.get("groups", []) if it.get("name") == group.spec.name)
     with suppress(ValueError):
@@ -109,7 +113,7 @@ def _group_status(group: Group) -> Status:
 def _failures(group: Group) -> Iterator[Failure]:
     name = group.spec.name
     if failure := group.failure:
-        yield "Supplying", failure.reason, f"Group {name}: {failure.message.rstrip('.')}."
+        yield failure_of(group, "Supplying", failure)
     if group.stock and not group.shape:
         advice = "Give it `node`, or a minNodes of 1 for it to learn from."
         yield "Ready", "ShapeUnknown", f"What a node of group {name} offers is not known. {advice}"
@@ -121,10 +125,8 @@ def _failures(group: Group) -> Iterator[Failure]:
             "NodesDiffer",
             f"Nodes of group {name} are not as described: {found}. {verdict}",
         )
-    if (
-        group.stock
-        and (strays := len(group.stock.staying) - len(group.members) - len(arriving(group))) > 0
-    ):
+    staying = len(group.stock.staying) if group.stock else 0
+    if staying and (strays := staying - len(group.members) - len(arriving(group))) > 0:
         message = (
             f"{strays} of group {name}'s machines are older than the pool and have no node here"
         )

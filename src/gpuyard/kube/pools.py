@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from gpuyard.engine.pools.changes import remove_group, set_group
+from gpuyard.engine.pools.groups import Group
 from gpuyard.kube import pool_status
 from gpuyard.kube.api import Api, RequestFailed
 from gpuyard.kube.events import Events
@@ -42,38 +43,45 @@ class _Wanted(NamedTuple):
         )
 
 
+class _Engagement(NamedTuple):
+    """A supplier at work."""
+
+    wanted: _Wanted
+    supplier: Supplier
+    task: asyncio.Task[NoReturn]
+
+
 class Pools:
     def __init__(
         self, api: Api, view: View, events: Events, journal: Journal, tasks: asyncio.TaskGroup
     ) -> None:
         self._api, self._view, self._events, self._tasks = api, view, events, tasks
         self._journal = journal
-        self._suppliers: dict[str, tuple[_Wanted, Supplier, asyncio.Task[NoReturn]]] = {}
+        self._engaged: dict[str, _Engagement] = {}
         self._faults: dict[str, list[Failure]] = {}
         self._cordoning = asyncio.Lock()
 
     def catch_up(self) -> None:
         if self._view.pools_have_changed():
             self._follow_specs()
-        for key in {
-            key for waiting in self._view.cluster.market.strangers.values() for key in waiting
-        }:
-            self._suppliers[key][1].due.set()
+        strangers = self._view.cluster.market.strangers
+        for key in {key for groups in strangers.values() for key in groups}:
+            self._engaged[key].supplier.due.set()
 
     async def until_all_have_looked(self) -> None:
         """Before that, a pool's node would be taken for anybody's."""
         self.catch_up()
-        for _, supplier, _ in list(self._suppliers.values()):
+        for _, supplier, _ in list(self._engaged.values()):
             await supplier.has_looked.wait()
 
     def carry_out(self, action: NodeAction) -> Coroutine[object, object, None] | None:
         if isinstance(action, Resize | GiveBack):
-            self._suppliers[action.group][1].ask(action)
+            self._engaged[action.group].supplier.ask(action)
             return None
         return self._cordon(action.node, isinstance(action, Close))
 
     def stop(self) -> None:
-        for *_, task in self._suppliers.values():
+        for *_, task in self._engaged.values():
             task.cancel()
 
     async def keep_books(self) -> bool:
@@ -83,24 +91,23 @@ class Pools:
 
     def _follow_specs(self) -> None:
         cluster, wanted = self._view.cluster, dict(self._wanted())
-        for key, (before, supplier, task) in list(self._suppliers.items()):
+        for key, (before, supplier, task) in list(self._engaged.items()):
             if key not in wanted or wanted[key].dealings != before.dealings:
                 task.cancel()
-                del self._suppliers[key]
+                del self._engaged[key]
                 self._leave(before, supplier)
         for key, each in wanted.items():
             group = set_group(cluster, each.pool, each.group)
-            if key not in self._suppliers:
-                pool_status.recall(group, each.given)
-                provider, about = provider_of(self._api, each.pool, each.spec), each.given.metadata
-                supplier = Supplier(
-                    self._api, self._view, self._events, self._journal, about, group, provider
-                )
-                self._suppliers[key] = (
-                    each,
-                    supplier,
-                    self._tasks.create_task(supplier.supply_forever()),
-                )
+            if key not in self._engaged:
+                self._engaged[key] = self._engage(each, group)
+
+    def _engage(self, wanted: _Wanted, group: Group) -> _Engagement:
+        pool_status.recall(group, wanted.given)
+        provider, about = provider_of(self._api, wanted.pool, wanted.spec), wanted.given.metadata
+        supplier = Supplier(
+            self._api, self._view, self._events, self._journal, about, group, provider
+        )
+        return _Engagement(wanted, supplier, self._tasks.create_task(supplier.supply_forever()))
 
     def _leave(self, before: _Wanted, supplier: Supplier) -> None:
         """While any pool still names its source, even with a fault, its orders are not given up."""
@@ -143,18 +150,12 @@ class Pools:
 
     async def _write_status(self, pool: PoolObject) -> bool:
         name = pool.metadata.name
-        suppliers = [it for each, it, _ in self._suppliers.values() if each.pool.name == name]
+        suppliers = [it for each, it, _ in self._engaged.values() if each.pool.name == name]
         if not all(each.has_looked.is_set() for each in suppliers):
             return False
         faults = [*self._faults.get(name, ())]
         faults += [
-            (
-                "Ready",
-                it.fault.reason,
-                f"Group {it.group.spec.name}: {it.fault.message.rstrip('.')}.",
-            )
-            for it in suppliers
-            if it.fault
+            pool_status.failure_of(it.group, "Ready", it.fault) for it in suppliers if it.fault
         ]
         status = pool_status.status_of(pool, [each.group for each in suppliers], faults)
         if status == pool.status:
