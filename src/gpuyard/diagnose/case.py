@@ -12,6 +12,7 @@ from gpuyard.diagnose.objects import Container, Event, Pod
 from gpuyard.diagnose.snapshot import LAST_LINES, Snapshot
 from gpuyard.engine.queues import QueueTree
 from gpuyard.kube import cards
+from gpuyard.kube.declarations.owner_kinds import MOST_OWNERS
 from gpuyard.kube.declarations.words import has_gpus, is_gpu_pod
 from gpuyard.kube.gpu_queue import QueueObject, to_queue
 from gpuyard.kube.keys import PREFIX
@@ -20,8 +21,6 @@ from gpuyard.kube.translate import to_node
 from gpuyard.model.nodes import Node
 from gpuyard.model.resources import Kind as GpuKind
 from gpuyard.model.selectors import Selector
-
-_DEEPEST = 6
 
 
 class Owner(NamedTuple):
@@ -62,7 +61,7 @@ class Case:
     def owners_of(self, about: Metadata) -> list[Owner]:
         """From the nearest up."""
         owners: list[Owner] = []
-        while (reference := about.controller) and len(owners) < _DEEPEST:
+        while (reference := about.controller) and len(owners) < MOST_OWNERS:
             kind = Kind(reference.api_version.rpartition("/")[0], reference.kind)
             if not reference.api_version:
                 kind = next((it for it in kinds.OWNERS if it.name == kind.name), kind)

@@ -4,13 +4,13 @@ import re
 
 from gpuyard.kube import cards
 from gpuyard.kube.api import Api, ApiError
+from gpuyard.kube.declarations.owner_kinds import MOST_OWNERS
 from gpuyard.kube.declarations.shares import share_of
 from gpuyard.kube.declarations.words import has_gpus
 from gpuyard.kube.gpu_keys import SHARE_KEYS
 from gpuyard.kube.keys import Keys, Source
 from gpuyard.kube.objects import Metadata, Object, PodObject
 
-_DEEPEST = 6
 # A pod's author can write anything into an owner reference.
 _PLAIN_PATH = re.compile(r"(/[a-z0-9][a-z0-9.-]*){6,7}")
 
@@ -27,7 +27,7 @@ class Sharers:
         if pod.spec.node_name or any(has_gpus(it.resources.limits) for it in containers):
             return False
         sources = [Source("Pod", pod.metadata)]
-        while len(sources) <= _DEEPEST and (owner := await self._owner_of(sources[-1].metadata)):
+        while len(sources) <= MOST_OWNERS and (owner := await self._owner_of(sources[-1].metadata)):
             sources.append(owner)
         return any(key in Keys(sources, []) for key in SHARE_KEYS)
 

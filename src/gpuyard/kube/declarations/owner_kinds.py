@@ -6,6 +6,8 @@ from gpuyard.kube.declarations.jobs import JobSpec
 from gpuyard.kube.declarations.rosters import OwnerSpec, Role, Roster, Template
 from gpuyard.kube.objects import Fields, Metadata, PodObject
 
+# Owner references can go round in a circle.
+MOST_OWNERS = 6
 LWS = "leaderworkerset.sigs.k8s.io/"
 _KUBEFLOW = "training.kubeflow.org/"
 

@@ -12,12 +12,11 @@ import msgspec
 
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.declarations.jobs import JobObject
-from gpuyard.kube.declarations.owner_kinds import KINDS
+from gpuyard.kube.declarations.owner_kinds import KINDS, MOST_OWNERS
 from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Fields, Metadata, Object, OwnerReference
 from gpuyard.kube.watch import follow
 
-_DEEPEST = 6
 _UNKNOWN = "is of a kind that gpuyard does not know"
 # A pod's author can write anything into an owner reference.
 _GROUP_PATH = re.compile(r"/apis?/([a-z0-9][a-z0-9.-]*/)?v[a-z0-9]+")
@@ -63,7 +62,7 @@ class Owners:
         """A pod's owners from the nearest up, and the next one if that is not known yet."""
         owners: list[Source] = []
         needed, reference = [], pod.controller
-        while reference and len(owners) < _DEEPEST:
+        while reference and len(owners) < MOST_OWNERS:
             needed.append(reference.uid)
             owner = self._watched.get(reference.uid) or self._kept.get(reference.uid)
             if parent := self._pods.get(reference.uid):
@@ -88,15 +87,15 @@ class Owners:
         Anybody can describe one, so an owner counts only if they knew its uid and namespace.
         """
         owners: list[Source] = []
-        while (reference := (owners[-1].metadata if owners else pod).controller) and len(
-            owners
-        ) < _DEEPEST:
+        reference = pod.controller
+        while reference and len(owners) < MOST_OWNERS:
             owner = self._watched.get(reference.uid) or await self._fetch(reference, pod.namespace)
             if owner is None or owner.metadata.uid != reference.uid:
                 break
             if owner.metadata.namespace not in ("", pod.namespace):
                 break
             owners.append(owner)
+            reference = owner.metadata.controller
         return owners
 
     def forget(self, pod_uid: str) -> None:
