@@ -11,7 +11,7 @@ from gpuyard.engine.arrays import Floats
 from gpuyard.errors import InputError
 from gpuyard.files import read_text
 from gpuyard.replay.cells import LONGEST
-from gpuyard.replay.readers import at_most, clock
+from gpuyard.replay.columns import at_most, clock
 from gpuyard.replay.services.traffic import MOST_TOKENS, Requests
 from gpuyard.replay.tables import Layout, Table, read_table
 
