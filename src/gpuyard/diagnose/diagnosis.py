@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from gpuyard.diagnose import kinds
+from gpuyard.diagnose import coverage, kinds
 from gpuyard.diagnose.case import Case, Owner
 from gpuyard.diagnose.causes import (
     autoscalers,
@@ -13,6 +13,7 @@ from gpuyard.diagnose.causes import (
     nodes,
     risks,
     services,
+    slowness,
     training,
     use,
 )
@@ -51,7 +52,9 @@ def why(case: Case, subject: Owner, remit: Remit) -> Report:
     for scaler, target, cause in autoscalers.risks_of_autoscalers(case):
         if f"{scaler.metadata.namespace}/{target}" in tops:
             found.append((scaler.title, scaler.title, cause))
-    return Report(_merged(found), list(_checked_of(case, pods)), list(_unread(case, pods)))
+    return Report(
+        _merged(found), list(coverage.checked(case, pods)), list(coverage.unread(case, pods))
+    )
 
 
 def doctor(case: Case, remit: Remit) -> Report:
@@ -79,7 +82,7 @@ def doctor(case: Case, remit: Remit) -> Report:
         f"the logs of {counted(len(case.snapshot.logs), 'pod')}",
         f"the use and health of {counted(len(case.gpus), 'GPU')}",
     ]
-    return Report(findings, checked, list(_unread(case, pods)))
+    return Report(findings, checked, list(coverage.unread(case, pods)))
 
 
 def logs_wanted(case: Case, subject: Owner | None) -> list[Pod]:
@@ -120,10 +123,10 @@ def _of_bound_pod(case: Case, pod: Pod, is_asked: bool) -> list[Cause]:
         causes[:0] = symptoms_of(case, pod)
     if pod.has_failed and _has_recovered(case, pod):
         causes = list(map(_as_past, causes))
-    slowness = use.causes_of_slowness(case, pod)
+    slowing = slowness.causes_of_slowness(case, pod)
     # Batch work on a shared card is meant to take turns.
     minds = is_asked or services.is_replica(case, pod)
-    causes += (each for each in slowness if minds or each.code != "NoisyNeighbour")
+    causes += (each for each in slowing if minds or each.code != "NoisyNeighbour")
     return causes or list(use.causes_of_low_use(case, pod, is_asked))
 
 
@@ -205,32 +208,3 @@ def _is_forgotten(case: Case, pod: Pod) -> bool:
     return pod.status.phase == "Succeeded" or (
         pod.has_failed and case.now - last > _FORGOTTEN_AFTER
     )
-
-
-def _checked_of(case: Case, pods: list[Pod]) -> Iterator[str]:
-    if not pods:
-        yield "its Events, and its namespace's quotas, limits and classes. It has no pods"
-    if any(each.is_waiting for each in pods):
-        yield f"the room and rules of {counted(len(case.nodes), 'node')}, and its gang and queue"
-    if bound := [each for each in pods if each.spec.node_name]:
-        phases = ", ".join(sorted({each.status.phase for each in bound}))
-        endings = {it.failure.exit_code for each in bound for it in each.statuses if it.failure}
-        exits = f", with exit code {', '.join(map(str, sorted(endings)))}" * bool(endings)
-        yield f"the status and Events of {counted(len(bound), 'pod')} ({phases}{exits})"
-        yield "its probes, volumes and nodes"
-        if any(case.log_of(each) for each in bound):
-            yield "its logs, for CUDA, memory and NCCL"
-        if any(map(case.gpus_of, bound)):
-            yield "the use, heat and clocks of its GPUs"
-
-
-def _unread(case: Case, pods: list[Pod]) -> Iterator[str]:
-    snapshot = case.snapshot
-    yield from snapshot.unread
-    told = " ".join(snapshot.unread)
-    lacking = [str(it) for it in (kinds.POD, kinds.NODE, kinds.EVENT) if not snapshot.has(it)]
-    bound = [each for each in pods if each.spec.node_name]
-    lacking += ["logs"] * (any(it.has_failed for it in bound) and not snapshot.logs)
-    lacking += ["DCGM's metrics"] * (bool(bound or pods) and not snapshot.samples)
-    if lacking := [each for each in lacking if each not in told]:
-        yield f"{', '.join(lacking)} (none found)"

@@ -24,6 +24,8 @@ OVER_TIME = {
 }
 """How each metric is summed up, where there is a history."""
 NAMES = tuple(OVER_TIME)
+IDLE, BUSY, SATURATED = 0.02, 0.5, 0.85
+"""Levels of activity."""
 
 _BLANK_FROM = 2**31 - 16
 
