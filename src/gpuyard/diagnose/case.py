@@ -44,6 +44,7 @@ class Case:
         self.snapshot, self.now = snapshot, snapshot.now
         self.pods = snapshot.all(kinds.POD, Pod)
         self.node_objects = snapshot.all(kinds.NODE, NodeObject)
+        self._families: dict[str, dict[str, list[Pod]]] = {}
 
     @cached_property
     def nodes(self) -> dict[str, Node]:
@@ -99,15 +100,11 @@ class Case:
         return [each.text for each in self.events_of(kind, about, *reasons)]
 
     def log_of(self, pod: Pod, container: str | None = None) -> str:
-        logs = self.snapshot.logs.get(pod.metadata.key, ())
-        return "\n".join(
-            it.text for it in logs if not container or it.container in (None, container)
-        )
+        return "\n".join(self._logs_of(pod, container))
 
     def last_lines_of(self, pod: Pod, container: str | None = None) -> str:
         """What a program said long before its end is something that it lived through."""
-        logs = self.snapshot.logs.get(pod.metadata.key, ())
-        own = (it.text for it in logs if not container or it.container in (None, container))
+        own = self._logs_of(pod, container)
         return "\n".join(line for it in own for line in it.rstrip().split("\n")[-LAST_LINES:])
 
     def age_of(self, pod: Pod) -> float:
@@ -169,6 +166,10 @@ class Case:
                 found[key].append(gpu)
         return found
 
+    def _logs_of(self, pod: Pod, container: str | None) -> list[str]:
+        logs = self.snapshot.logs.get(pod.metadata.key, ())
+        return [it.text for it in logs if not container or it.container in (None, container)]
+
     def _by_owner(self, namespace: str) -> dict[str, list[Pod]]:
         if namespace not in self._families:
             family = self._families[namespace] = defaultdict(list)
@@ -176,10 +177,6 @@ class Case:
                 for title in pod.title, *(each.title for each in self.owners_of(pod.metadata)):
                     family[title].append(pod)
         return self._families[namespace]
-
-    @cached_property
-    def _families(self) -> dict[str, dict[str, list[Pod]]]:
-        return {}
 
     @cached_property
     def _namespaces(self) -> dict[str, list[Pod]]:
@@ -196,6 +193,5 @@ def gpu_containers(pod: Pod) -> list[Container]:
 
 
 def _card_of(pod: Pod) -> str | None:
-    return pod.metadata.annotations.get(cards.GPU_UUID) or pod.metadata.labels.get(
-        "runai-gpu-group"
-    )
+    about = pod.metadata
+    return about.annotations.get(cards.GPU_UUID) or about.labels.get("runai-gpu-group")

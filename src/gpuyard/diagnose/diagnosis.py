@@ -125,7 +125,7 @@ def _of_bound_pod(case: Case, pod: Pod, is_asked: bool) -> list[Cause]:
         causes = list(map(_as_past, causes))
     slowing = slowness.causes_of_slowness(case, pod)
     # Batch work on a shared card is meant to take turns.
-    minds = is_asked or services.is_replica(case, pod)
+    minds = is_asked or services.is_replica(pod)
     causes += (each for each in slowing if minds or each.code != "NoisyNeighbour")
     return causes or list(use.causes_of_low_use(case, pod, is_asked))
 

@@ -63,10 +63,8 @@ def gpus_in(samples: Iterable[Sample]) -> list[Gpu]:
     found: dict[object, Gpu] = {}
     for sample in samples:
         labels, hosts = sample.labels, dcgm.names_of_host(sample)
-        is_a_time = sample.name in (THERMAL_TIME, POWER_TIME)
-        if sample.name not in OVER_TIME or not 0 <= sample.value < (
-            2**62 if is_a_time else _BLANK_FROM
-        ):
+        blank_from = 2**62 if sample.name in (THERMAL_TIME, POWER_TIME) else _BLANK_FROM
+        if sample.name not in OVER_TIME or not 0 <= sample.value < blank_from:
             continue
         card, instance = labels.get("UUID") or f"GPU {labels.get('gpu', 0)}", labels.get("GPU_I_ID")
         key = card, instance, None if "UUID" in labels else tuple(hosts[:1])

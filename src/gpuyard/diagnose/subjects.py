@@ -34,9 +34,8 @@ def _subjects(case: Case) -> Iterator[Owner]:
     references = set()
     for pod in case.pods.values():
         yield Owner(kinds.POD, pod.metadata)
-        if (owner := pod.metadata.controller) and (
-            key := (pod.metadata.namespace, owner.kind, owner.name)
-        ) not in references:
+        owner = pod.metadata.controller
+        if owner and (key := (pod.metadata.namespace, owner.kind, owner.name)) not in references:
             references.add(key)
             yield from case.owners_of(pod.metadata)
     for kind in kinds.OWNERS:

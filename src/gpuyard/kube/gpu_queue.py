@@ -43,10 +43,8 @@ class QueueObject(Object):
 
 def to_queue(name: str, spec: QueueSpec, faults: list[Fault]) -> Queue:
     """A field that cannot be used is left out, and added to `faults`."""
-    guarantee, limit = (
-        _quota(spec.guarantee, "guarantee", faults),
-        _quota(spec.limit, "limit", faults),
-    )
+    guarantee = _quota(spec.guarantee, "guarantee", faults)
+    limit = _quota(spec.limit, "limit", faults)
     for key in guarantee.keys() & limit.keys():
         if guarantee[key] > limit[key]:
             faults.append(

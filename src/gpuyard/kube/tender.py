@@ -217,9 +217,8 @@ class Tender:
             return
         waits = means.plan(service)
         found = self.report = report(self._view.cluster, service, waits, now, moment_in_words)
-        await asyncio.sleep(
-            0
-        )  # A change that has just been decided goes first, and is then told of.
+        # A change that has just been decided goes first, and is then told of.
+        await asyncio.sleep(0)
         async with self._writing:
             shown = self.status | {"lastScale": self._last_scale}
         status = scaler_status.status_of(found, memory.remember(service), self._fault, shown)

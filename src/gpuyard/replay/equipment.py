@@ -42,10 +42,8 @@ def equipped(node: Node, layout: str | None, time_slices: int | None) -> Node:
         return node
     if model is None:
         raise ValueError(f"MIG needs one of the models {', '.join(mig.MODELS)}")
-    stock, name = (
-        mig.stock_cuts(model),
-        f"all-{layout.lower().removeprefix('all-').replace('+', '.')}",
-    )
+    stock = mig.stock_cuts(model)
+    name = f"all-{layout.lower().removeprefix('all-').replace('+', '.')}"
     is_single = node.labels[MIG_STRATEGY] == "single"
     offered = [it for it, cut in stock.items() if not (is_single and len(set(cut)) > 1)]
     if name not in offered:

@@ -73,11 +73,8 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
 def _service_charts(histories: dict[str, History]) -> Iterator[tuple[str, Markup]]:
     for number, first in enumerate(next(iter(histories.values())).services):
         stories = {policy: each.services[number] for policy, each in histories.items()}
-        name, slo, traffic = (
-            first.service.scaler.name,
-            first.service.scaler.slo,
-            first.service.traffic,
-        )
+        scaler, traffic = first.service.scaler, first.service.traffic
+        name, slo = scaler.name, scaler.slo
         edges = np.linspace(traffic.begin, max(traffic.end, traffic.begin + 1), _POINTS + 1)
         plots: dict[str, Callable[[ServiceStory, Floats], Floats]] = {
             "requests a second": figures.load,

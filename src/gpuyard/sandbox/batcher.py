@@ -90,10 +90,8 @@ class Batcher:
 
     def _end_step(self, seconds: float) -> None:
         now, histograms = time.monotonic(), self._histograms
-        self._steps, self._computing = (
-            self._steps + 1,
-            self._computing + seconds * len(self._running),
-        )
+        self._steps += 1
+        self._computing += seconds * len(self._running)
         self._output_tokens += len(self._running)
         for request in self._running:
             request.generated += 1

@@ -52,9 +52,8 @@ class Prometheus:
         marked = f'label_replace({when}, "__name__", "{SCRAPED_AT}", "", "")'
         by_scraper: dict[tuple[str, ...], list[Sample]] = defaultdict(list)
         for it in await self.query(f'{{__name__=~"{_any_of(NAMES)}",{of_pods}}} or {marked}'):
-            by_scraper[tuple(it.labels.get(key, "") for key in ("pod", "job", "instance"))].append(
-                it
-            )
+            scraper = tuple(it.labels.get(key, "") for key in ("pod", "job", "instance"))
+            by_scraper[scraper].append(it)
         # Where two jobs scrape one pod, their sum would double its load.
         return {pod: samples for (pod, *_), samples in sorted(by_scraper.items())}
 

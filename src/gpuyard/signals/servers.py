@@ -16,12 +16,8 @@ def read_server(series: Series, at: float) -> tuple[str, Reading]:
     for dialect in DIALECTS:
         if dialect.prefix + dialect.waiting[0] in series:
             reading = _Reader(dialect, series).reading(at)
-            if {
-                reading.running,
-                reading.finished,
-                reading.output_tokens,
-                reading.prompt_tokens,
-            } == {None}:
+            counts = reading.running, reading.finished, reading.output_tokens, reading.prompt_tokens
+            if all(each is None for each in counts):
                 raise SignalFault("MetricMissing", "says nothing of the requests that it serves")
             return dialect.server, reading
     for dialect in DIALECTS:

@@ -101,12 +101,12 @@ def troubles_of(case: Case, node: Node) -> Iterator[Cause]:
     if not has_gpus(node) or is_being_removed(node):
         return
     outage = unreadiness_of(case, node) or outage_of(case, node)
-    if is_starting(case, node):
-        if not outage or outage.code not in ("NodeNotReady", "DevicePluginDown"):
-            yield from [outage] if outage else faults_of(case, node)
+    is_new = is_starting(case, node)
+    if is_new and outage and outage.code in ("NodeNotReady", "DevicePluginDown"):
         return
     yield from [outage] if outage else faults_of(case, node)
-    if not outage or outage.code == "DevicesUnhealthy":  # The others stop the parts too.
+    stops_the_parts = outage and outage.code != "DevicesUnhealthy"
+    if not (is_new or stops_the_parts):
         yield from parts_down(case, node)
 
 

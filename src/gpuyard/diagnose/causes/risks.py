@@ -37,7 +37,7 @@ def risks_of_pod(case: Case, pod: Pod) -> Iterator[Cause]:
     owners = case.owners_of(pod.metadata)
     if owners and owners[0].kind == kinds.JOB and owners[-1].kind.group == "batch":
         yield from _fragile_job(case, owners[0])
-    if is_replica(case, pod):
+    if is_replica(pod):
         yield from risks_of_service(case, pod, owners[-1])
 
 

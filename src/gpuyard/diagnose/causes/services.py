@@ -21,7 +21,7 @@ _SPOT = {
 _USUAL_GRACE = 30
 
 
-def is_replica(case: Case, pod: Pod) -> bool:
+def is_replica(pod: Pod) -> bool:
     owner = pod.metadata.controller
     return (
         owner is not None

@@ -69,9 +69,8 @@ def keep_earlier_changes(manifest: Manifest, before: Manifest) -> None:
     """To apply a manifest again would undo them, in fields that may not change."""
     spec, old = manifest["spec"], before["spec"]
     if manifest["kind"] == "Pod":
-        if spec["schedulerName"] == before["metadata"].get("annotations", {}).get(
-            words.ROUTED_FROM
-        ):
+        routed_from = before["metadata"].get("annotations", {}).get(words.ROUTED_FROM)
+        if spec["schedulerName"] == routed_from:
             spec["schedulerName"] = old["schedulerName"]
         for container, earlier in zip(_containers(spec), _containers(old), strict=False):
             if _other_variables(container) == _other_variables(earlier) and "env" in earlier:
@@ -128,9 +127,8 @@ def _keep_off_gpu_nodes(spec: Manifest, pod: PodObject) -> None:
     chosen = pod.spec.affinity and pod.spec.affinity.node_affinity.required
     terms = chosen.node_selector_terms or () if chosen else ()
     keys = [*pod.spec.node_selector, *(it.key for term in terms for it in term.match_expressions)]
-    if any(key.startswith((NVIDIA, HOSTNAME)) for key in keys) or any(
-        term.match_fields for term in terms
-    ):
+    names_a_node = any(term.match_fields for term in terms)
+    if names_a_node or any(key.startswith((NVIDIA, HOSTNAME)) for key in keys):
         return
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})

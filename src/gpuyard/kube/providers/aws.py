@@ -172,9 +172,8 @@ class AutoScalingGroup:
                 self._clients[service] = boto3.Session().client(service, self._region, config=once)
             reply: Reply = getattr(self._clients[service], method)(**arguments)
         except exceptions.ClientError as error:
-            raise _ERRORS.get(error.response["Error"].get("Code"), provider.Refused)(
-                error
-            ) from None
+            kind = _ERRORS.get(error.response["Error"].get("Code"), provider.Refused)
+            raise kind(error) from None
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
             raise provider.Unreachable(error) from None
         except (exceptions.BotoCoreError, ValueError) as error:

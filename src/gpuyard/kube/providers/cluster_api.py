@@ -46,6 +46,13 @@ class _Deployment(Object):
         """Written in one step with the lower count, which is thus never lowered twice for one."""
         return set(self.metadata.annotations.get(_REMOVING, "").split())
 
+    @property
+    def is_rolling(self) -> bool:
+        """The count has another name in each version of the API."""
+        counts = self.status.up_to_date_replicas, self.status.updated_replicas
+        current = next((each for each in counts if each is not None), None)
+        return current is not None and current < self.status.replicas
+
 
 class _MachineSpec(Fields):
     provider_id: str | None = field(default=None, name="providerID")
@@ -96,13 +103,8 @@ class ClusterApi:
         living = {it.metadata.name: it for it in machines if not it.metadata.deletion_timestamp}
         if machine not in living or machine in deployment.removing:
             return
-        removing, counts = deployment.removing & living.keys(), deployment.status
-        current = (
-            counts.updated_replicas
-            if counts.up_to_date_replicas is None
-            else counts.up_to_date_replicas
-        )
-        if current is not None and current < counts.replicas:
+        removing = deployment.removing & living.keys()
+        if deployment.is_rolling:
             raise Busy(f"{self._what} is rolling out, and might delete another machine")
         if len(living) - len(removing) < deployment.spec.replicas:
             # A lower count would only call off a machine that it has yet to make.

@@ -45,9 +45,8 @@ class Requests:
         return float(self.times[-1])
 
     def rate(self, since: float, until: float) -> float:
-        return np.count_nonzero((since <= self.times) & (self.times <= until)) / max(
-            until - since, 1
-        )
+        within = (since <= self.times) & (self.times <= until)
+        return np.count_nonzero(within) / max(until - since, 1)
 
     def sizes(self, count: int, dice: np.random.Generator) -> tuple[Ints, Ints]:
         drawn = dice.integers(len(self.times), size=count)
