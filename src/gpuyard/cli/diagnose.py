@@ -23,12 +23,13 @@ _Saved = Annotated[
         "--from", metavar="FILE", help="Saved `kubectl get` output or DCGM metrics, for no cluster."
     ),
 ]
-_Logs = Annotated[list[str] | None, typer.Option(metavar="[POD=]FILE", help="A saved log.")]
+_Logs = Annotated[list[str] | None, typer.Option(metavar="[POD=]FILE", help="A pod's saved log.")]
 _Prometheus = Annotated[
-    str | None, typer.Option(metavar="URL", help="For half an hour of DCGM's metrics.")
+    str | None, typer.Option(metavar="URL", help="Read the last half hour of DCGM's metrics there.")
 ]
 _Token = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="A bearer token for it.")
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="A bearer token for that Prometheus."),
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")]
 _COLOURS = {Severity.FAULT: "red", Severity.WARNING: "yellow", Severity.NOTE: "blue"}
@@ -39,7 +40,13 @@ def why(
         str, typer.Argument(metavar="POD", help="A pod, or an owner such as job/train.")
     ],
     namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="Default: the kubeconfig's.")
+        str | None,
+        typer.Option(
+            "--namespace",
+            "-n",
+            metavar="NS",
+            help="The pod's namespace. Default: the kubeconfig's.",
+        ),
     ] = None,
     saved: _Saved = None,
     logs: _Logs = None,

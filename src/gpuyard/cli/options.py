@@ -19,11 +19,16 @@ from gpuyard.model.units import parse_duration
 
 Kubeconfig = Annotated[
     Path | None,
-    typer.Option(help="Default: $KUBECONFIG, ~/.kube/config, or the pod's own account."),
+    typer.Option(
+        help="The cluster. Default: $KUBECONFIG, ~/.kube/config, or the pod's own account."
+    ),
 ]
 Context = Annotated[str | None, typer.Option(help="The kubeconfig's context to use.")]
 NodeSelector = Annotated[
-    str, typer.Option(metavar="S", help="Only the nodes with these labels, as in pool=gpu.")
+    str,
+    typer.Option(
+        metavar="S", help="Only the nodes with these labels, as for kubectl -l: pool=gpu."
+    ),
 ]
 SchedulerNames = Annotated[
     list[str] | None,

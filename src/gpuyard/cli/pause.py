@@ -12,7 +12,7 @@ from gpuyard.model.brakes import Brake
 What = Annotated[
     list[Brake] | None,
     typer.Argument(
-        metavar="[WHAT]...", case_sensitive=False, help=f"{', '.join(Brake)}. Default: all."
+        metavar="[WHAT]...", case_sensitive=False, help=f"Any of {', '.join(Brake)}. Default: all."
     ),
 ]
 

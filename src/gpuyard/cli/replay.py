@@ -29,7 +29,9 @@ def replay(
     policy: Annotated[
         str,
         typer.Option(
-            metavar="A,B", help="The policies to compare: gpuyard, hpa, stack, fifo, static."
+            metavar="A,B",
+            help="The policies to compare: gpuyard, fifo, static, and the models of peers, "
+            "hpa and stack.",
         ),
     ] = "gpuyard",
     drop_unplaced: Annotated[

@@ -13,13 +13,16 @@ _MOST_EXPORTERS = 64
 
 
 def sandbox(
-    nodes: Annotated[int, typer.Option(min=0, max=5000, help="How many GPU nodes.")] = 4,
+    nodes: Annotated[
+        int, typer.Option(min=0, max=5000, help="How many GPU nodes, each with 96 CPUs and 1 TiB.")
+    ] = 4,
     gpus: Annotated[int, typer.Option(min=0, max=1024, help="GPUs on each node.")] = 8,
     controller: Annotated[bool, typer.Option(help="Run gpuyard in it too.")] = True,
     cluster_api: Annotated[
         bool,
         typer.Option(
-            "--cluster-api", help="Add the MachineDeployment default/burst, for a GpuPool."
+            "--cluster-api",
+            help="Add the MachineDeployment default/burst, for a GpuPool. Its nodes take 10 s.",
         ),
     ] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""The `gpuyard.io/` keys that a pod or its owners state."""
+"""The `gpuyard.io/` keys: what each means, and how those of a pod and its owners are read."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -162,22 +162,140 @@ def _listed(text: str) -> list[str]:
     return [each.strip() for each in re.split("[,|]", text.lower())]
 
 
-KNOWN_KEYS: dict[str, Callable[[str], object]] = {
-    "gang": a_name,
-    "gang-size": a_gang_size,
-    "queue": a_name,
-    "preemptible": a_truth,
-    "serving": a_truth,
-    "expected-runtime": a_duration,
-    "checkpoint-interval": a_duration,
-    "gpu-fraction": a_fraction,
-    "gpu-memory": an_amount_of_memory,
-    "gpu-kind": some_kinds,
-    "mig-profile": some_profiles,
-    "mixed-gpu-models": a_truth,
-    "topology-required": a_label_key,
-    "topology-preferred": a_label_key,
-    "min-cuda": a_version,
-    "min-compute-capability": a_version,
-    "min-gpu-memory": an_amount_of_memory,
+class PodKey(NamedTuple):
+    parse: Callable[[str], object]
+    meaning: str
+
+
+class OtherKey(NamedTuple):
+    place: str
+    meaning: str
+
+
+POD_KEYS = {
+    "gang": PodKey(
+        a_name,
+        "A name. Pods of one namespace with the same name are one gang. It needs `gang-size`.",
+    ),
+    "gang-size": PodKey(
+        a_gang_size,
+        "How many pods must start together. Without `gang`, the gang is the owner that states the "
+        "size, or the pod's own owner. A Deployment is one gang through its updates; each Job of "
+        "a CronJob is its own.",
+    ),
+    "queue": PodKey(
+        a_name, "One of the queues that list the pod's namespace. Default: the only one."
+    ),
+    "preemptible": PodKey(
+        a_truth,
+        '`"false"` protects it. Unset, it yields to guarantees and priority. With `"true"` it '
+        "yields to serving and fairness too.",
+    ),
+    "serving": PodKey(
+        a_truth,
+        '`"true"` marks live inference. Replicas under an InferenceScaler are serving already.',
+    ),
+    "expected-runtime": PodKey(
+        a_duration, "How long it should run, such as `2h`, for backfill and for estimates."
+    ),
+    "checkpoint-interval": PodKey(
+        a_duration,
+        'How often it saves, such as `30m`. It counts as `preemptible: "true"`, and says how much '
+        "an eviction loses.",
+    ),
+    "gpu-fraction": PodKey(
+        a_fraction,
+        'Part of one card, such as `"0.25"`, in place of a GPU resource. Memory is not isolated.',
+    ),
+    "gpu-memory": PodKey(
+        an_amount_of_memory,
+        "The same by memory, such as `10Gi`. It takes the smallest free MIG slice that holds it, "
+        "and otherwise its fraction of a card.",
+    ),
+    "gpu-kind": PodKey(
+        some_kinds,
+        "What `nvidia.com/gpu` may stand for: `whole`, `isolated`, `shared`, several split by "
+        "commas, or `any`. The smallest that is free is taken.",
+    ),
+    "mig-profile": PodKey(
+        some_profiles,
+        "The MIG profiles that will do, such as `2g.20gb,3g.40gb`. It implies `isolated`.",
+    ),
+    "mixed-gpu-models": PodKey(
+        a_truth,
+        '`"true"` lets a gang span GPU models. Otherwise its pods that select the same nodes get '
+        "one model.",
+    ),
+    "topology-required": PodKey(
+        a_label_key,
+        "A node label's key. The gang waits until all of it fits inside one value of that.",
+    ),
+    "topology-preferred": PodKey(
+        a_label_key,
+        "A node label's key. The gang stays inside one value of that where there is room, and "
+        "otherwise in as few as it can.",
+    ),
+    "min-cuda": PodKey(
+        a_version, 'The least CUDA version that the node\'s driver must support, such as `"12.4"`.'
+    ),
+    "min-compute-capability": PodKey(
+        a_version, 'The least compute capability of the GPU, such as `"9.0"`.'
+    ),
+    "min-gpu-memory": PodKey(
+        an_amount_of_memory,
+        'The least memory of the card, or of the MIG slice. An "80 GB" H100 has 81,559Mi, which '
+        "is less than `80Gi`.",
+    ),
+}
+KNOWN_KEYS = {name: key.parse for name, key in POD_KEYS.items()}
+
+ADMINISTRATORS_KEYS = {
+    "enabled": OtherKey(
+        "A namespace's label", '`"true"` opts it in to the webhook and the admission policy.'
+    ),
+    "reshape": OtherKey(
+        "A node's label", '`"true"` lets gpuyard change its MIG or sharing layout.'
+    ),
+    "health": OtherKey(
+        "A node's label",
+        "`bad` sets it aside. With `ok`, its faults are passed over and its XIDs forgotten.",
+    ),
+}
+WRITTEN_KEYS = {
+    "paused-WHAT": OtherKey("An annotation of `kube-system`", "What `gpuyard pause` has stopped."),
+    "quarantine": OtherKey("A node's annotation", "It is set aside as faulty."),
+    "reshaping": OtherKey(
+        "A node's annotation",
+        "The change of layout that is under way, so that a new process can carry on. One that is "
+        "garbled is passed over.",
+    ),
+    "closed": OtherKey(
+        "A node's annotation", "Its cordon is gpuyard's, which means to give the node back."
+    ),
+    "marked": OtherKey(
+        "A node's or a pod's annotation",
+        "Which do-not-disturb key of another autoscaler gpuyard has put there.",
+    ),
+    "routed-from": OtherKey(
+        "A pod's annotation", "The scheduler that it named before the webhook sent it to gpuyard."
+    ),
+    "gpu-uuid": OtherKey(
+        "A pod's annotation", "The device that it shares, for its `NVIDIA_VISIBLE_DEVICES`."
+    ),
+    "card": OtherKey(
+        "A pod's annotation",
+        "Which of its node's shared cards it has, or else the resource of its slice.",
+    ),
+    "holds": OtherKey(
+        "A reservation pod's annotation", "Which of its node's shared cards it holds."
+    ),
+    "placeholder": OtherKey(
+        "A pod's label",
+        "It stands for a spare replica before another autoscaler, and is never bound.",
+    ),
+    "node-group": OtherKey("A NodeClaim's label", "The pool's group that ordered it."),
+    "removing": OtherKey(
+        "A MachineDeployment's annotation",
+        "The Machines for which `replicas` has been lowered already.",
+    ),
 }

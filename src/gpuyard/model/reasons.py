@@ -1,4 +1,7 @@
-"""Why a pod waits. Each reason carries its figures and reads as a sentence."""
+"""Why a pod waits. Each reason carries its figures and reads as a sentence.
+
+A reason's docstring is its entry in the manual.
+"""
 
 from typing import ClassVar
 
@@ -50,6 +53,10 @@ class Shortage(Struct, frozen=True):
 
 
 class NoRoom(Reason, frozen=True):
+    """No node has room, and a new one from another autoscaler would not help: the pod is a
+    fraction, is tied to nodes that exist, or to a model at which its queue is at its limit.
+    """
+
     code = "NoRoom"
 
     request: Request
@@ -76,6 +83,8 @@ class NoRoom(Reason, frozen=True):
 
 
 class GangDoesNotFit(Reason, frozen=True):
+    """There is room for only part of its gang, and such a new node would not help."""
+
     code = "GangDoesNotFit"
 
     gang: str
@@ -97,6 +106,8 @@ class GangDoesNotFit(Reason, frozen=True):
 
 
 class GangIncomplete(Reason, frozen=True):
+    """Some of the gang's pods do not exist, or cannot be placed for reasons of their own."""
+
     code = "GangIncomplete"
 
     gang: str
@@ -112,6 +123,8 @@ class GangIncomplete(Reason, frozen=True):
 
 
 class GangSizesDiffer(Reason, frozen=True):
+    """Its gang is given several sizes."""
+
     code = "GangSizesDiffer"
 
     gang: str
@@ -123,6 +136,8 @@ class GangSizesDiffer(Reason, frozen=True):
 
 
 class NoPodGroup(Reason, frozen=True):
+    """It names a PodGroup that does not exist."""
+
     code = "NoPodGroup"
 
     name: str
@@ -136,6 +151,8 @@ class NoPodGroup(Reason, frozen=True):
 
 
 class GangRestarting(Reason, frozen=True):
+    """The gang's earlier pods are still stopping."""
+
     code = "GangRestarting"
 
     gang: str
@@ -146,6 +163,8 @@ class GangRestarting(Reason, frozen=True):
 
 
 class Behind(Reason, frozen=True):
+    """Room is held for other pods of its gang, while victims stop."""
+
     code = "Behind"
 
     whom: str
@@ -155,6 +174,8 @@ class Behind(Reason, frozen=True):
 
 
 class ClaimUnusable(Reason, frozen=True):
+    """A claim is missing, unbound or in use."""
+
     code = "VolumeNotReady"
 
     claim: str
@@ -165,6 +186,8 @@ class ClaimUnusable(Reason, frozen=True):
 
 
 class AwaitingVolumes(Reason, frozen=True):
+    """Its volumes are being provisioned."""
+
     code = "VolumeNotReady"
 
     claims: tuple[str, ...]
@@ -175,6 +198,8 @@ class AwaitingVolumes(Reason, frozen=True):
 
 
 class AwaitingCard(Reason, frozen=True):
+    """The pod that holds its shared card is starting."""
+
     code = "CardNotReady"
     node: str
 
@@ -183,6 +208,8 @@ class AwaitingCard(Reason, frozen=True):
 
 
 class OwnerUnknown(Reason, frozen=True):
+    """The pod's owner, or an object that it names, cannot be read for now."""
+
     code = "OwnerUnknown"
 
     kind: str
@@ -193,6 +220,8 @@ class OwnerUnknown(Reason, frozen=True):
 
 
 class OverLimit(Reason, frozen=True):
+    """Its queue may not run so much more."""
+
     code = "QueueLimit"
 
     queue: str
@@ -211,6 +240,8 @@ class OverLimit(Reason, frozen=True):
 
 
 class BehindAtLimit(Reason, frozen=True):
+    """The work ahead of it would fill its queue's limit."""
+
     code = "QueueLimit"
 
     queue: str
@@ -230,6 +261,8 @@ class BehindAtLimit(Reason, frozen=True):
 
 
 class ProtectedCap(Reason, frozen=True):
+    """Its queue may not protect so much more."""
+
     code = "ProtectedCap"
 
     queue: str
@@ -246,6 +279,8 @@ class ProtectedCap(Reason, frozen=True):
 
 
 class NoQueue(Reason, frozen=True):
+    """It names a queue that does not exist or is not its namespace's, or must choose one."""
+
     code = "NoQueue"
 
     named: str | None
@@ -263,6 +298,8 @@ class NoQueue(Reason, frozen=True):
 
 
 class GangDivided(Reason, frozen=True):
+    """It is in another queue than its gang."""
+
     code = "NoQueue"
 
     queue: str
@@ -273,6 +310,8 @@ class GangDivided(Reason, frozen=True):
 
 
 class RoomHeld(Reason, frozen=True):
+    """Room is held for it while victims stop."""
+
     code = "RoomHeld"
 
     node: str
@@ -284,6 +323,8 @@ class RoomHeld(Reason, frozen=True):
 
 
 class NodeOrdered(Reason, frozen=True):
+    """Room is held for it on nodes that a pool has ordered."""
+
     code = "NodeOrdered"
 
     group: str
@@ -296,6 +337,8 @@ class NodeOrdered(Reason, frozen=True):
 
 
 class NodeReshaping(Reason, frozen=True):
+    """Its node is being reshaped."""
+
     code = "NodeReshaping"
     node: str
     layout: str
@@ -305,6 +348,8 @@ class NodeReshaping(Reason, frozen=True):
 
 
 class NoSuchProfile(Reason, frozen=True):
+    """No GPU model offers the MIG profile that it asks for."""
+
     code = "NoSuchProfile"
     profile: str
     nearest: tuple[str, ...]
@@ -348,24 +393,36 @@ class Obstacle(Reason, frozen=True):
 
 
 class Invalid(Obstacle, frozen=True):
+    """A key or quantity cannot be read, or asks for what its queue does not allow."""
+
     code = "InvalidPod"
 
 
 class Unsupported(Obstacle, frozen=True):
+    """It has a DRA claim, or asks in another scheduler's words for what gpuyard cannot give."""
+
     code = "Unsupported"
 
 
 class NotWired(Obstacle, frozen=True):
+    """It lacks the `env` entry that a fraction needs."""
+
     code = "FractionNotWired"
 
 
 class Gated(Obstacle, frozen=True):
+    """It has a scheduling gate. The API server writes this condition itself."""
+
     code = "SchedulingGated"
 
 
 class BindRefused(Obstacle, frozen=True):
+    """The API server or a provisioner refused."""
+
     code = "BindRefused"
 
 
 class EvictionRefused(Obstacle, frozen=True):
+    """It runs, and the API server would not evict it. No condition shows this one."""
+
     code = "EvictionRefused"

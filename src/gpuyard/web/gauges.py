@@ -21,21 +21,21 @@ from gpuyard.web.labels import OTHER, Labels
 T = TypeVar("T")
 
 _OF_QUEUE: dict[str, tuple[str, Callable[[Standing], float]]] = {
-    "allocated_gpus": ("GPUs that it holds", lambda it: it.used.get(GPUS, 0) / CARD),
+    "allocated_gpus": ("GPUs that the queue holds", lambda it: it.used.get(GPUS, 0) / CARD),
     "guaranteed_gpus": ("Its guarantee, as backed", lambda it: it.guarantee.get(GPUS, 0) / CARD),
     "borrowed_gpus": ("GPUs above its guarantee", lambda it: it.borrowed / CARD),
-    "fair_share_gpus": ("Its share of the GPUs now", lambda it: it.share / CARD),
-    "waiting_gpus": ("GPUs that it waits for", lambda it: it.waiting_gpu / CARD),
-    "waiting_pods": ("Its pods that wait", lambda it: it.waiting_pods),
+    "fair_share_gpus": ("Its fair share of the GPUs now", lambda it: it.share / CARD),
+    "waiting_gpus": ("GPUs that its pods and replicas wait for", lambda it: it.waiting_gpu / CARD),
+    "waiting_pods": ("Its pods that wait, and replicas without room", lambda it: it.waiting_pods),
 }
 _OF_SERVICE: dict[str, tuple[str, Callable[[ServiceReport], float | None]]] = {
-    "replicas": ("Replicas that its target has", lambda it: it.current),
+    "replicas": ("Replicas that the service has", lambda it: it.current),
     "ready_replicas": ("Replicas that serve", lambda it: it.ready),
     "desired_replicas": ("Replicas that its load calls for", lambda it: it.desired),
     "requests_per_second": ("Requests that arrive", lambda it: it.request_rate),
 }
 _OF_POOL: dict[str, tuple[str, Callable[[Group], float]]] = {
-    "nodes": ("Its nodes in service", lambda it: len(it.members)),
+    "nodes": ("The pool's nodes in service", lambda it: len(it.members)),
     "ordered_nodes": ("Nodes that have yet to come", lambda it: len(it.orders)),
     "failing_groups": ("Groups whose last order failed", lambda it: it.failure is not None),
     "hourly_cost": ("What its machines cost an hour", lambda it: _machines(it) * it.spec.price),
@@ -64,7 +64,7 @@ def of_fleet(cluster: Cluster) -> Iterator[GaugeMetricFamily]:
     yield gauge("allocated_gpus", "GPUs that pods hold", {(): gpus["inUse"]})
     yield gauge("nodes", "Nodes that it manages", {(): node_count(cluster)})
     yield gauge("quarantined_nodes", "Nodes set aside as faulty", {(): quarantined})
-    yield gauge("faulty_nodes_in_service", "Those beyond the quarantine budget", {(): kept})
+    yield gauge("faulty_nodes_in_service", "Faulty nodes beyond the quarantine budget", {(): kept})
 
 
 def of_queues(cluster: Cluster, labels: Labels, now: float) -> Iterator[GaugeMetricFamily]:
@@ -83,7 +83,7 @@ def of_queues(cluster: Cluster, labels: Labels, now: float) -> Iterator[GaugeMet
     for workload in cluster.waiting.values():
         key = (label.get(workload.queue, OTHER),)
         longest[key] = max(longest.get(key, 0.0), clock - workload.waiting_since)
-    yield gauge("queue_longest_wait_seconds", "Of its own work that waits", longest, ["queue"])
+    yield gauge("queue_longest_wait_seconds", "Its own work's longest wait", longest, ["queue"])
 
 
 def of_services(
@@ -99,8 +99,9 @@ def of_services(
         stated = cluster.services[key].scaler.slo.targets
         targets |= {(key, measure): it for measure, it in stated.items()}
     names = "service", "measure"
-    yield gauge("service_latency_seconds", "At its percentile, on its worst replica", seen, names)
-    yield gauge("service_latency_target_seconds", "What its scaler asks", targets, names)
+    worst = "Latency at the scaler's percentile, on its worst replica. Absent while unknown"
+    yield gauge("service_latency_seconds", worst, seen, names)
+    yield gauge("service_latency_target_seconds", "The latency that it should keep", targets, names)
 
 
 def of_pools(cluster: Cluster, labels: Labels, now: float) -> Iterator[GaugeMetricFamily]:

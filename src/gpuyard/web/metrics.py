@@ -24,10 +24,20 @@ _EVICTION_CAUSES = (
 )
 _COUNTERS = {
     Kind.BIND: ("binds", "Pods bound", "", ()),
-    Kind.EVICTION: ("evictions", "Pods evicted", "cause", _EVICTION_CAUSES),
+    Kind.EVICTION: ("evictions", "Pods evicted, by their Event", "cause", _EVICTION_CAUSES),
     Kind.SCALING: ("scalings", "Changes of replicas", "reason", ("ScaledUp", "ScaledDown")),
-    Kind.RESHAPE: ("reshapes", "Their steps", "reason", ("Reshaping", "Reshaped", "ReshapeFailed")),
-    Kind.QUARANTINE: ("quarantines", "Begun or ended", "reason", ("Quarantined", "Recovered")),
+    Kind.RESHAPE: (
+        "reshapes",
+        "Steps of changes of layout",
+        "reason",
+        ("Reshaping", "Reshaped", "ReshapeFailed"),
+    ),
+    Kind.QUARANTINE: (
+        "quarantines",
+        "Quarantines begun or ended",
+        "reason",
+        ("Quarantined", "Recovered"),
+    ),
     Kind.ORDER: ("node_orders", "Nodes ordered or called off", "reason", ("Ordered", "CalledOff")),
     Kind.RELEASE: ("node_releases", "Nodes given back", "", ()),
 }
@@ -44,7 +54,10 @@ class Metrics(Collector):
         registry.register(self)
         ProcessCollector(registry=registry)
         self._cycles = Histogram(
-            "gpuyard_cycle_seconds", "Time to plan.", buckets=_CYCLE_BUCKETS, registry=registry
+            "gpuyard_cycle_seconds",
+            "Time to take in changes and plan.",
+            buckets=_CYCLE_BUCKETS,
+            registry=registry,
         )
         self._counters: dict[Kind, Counter] = {}
         for kind, (name, meaning, label, known) in _COUNTERS.items():
@@ -65,12 +78,18 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         loop, cluster, now = self._loop, self._loop.view.cluster, time.monotonic()
-        yield gauges.gauge("ready", "1 while its view is complete", {(): loop.is_ready})
-        yield gauges.gauge("leader", "1 while it holds the lease", {(): loop.leads})
+        yield gauges.gauge("ready", "1 while `/readyz` answers 200", {(): loop.is_ready})
+        yield gauges.gauge("leader", "1 while it holds the Lease", {(): loop.leads})
         yield gauges.paused(cluster)
-        yield gauges.gauge("shadow", "1 if it changes nothing", {(): loop.view.remit.is_onlooker})
-        yield gauges.gauge("audit_backlog_lines", "Not written yet", {(): self._audit.unwritten})
-        yield CounterMetricFamily("gpuyard_audit_lost_lines", "Never written.", self._audit.lost)
+        yield gauges.gauge("shadow", "1 under `--shadow`", {(): loop.view.remit.is_onlooker})
+        yield gauges.gauge(
+            "audit_backlog_lines",
+            "Audit lines that wait to be written",
+            {(): self._audit.unwritten},
+        )
+        yield CounterMetricFamily(
+            "gpuyard_audit_lost_lines", "Audit lines that will never be written.", self._audit.lost
+        )
         if not cluster.has_planned:
             return  # Half a cluster would look like a small one.
         yield from gauges.of_fleet(cluster)
@@ -82,7 +101,7 @@ class Metrics(Collector):
         yield self._gpu_hours(now)
 
     def _gpu_hours(self, now: float) -> Metric:
-        meaning = "Held by its own running pods."
+        meaning = "GPU-hours held by the queue's own running pods."
         family = CounterMetricFamily("gpuyard_queue_gpu_hours", meaning, labels=["queue"])
         for queue, hours in self._meter.hours(now).items():
             family.add_metric([queue], hours)

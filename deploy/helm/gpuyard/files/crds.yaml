@@ -27,10 +27,15 @@ spec:
           type: object
           properties:
             spec:
+              description: Every field is optional.
               type: object
               properties:
                 parent:
-                  description: The queue whose guarantee, limit and share this one divides with its siblings.
+                  description: >-
+                    The queue whose guarantee, limit and share this one divides with its siblings.
+                    It takes over that queue's podDefaults, nodeSelector, minRuntime, maxPriority,
+                    migProfiles and idleTimeout. A parent that states no guarantee has the sum of
+                    its children's.
                   type: string
                   maxLength: 253
                 namespaces:
@@ -41,7 +46,8 @@ spec:
                 guarantee:
                   description: >-
                     What it can always get back. The keys are gpu, gpu/<product label>, cpu and
-                    memory. Write a fraction in quotes.
+                    memory. gpu counts physical cards, and slices by their share. Write a fraction
+                    in quotes.
                   type: object
                   maxProperties: 64
                   additionalProperties:
@@ -81,7 +87,9 @@ spec:
                   minimum: -2147483648
                   maximum: 2147483647
                 podDefaults:
-                  description: Pod keys, without gpuyard.io/, for its pods that state none.
+                  description: >-
+                    Pod keys, without gpuyard.io/, for its pods that state none. A preemptible of
+                    "false" here protects a whole team.
                   type: object
                   maxProperties: 32
                   additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
@@ -103,24 +111,34 @@ spec:
               description: Figures are GPUs, and include those of the queues below it.
               type: object
               properties:
-                observedGeneration: {type: integer, format: int64}
-                inUse: {type: number}
+                observedGeneration:
+                  description: The generation of the spec that this status answers.
+                  type: integer
+                  format: int64
+                inUse:
+                  description: The GPUs that it holds.
+                  type: number
                 guaranteed:
                   description: As much of its guarantee as the cluster or its parent can back.
                   type: number
-                borrowed: {type: number}
+                borrowed:
+                  description: The GPUs that it holds above its guarantee.
+                  type: number
                 fairShare:
                   description: What it would hold, guarantee included, if work could be cut to any size.
                   type: number
                 waiting:
-                  description: Pods.
+                  description: Its pods that wait.
                   type: integer
-                waitingGpus: {type: number}
+                waitingGpus:
+                  description: The GPUs that they ask for.
+                  type: number
                 used:
                   description: What it holds, under the keys of guarantee.
                   type: object
                   additionalProperties: {type: string}
                 conditions:
+                  description: Ready, GuaranteeBacked and Reclaimable.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
@@ -128,11 +146,22 @@ spec:
                     type: object
                     required: [type, status]
                     properties:
-                      type: {type: string}
-                      status: {type: string}
-                      reason: {type: string}
-                      message: {type: string}
-                      lastTransitionTime: {type: string, format: date-time}
+                      type:
+                        description: Which condition it is.
+                        type: string
+                      status:
+                        description: True when all is well.
+                        type: string
+                      reason:
+                        description: The cause, in one word.
+                        type: string
+                      message:
+                        description: The cause, in words and figures.
+                        type: string
+                      lastTransitionTime:
+                        description: When its status last changed.
+                        type: string
+                        format: date-time
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -151,7 +180,10 @@ spec:
           description: What gpuyard must remember across a restart. It writes the only one.
           type: object
           properties:
-            memory: {type: object, x-kubernetes-preserve-unknown-fields: true}
+            memory:
+              description: Queues' recent use, workloads' time run and shields, and the rations spent.
+              type: object
+              x-kubernetes-preserve-unknown-fields: true
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -182,23 +214,40 @@ spec:
           required: [spec]
           properties:
             spec:
+              description: What to scale, and to which target.
               type: object
               required: [scaleTargetRef, maxReplicas, slo]
               properties:
                 scaleTargetRef:
-                  description: A Deployment, StatefulSet or LeaderWorkerSet in its namespace.
+                  description: >-
+                    A Deployment, StatefulSet or LeaderWorkerSet in its namespace, set through
+                    /scale. Of a group, the leader is read.
                   type: object
                   required: [kind, name]
                   properties:
-                    apiVersion: {type: string, maxLength: 253}
-                    kind: {type: string, maxLength: 63}
-                    name: {type: string, maxLength: 253, pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'}
+                    apiVersion:
+                      description: The target's API version, such as apps/v1.
+                      type: string
+                      maxLength: 253
+                    kind:
+                      description: The target's kind.
+                      type: string
+                      maxLength: 63
+                    name:
+                      description: The target's name.
+                      type: string
+                      maxLength: 253
+                      pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
                 minReplicas:
-                  description: Default 1. Zero needs a wakeQuery.
+                  description: The fewest replicas. Default 1. Zero needs a wakeQuery.
                   type: integer
                   minimum: 0
                   maximum: 5000
-                maxReplicas: {type: integer, minimum: 1, maximum: 5000}
+                maxReplicas:
+                  description: The most replicas.
+                  type: integer
+                  minimum: 1
+                  maximum: 5000
                 slo:
                   description: What requests should stay within. Any of the three may be given.
                   type: object
@@ -219,11 +268,13 @@ spec:
                       maxLength: 64
                       pattern: '^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$'
                     percentile:
-                      description: Default 99.
+                      description: >-
+                        The share of requests, in percent, that must be within it. Default 99.
                       type: number
                       minimum: 50
                       maximum: 99.99
                 metrics:
+                  description: Where its load and latency are read.
                   type: object
                   properties:
                     port:
@@ -235,20 +286,31 @@ spec:
                       maxLength: 15
                       pattern: '^[a-z0-9-]+$'
                     path:
-                      description: Default /metrics.
+                      description: The path of a replica's metrics. Default /metrics.
                       type: string
                       maxLength: 253
                       pattern: '^/[A-Za-z0-9._~/-]*$'
                     source:
-                      description: Where the servers' own metrics are read. Default Pods.
+                      description: >-
+                        Where the servers' own metrics are read. Default Pods. Prometheus must have
+                        them by the labels namespace and pod. None reads no server, and needs
+                        requestRate or dcgm.
                       type: string
                       enum: [Pods, Prometheus, None]
                     queries:
-                      description: PromQL about the whole service, as a gateway sees it.
+                      description: >-
+                        PromQL about the whole service, as a gateway sees it. Series are summed, and
+                        the worst latency is taken.
                       type: object
                       properties:
-                        requestRate: {type: string, maxLength: 4096}
-                        waiting: {type: string, maxLength: 4096}
+                        requestRate:
+                          description: The requests that arrive a second.
+                          type: string
+                          maxLength: 4096
+                        waiting:
+                          description: The requests that wait.
+                          type: string
+                          maxLength: 4096
                         latency:
                           description: Seconds, at the percentile, for the first target in slo.
                           type: string
@@ -257,14 +319,27 @@ spec:
                       description: Shares to keep the GPUs under. Left empty, tensorActivity is 0.6.
                       type: object
                       properties:
-                        tensorActivity: {type: number, minimum: 0.01, maximum: 1}
-                        memory: {type: number, minimum: 0.01, maximum: 1}
+                        tensorActivity:
+                          description: The share of the time that the tensor cores may be busy.
+                          type: number
+                          minimum: 0.01
+                          maximum: 1
+                        memory:
+                          description: >-
+                            The share of GPU memory that may be in use. Leave it out for a server
+                            that takes all of it at the start, as vLLM does.
+                          type: number
+                          minimum: 0.01
+                          maximum: 1
                 role:
-                  description: Default unified.
+                  description: >-
+                    Default unified. prefill is sized by its queue and prompt tokens, and decode by
+                    its KV cache and output tokens. Each ignores the other's target.
                   type: string
                   enum: [unified, prefill, decode]
                 mode:
-                  description: Recommend writes the status and changes nothing. Default Scale.
+                  description: >-
+                    Recommend writes the status and Events, and changes nothing else. Default Scale.
                   type: string
                   enum: [Scale, Recommend]
                 spareReplicas:
@@ -287,21 +362,37 @@ spec:
                   maxLength: 64
                   pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
             status:
+              description: What gpuyard has seen, learned and done.
               type: object
               properties:
-                observedGeneration: {type: integer, format: int64}
-                currentReplicas: {type: integer}
-                readyReplicas: {type: integer}
+                observedGeneration:
+                  description: The generation of the spec that this status answers.
+                  type: integer
+                  format: int64
+                currentReplicas:
+                  description: The replicas that the target has.
+                  type: integer
+                readyReplicas:
+                  description: Those that serve.
+                  type: integer
                 desiredReplicas:
                   description: What the load calls for, whether or not there is room.
                   type: integer
-                spareReplicas: {type: integer}
+                spareReplicas:
+                  description: The replicas for which spare room is kept.
+                  type: integer
                 message:
                   description: Why that many.
                   type: string
-                server: {type: string}
-                requestsPerSecond: {type: number}
-                waiting: {type: number}
+                server:
+                  description: The model server, as recognised from its metrics.
+                  type: string
+                requestsPerSecond:
+                  description: The requests that arrive a second.
+                  type: number
+                waiting:
+                  description: The requests that wait.
+                  type: number
                 latency:
                   description: At the percentile, for each target.
                   type: object
@@ -310,19 +401,32 @@ spec:
                   description: The requests a second that one replica sustains, by GPU model.
                   type: object
                   additionalProperties: {type: number}
-                startSeconds: {type: number}
+                startSeconds:
+                  description: How long a replica takes to start.
+                  type: number
                 lastScale:
+                  description: The latest change of replicas.
                   type: object
                   properties:
-                    time: {type: string, format: date-time}
-                    from: {type: integer}
-                    to: {type: integer}
-                    message: {type: string}
+                    time:
+                      description: When it was made.
+                      type: string
+                      format: date-time
+                    from:
+                      description: The replicas before.
+                      type: integer
+                    to:
+                      description: The replicas after.
+                      type: integer
+                    message:
+                      description: Why it was made.
+                      type: string
                 learned:
                   description: What gpuyard must remember across a restart.
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 conditions:
+                  description: Ready, MetricsAvailable, RoomAvailable and TargetReachable.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
@@ -330,11 +434,22 @@ spec:
                     type: object
                     required: [type, status]
                     properties:
-                      type: {type: string}
-                      status: {type: string}
-                      reason: {type: string}
-                      message: {type: string}
-                      lastTransitionTime: {type: string, format: date-time}
+                      type:
+                        description: Which condition it is.
+                        type: string
+                      status:
+                        description: True when all is well.
+                        type: string
+                      reason:
+                        description: The cause, in one word.
+                        type: string
+                      message:
+                        description: The cause, in words and figures.
+                        type: string
+                      lastTransitionTime:
+                        description: When its status last changed.
+                        type: string
+                        format: date-time
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -364,24 +479,32 @@ spec:
           required: [spec]
           properties:
             spec:
+              description: What may be bought, for whom, and when it is given back.
               type: object
               required: [groups]
               properties:
                 queues:
-                  description: Only these, and the queues below them, use it and grow it. Default, all.
+                  description: >-
+                    Only these, and the queues below them, use it and grow it. Default, all. A
+                    namespace in no queue goes by its name. Other schedulers do not see this, so
+                    taint the nodes to keep their pods off.
                   type: array
                   maxItems: 1000
                   items: {type: string, maxLength: 253}
                 consolidationPolicy:
-                  description: Default WhenEmpty.
+                  description: Whether lightly used nodes are emptied too. Default WhenEmpty.
                   type: string
                   enum: [WhenEmpty, WhenEmptyOrUnderutilized]
                 consolidateAfter:
-                  description: How long a node is empty, or lightly used, before it goes. Default 1h.
+                  description: >-
+                    How long a node is empty, or lightly used, before it goes, or Never. Default 1h.
                   type: string
                   maxLength: 64
                   pattern: '^(0|Never|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
                 groups:
+                  description: >-
+                    One for each machine type and zone, with just one of clusterAPI, karpenter and
+                    aws.
                   type: array
                   maxItems: 64
                   x-kubernetes-list-type: map
@@ -393,54 +516,104 @@ spec:
                       - rule: '[has(self.clusterAPI), has(self.karpenter), has(self.aws)].filter(it, it).size() == 1'
                         message: a group needs just one of clusterAPI, karpenter and aws
                     properties:
-                      name: {type: string, maxLength: 63, pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'}
+                      name:
+                        description: Its name within the pool.
+                        type: string
+                        maxLength: 63
+                        pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
                       clusterAPI:
+                        description: Its nodes come from Cluster API.
                         type: object
                         required: [namespace, machineDeployment]
                         properties:
-                          namespace: {type: string, maxLength: 63, pattern: '^[a-z0-9][a-z0-9-]*$'}
-                          machineDeployment: {type: string, maxLength: 63, pattern: '^[a-z0-9][a-z0-9.-]*$'}
+                          namespace:
+                            description: The MachineDeployment's namespace.
+                            type: string
+                            maxLength: 63
+                            pattern: '^[a-z0-9][a-z0-9-]*$'
+                          machineDeployment:
+                            description: The MachineDeployment's name.
+                            type: string
+                            maxLength: 63
+                            pattern: '^[a-z0-9][a-z0-9.-]*$'
                       karpenter:
-                        description: As in a NodeClaim.
+                        description: Its nodes come from Karpenter, as NodeClaims.
                         type: object
                         required: [nodeClassRef]
                         properties:
                           nodeClassRef:
+                            description: The node class, as in a NodeClaim.
                             type: object
                             required: [group, kind, name]
                             properties:
-                              group: {type: string}
-                              kind: {type: string}
-                              name: {type: string}
+                              group:
+                                description: Its API group, such as karpenter.k8s.aws.
+                                type: string
+                              kind:
+                                description: Its kind, such as EC2NodeClass.
+                                type: string
+                              name:
+                                description: Its name.
+                                type: string
                           requirements:
+                            description: What a machine must be, as in a NodeClaim.
                             type: array
                             maxItems: 90
                             items:
                               type: object
                               required: [key, operator]
                               properties:
-                                key: {type: string}
-                                operator: {type: string}
-                                values: {type: array, items: {type: string}}
+                                key:
+                                  description: A node label's key.
+                                  type: string
+                                operator:
+                                  description: How it is compared, such as In.
+                                  type: string
+                                values:
+                                  description: What it is compared with.
+                                  type: array
+                                  items: {type: string}
                       aws:
+                        description: Its nodes come from an Auto Scaling group of AWS.
                         type: object
                         required: [autoScalingGroup]
                         properties:
-                          autoScalingGroup: {type: string, minLength: 1, maxLength: 255}
-                          region: {type: string, maxLength: 63, pattern: '^[a-z0-9-]+$'}
-                      minNodes: {type: integer, minimum: 0, maximum: 5000}
-                      maxNodes: {type: integer, minimum: 0, maximum: 5000}
+                          autoScalingGroup:
+                            description: That group's name.
+                            type: string
+                            minLength: 1
+                            maxLength: 255
+                          region:
+                            description: That group's region. Default, the one that boto3 finds.
+                            type: string
+                            maxLength: 63
+                            pattern: '^[a-z0-9-]+$'
+                      minNodes:
+                        description: The fewest nodes. Default 0.
+                        type: integer
+                        minimum: 0
+                        maximum: 5000
+                      maxNodes:
+                        description: The most nodes.
+                        type: integer
+                        minimum: 0
+                        maximum: 5000
                       pricePerHour:
-                        description: Of one node, in any one currency. Write a fraction in quotes.
+                        description: >-
+                          The price of one node, in any one currency. Write a fraction in quotes.
+                          Default 0.
                         x-kubernetes-int-or-string: true
                         anyOf: [{type: integer}, {type: string}]
                         minimum: 0
                         pattern: '^[0-9]{1,8}(\.[0-9]+)?$'
                       spot:
-                        description: Its nodes take preemptible work only.
+                        description: >-
+                          Its nodes take only work that checkpoints or is preemptible. Default
+                          false.
                         type: boolean
                       joinTimeout:
-                        description: How long a node may take to offer its GPUs. Default 15m.
+                        description: >-
+                          How long a node may take to be Ready and offer its GPUs. Default 15m.
                         type: string
                         maxLength: 64
                         pattern: '^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$'
@@ -448,36 +621,61 @@ spec:
                         description: What a new node will offer. Left out, it is learned.
                         type: object
                         properties:
-                          labels: {type: object, additionalProperties: {type: string}}
+                          labels:
+                            description: Its labels.
+                            type: object
+                            additionalProperties: {type: string}
                           allocatable:
+                            description: What it has for pods, such as cpu, memory and nvidia.com/gpu.
                             type: object
                             additionalProperties:
                               x-kubernetes-int-or-string: true
                               anyOf: [{type: integer}, {type: string}]
                           taints:
+                            description: Its taints.
                             type: array
                             items:
                               type: object
                               required: [key, effect]
                               properties:
-                                key: {type: string}
-                                value: {type: string}
-                                effect: {type: string, enum: [NoSchedule, NoExecute, PreferNoSchedule]}
+                                key:
+                                  description: The taint's key.
+                                  type: string
+                                value:
+                                  description: The taint's value.
+                                  type: string
+                                effect:
+                                  description: The taint's effect.
+                                  type: string
+                                  enum: [NoSchedule, NoExecute, PreferNoSchedule]
             status:
+              description: Its nodes, orders and cost.
               type: object
               properties:
-                observedGeneration: {type: integer, format: int64}
-                nodes: {type: integer}
-                arriving: {type: integer}
-                leaving: {type: integer}
+                observedGeneration:
+                  description: The generation of the spec that this status answers.
+                  type: integer
+                  format: int64
+                nodes:
+                  description: Its nodes in service.
+                  type: integer
+                arriving:
+                  description: Nodes that are ordered and have yet to come.
+                  type: integer
+                leaving:
+                  description: Machines that are being given back.
+                  type: integer
                 hourlyCost:
-                  description: Of every machine that exists, whether it has joined or not.
+                  description: The price of every machine that exists, whether it has joined or not.
                   type: string
                 groups:
-                  description: Each one's orders, arriving machines, members and latest failure.
+                  description: >-
+                    Each group's orders with their deadlines, its arriving machines, its members,
+                    and its latest failure in the provider's own words.
                   type: array
                   items: {type: object, x-kubernetes-preserve-unknown-fields: true}
                 conditions:
+                  description: Ready, Supplying and AsDescribed.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
@@ -485,8 +683,19 @@ spec:
                     type: object
                     required: [type, status]
                     properties:
-                      type: {type: string}
-                      status: {type: string}
-                      reason: {type: string}
-                      message: {type: string}
-                      lastTransitionTime: {type: string, format: date-time}
+                      type:
+                        description: Which condition it is.
+                        type: string
+                      status:
+                        description: True when all is well.
+                        type: string
+                      reason:
+                        description: The cause, in one word.
+                        type: string
+                      message:
+                        description: The cause, in words and figures.
+                        type: string
+                      lastTransitionTime:
+                        description: When its status last changed.
+                        type: string
+                        format: date-time
