@@ -1,97 +1,155 @@
-# docs/install.md explains each of these. An empty one leaves its flag out.
+# An empty value leaves its flag of `gpuyard run` out. An unknown key is an error.
+# The comment above each value is its entry in docs/reference/chart.md.
 
 image:
   # No image is published. Build the Dockerfile, and name your copy here.
   repository: gpuyard
+  # Empty is the chart's version.
   tag: ""
+  # Pins the image, as in `sha256:...`.
   digest: ""
+  # `Always`, `IfNotPresent` or `Never`.
   pullPolicy: IfNotPresent
+  # The names of Secrets to pull it with.
   pullSecrets: []
 
 shadow:
+  # `--shadow`: one replica that changes nothing, and has no right to.
   enabled: false
+  # The text of the manifests for its `-f`.
   drafts: ""
 
 scheduling:
+  # `--node-selector`: use only these nodes.
   nodeSelector: ""
+  # `--scheduler-name`: other schedulers, no longer running, whose pods it places too.
   schedulerNames: []
+  # `--usage-half-life`
   usageHalfLife: ""
+  # `--override-budgets-after`, and the right to delete pods.
   overrideBudgetsAfter: ""
+  # More kinds of owner whose keys it may read, as `{apiGroup: argoproj.io, resource: workflows}`.
   extraOwners: []
 
 brakes:
+  # `--max-evictions-per-hour`. `""` is no limit. Raise it on a cluster of thousands of GPUs.
   maxEvictionsPerHour: 200
+  # `--max-node-removals-per-hour`. `""` is no limit. Raise it on such a cluster too.
   maxNodeRemovalsPerHour: 20
+  # `--max-hourly-cost`. `""` is no limit.
   maxHourlyCost: ""
 
 webhook:
+  # The webhook, which touches only namespaces that opt in.
   enabled: true
+  # `--stand-in-for-kueue`
   standInForKueue: false
+  # `--tolerate-gpu-taint`
   tolerateGpuTaint: false
+  # `--keep-gpu-nodes-clear`
   keepGpuNodesClear: false
 
 admissionPolicy:
+  # The objects of `gpuyard policy`, against getting past gpuyard.
   enabled: false
 
 serving:
+  # The rights for InferenceScalers.
   enabled: true
+  # `--scrape-interval`
   scrapeInterval: ""
 
 prometheus:
+  # `--prometheus`: where scalers' queries go.
   url: ""
+  # A Secret whose key `token` is sent there.
   tokenSecret: ""
 
 pools:
   clusterAPI:
+    # The rights for pools of Cluster API.
     enabled: false
+    # Where those rights hold. Empty is everywhere.
     namespaces: []
   karpenter:
+    # The rights for pools of Karpenter.
     enabled: false
 
 nodeAutoscaler:
+  # `--node-autoscaler`: `karpenter`, `cluster-autoscaler` or `none`.
   name: ""
+  # The right to make placeholder pods for spare replicas.
   placeholders: false
 
 hardware:
+  # `--dcgm-namespace`
   dcgmNamespace: ""
+  # `--quarantine-budget`
   quarantineBudget: ""
+  # `--mig-config`
   migConfig: ""
+  # `--mig-config-delay`
   migConfigDelay: ""
+  # `--sharing-config`
   sharingConfig: ""
+  # `--reshape-timeout`
   reshapeTimeout: ""
 
 fractions:
+  # The namespace and the rights for fractions of a card.
   enabled: true
+  # `--reservation-image`
   reservationImage: ""
 
 serviceMonitor:
+  # A ServiceMonitor for the Prometheus Operator, with a token of its own.
   enabled: false
+  # How often it scrapes.
   interval: 30s
+  # Its labels, by which a Prometheus selects it.
   labels: {}
 
 prometheusRule:
+  # The alerts, as a PrometheusRule.
   enabled: false
+  # Its labels, by which a Prometheus selects it.
   labels: {}
 
 crds:
+  # Turn it off if you apply `gpuyard crds` yourself.
   enabled: true
 
+# `--require-token`: a pod that calls port 8420 with no token gets only the probes.
 requireToken: true
+# `--lease`: its holder leads.
 lease: kube-system/gpuyard
+# `--verbose`
 verbose: false
 
+# They prefer other nodes and zones than each other's. With more than one, a drain takes one at a
+# time.
 replicas: 2
+# Name another where the cluster keeps this one to `kube-system`.
 priorityClassName: system-cluster-critical
+# There is no limit, since memory grows with the cluster.
 resources:
   requests: {cpu: 500m, memory: 512Mi}
+# Where gpuyard's own pods run.
 nodeSelector: {}
+# The tolerations of its own pods.
 tolerations: []
+# The affinity of its own pods. A `podAntiAffinity` here takes the place of the chart's.
 affinity: {}
+# More labels for its own pods.
 podLabels: {}
+# More annotations for its own pods.
 podAnnotations: {}
-# Null, where the platform picks the user.
+# `null`, where the platform picks the user.
 runAsUser: 65532
 serviceAccount:
+  # Such as the role for pools of AWS, which need no other value.
   annotations: {}
+# More arguments. One may name a variable, as in `--prometheus=$(URL)` from a Secret.
 extraArgs: []
+# More `env` entries for its container.
 extraEnv: []
