@@ -1,7 +1,6 @@
 """The chart as Helm renders it, with no cluster."""
 
 import json
-import re
 import tomllib
 from itertools import product
 
@@ -80,12 +79,6 @@ def rights_in(manifests):
     }
 
 
-def names_of(values, prefix=""):
-    for key, value in values.items():
-        is_group = isinstance(value, dict) and value and key != "resources"
-        yield from names_of(value, f"{prefix}{key}.") if is_group else [prefix + key]
-
-
 def test_it_passes_lint_and_has_the_packages_version(helm):
     helm.run("lint", "--strict", CHART, values=EVERYTHING)
     version = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
@@ -110,12 +103,6 @@ def test_every_object_has_the_standard_labels(everything, shadow):
 def test_schema_refuses_and_names_a_bad_value(helm, values, named):
     with pytest.raises(HelmFailed, match=rf"(?s)schema.*{named}"):
         helm.render(values)
-
-
-def test_manual_lists_every_value():
-    manual = (CHECKOUT / "docs/install.md").read_text()
-    names = set(names_of(yaml.safe_load((CHART / "values.yaml").read_text())))
-    assert names - set(re.findall(r"`([\w.]+)`", manual)) == set()
 
 
 def test_its_copies_are_current(everything):

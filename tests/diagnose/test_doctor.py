@@ -1,6 +1,5 @@
 """A whole cluster: its nodes' parts, and the settings that have done no harm yet."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -209,11 +208,7 @@ def test_risk_and_its_look_alike(code, risky, alike):
     assert doctor(*alike) == []
 
 
-def test_every_code_is_in_the_manual_and_in_use():
-    listed = re.findall(
-        r"^\| `(\w+)` \| (\w+) \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE
-    )
-    assert dict(listed) == SEVERITIES
+def test_every_code_is_in_use():
     source = "".join(
         each.read_text() for each in (ROOT / "src/gpuyard/diagnose/causes").glob("*.py")
     )

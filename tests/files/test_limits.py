@@ -45,7 +45,7 @@ def quickly():
 
 
 def test_manual_states_every_limit_as_it_is():
-    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text()
     rows = re.findall(r"^\| (.+?) \| ([\d,]+) (\w+)", page, re.MULTILINE)
     stated = {STATED_AS[it]: int(n.replace(",", "")) * UNITS.get(unit, 1) for it, n, unit in rows}
     assert stated == {name: it for name, it in vars(limits).items() if re.match("[A-Z]+_", name)}

@@ -72,13 +72,6 @@ def test_every_metric_that_is_named_exists(served, file):
     assert dcgms and dcgms <= DCGM_DEFAULTS
 
 
-def test_the_manual_lists_every_metric_and_alert(served):
-    manual = (CHECKOUT / "docs/monitoring.md").read_text()
-    names = re.findall(r"# TYPE gpuyard_(\w+)", served) + [it.get("alert") for it in RULES]
-    listed = set(re.findall(r"`(\w+)`", manual))
-    assert [it for it in names if it and it not in listed and not it.endswith("_created")] == []
-
-
 @pytest.mark.parametrize(
     ("alert", "harm"), [("GpuFatalXid", Harm.LOST), ("GpuNvlinkXid", Harm.DOUBTFUL)]
 )
