@@ -1,4 +1,4 @@
-"""The most that gpuyard takes of any input. A test holds docs/limits.md to these."""
+"""The most that gpuyard takes of any input. A test holds docs/reference/limits.md to these."""
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
