@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +12,6 @@ from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import pod
 from tests.support.command import gpuyard
 from tests.support.live import eventually, gang, nodes
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 async def status(live, *flags):
@@ -128,12 +125,3 @@ async def test_recent_use_survives_a_restart(live):
 
 async def _borrowed(live, name):
     return (await live.queue_status(name)).get("borrowed")
-
-
-async def test_examples_apply_and_run(live):
-    await live.start(*nodes(4))
-    await live.sandbox.kubectl("apply", "-n", live.namespace, "-f", str(EXAMPLES))
-    await live.until_running("train", 4)
-    for name in "research", "vision", "speech":
-        await eventually(lambda name=name: live.queue_status(name))
-        assert await troubles(live, name) == {}

@@ -25,13 +25,13 @@ class HelmFailed(Exception):
 
 class Helm:
     def __init__(self, program, home):
-        self._program = program
+        self.program = program
         kept = {name: it for name, it in environment().items() if not name.startswith("HELM_")}
         homes = {f"HELM_{it}_HOME": str(home) for it in ("CACHE", "CONFIG", "DATA")}
         self._environment = kept | homes | {"NO_PROXY": "127.0.0.1"}
 
     def run(self, *arguments, values=None):
-        command = [self._program, *arguments, *(["--values=-"] if values else [])]
+        command = [self.program, *arguments, *(["--values=-"] if values else [])]
         done = subprocess.run(
             command, input=json.dumps(values), capture_output=True, text=True, env=self._environment
         )
