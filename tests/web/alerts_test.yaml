@@ -122,6 +122,7 @@ tests:
           - exp_labels: {UUID: new, Hostname: a, xid: "79", severity: critical}
             exp_annotations:
               summary: new reported XID 79. Drain its node, and reset the GPU or reboot.
+              description: A GPU shows an XID that means it is lost, which it did not show 30 min before.
 
   - name: memory, heat and lost GPUs
     interval: 1m
