@@ -60,7 +60,7 @@ def scenario_of(data: Path, day: int, nodes: int, jobs_yield: bool) -> Scenario:
 
 
 def measure(scenario: Scenario, run: Run) -> str:
-    (service,), began = scenario.services, time.perf_counter()
+    (service,), began = scenario.services, time.process_time()
     if run.hpa_share:
         target = run.hpa_share * load_test(service, None).in_flight
         scenario = replace(scenario, services=[replace(service, hpa_target=target)])
@@ -72,7 +72,7 @@ def measure(scenario: Scenario, run: Run) -> str:
         f"{pool.nodes_bought:,}",
         f"{chat.attainment:.2%}",
         f"{delay.mean:,.0f}" if delay else "-",
-        f"{time.perf_counter() - began:.0f} s",
+        f"{time.process_time() - began:.0f} s",
     ]
     return f"| {' | '.join(cells)} |"
 

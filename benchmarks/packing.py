@@ -61,8 +61,8 @@ def measure(nodes: list[Node], pods: list[Shape], seed: int) -> dict[str, tuple[
     }
     results = {}
     for name, run in contenders.items():
-        began = time.perf_counter()
-        results[name] = (*allocated(offered, run(), capacity), time.perf_counter() - began)
+        began = time.process_time()
+        results[name] = (*allocated(offered, run(), capacity), time.process_time() - began)
     return results
 
 

@@ -64,9 +64,9 @@ def cases(data: Path, part: str, days: list[int]) -> Iterator[Case]:
 
 def run(service: ServiceTrace, policy: str) -> tuple[ServiceFigures, float]:
     nodes = [machine(f"node-{number:03}", 8) for number in range(5 * service.profile.gpus)]
-    began = time.perf_counter()
+    began = time.process_time()
     history = replay(Scenario(nodes=nodes, jobs=[], services=[service]), policy)
-    return figures_of(history.services[0]), time.perf_counter() - began
+    return figures_of(history.services[0]), time.process_time() - began
 
 
 def sweep(service: ServiceTrace, attainment: float) -> dict[float, ServiceFigures]:

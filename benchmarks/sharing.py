@@ -61,9 +61,9 @@ def main() -> None:
     scenario = scenario_of(jobs_of(arguments.trace, arguments.months), arguments.nodes)
 
     for number, policy in enumerate(arguments.policy):
-        began = time.perf_counter()
+        began = time.process_time()
         history = replay(scenario, policy)
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
         figures = summarise(scenario, {policy: history}).policies[policy]
         if not number:
             print(f"{len(scenario.jobs):,} jobs; mean delay in seconds, by GPUs a job\n")

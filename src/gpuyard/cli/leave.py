@@ -12,7 +12,10 @@ from gpuyard.errors import InputError
 
 def leave(
     namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", metavar="NS", help="Default: the cluster.")
+        str | None,
+        typer.Option(
+            "--namespace", "-n", metavar="NS", help="Only this one. Default: the cluster."
+        ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
     kubeconfig: options.Kubeconfig = None,

@@ -53,16 +53,23 @@ def run(
     ] = None,
     webhook_listen: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Default: :8443 behind a Service, else the same."),
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where it listens. Default: :8443 behind a Service, else the same.",
+        ),
     ] = None,
     stand_in_for_kueue: Annotated[
         bool, typer.Option("--stand-in-for-kueue", help="The webhook lifts Kueue's suspend.")
     ] = False,
     tolerate_gpu_taint: Annotated[
-        bool, typer.Option("--tolerate-gpu-taint", help="It lets GPU pods past nvidia.com/gpu.")
+        bool,
+        typer.Option(
+            "--tolerate-gpu-taint", help="The webhook lets GPU pods past the taint nvidia.com/gpu."
+        ),
     ] = False,
     keep_gpu_nodes_clear: Annotated[
-        bool, typer.Option("--keep-gpu-nodes-clear", help="It keeps other pods off GPU nodes.")
+        bool,
+        typer.Option("--keep-gpu-nodes-clear", help="The webhook keeps other pods off GPU nodes."),
     ] = False,
     usage_half_life: options.UsageHalfLife = options.DEFAULT_HALF_LIFE,
     override_budgets_after: Annotated[
@@ -113,20 +120,32 @@ def run(
         str, typer.Option(metavar="IMAGE", help="For the pods that hold shared cards.")
     ] = "ubuntu:24.04",
     max_evictions_per_hour: Annotated[
-        int | None, typer.Option(min=0, metavar="PODS", help="Default: no limit.")
+        int | None,
+        typer.Option(
+            min=0, metavar="PODS", help="The most evicted in any hour. Default: no limit."
+        ),
     ] = None,
     max_node_removals_per_hour: Annotated[
-        int | None, typer.Option(min=0, metavar="NODES", help="Default: no limit.")
+        int | None,
+        typer.Option(
+            min=0, metavar="NODES", help="The most given back in any hour. Default: no limit."
+        ),
     ] = None,
     max_hourly_cost: Annotated[
         float | None,
-        typer.Option(min=0, metavar="PRICE", help="Of all pools together. Default: no limit."),
+        typer.Option(
+            min=0, metavar="PRICE", help="The most that all pools may cost. Default: no limit."
+        ),
     ] = None,
     lease: Annotated[
         str | None,
-        typer.Option(metavar="NS/NAME", help="Its holder leads. Default: kube-system/gpuyard."),
+        typer.Option(
+            metavar="NS/NAME", help="The Lease whose holder leads. Default: kube-system/gpuyard."
+        ),
     ] = None,
-    leader_election: Annotated[bool, typer.Option(help="Without it, run only one.")] = True,
+    leader_election: Annotated[
+        bool, typer.Option(help="Elect a leader. Without that, run only one.")
+    ] = True,
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log every bind.")] = False,
