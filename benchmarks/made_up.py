@@ -17,7 +17,7 @@ from gpuyard.model.selectors import HOSTNAME, Selector
 from gpuyard.replay.trace import machine
 
 RACK = "fabric.topograph.run/tier-0"
-NOW = 1_000_000.0
+NOW, HOUR = 1_000_000.0, 3600.0
 GI = 2**30
 CARDS, PODS_A_NODE, DAEMONS, NODES_A_RACK = 8, 20, 4, 16
 SIZES, CHANCES = (1, 2, 4, 8), (70, 14, 10, 6)
@@ -29,7 +29,8 @@ Work = Callable[["Site", str], list[Pod]]
 
 
 class Site:
-    def __init__(self, nodes: int, seed: int = 0) -> None:
+    def __init__(self, nodes: int, running_for: float = 3 * HOUR, seed: int = 0) -> None:
+        self._running_for = running_for
         self.cluster, self.dice, self._serial = Cluster(), random.Random(seed), count()
         self._shapes: dict[Shape, Shape] = {}
         self.nodes = [f"node-{number:04}" for number in range(nodes)]
@@ -55,10 +56,12 @@ class Site:
         for node in self.nodes:
             sizes = [size for size in self._cut_of_a_node() if self.dice.random() < share]
             sizes += [0] * (PODS_A_NODE - DAEMONS - len(sizes))
-            running = [self.pod(next(owners) if it else self.dice.choice(teams), it) for it in sizes]
+            running = [
+                self.pod(next(owners) if it else self.dice.choice(teams), it) for it in sizes
+            ]
             daemons = (self.pod(None, 0, managed=False, is_daemon=True) for _ in range(DAEMONS))
             for pod in *running, *daemons:
-                started = NOW - self.dice.uniform(0, 86_400)
+                started = NOW - self.dice.uniform(0, self._running_for)
                 pod = replace(pod, seat=Seat(node), created=started, started=started)
                 self.cluster.put_pod(pod, NOW)
         plan(self.cluster, NOW)

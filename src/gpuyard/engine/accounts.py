@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 
+import numpy as np
+
 from gpuyard.engine import tuning
+from gpuyard.engine.arrays import Mask
 from gpuyard.engine.queues import QueueTree
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS, Queue, Quota, model_key, model_of
@@ -90,6 +93,10 @@ class Account:
         is_inside = all(self.used[key] + ask[key] <= self.guarantee[key] for key in stated)
         return is_inside and bool(ask[GPUS] or stated)
 
+    def most_covered(self) -> int:
+        """No more milli-GPU than this could lie inside its guarantee, or one above it."""
+        return max([0, *(each.spare_gpus(model) for each in self.path for model in each.buckets)])
+
     def borrows(self, held: Quota, model: str | None) -> bool:
         """Whether running work of its own is above the guarantee: the opposite of `covers`."""
         stated = [key for key in self._others if held[key]]
@@ -130,8 +137,10 @@ class Accounts:
         self.limits_models = any(model_of(k) for each in tree.queues.values() for k in each.limit)
         self._all: list[Account] = []
         self._numbers = count()
-        self._charges: dict[str, tuple[Pod, str, list[Account]]] = {}
+        self._charges: dict[str, tuple[Pod, str, Account]] = {}
         self.as_of: float | None = None
+        self._borrowers: Mask = np.zeros(1, np.bool_)
+        self._changed: set[Account] = set()
         for lineage in sorted(map(tree.lineage, tree.queues), key=len):
             parent = self.of_queue[lineage[1].name] if len(lineage) > 1 else None
             self.of_queue[lineage[0].name] = self._open(lineage[0], parent)
@@ -153,15 +162,25 @@ class Accounts:
         return self.leaves[name]
 
     def charge(self, pod: Pod, model: str | None) -> None:
-        charge = self._charges[pod.uid] = pod, model_key(model), self.leaf(pod.account).path
-        _book(*charge, 1)
+        charge = self._charges[pod.uid] = pod, model_key(model), self.leaf(pod.account)
+        self._book(*charge, 1)
 
     def refund(self, pod: Pod) -> None:
-        _book(*self._charges.pop(pod.uid), -1)
+        self._book(*self._charges.pop(pod.uid), -1)
+
+    def borrowers(self) -> Mask:
+        """Whether each leaf `may_borrow`, by its number."""
+        while self._changed:
+            account = self._changed.pop()
+            if account.number >= len(self._borrowers):
+                self._borrowers = np.pad(self._borrowers, (0, account.number + 1))
+            self._borrowers[account.number] = account.may_borrow()
+        return self._borrowers
 
     def back_guarantees(self, capacity: Quota) -> None:
         self.capacity = capacity
         _divide(capacity, self.top)
+        self._changed.update(self.leaves.values())
 
     def pass_time(self, now: float, half_life: float) -> None:
         """Call it before and after each plan: use is taken to be constant in between."""
@@ -192,6 +211,7 @@ class Accounts:
             if not (account.is_declared or account.pods or account.recent >= 1):
                 self.top.remove(self.leaves.pop(account.name))
                 self._all.remove(account)
+                self._changed.discard(account)
 
     def _open(self, queue: Queue, parent: Account | None) -> Account:
         account = Account(next(self._numbers), queue, parent)
@@ -199,17 +219,17 @@ class Accounts:
         self._all.append(account)
         return account
 
-
-def _book(pod: Pod, key: str, path: list[Account], sign: int) -> None:
-    request = pod.request
-    gpus, is_in_use = sign * request.milli_gpu, pod.phase in _IN_USE
-    for account in path:
-        books = account.used if is_in_use else account.pending
-        account.pods += sign
-        books[GPUS] += gpus
-        books[key] += gpus
-        books[CPU] += sign * request.cpu
-        books[MEMORY] += sign * request.memory
+    def _book(self, pod: Pod, key: str, leaf: Account, sign: int) -> None:
+        request, is_in_use = pod.request, pod.phase in _IN_USE
+        gpus, cpu, memory = sign * request.milli_gpu, sign * request.cpu, sign * request.memory
+        self._changed.add(leaf)
+        for account in leaf.path:
+            books = account.used if is_in_use else account.pending
+            account.pods += sign
+            books[GPUS] += gpus
+            books[key] += gpus
+            books[CPU] += cpu
+            books[MEMORY] += memory
 
 
 def promised(account: Account) -> Quota:

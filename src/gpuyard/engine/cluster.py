@@ -290,8 +290,8 @@ class Cluster:
             if workload.waiting and key not in self.holds:
                 joined += self.lines.file(workload, is_reserved=key in self.reservations)
             if workload.running or workload.key in self.tenancies:
-                account = self.room.accounts.leaf(workload.queue)
-                self.tenancies.set_running(workload, account, self.room.fleet.rows)
+                account, rows = self.room.accounts.leaf(workload.queue), self.room.fleet.rows
+                self.tenancies.set_running(workload, account, rows, has_hold=key in self.holds)
             _list_if(self.waiting, workload, bool(workload.waiting))
             _list_if(self.short, workload, workload.short_since is not None)
             wants_protection = bool(workload.running) and workload.terms.protected

@@ -28,6 +28,12 @@ Check = tuple[str, Mask]
 """The nodes that pass a test, after the words for those that fail it."""
 
 
+def passing_all(nodes: Mask, checks: Iterable[Check]) -> Mask:
+    for _, passing in checks:
+        nodes = nodes & passing
+    return nodes
+
+
 class Column(Generic[Value]):
     """One property of every node, coded so that a test runs once for each distinct value."""
 
@@ -80,7 +86,7 @@ class Directory:
 
     @cached_property
     def managed(self) -> Mask:
-        return np.array([node is not None and node.managed for node in self._nodes], np.bool_)
+        return self._where(lambda node: node.managed)
 
     @cached_property
     def autoscaler(self) -> Autoscaler | None:
@@ -291,10 +297,7 @@ class Directory:
         return column.where(requirement.accepts)
 
     def _eligible(self, rules: Rules) -> Mask:
-        mask = self.present
-        for _, passing in self.checks(rules):
-            mask = mask & passing
-        return mask
+        return passing_all(self.present, self.checks(rules))
 
     def _volume_limits(self, driver: str) -> Ints:
         unlimited = np.iinfo(np.int64).max

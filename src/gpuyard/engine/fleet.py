@@ -162,6 +162,11 @@ class Fleet:
         card = pod.seat.card if pod.seat else None
         return card is not None and bool(self.shared[self.rows[pod.node], card] > CARD)
 
+    def free_milli_gpu(self) -> Ints:
+        """On whole cards, shared cards and slices together. It is negative where room is held."""
+        free = self.free[GPU] * CARD + self.free_slices
+        return free + self.remainders(slice(None)).sum(axis=1) if self.shared.any() else free
+
     def largest_share(self) -> Ints:
         """The largest fraction that each node could take."""
         idle = self.free[GPU]

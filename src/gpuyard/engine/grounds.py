@@ -1,19 +1,20 @@
 """The rights by which waiting work may take the place of running work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
 
 from gpuyard.engine import tuning
 from gpuyard.engine.accounts import Account, ask_of
-from gpuyard.engine.arrays import Mask
+from gpuyard.engine.arrays import Mask, Rows
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.holds import spare_key
 from gpuyard.engine.lines import Demand
 from gpuyard.engine.placement import size_of
 from gpuyard.engine.shares import Shares
+from gpuyard.engine.table import Table
+from gpuyard.engine.tenancies import end_is_known
 from gpuyard.model.nodes import CARD_MODEL
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS, Terms
@@ -21,7 +22,7 @@ from gpuyard.model.resources import CARD, GPU
 
 
 class Ground(ABC):
-    """One claimant's right. Its masks run over the tenancies."""
+    """One claimant's right."""
 
     code: ClassVar[str]
     words: ClassVar[str]
@@ -31,13 +32,17 @@ class Ground(ABC):
 
     def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
         self.cluster, self.demand, self.now = cluster, demand, now
-        self.table = cluster.tenancies.table
         self.account = cluster.room.accounts.leaf(demand.workload.queue)
         self.priority = demand.workload.priority
         self.rank = self.account.rank(self.priority)
 
+    def slots(self) -> Rows:
+        """Its candidates among all the tenancies."""
+        tenants = self._scope(self.cluster.tenancies.table)
+        return tenants.slots[self.candidates(tenants)] if len(tenants.slots) else tenants.slots
+
     @abstractmethod
-    def candidates(self) -> Mask:
+    def candidates(self, tenants: Table) -> Mask:
         """Every pod that it could allow, and perhaps more."""
 
     def allows(self, victims: list[Pod]) -> bool:
@@ -56,27 +61,21 @@ class Ground(ABC):
         """How long a victim, once it is made anew, may not evict others in its turn."""
         return 0.0
 
-    @property
-    def _evictable(self) -> Mask:
-        return self.table["is_evictable"]
+    def _scope(self, tenants: Table) -> Table:
+        """A quick cut, for a ground that concerns few of them."""
+        return tenants
 
-    @property
-    def _is_own(self) -> Mask:
-        return self.table["account"] == self.account.number
+    def _is_own(self, tenants: Table) -> Mask:
+        return tenants["account"] == self.account.number
 
-    def _outranked(self, or_equal: bool) -> Mask:
+    def _outranked(self, tenants: Table, or_equal: bool) -> Mask:
         """Against another queue, both sides' priorities are capped."""
-        own, other = self.table["priority"] - self.priority, self.table["rank"] - self.rank
-        return np.where(self._is_own, own, other) < or_equal
+        own = tenants["priority"] < self.priority + or_equal
+        other, is_own = tenants["rank"] < self.rank + or_equal, self._is_own(tenants)
+        return (own & is_own) | (other & ~is_own)
 
-    def _of_accounts(self, test: Callable[[Account], bool]) -> Mask:
-        leaves = self.cluster.room.accounts.leaves.values()
-        passing = np.zeros(max(each.number for each in leaves) + 1, np.bool_)
-        passing[[each.number for each in leaves if test(each)]] = True
-        return passing[self.table["account"]]
-
-    def _may_borrow(self) -> Mask:
-        return self._of_accounts(Account.may_borrow) | (self.table["gpu"] == 0)
+    def _may_borrow(self, tenants: Table) -> Mask:
+        return self.cluster.room.accounts.borrowers()[tenants["account"]] | (tenants["gpu"] == 0)
 
     def _is_borrowed(self, pod: Pod) -> bool:
         """It must be so at every level below the one that it shares with the claimant."""
@@ -126,9 +125,13 @@ class Guarantee(Ground):
         """Those whose GPUs the guarantee covers."""
         return self._models.where(lambda model: self._guarantors[model] is not None)
 
-    def candidates(self) -> Mask:
+    def candidates(self, tenants: Table) -> Mask:
         names_models = any(each.models for each in self.account.path)
-        return self._evictable & ~self._is_own & (names_models or self._may_borrow())
+        return (
+            tenants["is_evictable"]
+            & ~self._is_own(tenants)
+            & (names_models or self._may_borrow(tenants))
+        )
 
     def allows(self, victims: list[Pod]) -> bool:
         pod, model = victims[0], self._model_of(victims[0])
@@ -146,35 +149,41 @@ class Priority(Ground):
     code = "Preempted"
     words = "which has a higher priority"
 
-    def candidates(self) -> Mask:
-        lower = self._evictable & ~self.table["is_serving"] & self._outranked(or_equal=False)
-        return lower & (self._is_own | self._may_borrow())
+    def candidates(self, tenants: Table) -> Mask:
+        lower = (
+            tenants["is_evictable"]
+            & ~tenants["is_serving"]
+            & self._outranked(tenants, or_equal=False)
+        )
+        return lower & (self._is_own(tenants) | self._may_borrow(tenants))
 
 
 class Serving(Ground):
     code = "YieldedToServing"
     words = "which is live inference, while this pod checkpoints or is preemptible"
 
-    def candidates(self) -> Mask:
-        willing = self._evictable & self.table["yields"] & self._outranked(or_equal=True)
-        return willing & (self._is_own | self._may_borrow())
+    def candidates(self, tenants: Table) -> Mask:
+        willing = (
+            tenants["is_evictable"] & tenants["yields"] & self._outranked(tenants, or_equal=True)
+        )
+        return willing & (self._is_own(tenants) | self._may_borrow(tenants))
 
 
 class Lodgers(Serving):
     """Those of them that may stay in a service's spare room."""
 
-    def candidates(self) -> Mask:
-        return super().candidates() & (self.table["grace"] <= Terms.SHORT_GRACE)
+    def candidates(self, tenants: Table) -> Mask:
+        return super().candidates(tenants) & (tenants["grace"] <= Terms.SHORT_GRACE)
 
 
 class Idle(Ground):
     code = "IdleReclaimed"
     words = "since this pod's GPUs have stayed idle past its queue's idleTimeout"
 
-    def candidates(self) -> Mask:
-        mask, slots = np.zeros(len(self.table), np.bool_), self.cluster.tenancies.slots
-        mask[[slots[uid] for uid in self.cluster.idleness.forfeit if uid in slots]] = True
-        return mask & self._evictable
+    def candidates(self, tenants: Table) -> Mask:
+        slots = self.cluster.tenancies.slots
+        idle = [slots[uid] for uid in self.cluster.idleness.forfeit if uid in slots]
+        return np.isin(tenants.slots, idle) & tenants["is_evictable"]
 
     def allows(self, victims: list[Pod]) -> bool:
         return True
@@ -189,10 +198,9 @@ class Idle(Ground):
 class _Gentle(Ground):
     """A matter of fairness and not of right, so only willing work that has had its turn goes."""
 
-    @property
-    def _willing(self) -> Mask:
-        is_ready = self.table["gentle_from"] <= self.now
-        return self._evictable & is_ready & self._outranked(or_equal=True)
+    def _willing(self, tenants: Table) -> Mask:
+        is_ready = tenants["gentle_from"] <= self.now
+        return tenants["is_evictable"] & is_ready & self._outranked(tenants, or_equal=True)
 
     def allows(self, victims: list[Pod]) -> bool:
         return self._is_borrowed(victims[0])
@@ -206,9 +214,11 @@ class FairShare(_Gentle):
         super().__init__(cluster, demand, now)
         self._shares = shares
 
-    def candidates(self) -> Mask:
-        above = self._of_accounts(lambda each: each.used[GPUS] > self._shares.get(each, 0))
-        return self._willing & above & ~self._is_own
+    def candidates(self, tenants: Table) -> Mask:
+        leaves = self.cluster.room.accounts.leaves.values()
+        numbers = [it.number for it in leaves if it.used[GPUS] > self._shares.get(it, 0)]
+        above = np.isin(tenants["account"], numbers, kind="table")
+        return self._willing(tenants) & above & ~self._is_own(tenants)
 
     def allows(self, victims: list[Pod]) -> bool:
         taken = sum(pod.milli_gpu for pod in victims)
@@ -221,32 +231,42 @@ class LeastRun(_Gentle):
     code = "YieldedToNewerWork"
     words = "which has run far less than this pod, in the same queue"
 
-    def candidates(self) -> Mask:
-        ran = self.table["ran_before"] + self.now - self.table["since"]
+    def candidates(self, tenants: Table) -> Mask:
+        ran = tenants["ran_before"] + self.now - tenants["since"]
         has_run_longer = ran >= tuning.RUN_STEPS[self.demand.run_step]
-        return self._willing & self._is_own & has_run_longer
+        return self._willing(tenants) & self._is_own(tenants) & has_run_longer
+
+    def _scope(self, tenants: Table) -> Table:
+        return tenants.where(self._is_own(tenants))
 
 
 class LongWait(_Gentle):
     code = "YieldedToLargeWork"
     words = "which is large and has waited long, while this pod is smaller and borrows"
 
-    def candidates(self) -> Mask:
+    def candidates(self, tenants: Table) -> Mask:
         # Two workloads of one size would otherwise take the room from each other in turn.
-        is_smaller = self.table["size"] < self.demand.ask[GPUS]
-        return self._willing & is_smaller & self._may_borrow()
+        is_smaller = tenants["size"] < self.demand.ask[GPUS]
+        return self._willing(tenants) & is_smaller & self._may_borrow(tenants)
 
 
 class Backfill(Ground):
     code = "BackfillEnded"
     words = "for which it was reserved when this pod started"
 
-    def candidates(self) -> Mask:
-        mask = self._evictable & self.table["is_backfill"] & self._outranked(or_equal=True)
+    def candidates(self, tenants: Table) -> Mask:
+        mask = (
+            tenants["is_evictable"]
+            & tenants["is_backfill"]
+            & self._outranked(tenants, or_equal=True)
+        )
         of_pod, pods = self.cluster.workloads.of_pod, self.cluster.tenancies.pods
-        for slot in mask.nonzero()[0].tolist():
-            mask[slot] = self._lender in of_pod[pods[slot].uid].backfills
+        slots = tenants.slots[mask].tolist()
+        mask[mask] = [self._lender in of_pod[pods[slot].uid].backfills for slot in slots]
         return mask
+
+    def _scope(self, tenants: Table) -> Table:
+        return tenants.where(tenants["is_backfill"])
 
     @property
     def _lender(self) -> str:
@@ -268,10 +288,9 @@ class SpareRoom(Backfill):
 class _Move(Ground):
     moves = True
 
-    @property
-    def _movable(self) -> Mask:
-        stays = self.table["is_serving"] | self.table["is_last_choice"]
-        return self._evictable & ~stays
+    def _movable(self, tenants: Table) -> Mask:
+        stays = tenants["is_serving"] | tenants["is_last_choice"]
+        return tenants["is_evictable"] & ~stays
 
     def allows(self, victims: list[Pod]) -> bool:
         return True
@@ -281,30 +300,32 @@ class MoveForGuarantee(_Move):
     code = "Moved"
     words = "which is inside its guarantee. Room is held for this pod elsewhere"
 
-    def candidates(self) -> Mask:
-        return self._movable & (~self._is_own | self._outranked(or_equal=True))
+    def candidates(self, tenants: Table) -> Mask:
+        return self._movable(tenants) & (
+            ~self._is_own(tenants) | self._outranked(tenants, or_equal=True)
+        )
 
 
 class Defragment(_Move, _Gentle):
     code = "Moved"
     words = "since the free GPUs were too scattered for it. Room is held for this pod elsewhere"
 
-    def candidates(self) -> Mask:
+    def candidates(self, tenants: Table) -> Mask:
         fleet = self.cluster.room.fleet
         largest = np.maximum(fleet.free[GPU] * CARD, fleet.largest_share()).max()
-        return self._movable & self._willing & (self.table["gpu"] <= largest)
+        return self._movable(tenants) & self._willing(tenants) & (tenants["gpu"] <= largest)
 
 
 class Ending(Ground):
     """No right at all, but what will end by itself. Reservations are planned with it."""
 
-    def candidates(self) -> Mask:
-        return self.table["is_running"] & ~self.table["is_endless"]
+    def candidates(self, tenants: Table) -> Mask:
+        return tenants["is_running"] & ~tenants["is_endless"]
 
     def allows(self, victims: list[Pod]) -> bool:
         return True
 
 
 class KnownEnding(Ending):
-    def candidates(self) -> Mask:
-        return super().candidates() & self.cluster.tenancies.end_is_known(self.now)
+    def candidates(self, tenants: Table) -> Mask:
+        return super().candidates(tenants) & end_is_known(tenants, self.now)

@@ -50,6 +50,8 @@ class Line:
     queue: str
     least_gpu: int
     """The milli-GPU without which none of its demands can start."""
+    least_cards: int
+    """And the whole cards that must be free on one node."""
     needs_peers: bool
     is_reserved: bool
     review_at: float
@@ -96,9 +98,10 @@ class Lines:
         key = _rights(demand), demand.count, ask, is_unique and workload.key
         if key not in self._lines:
             least = sum(sorted(pod.milli_gpu for pod in pods)[: demand.count])
+            cards = sorted(pod.shape.request.whole_cards for pod in pods)[demand.count - 1]
             needs_peers = any(pod.shape.rules.needs_peers for pod in pods)
             self._lines[key] = Line(
-                workload.queue, least, needs_peers, is_reserved, workload.review_at
+                workload.queue, least, cards, needs_peers, is_reserved, workload.review_at
             )
         insort(self._lines[key].demands, demand, key=_turn)
         self._filed.setdefault(workload.key, []).append((key, demand))

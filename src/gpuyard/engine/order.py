@@ -1,7 +1,7 @@
 """Whose turn it is: guarantee, then priority, then fair share, then the least run."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -15,8 +15,10 @@ Key = tuple[Any, ...]
 class Turns:
     """Lines in order. Serving one moves its whole queue back, so queues are ordered apart."""
 
-    def __init__(self, cluster: Cluster, lines: Iterable[Line]) -> None:
-        self._accounts = cluster.room.accounts
+    def __init__(
+        self, cluster: Cluster, lines: Iterable[Line], is_worth_one: Callable[[Line], bool] = bool
+    ) -> None:
+        self._accounts, self._is_worth_one = cluster.room.accounts, is_worth_one
         self._serial = count()
         self._lines: dict[str, list[tuple[Key, int, Line]]] = {}
         self._queues: list[tuple[Key, str]] = []
@@ -26,7 +28,7 @@ class Turns:
     def add(self, lines: Iterable[Line]) -> None:
         queues = {}
         for line in lines:
-            if line.demands:
+            if line.demands and self._is_worth_one(line):
                 entry = self._within_queue(line), next(self._serial), line
                 heapq.heappush(self._lines.setdefault(line.queue, []), entry)
                 queues[line.queue] = True
@@ -53,7 +55,7 @@ class Turns:
         lines = self._lines[queue]
         while lines:
             key, serial, line = lines[0]
-            if not line.demands:
+            if not (line.demands and self._is_worth_one(line)):
                 heapq.heappop(lines)
             elif key != (current := self._within_queue(line)):
                 heapq.heapreplace(lines, (current, serial, line))

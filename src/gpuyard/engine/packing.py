@@ -1,6 +1,7 @@
 """Which of the nodes that fit leaves the cluster most useful to later pods."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from gpuyard.engine.waste import Forecast, Free, WasteModel
 from gpuyard.model.pods import Shape
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, Request
 
-_REQUESTS_CACHED = 512
+_REQUESTS_CACHED, _STATES_CACHED = 512, 256
+_FEW = 24
 
 # Where waste is about equal, the fullest node and the fullest card are taken.
 _SLACK_WEIGHT = 0.001
@@ -26,6 +28,7 @@ class _Quotes:
     costs: Floats
     cards: Ints
     as_of: Ints
+    by_state: dict[Hashable, tuple[float, int]] = field(default_factory=dict)
 
 
 class Packer:
@@ -66,21 +69,42 @@ class Packer:
     def _quote(self, request: Request, rows: Rows) -> _Quotes:
         model, quotes = self._current_model(), self._quotes_for(request)
         stale = rows[quotes.as_of[rows] < self._fleet.changed_at[rows]]
-        if not len(stale):
-            return quotes
-        before = self._free(stale)
+        if len(stale) > _FEW:
+            quotes.costs[stale], quotes.cards[stale] = self._work_out(model, request, stale)
+        elif len(stale):
+            self._recall(model, request, quotes, stale.tolist())
+        quotes.as_of[stale] = self._fleet.clock
+        return quotes
+
+    def _recall(
+        self, model: WasteModel, request: Request, quotes: _Quotes, rows: list[int]
+    ) -> None:
+        """Like nodes pass through the same states, and NumPy is slow on a few numbers."""
+        fleet, known = self._fleet, quotes.by_state
+        columns = model.kinds, fleet.free[GPU], fleet.free[CPU], fleet.free[MEMORY]
+        states = {
+            row: (*[it.item(row) for it in columns], fleet.shared[row].tobytes()) for row in rows
+        }
+        if len(known) > _STATES_CACHED:
+            known.clear()
+        if new := [row for row in rows if states[row] not in known]:
+            costs, cards = self._work_out(model, request, np.array(new))
+            known.update(zip(map(states.get, new), zip(costs, cards, strict=True), strict=True))
+        for row in rows:
+            quotes.costs[row], quotes.cards[row] = known[states[row]]
+
+    def _work_out(self, model: WasteModel, request: Request, rows: Rows) -> tuple[Floats, Ints]:
+        before = self._free(rows)
         after = before._replace(
             cpu=before.cpu - request.cpu,
             memory=before.memory - request.memory,
             idle=before.idle - request.gpus,
         )
         if request.fraction:
-            waste, quotes.cards[stale] = self._on_best_cards(model, after, request.fraction)
+            waste, cards = self._on_best_cards(model, after, request.fraction)
         else:
-            waste = model.of(after)
-        quotes.costs[stale] = waste - model.of(before) + _SLACK_WEIGHT * before.milli_gpu
-        quotes.as_of[stale] = self._fleet.clock
-        return quotes
+            waste, cards = model.of(after), np.zeros(len(rows), np.int64)
+        return waste - model.of(before) + _SLACK_WEIGHT * before.milli_gpu, cards
 
     def _free(self, rows: Rows) -> Free:
         fleet = self._fleet

@@ -6,6 +6,7 @@ from gpuyard.engine import gangs, protection, remedies, stalemates
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.hardware import forfeits, quarantine, reshapes
+from gpuyard.engine.hopes import Hopes
 from gpuyard.engine.order import Turns
 from gpuyard.engine.pools import upkeep
 from gpuyard.engine.serving import scaling, spares
@@ -68,14 +69,13 @@ def redeem_holds(cycle: Cycle) -> bool:
 def _serve_lines(cycle: Cycle) -> bool:
     """One pass over all that waits, in order. What cannot be met is passed over."""
     cluster, changed = cycle.cluster, False
-    free_gpu = cluster.room.free_gpu_bound()
-    turns = Turns(cluster, [it for it in cluster.lines if remedies.is_hopeful(cycle, it, free_gpu)])
+    hopes = Hopes(cluster, cycle.now)
+    turns = Turns(cluster, cluster.lines, is_worth_one=hopes)
     for line in turns:
-        if not remedies.is_hopeful(cycle, line, cluster.room.free_gpu_bound()):
-            continue
         was_met = remedies.meet(cycle, line)
         joined = cluster.catch_up()
         changed |= was_met or bool(joined)
+        hopes.renew()
         if was_met:
             turns.add(dict.fromkeys([line, *joined]))
     return changed

@@ -145,14 +145,19 @@ def _protected_slices(cluster: Cluster) -> Counter[tuple[int, Account]]:
 def _protected(cluster: Cluster, nodes: Mask | None = None) -> Held:
     """The milli-GPU that protected work locks on these nodes, running or about to start."""
     fleet, accounts, table = cluster.room.fleet, cluster.room.accounts, cluster.tenancies.table
-    columns = ["account", "row", "gpu", "cpu", "memory"]
-    tenants = table[table["is_protected"]][columns].tolist() + [
+    columns, running = (
+        ["account", "row", "gpu", "cpu", "memory"],
+        table.where(table["is_protected"]),
+    )
+    starting = [
         (accounts.leaf(pod.account).number, fleet.rows[pod.node], *ask_of([pod]).values())
         for hold in cluster.holds.values()
         if hold.workload.terms.protected
         for pod in hold.stand_ins
     ]
-    numbers, rows, *amounts = np.array(tenants, np.float64).reshape(-1, len(columns)).T
+    numbers, rows, *amounts = np.hstack(
+        [[running[name] for name in columns], np.reshape(starting, (-1, len(columns))).T]
+    )
     locked = _locked_gpus(fleet, rows.astype(np.intp), *amounts)
     if nodes is not None:
         locked *= nodes[rows.astype(np.intp)]

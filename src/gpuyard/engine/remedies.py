@@ -7,11 +7,12 @@ from gpuyard.engine import grounds, reservations, tuning
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.grounds import Ground
 from gpuyard.engine.hardware import reshapes
-from gpuyard.engine.hardware.refits import find_refit, may_refit
+from gpuyard.engine.hardware.refits import find_refit
 from gpuyard.engine.holds import spare_key
+from gpuyard.engine.hopes import rights_of
 from gpuyard.engine.lines import Demand, Line
 from gpuyard.engine.pools import orders
-from gpuyard.engine.pools.buying import Purchase, find_purchase, may_supply
+from gpuyard.engine.pools.buying import Purchase, find_purchase
 from gpuyard.engine.starting import find_seats
 from gpuyard.engine.takeovers import Takeover, find_takeover
 from gpuyard.model.pods import Pod
@@ -50,20 +51,6 @@ def meet(cycle: Cycle, line: Line) -> bool:
         for behind in line.demands:  # They have been blocked for as long.
             behind.workload.blockage = behind.workload.blockage or blockage
     return False
-
-
-def is_hopeful(cycle: Cycle, line: Line, free_gpu: int) -> bool:
-    """A quick test. Most lines fail it in most cycles."""
-    cluster = cycle.cluster
-    if line.review_at <= cycle.now:
-        return True
-    if line.failed_at == cluster.outlook(line):
-        return False
-    if line.least_gpu <= free_gpu or line.is_reserved or may_supply(cluster, line.queue):
-        return True
-    return bool(
-        cluster.idleness.forfeit or may_refit(cluster, line.head) or _rights(cycle, line.head)
-    )
 
 
 def _use_free_room(cycle: Cycle, line: Line) -> bool:
@@ -122,26 +109,11 @@ def _take_over(cycle: Cycle, demand: Demand, takeover: Takeover) -> None:
     cycle.take_over(demand.workload, takeover)
 
 
-def _rights(cycle: Cycle, demand: Demand) -> list[type[Ground]]:
-    cluster, workload = cycle.cluster, demand.workload
-    if not workload.may_claim(cycle.now):
-        return []
-    account = cluster.room.accounts.leaf(workload.queue)
-    rights: list[type[Ground]] = []
-    if grounds.is_guaranteed(account, demand):
-        rights.append(grounds.Guarantee)
-    if cluster.tenancies.could_be_outranked(workload.priority):
-        rights.append(grounds.Priority)
-    if workload.terms.serving:
-        rights.append(grounds.Serving)
-    return rights
-
-
 def _take_by_right(cycle: Cycle, demand: Demand, patience: float | None) -> bool:
     """`patience` is what it would cost to wait for room that can be had without evictions."""
     cluster, workload, now = cycle.cluster, demand.workload, cycle.now
     blockage, workload.blockage = workload.blockage, None
-    if not (rights := [right(cluster, demand, now) for right in _rights(cycle, demand)]):
+    if not (rights := [right(cluster, demand, now) for right in rights_of(cluster, demand, now)]):
         return False
     yielding = reservations.yielding_to(cluster, demand)
     for stage in _stages(cycle, demand, rights):

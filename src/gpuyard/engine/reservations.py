@@ -11,6 +11,7 @@ from gpuyard.engine.holds import Reservation, spare_key, stand_ins
 from gpuyard.engine.lines import Demand
 from gpuyard.engine.shares import Shares
 from gpuyard.engine.starting import open_trial
+from gpuyard.engine.tenancies import end_is_known
 from gpuyard.engine.victims import Search, Victim
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS
@@ -64,11 +65,11 @@ def find_reservation(cluster: Cluster, demand: Demand, now: float) -> Reservatio
         return None
     # Work of unknown length is likely to go on for about as long as it has.
     time_left = np.where(
-        cluster.tenancies.end_is_known(now), table["due"] - now, now - table["since"] + tuning.HOUR
+        end_is_known(table, now), table["due"] - now, now - table["since"] + tuning.HOUR
     )
     if cluster.room.accounts.tree:
         for ground in LongWait, Backfill:
-            time_left[ground(cluster, demand, now).candidates()] = 0
+            time_left[ground(cluster, demand, now).slots()] = 0
     own = _own_stand_ins(cluster, demand)
     rows = [cluster.room.fleet.rows[pod.node] for pod in own]
     costs = time_left * table["is_running"] * np.where(np.isin(table["row"], rows), _LOYALTY, 1)
@@ -84,7 +85,7 @@ def find_reservation(cluster: Cluster, demand: Demand, now: float) -> Reservatio
 
 def estimate_start(cluster: Cluster, demand: Demand, now: float) -> Estimate | None:
     """When enough work of known length will have ended, if nothing else takes the room."""
-    if not (known := cluster.tenancies.end_is_known(now)).any():
+    if not (known := end_is_known(cluster.tenancies.table, now)).any():
         return None
     # The last to end is what counts, so one late pod must outweigh many early ones.
     costs = np.where(known, cluster.tenancies.table["due"] - now, 0) ** 4
@@ -149,7 +150,7 @@ def _own_stand_ins(cluster: Cluster, demand: Demand) -> list[Pod]:
 def _last_to_end(cluster: Cluster, awaited: list[Victim], now: float) -> Estimate | None:
     tenancies, pods = cluster.tenancies, [each.pods[0] for each in awaited]
     slots = [tenancies.slots[pod.uid] for pod in pods]
-    if not slots or not cluster.tenancies.end_is_known(now)[slots].all():
+    if not slots or not end_is_known(tenancies.table.at(np.array(slots)), now).all():
         return None
     dues = tenancies.table["due"][slots]
     last = pods[int(dues.argmax())]

@@ -7,7 +7,7 @@ from gpuyard.engine import neighbours
 from gpuyard.engine.accounts import Accounts
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.census import Census
-from gpuyard.engine.directory import Check, Directory
+from gpuyard.engine.directory import Check, Directory, passing_all
 from gpuyard.engine.fellows import Fellows, role_of
 from gpuyard.engine.fleet import Fleet
 from gpuyard.engine.packing import Packer
@@ -16,7 +16,7 @@ from gpuyard.engine.storage import Storage
 from gpuyard.model.nodes import CARD_MODEL, Node
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS, describe_quota, model_key, own_queue
-from gpuyard.model.resources import CARD, CPU, MEMORY
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
 
 
 class Room:
@@ -101,11 +101,15 @@ class Room:
         """No more milli-GPU than this are free, reserved ones included."""
         return self.fleet.free_gpu + self._reserved_gpu
 
+    def largest_gap_bound(self) -> int:
+        """No node has more whole cards free than this, reserved ones included."""
+        free = int(self.fleet.free[GPU].max(initial=0))
+        return free + self._reserved_gpu // CARD + bool(self._reserved_gpu)
+
     def eligible(self, pod: Pod) -> Mask:
         """The nodes where the pod could start if they were empty."""
         mask = self.fleet.directory.eligible(pod.shape.rules)
-        for _, passing in (*self._service_checks(pod), *self._hardware_checks(pod)):
-            mask = mask & passing
+        mask = passing_all(mask, (*self._service_checks(pod), *self._hardware_checks(pod)))
         if self._focus and self._focus[0] == role_of(pod):
             mask = mask & self._focus[1]
         return mask if self.confines is None else mask & self.confines
@@ -113,9 +117,7 @@ class Room:
     def in_service_for(self, pod: Pod) -> Mask:
         """The nodes that are open to the pod's queue, whatever their labels and GPUs."""
         mask = self.fleet.directory.present if self.confines is None else self.confines
-        for _, passing in self._service_checks(pod):
-            mask = mask & passing
-        return mask
+        return passing_all(mask, self._service_checks(pod))
 
     def still_suits(self, pod: Pod) -> bool:
         """Whether a placed pod that has yet to be bound could be placed there again."""
@@ -135,17 +137,11 @@ class Room:
 
     def permitted(self, pod: Pod) -> Mask:
         """The nodes where the pod could start now, if they had the resources."""
-        mask = self.open_to(pod)
-        for _, passing in self._peer_checks(pod):
-            mask = mask & passing
-        return mask
+        return passing_all(self.open_to(pod), self._peer_checks(pod))
 
     def open_to(self, pod: Pod) -> Mask:
         """Like `permitted`, less the rules that placing further pods could come to satisfy."""
-        mask = self.eligible(pod)
-        for _, passing in self._exclusions(pod):
-            mask = mask & passing
-        return mask
+        return passing_all(self.eligible(pod), self._exclusions(pod))
 
     def checks(self, pod: Pod) -> Iterator[Check]:
         """The tests behind `permitted`, in the order in which a person would rule nodes out."""

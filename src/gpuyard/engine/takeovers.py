@@ -69,10 +69,10 @@ def find_takeover(
 
 
 def eviction_costs(cluster: Cluster, claimant: Workload, now: float) -> Floats:
-    costs = cluster.tenancies.losses(now)
+    costs = cluster.tenancies.losses(now).copy()
+    costs[[cluster.tenancies.slots[pod.uid] for pod in claimant.running]] = np.inf
     # To evict a gang for which others have just been evicted would make that vain.
-    for spared in claimant, *(hold.workload for hold in cluster.holds.values()):
-        costs[[cluster.tenancies.slots[pod.uid] for pod in spared.running]] = np.inf
+    costs[cluster.tenancies.table["has_hold"].nonzero()] = np.inf
     return costs
 
 

@@ -59,6 +59,10 @@ class Trial:
         takes = form if request.varies else None
         self._do(_SEAT, replace(pod, seat=seat, takes=takes, started=self.now))
 
+    def keep(self, seated: Pod) -> None:
+        """Give a pod the seat that it had in an earlier try."""
+        self._do(_SEAT, seated)
+
     def lift(self, pod: Pod) -> None:
         self._do(_LIFT, pod)
 

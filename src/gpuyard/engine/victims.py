@@ -7,20 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuyard.engine.accounts import ask_of
-from gpuyard.engine.arrays import Floats, Ints, Mask, Rows
+from gpuyard.engine.arrays import Floats, Mask
+from gpuyard.engine.candidates import Candidates
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.grounds import Ending, Ground
 from gpuyard.engine.placement import hardest_first, place, shared_domains, size_of
-from gpuyard.engine.preferences import evenness
 from gpuyard.engine.topology import Division, divisions, roomy_domains
 from gpuyard.engine.trial import Trial
 from gpuyard.model.pods import Pod
-from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
 
-_NODES_TRIED = 64
-# How many times the loss a replica may cause in order to land where its like are fewest.
-_PRICE_OF_SPREAD = 10.0
-# And a gang, in order to land in a tighter domain.
+# How many times the loss a gang may cause in order to land in a tighter domain.
 _PRICE_OF_CLOSENESS = 4.0
 _DOMAINS_TRIED, _REQUIRED_DOMAINS_TRIED = 3, 16
 
@@ -32,6 +28,12 @@ class Victim(NamedTuple):
     ground: Ground | None
     """None for a pod that is shutting down anyway."""
     cost: float
+
+
+class _Outcome(NamedTuple):
+    cost: float
+    victims: list[Victim]
+    seated: list[Pod]
 
 
 class Search:
@@ -46,17 +48,18 @@ class Search:
         heeds_budgets: bool = True,
     ) -> None:
         self._cluster, self._room, self._trial = cluster, cluster.room, trial
-        self._tenancies, self._table = cluster.tenancies, cluster.tenancies.table
+        self._tenancies = cluster.tenancies
+        self.candidates = Candidates(cluster, trial, grounds, costs)
         self._grounds, self._costs = grounds, costs
         self._heeds_budgets = heeds_budgets and bool(cluster.budgets)
-        self._leaving = cluster.tenancies.leaving(trial.now)
         self._evicts = not any(isinstance(each, Ending) for each in grounds)
         self._is_rationed = self._evicts and cluster.brakes.restrain_evictions
-        self._masks: list[Mask] = []
         self.victims: list[Victim] = []
 
     def make_room(self, pods: Sequence[Pod]) -> bool:
         """On failure the trial is as it was."""
+        if not self.candidates:
+            return False
         pods = hardest_first(self._room, pods)
         lead = max(pods, key=size_of)
         *wishes, required = divisions(self._room, lead) if len(pods) > 1 else [()]
@@ -66,22 +69,18 @@ class Search:
         if not (loosest := self._cheapest_domain(pods, lead, required, _REQUIRED_DOMAINS_TRIED)):
             return False
         tighter = (self._cheapest_domain(pods, lead, each, _DOMAINS_TRIED) for each in wishes)
-        most = _PRICE_OF_CLOSENESS * loosest[0]
-        _, nodes = next((it for it in tighter if it and it[0] <= most), loosest)
-        with self._room.focused(lead, nodes):
-            return self._make_room(pods)
-
-    def costs_to_empty(self) -> Floats:
-        """For each node, the loss in clearing it of GPU work. Infinite where some must stay."""
-        slots, fleet = self._candidates(), self._room.fleet
-        rows, gpus = self._table["row"][slots], self._table["gpu"][slots]
-        costs = np.bincount(rows, self._costs[slots] * (gpus > 0), len(fleet))
-        return np.where(np.bincount(rows, gpus, len(fleet)) >= fleet.held, costs, np.inf)
+        most = _PRICE_OF_CLOSENESS * loosest.cost
+        chosen = next((it for it in tighter if it and it.cost <= most), loosest)
+        for victim in chosen.victims:
+            self._take(victim)
+        for pod in chosen.seated:
+            self._trial.keep(pod)
+        return True
 
     def empty(self, row: int) -> bool:
         """Take all of a node's GPU work, or none."""
-        start, victims, slots = len(self._trial), len(self.victims), self._candidates()
-        for slot in slots[(self._table["row"][slots] == row) & (self._table["gpu"][slots] > 0)]:
+        start, victims, tenants = len(self._trial), len(self.victims), self.candidates.now()
+        for slot in tenants.slots[(tenants["row"] == row) & (tenants["gpu"] > 0)]:
             if victim := self._victim(int(slot)):
                 self._take(victim)
         if is_empty := not self._room.fleet.held[row]:
@@ -93,31 +92,29 @@ class Search:
 
     def _cheapest_domain(
         self, pods: list[Pod], lead: Pod, division: Division, tries: int
-    ) -> tuple[float, Mask] | None:
-        """Of the few that look cheapest, the one that is, with its cost."""
+    ) -> _Outcome | None:
+        """Of the few that look cheapest, the one that is."""
         room, start, confines = self._room, len(self._trial), self._room.confines
-        found: list[tuple[float, Mask]] = []
+        found, seated_before = list[_Outcome](), len(self._trial.seated)
         for nodes in islice(self._likely_domains(pods, lead, division), tries):
             with room.focused(lead, nodes):
                 if self._make_room(pods):
-                    found.append((sum(each.cost for each in self.victims), nodes))
+                    cost, seated = sum(it.cost for it in self.victims), self._trial.seated
+                    found.append(_Outcome(cost, self.victims, seated[seated_before:]))
             self._trial.undo(start)
             room.confines, self.victims = confines, []
             if len(found) == _DOMAINS_TRIED:
                 break
-        return min(found, key=lambda each: each[0], default=None)
+        return min(found, key=lambda each: each.cost, default=None)
 
     def _likely_domains(self, pods: list[Pod], lead: Pod, division: Division) -> Iterator[Mask]:
-        room, slots = self._room, self._candidates()
+        room, tenants = self._room, self.candidates.now()
         needed = sum(each.shape == lead.shape for each in pods)
-        domains, possible = (
-            room.fleet.directory.domains(division),
-            self._copies(lead, needed, slots),
-        )
+        domains = room.fleet.directory.domains(division)
+        possible = self.candidates.copies(lead, needed, tenants)
         free = np.minimum(room.fleet.copies(lead.shape.request), possible)
         # Each node's mean cost for one more pod, and then the cheapest nodes of each domain.
-        costs = np.bincount(self._table["row"][slots], self._costs[slots], len(free))
-        each = costs / np.maximum(possible - free, 1)
+        each = self.candidates.costs_by_node(tenants) / np.maximum(possible - free, 1)
         estimates: dict[int, float] = {}
         lacking = needed - domains.totals(free)
         left = dict(zip(domains.codes.tolist(), lacking.tolist(), strict=True))
@@ -133,7 +130,7 @@ class Search:
 
     def _make_room(self, pods: list[Pod]) -> bool:
         start = len(self._trial)
-        if not (self._could_fit(pods) and self._attempt(pods, [], start)):
+        if not ((len(pods) == 1 or self._could_fit(pods)) and self._attempt(pods, [], start)):
             return False
         gangs = [each for each in self.victims if len(each.pods) > 1]
         # A gang that had to go frees more than was asked of it, which may spare the others.
@@ -154,11 +151,12 @@ class Search:
 
     def _could_fit(self, pods: list[Pod]) -> bool:
         """A quick bound. It also confines a gang that keeps together to where it could."""
-        pod, slots = pods[0], self._candidates()
-        if not len(slots):
-            return False
+        pod, tenants = pods[0], self.candidates.now()
         alike = sum(each.shape == pod.shape for each in pods)
-        copies, of_gang = self._copies(pod, alike, slots), self._room.fellows.must_share(pod)
+        copies, of_gang = (
+            self.candidates.copies(pod, alike, tenants),
+            self._room.fellows.must_share(pod),
+        )
         for division in shared_domains(self._room, pod):
             if division != of_gang:  # That binds only the pods of one role.
                 self._trial.confine(
@@ -166,25 +164,13 @@ class Search:
                 )
         return bool(copies.sum() >= alike)
 
-    def _copies(self, pod: Pod, most: int, slots: Rows) -> Ints:
-        """At most how many such pods each node could hold, with all of these tenants gone."""
-        copies = np.full(len(self._room.fleet), float(most))
-        for column, need, free in self._needs(pod):
-            freed = np.bincount(self._table["row"][slots], column[slots], len(copies))
-            np.minimum(copies, np.maximum(free + freed, 0) // need, out=copies)
-        return copies.astype(np.int64) * self._open_to(pod)
-
-    def _open_to(self, pod: Pod) -> Mask:
-        checks = self._room.fellows.checks(pod)
-        return np.logical_and.reduce([self._room.eligible(pod), *(it for _, it in checks)])
-
     def _seat_all(self, pods: list[Pod]) -> bool:
         if not self._come_under_limit(pods):
             return False
         for number, pod in enumerate(pods):
             if place(self._trial, [pod]):
                 continue
-            nodes = self._cheapest_nodes(pod, len(pods) - number)
+            nodes = self.candidates.cheapest_nodes(pod, len(pods) - number)
             if not any(self._clear(row, slots, pod) for row, slots in nodes):
                 return False
         self._join_gangs()
@@ -206,7 +192,7 @@ class Search:
         account = accounts.leaf(pods[0].account)
         if not (over := account.over_limit(ask)):
             return True
-        slots = self._candidates()
+        slots = self.candidates.now().slots
         for slot in slots[self._costs[slots].argsort(kind="stable")].tolist():
             pod = self._tenancies.pods[slot]
             is_under_it = any(over.queue == a.name for a in accounts.leaf(pod.account).limited)
@@ -215,56 +201,6 @@ class Search:
                 if not (over := account.over_limit(ask)):
                     return True
         return False
-
-    def _candidates(self) -> Rows:
-        self._masks = [ground.candidates() for ground in self._grounds]
-        mask = np.logical_or.reduce([self._leaving, *self._masks])
-        slots = self._tenancies.slots
-        mask &= np.isfinite(self._costs)
-        mask[[slots[uid] for uid in self._trial.lifted if uid in slots]] = False
-        return mask.nonzero()[0]
-
-    def _needs(self, pod: Pod) -> Iterator[tuple[Floats, int, Floats]]:
-        """For each of the main resources: what each tenant holds, the pod needs, each node has."""
-        fleet, request = self._room.fleet, pod.request
-        if request.milli_gpu:
-            free = fleet.free[GPU] * CARD + fleet.remainders(slice(None)).sum(axis=1)
-            free += fleet.free_slices
-            yield self._table["gpu"], request.milli_gpu, free
-        for resource, need in (CPU, request.cpu), (MEMORY, request.memory):
-            if need:
-                yield self._table[resource], need, fleet.free[resource].astype(np.float64)
-
-    def _cheapest_nodes(self, pod: Pod, pods_left: int) -> Iterator[tuple[int, list[int]]]:
-        """Nodes by an estimate of what they cost to clear, each with its tenants in order."""
-        slots = self._candidates()
-        slots = slots[self._open_to(pod)[self._table["row"][slots]]]
-        if not len(slots):
-            return
-        tenants, size = self._table[slots], len(self._room.fleet)
-        rows = tenants["row"]
-        lacks = [(held[slots], (need - free)[rows]) for held, need, free in self._needs(pod)]
-        use = sum(np.minimum(held, lack.clip(0)) / lack.clip(1) for held, lack in lacks) + 1e-9
-        # A gang on several nodes is paid for once, and serves as many of the pods left.
-        nodes_freed = np.where(tenants["goes_alone"], 1, tenants["size"] / tenants["gpu"].clip(1))
-        costs = self._costs[slots] / nodes_freed.clip(1, pods_left)
-
-        order = np.lexsort((-tenants["since"], tenants["priority"], costs / use, rows))
-        slots, rows, costs = slots[order], rows[order], costs[order]
-        firsts = np.searchsorted(rows, rows)
-        is_needed, is_hopeless = firsts == np.arange(len(rows)), np.zeros(len(rows), np.bool_)
-        for held, lack in ((held[order], lack[order]) for held, lack in lacks):
-            freed_before = np.cumsum(held) - held
-            is_needed |= (freed_before - freed_before[firsts] < lack) & (held > 0)
-            is_hopeless |= np.bincount(rows, held, size)[rows] < lack
-        estimates = np.bincount(rows, costs * is_needed, size)
-        hopeful = np.unique(rows[~is_hopeless])
-        if pod.service and pod.shape.rules.preferred_spread and len(hopeful):
-            estimates[hopeful] *= _PRICE_OF_SPREAD ** (evenness(self._room, pod, hopeful) < 1)
-        lowest = tenants["priority"][order][np.searchsorted(rows, hopeful)]
-        by_name = self._room.fleet.directory.name_order[hopeful]
-        for row in hopeful[np.lexsort((by_name, lowest, estimates[hopeful]))][:_NODES_TRIED]:
-            yield int(row), slots[rows == row].tolist()
 
     def _clear(self, row: int, slots: list[int], pod: Pod) -> bool:
         start, victims = len(self._trial), len(self.victims)
@@ -282,7 +218,7 @@ class Search:
         pod, lifted = self._tenancies.pods[slot], self._trial.lifted
         if pod.uid in lifted:
             return None
-        if self._leaving[slot]:
+        if self.candidates.leaving[slot]:
             return Victim([pod], None, 0.0)
         workload = self._cluster.workloads.of_pod[pod.uid]
         others = [p for p in workload.running if p is not pod and p.uid not in lifted]
@@ -290,7 +226,7 @@ class Search:
         pods = [pod] if can_spare_it and pod.uid not in workload.vital else [pod, *others]
         if self._heeds_budgets and self._cluster.budgets.broken_by([*self.evicted, *pods]):
             return None
-        for ground, mask in zip(self._grounds, self._masks, strict=True):
+        for ground, mask in zip(self._grounds, self.candidates.allowed_by, strict=True):
             if mask[slot] and ground.allows(pods):
                 is_braked = self._is_rationed and not self._cluster.brakes.may_evict(
                     len(self.evicted) + len(pods)

@@ -1,12 +1,14 @@
 """How much of a node's free GPU the pods to come will probably be unable to use."""
 
 from collections import defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuyard.engine.arrays import Floats, Ints, Rows
 from gpuyard.engine.cutting import remainder_worth
+from gpuyard.engine.directory import Column
 from gpuyard.engine.fleet import Fleet
 from gpuyard.model.pods import Shape
 from gpuyard.model.resources import CARD, GPU
@@ -72,6 +74,13 @@ class WasteModel:
         for column, shape in enumerate(forecast.shapes):
             self._eligible[:, column] = self.directory.eligible(shape.rules)
         self._scarcity = self._demand_for_each_node()
+
+    @cached_property
+    def kinds(self) -> Ints:
+        """A number that is the same for nodes that differ only in what they have free."""
+        eligible = np.packbits(self._eligible, axis=1)
+        traits = self._cards.tolist(), self._scarcity.tolist(), map(bytes, eligible)
+        return Column(zip(*traits, strict=True)).codes
 
     def of(self, free: Free) -> Floats:
         gpu = free.milli_gpu

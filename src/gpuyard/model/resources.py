@@ -64,8 +64,8 @@ class Request(Struct, frozen=True, cache_hash=True, dict=True, kw_only=True):
     @cached_property
     def amounts(self) -> tuple[tuple[str, int], ...]:
         """All that it takes from a node's allocatable. A fraction is accounted by card instead."""
-        cards = self.gpus * self.takes_only_cards
-        named = (GPU, cards), (CPU, self.cpu), (MEMORY, self.memory), *self.other, (PODS, 1)
+        main = (GPU, self.whole_cards), (CPU, self.cpu), (MEMORY, self.memory)
+        named = *main, *self.other, (PODS, 1)
         return tuple((name, amount) for name, amount in named if amount)
 
     @cached_property
@@ -79,6 +79,11 @@ class Request(Struct, frozen=True, cache_hash=True, dict=True, kw_only=True):
     @property
     def takes_only_cards(self) -> bool:
         return self.kinds == (Kind.WHOLE,)
+
+    @property
+    def whole_cards(self) -> int:
+        """Those that it takes on any node."""
+        return self.gpus * self.takes_only_cards
 
     @cached_property
     def wants_gpu(self) -> bool:

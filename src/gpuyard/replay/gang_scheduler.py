@@ -54,7 +54,7 @@ class GangScheduler:
         rights: list[grounds.Ground] = []
         if grounds.is_guaranteed(cluster.room.accounts.leaf(line.queue), demand):
             rights.append(grounds.Guarantee(cluster, demand, now))
-        if cluster.tenancies.could_be_outranked(demand.workload.priority):
+        if demand.workload.priority > cluster.tenancies.lowest_rank:
             rights.append(grounds.Priority(cluster, demand, now))
         may_evict = rights and demand.workload.may_claim(now)
         if takeover := find_takeover(cluster, demand, rights, now) if may_evict else None:

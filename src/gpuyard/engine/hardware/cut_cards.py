@@ -7,6 +7,7 @@ import numpy as np
 from gpuyard.engine.accounts import Account
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.grounds import Guarantee
+from gpuyard.engine.table import Table
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD
 
@@ -23,8 +24,10 @@ class CutCards(Guarantee):
         super().__init__(guarantee.cluster, guarantee.demand, guarantee.now)
         self._claimable = self._borrowed_nodes() & self._affordable_nodes()
 
-    def candidates(self) -> Mask:
-        mask: Mask = self._evictable & ~self._is_own & self._claimable[self.table["row"]]
+    def candidates(self, tenants: Table) -> Mask:
+        mask: Mask = (
+            tenants["is_evictable"] & ~self._is_own(tenants) & self._claimable[tenants["row"]]
+        )
         return mask
 
     def _is_borrowed(self, pod: Pod) -> bool:

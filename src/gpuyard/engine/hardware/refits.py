@@ -8,6 +8,7 @@ import numpy as np
 from gpuyard.engine import protection
 from gpuyard.engine.arrays import Rows
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.directory import passing_all
 from gpuyard.engine.grounds import Ground, Guarantee
 from gpuyard.engine.hardware.cut_cards import CutCards
 from gpuyard.engine.hardware.layouts import best_layout
@@ -33,7 +34,7 @@ _NODES_TRIED = 16
 """Beyond one for each pod."""
 _DOMAINS_TRIED = 8
 
-Candidates = Iterator[tuple[Node, Layout]]
+Recuts = Iterator[tuple[Node, Layout]]
 
 
 def may_refit(cluster: Cluster, demand: Demand) -> bool:
@@ -68,7 +69,7 @@ def find_refit(
 
 
 def _on_emptied_nodes(
-    cluster: Cluster, trial: Trial, search: Search, demand: Demand, candidates: Candidates
+    cluster: Cluster, trial: Trial, search: Search, demand: Demand, candidates: Recuts
 ) -> Takeover | None:
     """Nodes are added, the cheapest to empty first, until the demand fits."""
     room, layouts, originals = cluster.room, dict[str, Layout](), list[Node]()
@@ -93,7 +94,7 @@ def _on_emptied_nodes(
     return None
 
 
-def _by_domain(cluster: Cluster, search: Search, demand: Demand) -> Iterator[Candidates]:
+def _by_domain(cluster: Cluster, search: Search, demand: Demand) -> Iterator[Recuts]:
     """A gang that must keep together is tried on the nodes of one domain at a time."""
     fleet, lead = cluster.room.fleet, max(demand.first, key=size_of)
     rows = _open_rows(cluster, search, lead)
@@ -115,10 +116,13 @@ def _by_domain(cluster: Cluster, search: Search, demand: Demand) -> Iterator[Can
 
 def _open_rows(cluster: Cluster, search: Search, lead: Pod) -> Rows:
     """The nodes that could be emptied and reshaped now, the cheapest first."""
-    room, directory, costs = cluster.room, cluster.room.fleet.directory, search.costs_to_empty()
+    room, directory, costs = (
+        cluster.room,
+        cluster.room.fleet.directory,
+        search.candidates.costs_to_empty(),
+    )
     is_open = directory.reshapable & np.isfinite(costs) & room.in_service_for(lead)
-    for _, passing in room.fellows.checks(lead):
-        is_open &= passing
+    is_open = passing_all(is_open, room.fellows.checks(lead))
     for name, latest in cluster.workshop.latest.items():
         row = room.fleet.rows[name]
         # Nobody is evicted for what may well fail again.
@@ -128,7 +132,7 @@ def _open_rows(cluster: Cluster, search: Search, lead: Pod) -> Rows:
     return rows[np.lexsort((directory.name_order[rows], directory.rented[rows], costs[rows]))]
 
 
-def _with_layouts(cluster: Cluster, demand: Demand, backlog: list[Pod], rows: Rows) -> Candidates:
+def _with_layouts(cluster: Cluster, demand: Demand, backlog: list[Pod], rows: Rows) -> Recuts:
     workshop, may_mix = cluster.workshop, cluster.settings.mixes_layouts
     while workshop.arrivals and workshop.arrivals[0].created < cluster.now - _RECENT:
         workshop.arrivals.popleft()

@@ -10,7 +10,7 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.holds import Hold, stand_ins
 from gpuyard.engine.placement import place
-from gpuyard.engine.tenancies import overdue_at
+from gpuyard.engine.tenancies import end_is_known, overdue_at
 from gpuyard.engine.trial import Trial
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Evict
@@ -81,7 +81,7 @@ def _is_worth_it(cluster: Cluster, name: str, batch: list[Workload], now: float)
     """Both are in GPU-seconds. Work that is about to end would free the node anyway."""
     tenancies = cluster.tenancies
     slots = [tenancies.slots[each.running[0].uid] for each in batch]
-    known = tenancies.end_is_known(now)
+    known = end_is_known(tenancies.table, now)
     ends = [tenancies.table["due"][it] - now if known[it] else _SAVING_COUNTED_FOR for it in slots]
     lasts = min(max(ends, default=_SAVING_COUNTED_FOR), _SAVING_COUNTED_FOR)
     loss = float(tenancies.losses(now)[slots].sum())

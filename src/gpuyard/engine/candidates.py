@@ -1,0 +1,175 @@
+"""The tenants that a claimant could have gone, and what each node would then offer and cost."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gpuyard.engine.arrays import Floats, Ints, Mask, Rows
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.directory import passing_all
+from gpuyard.engine.grounds import Ground
+from gpuyard.engine.preferences import evenness
+from gpuyard.engine.table import Table
+from gpuyard.engine.trial import Trial
+from gpuyard.model.pods import Pod
+from gpuyard.model.resources import CPU, MEMORY
+
+SHORTLIST = 128
+"""So many nodes are priced victim by victim. The others are only if none of those will do."""
+_NODES_TRIED = 64
+# How many times the loss a replica may cause in order to land where its like are fewest.
+_PRICE_OF_SPREAD = 10.0
+
+
+class Candidates:
+    def __init__(
+        self, cluster: Cluster, trial: Trial, grounds: Sequence[Ground], costs: Floats
+    ) -> None:
+        self._room, self._trial, self._slots = cluster.room, trial, cluster.tenancies.slots
+        self._grounds, self._costs = grounds, costs
+        self.leaving = cluster.tenancies.leaving(trial.now)
+        self.allowed_by = [np.zeros_like(self.leaving) for _ in grounds]
+        """For each ground, its candidates by slot, as of when each was last looked at."""
+        is_any = self.leaving.copy()
+        for ground, allowed in zip(grounds, self.allowed_by, strict=True):
+            allowed[ground.slots()] = True
+            is_any |= allowed
+        pool = cluster.tenancies.table.where(is_any)
+        self._pool = pool.where(np.isfinite(costs[pool.slots]))
+        self._fresh_at = self._room.fleet.clock
+        self._known_rates: dict[str, tuple[Floats, Floats, Floats]] = {}
+
+    def now(self, nodes: Mask | None = None) -> Table:
+        """They grow fewer in a trial, since a queue stops borrowing as its pods are taken."""
+        tenants = self._pool if nodes is None else self._pool.where(nodes[self._pool["row"]])
+        if self._room.fleet.clock != self._fresh_at:
+            is_left = self.leaving[tenants.slots]
+            for ground, allowed in zip(self._grounds, self.allowed_by, strict=True):
+                allowed[tenants.slots] = mask = ground.candidates(tenants)
+                is_left |= mask
+            tenants = tenants.where(is_left)
+        if self._trial.lifted:
+            is_lifted = np.zeros_like(self.leaving)
+            is_lifted[[self._slots[uid] for uid in self._trial.lifted if uid in self._slots]] = True
+            tenants = tenants.where(~is_lifted[tenants.slots])
+        return tenants
+
+    def __bool__(self) -> bool:
+        return bool(len(self._pool.slots))
+
+    def costs_by_node(self, tenants: Table) -> Floats:
+        return self._by_node(tenants, self._costs[tenants.slots])
+
+    def costs_to_empty(self) -> Floats:
+        """For each node, the loss in clearing it of GPU work. Infinite where some must stay."""
+        tenants = self.now()
+        costs = self.costs_by_node(tenants.where(tenants["gpu"] > 0))
+        freed = self._by_node(tenants, tenants["gpu"])
+        return np.where(freed >= self._room.fleet.held, costs, np.inf)
+
+    def copies(self, pod: Pod, most: int, tenants: Table) -> Ints:
+        """At most how many such pods each node could hold, with all of these tenants gone."""
+        copies = np.full(len(self._room.fleet), float(most))
+        for resource, need, free in self._needs(pod):
+            freed = self._by_node(tenants, tenants[resource])
+            np.minimum(copies, np.maximum(free + freed, 0) // need, out=copies)
+        return copies.astype(np.int64) * self._open_to(pod)
+
+    def cheapest_nodes(self, pod: Pod, pods_left: int) -> Iterator[tuple[int, list[int]]]:
+        """Nodes by an estimate of what they cost to clear, each with its tenants in order."""
+        nodes = self._open_to(pod)
+        if np.count_nonzero(nodes) > SHORTLIST:
+            guesses = self._guesses(pod)
+            nodes = nodes & np.isfinite(guesses)
+            shortlist = self._most_promising(pod, nodes, guesses)
+            yield from self._priced(pod, pods_left, self.now(shortlist))
+            nodes = nodes & ~shortlist
+        yield from self._priced(pod, pods_left, self.now(nodes))
+
+    def _guesses(self, pod: Pod) -> Floats:
+        """Of each node's cost, with no look at single tenants. Infinite where there is no hope."""
+        guesses = np.zeros(len(self._room.fleet))
+        for resource, need, free in self._needs(pod):
+            if len(rows := (free < need).nonzero()[0]):
+                held, least, mean = (each[rows] for each in self._rates(resource))
+                lack = need - free[rows]
+                # The more of a node is needed, the less its cheapest tenant says about the cost.
+                costs = lack * (least + (mean - least) * lack / np.maximum(held, 1))
+                guesses[rows] = np.where(lack > held, np.inf, np.maximum(guesses[rows], costs))
+        return guesses
+
+    def _most_promising(self, pod: Pod, nodes: Mask, guesses: Floats) -> Mask:
+        rows = nodes.nonzero()[0]
+        if len(rows) <= SHORTLIST:
+            return nodes
+        guesses = self._with_spread(pod, rows, guesses[rows])
+        guesses += 1e-9 * self._room.fleet.directory.name_order[rows]
+        shortlist = np.zeros_like(nodes)
+        shortlist[rows[guesses.argpartition(SHORTLIST)[:SHORTLIST]]] = True
+        return shortlist
+
+    def _priced(self, pod: Pod, pods_left: int, tenants: Table) -> Iterator[tuple[int, list[int]]]:
+        if not len(tenants.slots):
+            return
+        rows = tenants["row"]
+        lacks = [(tenants[it], need - free[rows]) for it, need, free in self._needs(pod)]
+        use = sum(
+            np.minimum(held, np.maximum(lack, 0)) / np.maximum(lack, 1) for held, lack in lacks
+        )
+        # A gang on several nodes is paid for once, and serves as many of the pods left.
+        costs = self._costs[tenants.slots] / np.clip(_nodes_freed(tenants), 1, pods_left)
+
+        order = np.lexsort((-tenants["since"], tenants["priority"], costs / (use + 1e-9), rows))
+        slots, rows, costs = tenants.slots[order], rows[order], costs[order]
+        is_first = np.ones(len(rows), np.bool_)
+        np.not_equal(rows[1:], rows[:-1], out=is_first[1:])
+        starts, node_of = is_first.nonzero()[0], is_first.cumsum() - 1
+        is_needed, is_hopeful = is_first, np.ones(len(starts), np.bool_)
+        for held, lack in ((held[order], lack[order]) for held, lack in lacks):
+            freed_before = held.cumsum() - held
+            is_needed |= (freed_before - freed_before[starts][node_of] < lack) & (held > 0)
+            is_hopeful &= np.add.reduceat(held, starts) >= lack[starts]
+        if not len(firsts := starts[is_hopeful]):
+            return
+        hopeful = rows[firsts]
+        estimates = np.add.reduceat(costs * is_needed, starts)[is_hopeful]
+        lowest = tenants["priority"][order[firsts]]
+        by_name = self._room.fleet.directory.name_order[hopeful]
+        ranking = np.lexsort((by_name, lowest, self._with_spread(pod, hopeful, estimates)))
+        for row in hopeful[ranking[:_NODES_TRIED]].tolist():
+            yield row, slots[rows == row].tolist()
+
+    def _with_spread(self, pod: Pod, rows: Rows, costs: Floats) -> Floats:
+        if pod.service and pod.shape.rules.preferred_spread:
+            return costs * _PRICE_OF_SPREAD ** (evenness(self._room, pod, rows) < 1)
+        return costs
+
+    def _rates(self, resource: str) -> tuple[Floats, Floats, Floats]:
+        """By node: how much of it the tenants hold, and their least and mean cost for a unit."""
+        if resource not in self._known_rates:
+            tenants = self._pool.where(self._pool[resource] > 0)
+            costs = self._costs[tenants.slots] / np.maximum(_nodes_freed(tenants), 1)
+            held = self._by_node(tenants, tenants[resource])
+            mean = self._by_node(tenants, costs) / np.maximum(held, 1)
+            np.minimum.at(least := mean.copy(), tenants["row"], costs / tenants[resource])
+            self._known_rates[resource] = held, least, mean
+        return self._known_rates[resource]
+
+    def _needs(self, pod: Pod) -> Iterator[tuple[str, int, Ints]]:
+        """The column of each main resource that the pod needs, how much, and what nodes have."""
+        fleet, request = self._room.fleet, pod.request
+        if request.milli_gpu:
+            yield "gpu", request.milli_gpu, fleet.free_milli_gpu()
+        for resource, need in (CPU, request.cpu), (MEMORY, request.memory):
+            if need:
+                yield resource, need, fleet.free[resource]
+
+    def _open_to(self, pod: Pod) -> Mask:
+        return passing_all(self._room.eligible(pod), self._room.fellows.checks(pod))
+
+    def _by_node(self, tenants: Table, amounts: Floats) -> Floats:
+        return np.asarray(np.bincount(tenants["row"], amounts, len(self._room.fleet)), np.float64)
+
+
+def _nodes_freed(tenants: Table) -> Floats:
+    return np.where(tenants["goes_alone"], 1, tenants["size"] / np.maximum(tenants["gpu"], 1))
