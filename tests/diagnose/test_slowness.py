@@ -36,11 +36,28 @@ def test_shared_memory_of_64_mb():
 
 def test_nccl_on_sockets_or_without_gpudirect():
     sockets, channel = "NCCL INFO Using network Socket", "NCCL INFO Channel 00 via NET/IB/0"
-    assert says(why(*ranks(), log=sockets), "NcclOnSockets")
-    assert why(*ranks("n0"), log=sockets) == []
+    equipped = {"container": main(other={RDMA: 1}), "offers": {RDMA: "63"}}
+    assert says(why(*ranks(**equipped), log=sockets), "NcclOnSockets")
+    assert why(*ranks("n0", **equipped), log=sockets) == []
     assert says(why(*ranks(), log=channel), "NoGpuDirect", "peermem")
     assert why(*ranks(), log=f"{channel}/GDRDMA") == []
     assert says(why(*ranks(), log="NCCL WARN Duplicate GPU detected"), "RanksShareGpu")
+
+
+def test_sockets_are_no_fault_in_a_cluster_without_rdma():
+    def found(*objects):
+        return codes(why(*objects, log="NCCL INFO Using network Socket"))
+
+    def labelled(name, value):
+        return node("n2", labels={f"feature.node.kubernetes.io/{name}": value})
+
+    assert found(*ranks()) == found(*ranks(), labelled("rdma.capable", "false")) == []
+    assert found(*ranks(offers={RDMA: "0"})) == ["NcclOnSockets"]
+    assert found(*ranks(), node("n2", capacity={RDMA: "63"})) == ["NcclOnSockets"]
+    for name in "rdma.capable", "pci-15b3.present", "pci-0207_15b3.present":
+        assert found(*ranks(), labelled(name, "true")) == ["NcclOnSockets"]
+    with_nodes_unread = ranks()[2:]
+    assert found(*with_nodes_unread) == ["NcclOnSockets"]
 
 
 def test_rdma_resource_that_was_not_requested():

@@ -30,6 +30,8 @@ _TIMED_OUT = (
     "DistStoreError",
 )
 _RDMA = re.compile(r"rdma|/efa$|/hostdev|mlnx|(?<![a-z])roce|infiniband|/ib\d*$", re.IGNORECASE)
+# Node Feature Discovery's, where no device plugin offers the adapters. 15b3 is Mellanox.
+_RDMA_LABEL = re.compile(r"rdma\.capable$|/pci-(\w+_)?15b3\.present$")
 _OF_RANKS = "WORLD_SIZE", "MASTER_ADDR", "PET_NNODES", "PET_RDZV_ENDPOINT", "NNODES"
 # Their pods need not wait for each other, unless something else says so.
 _LOOSE_OWNERS = "Job", "StatefulSet", "RayCluster"
@@ -142,7 +144,7 @@ def _network(case: Case, pod: Pod, log: str) -> Iterator[Cause]:
             f"Add {offered[0]}: 1 to its resources.limits, and IPC_LOCK to its capabilities.",
             on_sockets,
         )
-    elif on_sockets and not on_rdma:
+    elif on_sockets and not on_rdma and (asked or not node or _has_rdma(case)):
         fix = (
             "Give it an RDMA device and the verbs or EFA libraries. NCCL_NET=IB makes it fail and "
             "not crawl."
@@ -161,3 +163,12 @@ def _network(case: Case, pod: Pod, log: str) -> Iterator[Cause]:
             "check NCCL_NET_GDR_LEVEL.",
             channels,
         )
+
+
+def _has_rdma(case: Case) -> bool:
+    """Without any, TCP is all there is. A resource at zero is one whose device plugin is down."""
+    return any(
+        any(map(_RDMA.search, node.allocatable))
+        or any(it == "true" and _RDMA_LABEL.search(key) for key, it in node.labels.items())
+        for node in case.nodes.values()
+    )
