@@ -15,6 +15,8 @@ _SETTING_UP = "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"
 _ERROR_LINE = re.compile(
     r"\b\w*(Error|Exception)\b.*:|\w\.errors\.\w+: |^panic:|\bFATAL\b"
     r"|command not found|No such file"
+    # Python prints no colon after an exception that has no message.
+    r"|^(\[rank\d+\]: )?[\w.]+(Error|Exception)$"
 )
 # A launcher says these, well after the error of the process that it started.
 _AT_SECOND_HAND = re.compile(r"ChildFailedError|See root cause above|Engine process failed")

@@ -20,6 +20,7 @@ _SHARED_MEMORY = (
     "insufficient shared memory",
     "out of shared memory",
     "unable to write to file </torch_",
+    "unable to allocate shared memory(shm)",
 )
 _TIMED_OUT = (
     "Timed out initializing process group",
