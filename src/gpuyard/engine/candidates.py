@@ -32,12 +32,13 @@ class Candidates:
         """For each ground, its candidates by slot, as of when each was last looked at."""
         is_any = self.leaving.copy()
         for ground, allowed in zip(grounds, self.allowed_by, strict=True):
-            allowed[ground.slots()] = True
+            allowed[ground.slots] = True
             is_any |= allowed
         pool = cluster.tenancies.table.where(is_any)
         self._pool = pool.where(np.isfinite(costs[pool.slots]))
         self._fresh_at = self._room.fleet.clock
-        self._known_rates: dict[str, tuple[Floats, Floats, Floats]] = {}
+        self._known_held: dict[str, Floats] = {}
+        self._known_rates: dict[str, tuple[Floats, Floats]] = {}
 
     def now(self, nodes: Mask | None = None) -> Table:
         """They grow fewer in a trial, since a queue stops borrowing as its pods are taken."""
@@ -78,35 +79,28 @@ class Candidates:
     def cheapest_nodes(self, pod: Pod, pods_left: int) -> Iterator[tuple[int, list[int]]]:
         """Nodes by an estimate of what they cost to clear, each with its tenants in order."""
         nodes = self._open_to(pod)
-        if np.count_nonzero(nodes) > SHORTLIST:
-            guesses = self._guesses(pod)
-            nodes = nodes & np.isfinite(guesses)
-            shortlist = self._most_promising(pod, nodes, guesses)
+        for resource, need, free in self._needs(pod):
+            nodes = nodes & (self._held(resource) >= need - free)
+            if not nodes.any():
+                return
+        if len(rows := nodes.nonzero()[0]) > SHORTLIST:
+            shortlist = np.zeros_like(nodes)
+            shortlist[rows[self._guesses(pod, rows).argpartition(SHORTLIST)[:SHORTLIST]]] = True
             yield from self._priced(pod, pods_left, self.now(shortlist))
-            nodes = nodes & ~shortlist
+            nodes &= ~shortlist
         yield from self._priced(pod, pods_left, self.now(nodes))
 
-    def _guesses(self, pod: Pod) -> Floats:
-        """Of each node's cost, with no look at single tenants. Infinite where there is no hope."""
-        guesses = np.zeros(len(self._room.fleet))
+    def _guesses(self, pod: Pod, rows: Rows) -> Floats:
+        """Of these nodes' costs, with no look at single tenants."""
+        guesses = np.zeros(len(rows))
         for resource, need, free in self._needs(pod):
-            if len(rows := (free < need).nonzero()[0]):
-                held, least, mean = (each[rows] for each in self._rates(resource))
-                lack = need - free[rows]
+            if (lack := np.maximum(need - free[rows], 0)).any():
+                least, mean = (each[rows] for each in self._rates(resource))
                 # The more of a node is needed, the less its cheapest tenant says about the cost.
-                costs = lack * (least + (mean - least) * lack / np.maximum(held, 1))
-                guesses[rows] = np.where(lack > held, np.inf, np.maximum(guesses[rows], costs))
-        return guesses
-
-    def _most_promising(self, pod: Pod, nodes: Mask, guesses: Floats) -> Mask:
-        rows = nodes.nonzero()[0]
-        if len(rows) <= SHORTLIST:
-            return nodes
-        guesses = self._with_spread(pod, rows, guesses[rows])
-        guesses += 1e-9 * self._room.fleet.directory.name_order[rows]
-        shortlist = np.zeros_like(nodes)
-        shortlist[rows[guesses.argpartition(SHORTLIST)[:SHORTLIST]]] = True
-        return shortlist
+                rate = least + (mean - least) * lack / np.maximum(self._held(resource)[rows], 1)
+                np.maximum(guesses, lack * rate, out=guesses)
+        by_name = self._room.fleet.directory.name_order[rows]
+        return self._with_spread(pod, rows, guesses) + 1e-9 * by_name
 
     def _priced(self, pod: Pod, pods_left: int, tenants: Table) -> Iterator[tuple[int, list[int]]]:
         if not len(tenants.slots):
@@ -144,15 +138,19 @@ class Candidates:
             return costs * _PRICE_OF_SPREAD ** (evenness(self._room, pod, rows) < 1)
         return costs
 
-    def _rates(self, resource: str) -> tuple[Floats, Floats, Floats]:
-        """By node: how much of it the tenants hold, and their least and mean cost for a unit."""
+    def _held(self, resource: str) -> Floats:
+        if resource not in self._known_held:
+            self._known_held[resource] = self._by_node(self._pool, self._pool[resource])
+        return self._known_held[resource]
+
+    def _rates(self, resource: str) -> tuple[Floats, Floats]:
+        """By node, the least and the mean that its tenants cost for a unit of the resource."""
         if resource not in self._known_rates:
             tenants = self._pool.where(self._pool[resource] > 0)
             costs = self._costs[tenants.slots] / np.maximum(_nodes_freed(tenants), 1)
-            held = self._by_node(tenants, tenants[resource])
-            mean = self._by_node(tenants, costs) / np.maximum(held, 1)
+            mean = self._by_node(tenants, costs) / np.maximum(self._held(resource), 1)
             np.minimum.at(least := mean.copy(), tenants["row"], costs / tenants[resource])
-            self._known_rates[resource] = held, least, mean
+            self._known_rates[resource] = least, mean
         return self._known_rates[resource]
 
     def _needs(self, pod: Pod) -> Iterator[tuple[str, int, Ints]]:

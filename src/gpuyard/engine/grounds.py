@@ -1,6 +1,7 @@
 """The rights by which waiting work may take the place of running work."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -36,9 +37,10 @@ class Ground(ABC):
         self.priority = demand.workload.priority
         self.rank = self.account.rank(self.priority)
 
+    @cached_property
     def slots(self) -> Rows:
-        """Its candidates among all the tenancies."""
-        tenants = self._scope(self.cluster.tenancies.table)
+        """Its candidates among all the tenancies, when it was first asked."""
+        tenants = self._scope()
         return tenants.slots[self.candidates(tenants)] if len(tenants.slots) else tenants.slots
 
     @abstractmethod
@@ -61,9 +63,9 @@ class Ground(ABC):
         """How long a victim, once it is made anew, may not evict others in its turn."""
         return 0.0
 
-    def _scope(self, tenants: Table) -> Table:
+    def _scope(self) -> Table:
         """A quick cut, for a ground that concerns few of them."""
-        return tenants
+        return self.cluster.tenancies.table
 
     def _is_own(self, tenants: Table) -> Mask:
         return tenants["account"] == self.account.number
@@ -236,8 +238,8 @@ class LeastRun(_Gentle):
         has_run_longer = ran >= tuning.RUN_STEPS[self.demand.run_step]
         return self._willing(tenants) & self._is_own(tenants) & has_run_longer
 
-    def _scope(self, tenants: Table) -> Table:
-        return tenants.where(self._is_own(tenants))
+    def _scope(self) -> Table:
+        return self.cluster.tenancies.of_account(self.account)
 
 
 class LongWait(_Gentle):
@@ -265,7 +267,8 @@ class Backfill(Ground):
         mask[mask] = [self._lender in of_pod[pods[slot].uid].backfills for slot in slots]
         return mask
 
-    def _scope(self, tenants: Table) -> Table:
+    def _scope(self) -> Table:
+        tenants = self.cluster.tenancies.table
         return tenants.where(tenants["is_backfill"])
 
     @property

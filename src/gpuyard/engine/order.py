@@ -33,7 +33,7 @@ class Turns:
                 heapq.heappush(self._lines.setdefault(line.queue, []), entry)
                 queues[line.queue] = True
         for queue in queues:
-            self._enter(queue)
+            self._enter(queue, self._among_queues(queue))
 
     def __iter__(self) -> Iterator[Line]:
         while self._queues:
@@ -41,13 +41,15 @@ class Turns:
             if self._entered.get(queue) is not key:
                 continue
             del self._entered[queue]
-            if key == self._among_queues(queue):
-                yield heapq.heappop(self._lines[queue])[2]
+            if key != (current := self._among_queues(queue)):
+                self._enter(queue, current)
+                continue
+            yield heapq.heappop(self._lines[queue])[2]
             if queue not in self._entered:
-                self._enter(queue)
+                self._enter(queue, self._among_queues(queue))
 
-    def _enter(self, queue: str) -> None:
-        if key := self._among_queues(queue):
+    def _enter(self, queue: str, key: Key | None) -> None:
+        if key:
             self._entered[queue] = key
             heapq.heappush(self._queues, (key, queue))
 

@@ -29,9 +29,9 @@ def is_large(demand: Demand) -> bool:
 
 def is_starving(cluster: Cluster, demand: Demand, now: float, shares: Shares) -> bool:
     """A queue whose share is already filled by work of this size is not starved of it."""
-    account, table = cluster.room.accounts.leaf(demand.workload.queue), cluster.tenancies.table
-    as_large = (table["account"] == account.number) & (table["size"] >= demand.ask[GPUS])
-    held = table["gpu"][as_large].sum() + sum(
+    account = cluster.room.accounts.leaf(demand.workload.queue)
+    own = cluster.tenancies.of_account(account)
+    held = own["gpu"][own["size"] >= demand.ask[GPUS]].sum() + sum(
         pod.milli_gpu
         for hold in cluster.holds.values()
         for pod in hold.stand_ins
@@ -69,7 +69,7 @@ def find_reservation(cluster: Cluster, demand: Demand, now: float) -> Reservatio
     )
     if cluster.room.accounts.tree:
         for ground in LongWait, Backfill:
-            time_left[ground(cluster, demand, now).slots()] = 0
+            time_left[ground(cluster, demand, now).slots] = 0
     own = _own_stand_ins(cluster, demand)
     rows = [cluster.room.fleet.rows[pod.node] for pod in own]
     costs = time_left * table["is_running"] * np.where(np.isin(table["row"], rows), _LOYALTY, 1)

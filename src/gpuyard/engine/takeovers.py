@@ -46,7 +46,8 @@ def find_takeover(
     heeds_budgets: bool = True,
 ) -> Takeover | None:
     workload = demand.workload
-    if protection.refusal(cluster, workload, demand.ask[GPUS]):
+    could_any_go = cluster.tenancies.are_any_stopping or any(len(it.slots) for it in grounds)
+    if not could_any_go or protection.refusal(cluster, workload, demand.ask[GPUS]):
         return None
     guarantee = next((ground for ground in grounds if isinstance(ground, Guarantee)), None)
     confines = guarantee.nodes() if guarantee else None

@@ -23,7 +23,7 @@ _VACANT: Record = {
     "leaves_by": -math.inf,  # When a pod that is shutting down is overdue.
     "place": 0,  # Among its workload's pods, the oldest first.
     "is_running": False,
-    "account": 0,
+    "account": -1,
     "priority": 0,
     "rank": 0,
     "is_evictable": False,
@@ -63,6 +63,8 @@ class Tenancies:
         self._vacant: list[int] = []
         self._priced_at: float | None = None
         self._unpriced: set[int] = set()
+        self._of_account: dict[int, Table] = {}
+        self._stopping: set[int] = set()
 
     def set_running(
         self, workload: Workload, account: Account, rows: dict[str, int], has_hold: bool
@@ -101,6 +103,17 @@ class Tenancies:
             del self.pods[slot]
             self._vacant.append(slot)
 
+    def of_account(self, account: Account) -> Table:
+        if (number := account.number) not in self._of_account:
+            if not len((tenants := self.table.where(self.table["account"] == number)).slots):
+                return tenants  # It is not kept, since no tenant's going would ever remove it.
+            self._of_account[number] = tenants
+        return self._of_account[number]
+
+    @property
+    def are_any_stopping(self) -> bool:
+        return bool(self._stopping)
+
     def leaving(self, now: float) -> Mask:
         is_leaving: Mask = self.table["leaves_by"] > now
         return is_leaving
@@ -126,6 +139,9 @@ class Tenancies:
 
     def _write(self, slot: int, record: Record) -> None:
         table = self.table
+        for account in table["account"].item(slot), int(record["account"]):
+            self._of_account.pop(account, None)
+        (self._stopping.add if record["leaves_by"] > -math.inf else self._stopping.discard)(slot)
         for name, value in record.items():
             table[name][slot] = value
         self._unpriced.add(slot)
