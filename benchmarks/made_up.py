@@ -29,9 +29,10 @@ Work = Callable[["Site", str], list[Pod]]
 
 
 class Site:
-    def __init__(self, nodes: int, running_for: float = 3 * HOUR, seed: int = 0) -> None:
+    def __init__(self, nodes: int, running_for: float = 3 * HOUR, yields: bool = True) -> None:
         self._running_for = running_for
-        self.cluster, self.dice, self._serial = Cluster(), random.Random(seed), count()
+        self._terms = Terms(checkpoint_interval=1800.0 if yields else None)
+        self.cluster, self.dice, self._serial = Cluster(), random.Random(0), count()
         self._shapes: dict[Shape, Shape] = {}
         self.nodes = [f"node-{number:04}" for number in range(nodes)]
         self.teams = [f"team-{number}" for number in range(nodes * 9 // 100)]
@@ -84,7 +85,7 @@ class Site:
             owner=name,
             shape=self._shapes.setdefault(shape, shape),
             created=NOW,
-            terms=Terms(checkpoint_interval=1800.0),
+            terms=self._terms,
             **more,
         )
 

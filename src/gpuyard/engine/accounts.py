@@ -49,6 +49,8 @@ class Account:
         self.used: dict[str, int] = defaultdict(int)
         self.pending: dict[str, int] = defaultdict(int)
         """Pods that are shutting down, and reservations. They count toward the limit alone."""
+        self.on_hold = 0
+        """Of a leaf: the milli-GPU, among those used, that are held for pods yet to start."""
         self.recent = 0.0
         """The milli-GPU that it has borrowed, as a decaying mean."""
         self.last_borrowed = 0
@@ -223,6 +225,8 @@ class Accounts:
         request, is_in_use = pod.request, pod.phase in _IN_USE
         gpus, cpu, memory = sign * request.milli_gpu, sign * request.cpu, sign * request.memory
         self._changed.add(leaf)
+        if pod.phase is Phase.HELD:
+            leaf.on_hold += gpus
         for account in leaf.path:
             books = account.used if is_in_use else account.pending
             account.pods += sign

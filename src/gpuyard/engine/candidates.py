@@ -1,6 +1,8 @@
 """The tenants that a claimant could have gone, and what each node would then offer and cost."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,8 +39,7 @@ class Candidates:
         pool = cluster.tenancies.table.where(is_any)
         self._pool = pool.where(np.isfinite(costs[pool.slots]))
         self._fresh_at = self._room.fleet.clock
-        self._known_held: dict[str, Floats] = {}
-        self._known_rates: dict[str, tuple[Floats, Floats]] = {}
+        self._known_prices: dict[str, _Prices] = {}
 
     def now(self, nodes: Mask | None = None) -> Table:
         """They grow fewer in a trial, since a queue stops borrowing as its pods are taken."""
@@ -78,29 +79,24 @@ class Candidates:
 
     def cheapest_nodes(self, pod: Pod, pods_left: int) -> Iterator[tuple[int, list[int]]]:
         """Nodes by an estimate of what they cost to clear, each with its tenants in order."""
-        nodes = self._open_to(pod)
-        for resource, need, free in self._needs(pod):
-            nodes = nodes & (self._held(resource) >= need - free)
-            if not nodes.any():
-                return
-        if len(rows := nodes.nonzero()[0]) > SHORTLIST:
-            shortlist = np.zeros_like(nodes)
-            shortlist[rows[self._guesses(pod, rows).argpartition(SHORTLIST)[:SHORTLIST]]] = True
-            yield from self._priced(pod, pods_left, self.now(shortlist))
-            nodes &= ~shortlist
-        yield from self._priced(pod, pods_left, self.now(nodes))
+        nodes = self._open_to(pod) & self._room.could_be_cleared_for(pod)
+        if np.count_nonzero(nodes) > SHORTLIST and (needs := list(self._needs(pod))):
+            resource, need, free = max(needs, key=lambda it: np.count_nonzero(it[2] < it[1]))
+            nodes &= self._prices(resource).held >= need - free
+            if len(rows := nodes.nonzero()[0]) > SHORTLIST:
+                guesses = self._prices(resource).guess(rows, np.maximum(need - free[rows], 0))
+                best = self._best(pod, rows, guesses)
+                yield from self._priced(pod, pods_left, self.now(best))
+                nodes &= ~best
+        if nodes.any():
+            yield from self._priced(pod, pods_left, self.now(nodes))
 
-    def _guesses(self, pod: Pod, rows: Rows) -> Floats:
-        """Of these nodes' costs, with no look at single tenants."""
-        guesses = np.zeros(len(rows))
-        for resource, need, free in self._needs(pod):
-            if (lack := np.maximum(need - free[rows], 0)).any():
-                least, mean = (each[rows] for each in self._rates(resource))
-                # The more of a node is needed, the less its cheapest tenant says about the cost.
-                rate = least + (mean - least) * lack / np.maximum(self._held(resource)[rows], 1)
-                np.maximum(guesses, lack * rate, out=guesses)
-        by_name = self._room.fleet.directory.name_order[rows]
-        return self._with_spread(pod, rows, guesses) + 1e-9 * by_name
+    def _best(self, pod: Pod, rows: Rows, guesses: Floats) -> Mask:
+        fleet = self._room.fleet
+        guesses = self._with_spread(pod, rows, guesses) + 1e-9 * fleet.directory.name_order[rows]
+        best = np.zeros(len(fleet), np.bool_)
+        best[rows[guesses.argpartition(SHORTLIST)[:SHORTLIST]]] = True
+        return best
 
     def _priced(self, pod: Pod, pods_left: int, tenants: Table) -> Iterator[tuple[int, list[int]]]:
         if not len(tenants.slots):
@@ -138,20 +134,12 @@ class Candidates:
             return costs * _PRICE_OF_SPREAD ** (evenness(self._room, pod, rows) < 1)
         return costs
 
-    def _held(self, resource: str) -> Floats:
-        if resource not in self._known_held:
-            self._known_held[resource] = self._by_node(self._pool, self._pool[resource])
-        return self._known_held[resource]
-
-    def _rates(self, resource: str) -> tuple[Floats, Floats]:
-        """By node, the least and the mean that its tenants cost for a unit of the resource."""
-        if resource not in self._known_rates:
+    def _prices(self, resource: str) -> "_Prices":
+        if resource not in self._known_prices:
             tenants = self._pool.where(self._pool[resource] > 0)
-            costs = self._costs[tenants.slots] / np.maximum(_nodes_freed(tenants), 1)
-            mean = self._by_node(tenants, costs) / np.maximum(self._held(resource), 1)
-            np.minimum.at(least := mean.copy(), tenants["row"], costs / tenants[resource])
-            self._known_rates[resource] = least, mean
-        return self._known_rates[resource]
+            held = self._by_node(tenants, tenants[resource])
+            self._known_prices[resource] = _Prices(tenants, resource, held, self._costs)
+        return self._known_prices[resource]
 
     def _needs(self, pod: Pod) -> Iterator[tuple[str, int, Ints]]:
         """The column of each main resource that the pod needs, how much, and what nodes have."""
@@ -167,6 +155,30 @@ class Candidates:
 
     def _by_node(self, tenants: Table, amounts: Floats) -> Floats:
         return np.asarray(np.bincount(tenants["row"], amounts, len(self._room.fleet)), np.float64)
+
+
+@dataclass
+class _Prices:
+    """What one resource costs to free on each node, for a guess with no look at single tenants."""
+
+    tenants: Table
+    resource: str
+    held: Floats
+    costs: Floats
+
+    def guess(self, rows: Rows, lack: Ints) -> Floats:
+        least, mean = (each[rows] for each in self._for_a_unit)
+        # The more of a node is needed, the less its cheapest tenant says about the cost.
+        guesses: Floats = lack * (least + (mean - least) * lack / np.maximum(self.held[rows], 1))
+        return guesses
+
+    @cached_property
+    def _for_a_unit(self) -> tuple[Floats, Floats]:
+        tenants, rows = self.tenants, self.tenants["row"]
+        costs = self.costs[tenants.slots] / np.maximum(_nodes_freed(tenants), 1)
+        mean = np.bincount(rows, costs, len(self.held)) / np.maximum(self.held, 1)
+        np.minimum.at(least := mean.copy(), rows, costs / tenants[self.resource])
+        return least, mean
 
 
 def _nodes_freed(tenants: Table) -> Floats:

@@ -6,12 +6,13 @@ import numpy as np
 
 from gpuyard.engine.arrays import ByRow, Ints, column_of, tally, tally_row
 from gpuyard.engine.fleet import Fleet
+from gpuyard.engine.tallies import Tallies
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.rules import Lock, Peers, PodTerm
-from gpuyard.model.selectors import Labels, Operator
+from gpuyard.model.selectors import Labels
 
-# Each placement is tested against every count that is kept, so only the latest few are.
-_COUNTS_KEPT = 32
+# A placement is tested against every count whose selector lists no values, so fewer of those are.
+_COUNTS_KEPT, _UNLISTED_KEPT = 1024, 32
 
 # kube-scheduler's pull toward a pod that requires to be near the one being placed.
 _REQUIRED_AFFINITY_WEIGHT = 1
@@ -32,9 +33,9 @@ class Census:
         self.namespaces: dict[str, Labels] = {}
         self._pods: dict[str, tuple[Pod, int]] = {}
         self._by_label: dict[str, dict[str, set[str]]] = {}
-        self._counts: dict[Query, ByRow] = {}
-        self.repelling: dict[PodTerm, ByRow] = {}
-        self.leaning: dict[tuple[int, PodTerm], ByRow] = {}
+        self._forget_counts()
+        self._repelling = Tallies[PodTerm]()
+        self._leaning = Tallies[tuple[int, PodTerm]]()
         self.locks: dict[Lock, ByRow] = {}
         self.telling_keys: tuple[str, ...] | None = None
         """The label keys that pods' hard rules have looked at. None until one has such rules."""
@@ -44,7 +45,7 @@ class Census:
             self.namespaces.pop(name, None)
         else:
             self.namespaces[name] = labels
-        self._counts.clear()
+        self._forget_counts()
 
     def learn_keys(self, pod: Pod) -> bool:
         """Note what a pod's rules look at. True if that tells apart pods that were alike."""
@@ -69,16 +70,16 @@ class Census:
             del self._pods[pod.uid]
         for key in self._by_label:
             self._index(key, pod, sign)
-        for query, counts in self._counts.items():
+        for query, counts in self._counts.about(pod.labels) if self._counts else ():
             if self._answers(query, pod):
                 tally(counts, row, sign)
         rules = pod.shape.rules
         for term in rules.anti_affinity:
-            tally_row(self.repelling, term, row, sign)
+            self._repelling.add(term, term.peers, row, sign)
         for term in rules.affinity:
-            tally_row(self.leaning, (_REQUIRED_AFFINITY_WEIGHT, term), row, sign)
-        for weighted in rules.preferred_pods:
-            tally_row(self.leaning, weighted, row, sign)
+            self._leaning.add((_REQUIRED_AFFINITY_WEIGHT, term), term.peers, row, sign)
+        for weight, term in rules.preferred_pods:
+            self._leaning.add((weight, term), term.peers, row, sign)
         for lock in rules.locks:
             tally_row(self.locks, lock, row, sign)
 
@@ -91,16 +92,19 @@ class Census:
 
     def count(self, *groups: Peers, phases: Phases = PRESENT) -> Ints:
         """How many pods on each node belong to all of these groups."""
-        query = groups, phases
-        counts = self._counts.pop(query, None)
+        query, is_listed = (groups, phases), groups[0].selector.first_listing is not None
+        latest = self._latest[is_listed]
+        counts = latest.pop(query, None)
         if counts is None:
             counts = {}
             for pod, row in self._candidates(groups[0]):
                 if self._answers(query, pod):
                     tally(counts, row, 1)
-            if len(self._counts) >= _COUNTS_KEPT:
-                del self._counts[next(iter(self._counts))]
-        self._counts[query] = counts
+            self._counts.put(query, groups[0], counts)
+            if len(latest) >= (_COUNTS_KEPT if is_listed else _UNLISTED_KEPT):
+                del latest[oldest := next(iter(latest))]
+                self._counts.remove(oldest, oldest[0][0])
+        latest[query] = counts
         return self.column(counts)
 
     def near(self, topology: str, counts: Ints) -> Ints:
@@ -112,9 +116,15 @@ class Census:
 
     def terms_against(self, pod: Pod) -> Iterator[tuple[PodTerm, Ints]]:
         """Placed pods' anti-affinities that this pod falls under, and where those pods are."""
-        for term, counts in self.repelling.items():
+        for term, counts in self._repelling.about(pod.labels):
             if self.includes(term.peers, pod):
                 yield term, self.column(counts)
+
+    def leanings_toward(self, pod: Pod) -> Iterator[tuple[int, PodTerm, Ints]]:
+        """Placed pods' weighted terms that this pod falls under, and where those pods are."""
+        for (weight, term), counts in self._leaning.about(pod.labels):
+            if self.includes(term.peers, pod):
+                yield weight, term, self.column(counts)
 
     def holders(self, wanted: Lock) -> Ints:
         counts = np.zeros(len(self._fleet), np.int64)
@@ -123,16 +133,20 @@ class Census:
                 counts += self.column(by_row)
         return counts
 
+    def _forget_counts(self) -> None:
+        self._counts = Tallies[Query]()
+        self._latest: dict[bool, dict[Query, ByRow]] = {False: {}, True: {}}
+        """The same in their order of use, by whether their selector lists values."""
+
     def _answers(self, query: Query, pod: Pod) -> bool:
         groups, phases = query
         return pod.phase in phases and all(self.includes(peers, pod) for peers in groups)
 
     def _candidates(self, peers: Peers) -> Iterable[tuple[Pod, int]]:
-        for requirement in peers.selector.requirements:
-            if requirement.operator is Operator.IN:
-                index = self._index_of(requirement.key)
-                uids = {uid for value in requirement.values for uid in index.get(value, ())}
-                return [self._pods[uid] for uid in uids]
+        if listed := peers.selector.first_listing:
+            index = self._index_of(listed.key)
+            uids = {uid for value in listed.values for uid in index.get(value, ())}
+            return [self._pods[uid] for uid in uids]
         return self._pods.values()
 
     def _index_of(self, key: str) -> dict[str, set[str]]:

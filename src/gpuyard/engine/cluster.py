@@ -43,6 +43,7 @@ class Cluster:
         self.budgets = Budgets()
         self.holds: dict[str, Hold] = {}
         self.reservations: dict[str, Reservation] = {}
+        self._lowest_reserved: float | None = None
         self.market = Market()
         self.brakes = Brakes(self.settings.rations, self.market.hourly_cost)
         self.charts = Charts()
@@ -259,7 +260,7 @@ class Cluster:
         if isinstance(kept, Hold):
             self.holds[workload.key] = kept
         else:
-            self.reservations[workload.key] = kept
+            self.reservations[workload.key], self._lowest_reserved = kept, None
         self.workloads.touch(workload)
 
     def release_room(self, workload: Workload) -> None:
@@ -272,6 +273,18 @@ class Cluster:
     def reserved(self) -> list[Pod]:
         return [pod for each in self.reservations.values() for pod in each.stand_ins]
 
+    @property
+    def lowest_reserved(self) -> float:
+        """No reservation's workload ranks below this."""
+        if self._lowest_reserved is None:
+            leaf, holders = (
+                self.room.accounts.leaf,
+                (it.workload for it in self.reservations.values()),
+            )
+            ranks = (leaf(each.queue).rank(each.priority) for each in holders)
+            self._lowest_reserved = min(ranks, default=math.inf)
+        return self._lowest_reserved
+
     def catch_up(self) -> list[Line]:
         """Work out what the changes so far mean for each workload. Returns the lines joined."""
         self.room.back_guarantees()
@@ -283,7 +296,8 @@ class Cluster:
         joined = []
         for workload in self.workloads.refreshed(self.now):
             key = workload.key
-            reservation = self.reservations.get(key)
+            if reservation := self.reservations.get(key):
+                self._lowest_reserved = None
             if reservation and not (reservation.is_spare or workload.can_start):
                 self.release_room(workload)
             self.lines.withdraw(workload)

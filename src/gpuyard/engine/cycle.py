@@ -1,5 +1,6 @@
 """The actions of one plan, each applied to the cluster as it is decided."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
@@ -23,8 +24,10 @@ _LONGEST_WHY = 400
 
 
 class Cycle:
-    def __init__(self, cluster: Cluster, now: float) -> None:
+    def __init__(self, cluster: Cluster, now: float, most_pods: float = math.inf) -> None:
         self.cluster, self.now = cluster, now
+        self.pods_left = most_pods
+        """How many more it may find room for."""
         self.actions: list[Action] = []
         self._started: set[str] = set()
 
@@ -47,6 +50,7 @@ class Cycle:
         seated = in_rank_order(self.cluster.room, seated)
         for pod in seated:
             self.cluster.put_pod(pod, self.now)
+        self.pods_left -= len(seated)
         self._started.update(pod.uid for pod in seated)
         self.actions.append(Start(tuple(seated)))
 
@@ -116,6 +120,7 @@ class Cycle:
         self, workload: Workload, seated: list[Pod], deadline: float, awaited: list[str]
     ) -> None:
         hold = Hold(workload, stand_ins(seated, Phase.HELD), deadline, awaited)
+        self.pods_left -= len(seated)
         if seated[0].is_foreseen:
             self.cluster.dismiss(workload)
             hold.awaits_pods = True

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from gpuyard.engine.arrays import Ints, Mask
+from gpuyard.engine.arrays import Ints, Mask, Rows
 from gpuyard.model.forms import forms_of
 from gpuyard.model.gpus import Hardware, compute_capability, cuda_version
 from gpuyard.model.layouts import OPT_IN
@@ -59,9 +59,13 @@ class Column(Generic[Value]):
         wanted[[self._codes[value] for value in values if value in self._codes]] = True
         return wanted[self.codes]
 
+    def distinct(self, nodes: Mask | Rows) -> int:
+        return int(np.count_nonzero(np.bincount(self.codes[nodes])))
+
     def totals(self, amounts: Ints) -> Ints:
         """For each node, the sum over all that share its value; 0 where it has none."""
-        sums = np.bincount(self.codes, amounts, len(self)).astype(np.int64)
+        rows = (amounts != 0).nonzero()[0]
+        sums = np.bincount(self.codes[rows], amounts[rows], len(self)).astype(np.int64)
         sums[0] = 0
         return sums[self.codes]
 

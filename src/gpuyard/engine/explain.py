@@ -1,24 +1,23 @@
 """Why each pod waits, worked out by the same tests that kept it waiting."""
 
 from collections import Counter
-from collections.abc import Iterator
 from difflib import get_close_matches
 
-import numpy as np
 from msgspec.structs import replace
 
 from gpuyard.engine.accounts import Account
-from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.holds import Hold
 from gpuyard.engine.lines import Demand, Line
+from gpuyard.engine.misfits import no_room
 from gpuyard.engine.order import Turns
 from gpuyard.engine.placement import place_greedily
 from gpuyard.engine.pools.buying import why_not_bought
+from gpuyard.engine.redeeming import claimants
 from gpuyard.engine.reservations import estimate_start
 from gpuyard.engine.room import Room
 from gpuyard.engine.standings import standings
-from gpuyard.engine.starting import claimants, open_trial, refusal
+from gpuyard.engine.starting import open_trial, refusal
 from gpuyard.engine.trial import Trial
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.forms import profile_in
@@ -35,14 +34,11 @@ from gpuyard.model.reasons import (
     GangSizesDiffer,
     NodeOrdered,
     NodeReshaping,
-    NoRoom,
     NoSuchProfile,
     Reason,
-    Refusal,
     RoomHeld,
-    Shortage,
 )
-from gpuyard.model.resources import CARD, GPU, Request
+from gpuyard.model.resources import Request
 from gpuyard.model.waits import Standing, Wait
 
 
@@ -50,9 +46,9 @@ def waits(cluster: Cluster, now: float) -> dict[str, Wait]:
     """What to tell every pod, by uid, that the latest plan left waiting."""
     queues = standings(cluster) if cluster.room.accounts.tree else {}
     found: dict[str, Wait] = {}
-    allowance = _Allowance(cluster)
+    allowance, idle_gpu = _Allowance(cluster), _idle_gpu(cluster, now)
     for line in Turns(cluster, cluster.lines):
-        head = _wait_of_head(cluster, line, now, queues.get(line.queue))
+        head = _wait_of_head(cluster, line, now, queues.get(line.queue), idle_gpu)
         behind = replace(head, is_reserved=False, blockage=None, estimate=None)
         for demand in line.demands:
             wait = _named_for(demand.workload, head if demand is line.head else behind)
@@ -117,14 +113,16 @@ def _unknown_profile(room: Room, request: Request) -> NoSuchProfile | None:
     )
 
 
-def _wait_of_head(cluster: Cluster, line: Line, now: float, standing: Standing | None) -> Wait:
+def _wait_of_head(
+    cluster: Cluster, line: Line, now: float, standing: Standing | None, idle_gpu: int
+) -> Wait:
     demand, workload = line.head, line.head.workload
     unknown = (_unknown_profile(cluster.room, it.shape.request) for it in demand.first if it.takes)
     if reason := next(filter(None, unknown), None) or refusal(cluster, workload, demand.first):
         return Wait(reason)
     reservation = cluster.reservations.get(workload.key)
     with open_trial(cluster, demand, now, reservation.stand_ins if reservation else ()) as trial:
-        kept = _idle_but_kept(cluster, trial) if demand.ask[GPUS] else 0
+        kept = idle_gpu - cluster.room.fleet.free_gpu if demand.ask[GPUS] else 0
         reason = _lack_of_room(trial, demand)
     estimate = reservation.estimate if reservation else estimate_start(cluster, demand, now)
     not_bought = why_not_bought(cluster, demand)
@@ -134,48 +132,11 @@ def _wait_of_head(cluster: Cluster, line: Line, now: float, standing: Standing |
     )
 
 
-def _idle_but_kept(cluster: Cluster, trial: Trial) -> int:
-    free, start = cluster.room.fleet.free_gpu, len(trial)
-    for pod in (*cluster.reserved(), *(p for it in cluster.holds.values() for p in it.stand_ins)):
-        if pod.uid not in trial.lifted:
-            trial.lift(pod)
-    kept = cluster.room.fleet.free_gpu - free
-    trial.undo(start)
-    return kept
-
-
-def no_room(room: Room, pod: Pod) -> NoRoom:
-    """Account for every node by the first test that it fails."""
-    left = room.fleet.directory.present
-    refusals: list[Refusal | Shortage] = []
-    for cause, passing in room.checks(pod):
-        if refused := int(np.count_nonzero(left & ~passing)):
-            refusals.append(Refusal(refused, cause))
-        left = left & passing
-    # Nodes that lack only resources are the nearest misses, so they are told of first.
-    request = pod.shape.request
-    for nodes, form in reversed(room.fleet.directory.forms(request)) if request.varies else ():
-        refusals[:0] = _shortages(room, form, left & nodes)
-        left = left & ~nodes
-    refusals[:0] = _shortages(room, request, left)
-    clauses = [*pod.shape.rules.nodes, *room.storage.bound_to(pod)]
-    eligible, limits = room.eligible(pod), [passing for _, passing in room.limits(pod)]
-    is_capped = eligible.any() and not np.logical_and.reduce([eligible, *limits]).any()
-    pinned = bool(is_capped) or any(each.names_nodes for each in clauses)
-    # No autoscaler sees that a share of a card needs a GPU at all.
-    return NoRoom(request, tuple(refusals), pinned or bool(request.fraction or request.gpu_memory))
-
-
-def _shortages(room: Room, request: Request, left: Mask) -> Iterator[Shortage]:
-    fleet = room.fleet
-    wanted = [(name, amount, fleet.free[name]) for name, amount in request.amounts if name != GPU]
-    if request.gpus or request.fraction:
-        free = fleet.largest_share() if request.fraction else fleet.free[GPU] * CARD
-        wanted.insert(0, (GPU, request.milli_gpu, free))
-    for resource, amount, free in wanted:
-        if len(short := np.maximum(free[left & (free < amount)], 0)):
-            yield Shortage(len(short), resource, int(short.max()), sum(short.tolist()))
-        left = left & (free >= amount)
+def _idle_gpu(cluster: Cluster, now: float) -> int:
+    """What is free, and what would be if no room were kept for anybody."""
+    held = (pod for hold in cluster.holds.values() for pod in hold.stand_ins)
+    with Trial(cluster.room, now, [*cluster.reserved(), *held]):
+        return cluster.room.fleet.free_gpu
 
 
 def _lack_of_room(trial: Trial, demand: Demand) -> Reason:

@@ -200,6 +200,10 @@ class Idle(Ground):
 class _Gentle(Ground):
     """A matter of fairness and not of right, so only willing work that has had its turn goes."""
 
+    def _scope(self) -> Table:
+        tenants = self.cluster.tenancies.table
+        return tenants if tenants["yields"].any() else tenants.where(tenants["yields"])
+
     def _willing(self, tenants: Table) -> Mask:
         is_ready = tenants["gentle_from"] <= self.now
         return tenants["is_evictable"] & is_ready & self._outranked(tenants, or_equal=True)
@@ -219,7 +223,7 @@ class FairShare(_Gentle):
     def candidates(self, tenants: Table) -> Mask:
         leaves = self.cluster.room.accounts.leaves.values()
         numbers = [it.number for it in leaves if it.used[GPUS] > self._shares.get(it, 0)]
-        above = np.isin(tenants["account"], numbers, kind="table")
+        above = np.isin(tenants["account"], numbers)
         return self._willing(tenants) & above & ~self._is_own(tenants)
 
     def allows(self, victims: list[Pod]) -> bool:

@@ -6,6 +6,8 @@ from gpuyard.engine.grounds import Ground
 from gpuyard.engine.hardware.refits import may_refit
 from gpuyard.engine.lines import Demand, Line
 from gpuyard.engine.pools.buying import may_supply
+from gpuyard.engine.reservations import may_enter_others
+from gpuyard.model.resources import GPU
 
 
 class Hopes:
@@ -16,8 +18,9 @@ class Hopes:
     def renew(self) -> None:
         """Call it whenever the cluster has changed."""
         cluster = self._cluster
-        self._free_gpu = cluster.room.free_gpu_bound()
-        self._largest_gap = cluster.room.largest_gap_bound()
+        self._free_gpu = cluster.room.fleet.free_gpu
+        self._most_free_cards = int(cluster.room.fleet.free[GPU].max(initial=0))
+        self._free_or_reserved = cluster.room.free_gpu_bound()
         self._lowest_rank = cluster.tenancies.lowest_rank
         self._may_reshape = (
             cluster.room.fleet.directory.has_reshapable or cluster.workshop.under_way
@@ -30,15 +33,19 @@ class Hopes:
             return True
         if line.failed_at is not None and line.failed_at == cluster.outlook(line):
             return False
-        may_fit = line.least_gpu <= self._free_gpu and line.least_cards <= self._largest_gap
         return bool(
-            may_fit
+            (line.least_gpu <= self._free_or_reserved and self._may_fit(line))
             or line.is_reserved
             or cluster.idleness.forfeit
             or (cluster.market.groups and may_supply(cluster, line.queue))
             or (self._may_reshape and may_refit(cluster, line.head))
             or (self._may_have_rights(line) and rights_of(cluster, line.head, self._now))
         )
+
+    def _may_fit(self, line: Line) -> bool:
+        if line.least_gpu <= self._free_gpu and line.least_cards <= self._most_free_cards:
+            return True
+        return bool(self._cluster.reservations) and may_enter_others(self._cluster, line.head)
 
     def _may_have_rights(self, line: Line) -> bool:
         if (unused := self._unused.get(line.queue)) is None:

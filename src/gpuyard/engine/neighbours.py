@@ -26,6 +26,15 @@ def exclusions(census: Census, pod: Pod) -> Iterator[Check]:
         yield f"ruled out by another pod's anti-affinity to {term}", passing
 
 
+def hosts_of_peers(census: Census, pod: Pod) -> Mask:
+    """The nodes with a pod on them that bears on where this one may go."""
+    rules = pod.shape.rules
+    counts = [census.count(term.peers, phases=PRESENT_OR_COMING) for term in rules.peer_terms]
+    counts += [holders for _, holders in census.terms_against(pod)]
+    hosts: Mask = np.any([*counts, *map(census.holders, rules.locks)], axis=0)
+    return hosts
+
+
 def affinities(census: Census, directory: Directory, pod: Pod) -> Iterator[Check]:
     """As under kube-scheduler, only a pod that matches all the terms counts for any of them."""
     terms = pod.shape.rules.affinity
@@ -53,7 +62,7 @@ def spreads(census: Census, directory: Directory, pod: Pod) -> Iterator[Check]:
         yield f"without the label {spread.topology}", domains.present
         counted = counted_nodes(directory, rules, spread, rules.spread)
         crowds = crowding(census, spread, counted)
-        enough_domains = len(np.unique(domains.codes[counted])) >= spread.min_domains
+        enough_domains = domains.distinct(counted) >= spread.min_domains
         least = crowds[counted].min() if enough_domains else 0
         passing = crowds + census.includes(spread.peers, pod) - least <= spread.max_skew
         yield f"where its spread over {spread.topology} would be too uneven", passing

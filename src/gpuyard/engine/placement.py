@@ -161,7 +161,7 @@ def _most_that_fit(room: Room, pod: Pod) -> int:
     for term in rules.anti_affinity:
         if room.census.includes(term.peers, pod):
             domains = room.fleet.directory.label(term.topology)
-            apart = len(np.unique(domains.codes[domains.present & (copies > 0)]))
+            apart = domains.distinct(domains.present & (copies > 0))
             most = min(most, apart + int(copies[~domains.present].sum()))
     return most
 

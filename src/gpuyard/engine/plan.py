@@ -9,61 +9,66 @@ from gpuyard.engine.hardware import forfeits, quarantine, reshapes
 from gpuyard.engine.hopes import Hopes
 from gpuyard.engine.order import Turns
 from gpuyard.engine.pools import upkeep
+from gpuyard.engine.redeeming import redeem_holds
 from gpuyard.engine.serving import scaling, spares
-from gpuyard.engine.starting import claimants, redeem
 from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Plan
 
 
-def plan(cluster: Cluster, now: float) -> Plan:
-    """Decide what to do now. The cluster is left as it will be once that is done."""
-    cycle, accounts = Cycle(cluster, now), cluster.room.accounts
+def plan(cluster: Cluster, now: float, most_pods: float = math.inf) -> Plan:
+    """Decide what to do now. The cluster is left as it will be once that is done.
+
+    Having found room for `most_pods`, it leaves the rest to the next plan, and asks for that now.
+    """
+    cycle = Cycle(cluster, now, most_pods)
+    _begin(cycle)
+    while cycle.pods_left > 0 and _take_a_step(cycle):
+        cluster.catch_up()
+    cluster.room.accounts.pass_time(now, cluster.settings.usage_half_life)
+    cluster.has_planned = True
+    return Plan(cycle.actions, _next_wake(cluster, now) if cycle.pods_left > 0 else now)
+
+
+def _take_a_step(cycle: Cycle) -> bool:
+    """The first that changes anything. They then start anew, since each bears on the others."""
+    return (
+        _follow_machines(cycle)
+        or scaling.want_replicas(cycle)  # Size each service. Its missing replicas stand in line.
+        or _meet_demands(cycle)  # In the order of the queues' shares, each by the cheapest way.
+        or upkeep.release_nodes(cycle)  # Give back what has been idle long enough.
+    )
+
+
+def _begin(cycle: Cycle) -> None:
+    cluster, now = cycle.cluster, cycle.now
     cluster.now = now
-    accounts.pass_time(now, cluster.settings.usage_half_life)
+    cluster.room.accounts.pass_time(now, cluster.settings.usage_half_life)
     if cluster.brakes.pass_time(now):
         cluster.loosen_brakes()
     cluster.catch_up()
     protection.grant_where_due(cluster)
-    steps = (
-        upkeep.follow_orders,
-        reshapes.follow_reshapes,
-        quarantine.examine_nodes,
-        forfeits.review_idle_work,
-        scaling.want_replicas,
-        redeem_holds,
-        spares.keep_spares,
-        _serve_lines,
-        _release_short_gangs,
-        stalemates.break_stalemates,
-        scaling.set_replicas,
-        upkeep.release_nodes,
+
+
+def _follow_machines(cycle: Cycle) -> bool:
+    """What has become of ordered nodes, of reshapes, and of the GPUs' health and use."""
+    return (
+        upkeep.follow_orders(cycle)
+        or reshapes.follow_reshapes(cycle)
+        or quarantine.examine_nodes(cycle)
+        or forfeits.review_idle_work(cycle)
     )
-    while any(step(cycle) for step in steps):  # A step that changes anything starts them anew.
-        cluster.catch_up()
-    accounts.pass_time(now, cluster.settings.usage_half_life)
-    cluster.has_planned = True
-    return Plan(cycle.actions, _next_wake(cluster, now))
 
 
-def redeem_holds(cycle: Cycle) -> bool:
-    """A hold ends when its workload starts, is gone, or has waited for the room in vain."""
-    cluster, ended = cycle.cluster, False
-    for hold in list(cluster.holds.values()):
-        pods = claimants(hold)
-        is_worth_trying = pods and hold.tried_at != cluster.reliefs
-        if pods and is_worth_trying and (seated := redeem(cluster, hold, pods, cycle.now)):
-            cycle.start(hold.workload, seated)
-        elif (
-            hold.deadline <= cycle.now
-            or not (pods or hold.awaits_pods)
-            or any(uid in cluster.pods and cluster.pods[uid].is_running for uid in hold.awaited)
-        ):
-            cluster.release_room(hold.workload)
-        else:
-            hold.tried_at = cluster.reliefs if pods else None
-            continue
-        ended = True
-    return ended
+def _meet_demands(cycle: Cycle) -> bool:
+    """Room that was promised goes first. A service is scaled once its replicas have room."""
+    return (
+        redeem_holds(cycle)
+        or spares.keep_spares(cycle)
+        or _serve_lines(cycle)
+        or _release_short_gangs(cycle)
+        or stalemates.break_stalemates(cycle)
+        or scaling.set_replicas(cycle)
+    )
 
 
 def _serve_lines(cycle: Cycle) -> bool:
@@ -75,6 +80,8 @@ def _serve_lines(cycle: Cycle) -> bool:
         was_met = remedies.meet(cycle, line)
         joined = cluster.catch_up()
         changed |= was_met or bool(joined)
+        if cycle.pods_left <= 0:
+            return True
         hopes.renew()
         if was_met:
             turns.add(dict.fromkeys([line, *joined]))

@@ -74,9 +74,8 @@ def _pulls(room: Room, pod: Pod) -> Iterator[Ints]:
     census = room.census
     for weight, term in pod.shape.rules.preferred_pods:
         yield weight * census.near(term.topology, census.count(term.peers))
-    for (weight, term), holders in census.leaning.items():
-        if census.includes(term.peers, pod):
-            yield weight * census.near(term.topology, census.column(holders))
+    for weight, term, holders in census.leanings_toward(pod):
+        yield weight * census.near(term.topology, holders)
 
 
 def evenness(room: Room, pod: Pod, rows: Rows) -> Floats:
@@ -87,7 +86,7 @@ def evenness(room: Room, pod: Pod, rows: Rows) -> Floats:
         domains = directory.label(spread.topology)
         counted = neighbours.counted_nodes(directory, rules, spread, rules.preferred_spread)
         # A peer weighs more where there are many domains to choose from.
-        weight = math.log(len(np.unique(domains.codes[rows])) + 2)
+        weight = math.log(domains.distinct(rows) + 2)
         crowds += (
             weight * neighbours.crowding(room.census, spread, counted, STAYING_OR_COMING)[rows]
         )

@@ -14,7 +14,7 @@ from gpuyard.engine.starting import open_trial
 from gpuyard.engine.tenancies import end_is_known
 from gpuyard.engine.victims import Search, Victim
 from gpuyard.model.pods import Phase, Pod
-from gpuyard.model.queues import GPUS
+from gpuyard.model.queues import GPUS, Terms
 from gpuyard.model.reasons import Estimate
 from gpuyard.model.resources import CARD
 
@@ -31,12 +31,7 @@ def is_starving(cluster: Cluster, demand: Demand, now: float, shares: Shares) ->
     """A queue whose share is already filled by work of this size is not starved of it."""
     account = cluster.room.accounts.leaf(demand.workload.queue)
     own = cluster.tenancies.of_account(account)
-    held = own["gpu"][own["size"] >= demand.ask[GPUS]].sum() + sum(
-        pod.milli_gpu
-        for hold in cluster.holds.values()
-        for pod in hold.stand_ins
-        if pod.account == demand.workload.queue
-    )
+    held = own["gpu"][own["size"] >= demand.ask[GPUS]].sum() + account.on_hold
     waited = now - demand.workload.waiting_since
     if held and demand.count == 1 and waited < tuning.BACKLOG_PATIENCE[demand.run_step]:
         return False
@@ -97,6 +92,12 @@ def estimate_start(cluster: Cluster, demand: Demand, now: float) -> Estimate | N
         return _last_to_end(cluster, [each for each in search.victims if each.ground], now)
 
 
+def may_enter_others(cluster: Cluster, demand: Demand) -> bool:
+    """False if no room is open to it that is reserved for other work, or for a service."""
+    is_guest = _may_backfill(demand.workload.terms) or demand.pods[0].service is not None
+    return is_guest or _may_outrank(cluster, demand)
+
+
 def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
     """The stand-ins that a demand may ignore: its own, and those that it outranks."""
     if not cluster.reservations:
@@ -104,6 +105,14 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
     workload, accounts = demand.workload, cluster.room.accounts
     account = accounts.leaf(workload.queue)
     own = workload.key, spare_key(demand.pods[0].service)
+    if not _may_outrank(cluster, demand):
+        return [
+            pod
+            for key in own
+            if key in cluster.reservations
+            for pod in cluster.reservations[key].stand_ins
+        ]
+    is_owed = is_guaranteed(account, demand)
 
     def is_outranked(other: Reservation) -> bool:
         theirs, their_account = other.workload.priority, accounts.leaf(other.workload.queue)
@@ -113,7 +122,7 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
         if lead > 0 or (lead == 0 and workload.terms.serving and not other.workload.terms.serving):
             return True
         # A queue's own small work must not starve its large work in the name of its guarantee.
-        return their_account is not account and is_guaranteed(account, demand)
+        return their_account is not account and is_owed
 
     return [
         pod
@@ -126,8 +135,7 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
 def open_for_backfill(cluster: Cluster, demand: Demand, now: float) -> list[Reservation]:
     """Those in whose room a demand may run, since it can be evicted when they are due."""
     terms = demand.workload.terms
-    must_stay = terms.protected or terms.serving or terms.retries == 0
-    if must_stay or cluster.budgets.broken_by(demand.first):
+    if not _may_backfill(terms) or cluster.budgets.broken_by(demand.first):
         return []
     ends = now + (terms.expected_runtime or math.inf)
 
@@ -140,6 +148,21 @@ def open_for_backfill(cluster: Cluster, demand: Demand, now: float) -> list[Rese
     return [
         it for it in cluster.reservations.values() if it.workload.terms.may_evict and is_open(it)
     ]
+
+
+def _may_backfill(terms: Terms) -> bool:
+    must_stay = terms.protected or terms.serving or terms.retries == 0
+    return not must_stay and (terms.yields or bool(terms.expected_runtime))
+
+
+def _may_outrank(cluster: Cluster, demand: Demand) -> bool:
+    workload = demand.workload
+    return (
+        demand.is_completion
+        or workload.terms.serving
+        or workload.priority > cluster.lowest_reserved
+        or is_guaranteed(cluster.room.accounts.leaf(workload.queue), demand)
+    )
 
 
 def _own_stand_ins(cluster: Cluster, demand: Demand) -> list[Pod]:

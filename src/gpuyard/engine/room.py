@@ -1,11 +1,14 @@
 """The nodes and all that occupies them, and the question of where one more pod could go."""
 
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+
+import numpy as np
 
 from gpuyard.engine import neighbours
 from gpuyard.engine.accounts import Accounts
-from gpuyard.engine.arrays import Mask
+from gpuyard.engine.arrays import ByRow, Mask, column_of, tally
 from gpuyard.engine.census import Census
 from gpuyard.engine.directory import Check, Directory, passing_all
 from gpuyard.engine.fellows import Fellows, role_of
@@ -33,6 +36,9 @@ class Room:
         self._admits_orders = False
         self._backed_by: Directory | None = None
         self._reserved_gpu = 0
+        self._reserved_cards: ByRow = {}
+        self._taken: tuple[int, int] = -1, 0
+        """Of those, in milli-GPU, and as of which tick of the fleet's clock."""
 
     def occupy(self, pod: Pod) -> None:
         self._record(pod, self.fleet.add(pod), 1)
@@ -99,12 +105,19 @@ class Room:
 
     def free_gpu_bound(self) -> int:
         """No more milli-GPU than this are free, reserved ones included."""
-        return self.fleet.free_gpu + self._reserved_gpu
+        return self.fleet.free_gpu + self._reserved_gpu - self._reserved_but_taken()
 
-    def largest_gap_bound(self) -> int:
-        """No node has more whole cards free than this, reserved ones included."""
-        free = int(self.fleet.free[GPU].max(initial=0))
-        return free + self._reserved_gpu // CARD + bool(self._reserved_gpu)
+    def still_taken(self, held: Iterable[Pod]) -> int:
+        """At least so many of the milli-GPU that are held for these pods have yet to come free."""
+        cards, free = Counter[int](), self.fleet.free[GPU]
+        for pod in held:
+            if pod.shape.request.varies or pod.request.fraction:
+                return 0
+            cards[self.fleet.rows[pod.node]] += pod.request.gpus
+        lacks = (
+            (-free.item(row) - self._reserved_cards.get(row, 0), n) for row, n in cards.items()
+        )
+        return CARD * sum(min(max(lack, 0), n) for lack, n in lacks)
 
     def eligible(self, pod: Pod) -> Mask:
         """The nodes where the pod could start if they were empty."""
@@ -143,6 +156,12 @@ class Room:
         """Like `permitted`, less the rules that placing further pods could come to satisfy."""
         return passing_all(self.eligible(pod), self._exclusions(pod))
 
+    def could_be_cleared_for(self, pod: Pod) -> Mask:
+        """The nodes where its rules about other pods hold, or might with some tenants gone."""
+        checks = [*neighbours.exclusions(self.census, pod), *self._peer_checks(pod)]
+        nodes = passing_all(self.fleet.directory.present, checks)
+        return nodes | neighbours.hosts_of_peers(self.census, pod) if checks else nodes
+
     def checks(self, pod: Pod) -> Iterator[Check]:
         """The tests behind `permitted`, in the order in which a person would rule nodes out."""
         yield from self.fleet.directory.checks(pod.shape.rules)
@@ -168,6 +187,13 @@ class Room:
                     if request.gpu_memory:
                         barred = barred & self.fleet.takes_form(request, form)
                     yield f"beyond queue {over.queue}'s limit of {limit}", ~barred
+
+    def _reserved_but_taken(self) -> int:
+        if self._reserved_cards and self._taken[0] != self.fleet.clock:
+            cards = column_of(self._reserved_cards, len(self.fleet))
+            taken = np.minimum(np.maximum(-self.fleet.free[GPU], 0), cards)
+            self._taken = self.fleet.clock, CARD * int(taken.sum())
+        return self._taken[1] if self._reserved_cards else 0
 
     def _service_checks(self, pod: Pod) -> Iterator[Check]:
         directory = self.fleet.directory
@@ -205,3 +231,4 @@ class Room:
         self.storage.record(pod, row, sign)
         if pod.phase is Phase.RESERVED:
             self._reserved_gpu += sign * max(pod.milli_gpu, CARD)
+            tally(self._reserved_cards, row, sign * pod.request.whole_cards)

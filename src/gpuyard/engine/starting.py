@@ -1,11 +1,10 @@
-"""Starting a demand in room that is free, or that was held for it."""
+"""Starting a demand in room that is free."""
 
 from collections.abc import Hashable, Sequence
 
 from gpuyard.engine import protection
 from gpuyard.engine.accounts import ask_of
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.holds import Hold, stood_for
 from gpuyard.engine.lines import Demand
 from gpuyard.engine.placement import place, size_of
 from gpuyard.engine.trial import Trial
@@ -69,37 +68,3 @@ def _seat_any(
             seated.append(pod)
         else:
             refused.add(likeness)
-
-
-def claimants(hold: Hold) -> list[Pod] | None:
-    """A waiting pod for each stand-in: its own, or one like it. None if any is lacking."""
-    ready = {pod.uid: pod for pod in hold.workload.ready}
-    own = [ready.pop(stood_for(stand_in), None) for stand_in in hold.stand_ins]
-    pods = []
-    for stand_in, pod in zip(hold.stand_ins, own, strict=True):
-        request = stand_in.shape.request
-        if not (
-            pod := pod or next((p for p in ready.values() if p.shape.request == request), None)
-        ):
-            return None
-        pods.append(ready.pop(pod.uid, pod))
-    return pods if len(pods) >= hold.workload.missing else None
-
-
-def redeem(cluster: Cluster, hold: Hold, pods: list[Pod], now: float) -> list[Pod]:
-    """Seats in the held room once it is clear, or anywhere else that has come free."""
-    room = cluster.room
-    with Trial(room, now, [*hold.stand_ins, *cluster.reserved()]) as trial:
-        if room.accounts.leaf(hold.workload.queue).over_limit(ask_of(pods)):
-            return []
-        for pod, stand_in in zip(pods, hold.stand_ins, strict=True):
-            row = room.fleet.rows.get(stand_in.node)
-            if row is None or not room.feasible(pod)[row]:
-                break
-            trial.seat(pod, row)
-        else:
-            return trial.seated
-    if hold.workload.terms.protected:
-        return []  # Its cap was checked for the models of the held nodes alone.
-    with Trial(room, now, hold.stand_ins) as trial:
-        return trial.seated if place(trial, pods) else []

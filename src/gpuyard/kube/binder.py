@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from http import HTTPStatus
 
 from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.card_keeper import CardKeeper, NoCard
@@ -161,7 +160,7 @@ class Binder:
         try:
             fresh = await self._api.get(given.path, PodObject)
         except RequestFailed as error:
-            return isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND
+            return error.is_missing
         self._note_if_bound(pod, fresh)
         is_gone = fresh.metadata.uid != given.metadata.uid or fresh.metadata.deletion_timestamp
         return bool(is_gone or fresh.spec.node_name)

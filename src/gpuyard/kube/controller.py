@@ -48,6 +48,9 @@ _TIME_TO_TELL = 1.0
 _EVENT_SENDERS = 4
 _EXPLAINED_FOR = 2.0
 
+PODS_A_PLAN = 500
+"""Nothing else runs during a plan, not even the renewal of the lease, so a flood takes several."""
+
 
 class Controller:
     def __init__(
@@ -147,14 +150,14 @@ class Controller:
             await self._changed.wait()
 
     def _cycle(self) -> bool:
-        """Nothing is decided from a view with a part missing, or without the lease."""
+        """Whether all is now decided. That takes a whole view, and the lease."""
         view, began = self.view, time.perf_counter()
         self.scalers.catch_up()
         self._pools.catch_up()
         view.catch_up()
         if not (view.is_complete and self.leads):
             return False
-        decided = plan(view.cluster, time.time())
+        decided = plan(view.cluster, now := time.time(), PODS_A_PLAN)
         self._carry_out(decided.actions)
         if self._alarm:
             self._alarm.cancel()
@@ -162,7 +165,7 @@ class Controller:
             pause = decided.wake_at - time.time()
             self._alarm = asyncio.get_running_loop().call_later(pause, self._changed.set)
         self.after_cycle(time.perf_counter() - began)
-        return True
+        return decided.wake_at != now
 
     def _carry_out(self, actions: list[Action]) -> None:
         view = self.view

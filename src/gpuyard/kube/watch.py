@@ -123,7 +123,7 @@ class _Follower(Generic[T]):
                 await self._backoff.wait()
 
     def _recover_from(self, error: RequestFailed) -> None:
-        status = error.status if isinstance(error, ApiError) else None
+        status = error.status
         if status in _MUST_RELIST:
             self._version = None
         if is_empty := status in self._means_empty:

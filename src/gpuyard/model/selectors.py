@@ -67,6 +67,13 @@ class Selector(Struct, frozen=True, cache_hash=True):
     def of(cls, labels: Labels) -> "Selector":
         return cls(tuple(Requirement(key, Operator.IN, (labels[key],)) for key in sorted(labels)))
 
+    @property
+    def first_listing(self) -> Requirement | None:
+        """One that lists the values that will do, by which matches can be looked up."""
+        return next(
+            (it for it in self.requirements if it.operator is Operator.IN and it.values), None
+        )
+
     def matches(self, labels: Labels) -> bool:
         return all(each.accepts(labels.get(each.key)) for each in self.requirements)
 

@@ -5,7 +5,7 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.lines import Line
 from gpuyard.engine.order import Turns
-from gpuyard.engine.plan import redeem_holds
+from gpuyard.engine.redeeming import redeem_holds
 from gpuyard.engine.starting import find_seats
 from gpuyard.engine.takeovers import find_takeover
 from gpuyard.model.actions import Plan

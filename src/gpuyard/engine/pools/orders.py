@@ -12,7 +12,7 @@ from gpuyard.engine.holds import Hold
 from gpuyard.engine.pools import membership
 from gpuyard.engine.pools.groups import Group, Member, Order
 from gpuyard.engine.pools.shapes import copies_on, what_is_lacking
-from gpuyard.engine.starting import claimants, redeem
+from gpuyard.engine.redeeming import claimants, redeem
 from gpuyard.model.actions import GiveBack, Resize
 from gpuyard.model.brakes import Brake
 from gpuyard.model.nodes import Node
