@@ -1,6 +1,7 @@
 """`gpuyard run`"""
 
 import asyncio
+import gc
 import logging
 import re
 from contextlib import AsyncExitStack
@@ -151,6 +152,8 @@ def run(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log every bind.")] = False,
 ) -> None:
     """Manage a cluster: place the pods that say `schedulerName: gpuyard`, and scale services."""
+    import uvloop
+
     from gpuyard.kube.admission.webhook import serve_webhook
     from gpuyard.kube.api import Api
     from gpuyard.kube.audit import AuditLog
@@ -237,7 +240,14 @@ def run(
                 await loop.run(stop)
 
     with AuditLog(audit_log) as audit:
-        asyncio.run(manage(audit))
+        collect_seldom()
+        uvloop.run(manage(audit))
+
+
+def collect_seldom() -> None:
+    """A full collection stops everything, and little of what we drop is in cycles."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _check_modes(is_shadow: bool, has_drafts: bool, has_webhook: bool, has_wishes: bool) -> None:

@@ -46,7 +46,7 @@ def remember(cluster: Cluster) -> Memory:
     pasts = [
         (_key(each), past)
         for each in cluster.workloads.by_key.values()
-        if (past := _past(each, cluster.now))
+        if _may_have_past(each) and (past := _past(each, cluster.now))
     ]
     spent = (list(each.spent) for each in (cluster.brakes.evictions, cluster.brakes.removals))
     return Memory(accounts.as_of, accounts.recent_use(), dict(pasts[-_WORKLOADS_KEPT:]), *spent)
@@ -88,6 +88,21 @@ def _hold_nominated_room(cluster: Cluster, workload: Workload) -> None:
     if leaving := {pod.uid: overdue_at(pod) for pod in tenants if pod.phase is Phase.TERMINATING}:
         deadline = max(leaving.values())
         cluster.keep_room(Hold(workload, stand_ins(seated, Phase.HELD), deadline, list(leaving)))
+
+
+def _may_have_past(workload: Workload) -> bool:
+    """A quick test. Most work has simply run since it came."""
+    return bool(
+        workload.ran_before
+        or workload.was_evicted
+        or workload.shielded_until
+        or workload.backfills
+        or workload.is_protected
+        or workload.was_denied_protection
+        or workload.blockage
+        or workload.may_claim_from > 0
+        or (workload.whole_with and workload.missing)
+    )
 
 
 def _past(workload: Workload, now: float) -> Past | None:

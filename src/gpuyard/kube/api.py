@@ -21,7 +21,7 @@ T = TypeVar("T")
 Params = Mapping[str, str | int]
 PatchKind = Literal["merge", "strategic", "json", "apply"]
 
-CONCURRENT_CALLS = 64
+CONCURRENT_CALLS = 32
 
 _JSON = "application/json"
 _PATCH_TYPES: dict[PatchKind, str] = {
@@ -218,7 +218,7 @@ class Api:
             proxy=self._credentials.proxy,
             timeout=aiohttp.ClientTimeout(sock_read=silence),
             allow_redirects=False,
-            middlewares=() if method == "GET" else (_send_once,),
+            middlewares=(_send_once,) if method in ("PUT", "DELETE") else (),
         )
         if self._in_outage:
             self._in_outage = False

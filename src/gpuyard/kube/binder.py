@@ -62,12 +62,11 @@ class Binder:
         # A pod that was refused before goes alone, lest its gang be started and stopped again.
         suspects = [pod for pod in pods if pod.uid in self._pauses]
         unbound = list(pods)
-        for batch in suspects, [pod for pod in pods if pod.uid not in self._pauses]:
+        for batch in filter(None, [suspects, [pod for pod in pods if pod.uid not in self._pauses]]):
             if refusals or not self._can_go_on(unbound):
                 break
-            outcomes = await asyncio.gather(
-                *(self._bind(it, annotations.get(it.uid, {})) for it in batch)
-            )
+            binds = [self._bind(it, annotations.get(it.uid, {})) for it in batch]
+            outcomes = [await binds[0]] if len(binds) == 1 else await asyncio.gather(*binds)
             refusals = {pod.uid: why for pod, why in zip(batch, outcomes, strict=True) if why}
             bound = {pod.uid for pod in batch}.difference(refusals)
             unbound = [pod for pod in unbound if pod.uid not in bound]

@@ -55,11 +55,13 @@ class Notifier:
 
     def _marks(self, wanted: Notices) -> Iterator[Call]:
         for uid, pod in self._view.pods.items():
-            if not pod.metadata.deletion_timestamp and not pod.has_ended:
+            is_concerned = uid in wanted.pods or MARKED in pod.metadata.annotations
+            if is_concerned and not pod.metadata.deletion_timestamp and not pod.has_ended:
                 yield from self._mark(pod.path, pod.metadata, _ON_PODS, wanted.pods.get(uid))
         for name, node in self._view.nodes.items():
-            path = f"/api/v1/nodes/{name}"
-            yield from self._mark(path, node.metadata, _ON_NODES, wanted.nodes.get(name))
+            if name in wanted.nodes or MARKED in node.metadata.annotations:
+                path = f"/api/v1/nodes/{name}"
+                yield from self._mark(path, node.metadata, _ON_NODES, wanted.nodes.get(name))
 
     def _mark(
         self, path: str, about: Metadata, keys: Keys, autoscaler: Autoscaler | None

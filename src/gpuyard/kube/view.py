@@ -30,7 +30,7 @@ from gpuyard.kube.targets import TargetObject
 from gpuyard.kube.translate import PLACEHOLDER, to_node
 from gpuyard.kube.volumes import ByKey, Volumes
 from gpuyard.kube.watch import follow
-from gpuyard.model.pods import Phase, Pod, Shape
+from gpuyard.model.pods import Phase, Pod, Seat, Shape
 from gpuyard.model.queues import Settings
 from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import Request
@@ -253,8 +253,10 @@ class View:
         if is_holder(pod):
             self.cards.note(pod, exists=new is not None)
             self._sharing_nodes.add(pod.spec.node_name)
-        if new is None or new.spec.node_name:
-            self.seating.pop(uid, None)
+        placed = self.seating.pop(uid, None) if new is None or new.spec.node_name else None
+        if placed and old and new and _only_confirms(placed, old, new):
+            self.pods[uid] = new
+            return
         if new is None or new.metadata.deletion_timestamp or new.has_ended:
             self.evicting.pop(uid, None)
         if new is None:
@@ -371,6 +373,16 @@ def _is_shadowed(old: T | None, new: T | None, drafts: Mapping[str, T]) -> bool:
     """A draft takes the place of the cluster's own object of its name."""
     changed = new or old
     return changed is not None and drafts.get(changed.metadata.key, changed) is not changed
+
+
+def _only_confirms(placed: Pod, old: PodObject, new: PodObject) -> bool:
+    """Whether the change is our own bind, of which the engine knows already."""
+    return (
+        placed.seat == Seat(new.spec.node_name)
+        and replace(new.spec, node_name="") == old.spec
+        and replace(new.metadata, resource_version=old.metadata.resource_version) == old.metadata
+        and replace(new.status, conditions=old.status.conditions) == old.status
+    )
 
 
 def _is_placeholder(pod: PodObject) -> bool:
