@@ -9,6 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from benchmarks import serving, sharing
+from benchmarks.machines import machines
+from benchmarks.tables import Table
 from gpuyard.model.pools import NodeGroup, Pool
 from gpuyard.model.queues import GPUS, Queue
 from gpuyard.model.resources import CARD
@@ -51,7 +53,7 @@ def scenario_of(data: Path, day: int, nodes: int, jobs_yield: bool) -> Scenario:
     group = NodeGroup(name="h200", max_nodes=8, price=63.28, shape=machine("", 8))
     return replace(
         fixed,
-        nodes=[*fixed.nodes, machine("node-serving", 8)],
+        nodes=machines(nodes),
         queues=[*fixed.queues, Queue(name=SERVING, guarantee={GPUS: 8 * CARD})],
         services=[replace(service, queue=SERVING, priority=0 if jobs_yield else -1)],
         pools=[Pool(name="burst", queues=(SERVING,), groups=(group,))],
@@ -59,14 +61,14 @@ def scenario_of(data: Path, day: int, nodes: int, jobs_yield: bool) -> Scenario:
     )
 
 
-def measure(scenario: Scenario, run: Run) -> str:
+def measure(scenario: Scenario, run: Run) -> list[str]:
     (service,), began = scenario.services, time.process_time()
     if run.hpa_share:
         target = run.hpa_share * load_test(service, None).in_flight
         scenario = replace(scenario, services=[replace(service, hpa_target=target)])
     figures = summarise(scenario, {"": replay(scenario, run.policy)}).policies[""]
     chat, pool, delay = figures.services["chat"], figures.pools["burst"], figures.delay
-    cells = [
+    return [
         run.name,
         f"{pool.cost:,.0f}",
         f"{pool.nodes_bought:,}",
@@ -74,7 +76,6 @@ def measure(scenario: Scenario, run: Run) -> str:
         f"{delay.mean:,.0f}" if delay else "-",
         f"{time.process_time() - began:.0f} s",
     ]
-    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -85,12 +86,12 @@ def main() -> None:
     parser.add_argument("--jobs-yield", action="store_true", help="replicas may evict jobs")
     arguments = parser.parse_args()
     columns = "Day", "Run", "Pool cost", "Nodes bought", "Met", "Mean job delay", "Replay time"
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    table = Table(*columns)
     with ProcessPoolExecutor(2) as workers:
         for day in arguments.days:
             scenario = scenario_of(arguments.data, day, arguments.nodes, arguments.jobs_yield)
             for row in workers.map(measure, [scenario] * len(RUNS), RUNS):
-                print(f"| {day} {row}", flush=True)
+                table.add(day, *row)
 
 
 if __name__ == "__main__":

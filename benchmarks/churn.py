@@ -6,18 +6,14 @@ import re
 import time
 from pathlib import Path
 
+from benchmarks.plane import PODS, bare_sandbox
+from benchmarks.tables import Table
 from gpuyard.kube.api import Api
-from gpuyard.kube.crds import definitions
-from gpuyard.kube.credentials import load_credentials
 from gpuyard.kube.objects import Fields
-from gpuyard.sandbox.cluster import Sandbox
-from gpuyard.sandbox.control_plane import ControlPlane
 from gpuyard.sandbox.machines import gpu_nodes
 from gpuyard.sandbox.manifests import container, pod
-from gpuyard.sandbox.processes import Process, Processes
-from gpuyard.sandbox.programs import find_programs
+from gpuyard.sandbox.processes import Process
 
-PODS = "/api/v1/namespaces/default/pods"
 NODES, WAVE, GANG = 64, 500, 4
 
 
@@ -47,24 +43,18 @@ async def come_and_go(api: Api, numbers: range) -> None:
 
 
 async def measure(pods: int) -> None:
-    programs = find_programs()
-    with Processes() as processes:
-        plane = ControlPlane(programs, processes)
-        await plane.start()
-        async with Api(load_credentials(plane.kubeconfig), timeout=300) as api:
-            sandbox = Sandbox(programs, processes, plane, api)
-            await sandbox.kubectl("create", "-f", "-", given=definitions())
-            await sandbox.until_usable("default")
-            plane.running["kube-controller-manager"].kill()  # It would only take a core.
-            await sandbox.add_nodes(*gpu_nodes(NODES))
-            watched = [await sandbox.start_controller("--audit-log=/dev/null") for _ in range(2)]
-            print("| Pods gone | Leader, MiB | Standby, MiB | Seconds |\n|---|---|---|---|")
-            began = time.monotonic()
-            for gone in range(WAVE, pods + 1, WAVE):
-                await come_and_go(api, range(gone - WAVE, gone))
-                if gone == WAVE or gone % max(pods // 10, WAVE) == 0:
-                    sizes = " | ".join(f"{resident_mib(each):.0f}" for each in watched)
-                    print(f"| {gone:,} | {sizes} | {time.monotonic() - began:.0f} |", flush=True)
+    async with bare_sandbox() as sandbox:
+        await sandbox.add_nodes(*gpu_nodes(NODES))
+        watched = [await sandbox.start_controller("--audit-log=/dev/null") for _ in range(2)]
+        table, began = (
+            Table("Pods gone", "Leader, MiB", "Standby, MiB", "Seconds"),
+            time.monotonic(),
+        )
+        for gone in range(WAVE, pods + 1, WAVE):
+            await come_and_go(sandbox.api, range(gone - WAVE, gone))
+            if gone == WAVE or gone % max(pods // 10, WAVE) == 0:
+                sizes = (f"{resident_mib(each):.0f}" for each in watched)
+                table.add(f"{gone:,}", *sizes, f"{time.monotonic() - began:.0f}")
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 from itertools import count
 from statistics import median
 
+from benchmarks.plane import PODS
+from benchmarks.tables import Table
 from gpuyard.kube.objects import PodObject
 from gpuyard.sandbox.cluster import Sandbox, open_sandbox
 from gpuyard.sandbox.control_plane import answers
@@ -17,7 +19,6 @@ from gpuyard.sandbox.manifests import pod
 from gpuyard.sandbox.processes import Process
 from gpuyard.sandbox.programs import find_programs
 
-PODS = "/api/v1/namespaces/default/pods"
 ENDINGS = {"a kill": signal.SIGKILL, "a clean stop": signal.SIGTERM}
 # For a standby to fill its view. It is drawn out a little each run, to meet renewals out of step.
 WARM_UP = 4.0
@@ -72,12 +73,11 @@ async def measure(nodes: int, pods: int, runs: int) -> None:
         await asyncio.gather(*(sandbox.api.post(PODS, each) for each in residents))
         ours = await gaps(sandbox, start_gpuyard, "gpuyard", runs)
         theirs = await gaps(sandbox, start_peer, "default-scheduler", runs)
-    print("| After | gpuyard, median | Worst | kube-scheduler, median | Worst | Ratio |")
-    print("|---|---|---|---|---|---|")
+    table = Table("After", "gpuyard, median", "Worst", "kube-scheduler, median", "Worst", "Ratio")
     for ending in ENDINGS:
         cells = (f"{pick(it[ending]):.1f} s" for it in (ours, theirs) for pick in (median, max))
         ratio = median(ours[ending]) / median(theirs[ending])
-        print(f"| {ending} | {' | '.join(cells)} | {ratio:.2f} |")
+        table.add(ending, *cells, f"{ratio:.2f}")
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from itertools import count, cycle
 
 from msgspec.structs import replace
 
+from benchmarks.machines import RACK
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.plan import plan
 from gpuyard.model.nodes import ZONE
@@ -16,7 +17,6 @@ from gpuyard.model.rules import Peers, PodTerm, Rules, Spread
 from gpuyard.model.selectors import HOSTNAME, Selector
 from gpuyard.replay.trace import machine
 
-RACK = "fabric.topograph.run/tier-0"
 NOW, HOUR = 1_000_000.0, 3600.0
 GI = 2**30
 CARDS, PODS_A_NODE, DAEMONS, NODES_A_RACK = 8, 20, 4, 16

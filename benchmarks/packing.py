@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.packers import BestFit, Fgd
+from benchmarks.tables import Table
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Shape
 from gpuyard.model.resources import CARD, GPU
@@ -20,6 +21,7 @@ from gpuyard.replay.trace import Job, Scenario
 from gpuyard.replay.world import replay
 
 OFFERED = 1.3
+POD_LIST = "openb_pod_list_"
 
 
 def stream(pods: Sequence[Shape], capacity: int, dice: random.Random) -> list[Shape]:
@@ -69,20 +71,20 @@ def measure(nodes: list[Node], pods: list[Shape], seed: int) -> dict[str, tuple[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="the folder that holds the openb_*.csv files")
-    parser.add_argument("variants", nargs="*", default=["default"])
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("variants", nargs="*", help="Default: every pod list there")
+    parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     nodes = read_nodes(arguments.trace / "openb_node_list_gpu_node.csv")
 
-    print("| Pod list | gpuyard | FGD | Best-fit | Seconds a run | Time over FGD's |")
-    print("|---|---|---|---|---|---|")
-    for variant in arguments.variants:
-        pods = [job.shape for job in read_jobs(arguments.trace / f"openb_pod_list_{variant}.csv")]
+    lists = sorted(arguments.trace.glob(f"{POD_LIST}*.csv"))
+    table = Table("Pod list", "gpuyard", "FGD", "Best-fit", "Seconds a run", "Time over FGD's")
+    for variant in arguments.variants or [it.stem.removeprefix(POD_LIST) for it in lists]:
+        pods = [job.shape for job in read_jobs(arguments.trace / f"{POD_LIST}{variant}.csv")]
         runs = [measure(nodes, pods, seed) for seed in range(arguments.seeds)]
         means = {name: np.mean([run[name] for run in runs], axis=0) for name in runs[0]}
-        shares = " | ".join(f"{full:.2f} / {end:.2f}" for full, end, _ in means.values())
+        shares = (f"{full:.2f} / {end:.2f}" for full, end, _ in means.values())
         ours, theirs = means["gpuyard"][2], means["FGD"][2]
-        print(f"| {variant} | {shares} | {ours:.1f} | {ours / theirs:.2f} |", flush=True)
+        table.add(variant, *shares, f"{ours:.1f}", f"{ours / theirs:.2f}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from itertools import combinations_with_replacement, count
 import highspy
 import numpy as np
 
+from benchmarks.tables import Table
 from gpuyard.engine.hardware.workshop import as_reshaped
 from gpuyard.model import mig
 from gpuyard.model.layouts import OPT_IN, Layout
@@ -122,22 +123,18 @@ def reshaped(jobs: list[Job], guess: int, mixes: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--days", type=int, default=4)
+    parser.add_argument("--days", type=int, default=2)
     parser.add_argument("--peak", type=int, default=96, help="GPUs that each kind uses at most")
     parser.add_argument("--swing", type=float, nargs="+", default=[0.9, 0.5])
     arguments = parser.parse_args()
 
-    print("| Swing | Seed | Jobs | Best fixed layout | Stock layouts | Mixed layouts |")
-    print("|---|---|---|---|---|---|")
+    table = Table("Swing", "Seed", "Jobs", "Best fixed layout", "Stock layouts", "Mixed layouts")
     for swing in arguments.swing:
         for seed in arguments.seeds:
             jobs = workload(seed, arguments.days, arguments.peak, swing)
             fixed, share = best_fixed(jobs, arguments.peak)
-            ours = " | ".join(reshaped(jobs, fixed * 7 // 8, mixes) for mixes in (False, True))
-            print(
-                f"| {swing:.0%} | {seed} | {len(jobs):,} | {fixed} ({share:.1%}) | {ours} |",
-                flush=True,
-            )
+            ours = (reshaped(jobs, fixed * 7 // 8, mixes) for mixes in (False, True))
+            table.add(f"{swing:.0%}", seed, f"{len(jobs):,}", f"{fixed} ({share:.1%})", *ours)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks.sharing import jobs_of, scenario_of
+from benchmarks.tables import Table
 from gpuyard.replay.summary import summarise
 from gpuyard.replay.trace import Job, Scenario
 from gpuyard.replay.world import replay
@@ -59,16 +60,16 @@ def main() -> None:
     parser.add_argument("--days", type=float, default=2, help="of October, for `larger`")
     arguments = parser.parse_args()
 
-    print("| Times | Nodes | Jobs | Evictions | Seconds | Peak memory |\n" + "|---" * 6 + "|")
+    table = Table("Times", "Nodes", "Jobs", "Evictions", "Seconds", "Peak memory")
     for times in sorted(arguments.times):
         if arguments.growth == "longer":
             scenario = longer(arguments.trace, times, arguments.nodes)
         else:
             scenario = larger(arguments.trace, times, arguments.nodes, arguments.days)
         seconds, evictions = measure(scenario)
-        counts = f"{len(scenario.nodes):,} | {len(scenario.jobs):,} | {evictions:,}"
+        counts = (f"{it:,}" for it in (len(scenario.nodes), len(scenario.jobs), evictions))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(f"| {times} | {counts} | {seconds:.1f} | {peak:,.0f} MiB |", flush=True)
+        table.add(times, *counts, f"{seconds:.1f}", f"{peak:,.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from benchmarks.machines import machines
+from benchmarks.tables import Table
 from gpuyard.model.readings import Measure
 from gpuyard.model.resources import CARD
 from gpuyard.model.services import Scaler, Slo
@@ -16,7 +18,7 @@ from gpuyard.replay.services.figures import ServiceFigures, figures_of
 from gpuyard.replay.services.load_test import load_test
 from gpuyard.replay.services.readers import read_rates, read_requests
 from gpuyard.replay.services.traffic import Rates, Traffic
-from gpuyard.replay.trace import Scenario, ServiceTrace, machine, shape_of
+from gpuyard.replay.trace import Scenario, ServiceTrace, shape_of
 from gpuyard.replay.world import replay
 from gpuyard.simulation.profiles import shipped
 
@@ -63,7 +65,7 @@ def cases(data: Path, part: str, days: list[int]) -> Iterator[Case]:
 
 
 def run(service: ServiceTrace, policy: str) -> tuple[ServiceFigures, float]:
-    nodes = [machine(f"node-{number:03}", 8) for number in range(5 * service.profile.gpus)]
+    nodes = machines(5 * service.profile.gpus)
     began = time.process_time()
     history = replay(Scenario(nodes=nodes, jobs=[], services=[service]), policy)
     return figures_of(history.services[0]), time.process_time() - began
@@ -87,7 +89,7 @@ def sweep(service: ServiceTrace, attainment: float) -> dict[float, ServiceFigure
     return found
 
 
-def compare(case: Case) -> str:
+def compare(case: Case) -> list[str]:
     ours, seconds = run(case.service, "gpuyard")
     hpas = sweep(case.service, max(ours.attainment, 0.99))
 
@@ -98,7 +100,7 @@ def compare(case: Case) -> str:
         return f"{hpas[best].gpu_hours:,.1f} at {best:.0%}"
 
     usual = hpas[USUAL_SHARE]
-    cells = [
+    return [
         case.name,
         *(f"{each.attainment:.2%} | {each.gpu_hours:,.1f}" for each in (ours, usual)),
         f"{1 - ours.gpu_hours / usual.gpu_hours:.0%}",
@@ -106,7 +108,6 @@ def compare(case: Case) -> str:
         cheapest(ours.attainment),
         f"{seconds:.0f} s",
     ]
-    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -120,10 +121,10 @@ def main() -> None:
     chosen = [it for part in arguments.parts for it in cases(arguments.data, part, arguments.days)]
     columns = "Case", "Met", "GPU-hours", "`hpa` met", "`hpa` GPU-hours", "Saved"
     columns += "Best HPA that meets 99%", "Best HPA that meets as many", "Replay time"
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    table = Table(*columns)
     with ProcessPoolExecutor(arguments.processes) as pool:
         for row in pool.map(compare, chosen):
-            print(row, flush=True)
+            table.add(*row)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from benchmarks.machines import machines
+from benchmarks.tables import Table
 from gpuyard.model.queues import GPUS, Queue
 from gpuyard.model.resources import CARD
 from gpuyard.replay.readers import read_jobs
 from gpuyard.replay.summary import summarise
-from gpuyard.replay.trace import Job, Scenario, machine
+from gpuyard.replay.trace import Job, Scenario
 from gpuyard.replay.world import replay
 
 # Of 640 GPUs, about in proportion to each team's use in September and October.
@@ -47,8 +49,7 @@ def scenario_of(jobs: list[Job], nodes: int) -> Scenario:
         Queue(name=team, guarantee={GPUS: gpus * nodes // 80 * CARD})
         for team, gpus in GUARANTEES.items()
     ]
-    machines = [machine(f"node-{number:03}", 8) for number in range(nodes)]
-    return Scenario(nodes=machines, jobs=jobs, queues=queues)
+    return Scenario(nodes=machines(nodes), jobs=jobs, queues=queues)
 
 
 def main() -> None:
@@ -66,14 +67,13 @@ def main() -> None:
         seconds = time.process_time() - began
         figures = summarise(scenario, {policy: history}).policies[policy]
         if not number:
-            print(f"{len(scenario.jobs):,} jobs; mean delay in seconds, by GPUs a job\n")
-            columns = "Policy", "All", *figures.by_size, "Lost", "Evictions", "Replay time"
-            print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+            print(f"{len(scenario.jobs):,} jobs; mean delay in seconds, by GPUs a job")
+            table = Table("Policy", "All", *figures.by_size, "Lost", "Evictions", "Replay time")
         groups = figures, *figures.by_size.values()
-        delays = " | ".join(f"{each.delay.mean:,.0f}" if each.delay else "-" for each in groups)
+        delays = (f"{each.delay.mean:,.0f}" if each.delay else "-" for each in groups)
         unfinished = f" ({left} unfinished)" if (left := figures.jobs - figures.finished) else ""
-        costs = f"{figures.gpu_time_lost:.2%} | {figures.evictions:,} | {seconds:.0f} s"
-        print(f"| {policy}{unfinished} | {delays} | {costs} |", flush=True)
+        costs = f"{figures.gpu_time_lost:.2%}", f"{figures.evictions:,}", f"{seconds:.0f} s"
+        table.add(policy + unfinished, *delays, *costs)
     print(f"\nPeak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
 
 

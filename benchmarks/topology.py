@@ -8,14 +8,14 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from benchmarks.machines import RACK, h100s
 from benchmarks.sharing import jobs_of, scenario_of
+from benchmarks.tables import Table
 from gpuyard.model.nodes import Node
 from gpuyard.model.resources import CARD
 from gpuyard.replay.readers import read_nodes
-from gpuyard.replay.trace import Job, machine
+from gpuyard.replay.trace import Job
 from gpuyard.replay.world import replay
-
-RACK = "fabric.topograph.run/tier-0"
 
 
 def whole_racks(nodes: Sequence[Node], count: int) -> list[Node]:
@@ -36,6 +36,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     nodes = whole_racks(read_nodes(arguments.topology), arguments.nodes)
+    nodes = [h100s(node.name, dict(node.labels)) for node in nodes]
     rack_of = {node.name: node.labels[RACK] for node in nodes}
     largest = max(map(list(rack_of.values()).count, rack_of.values())) * 8 * CARD
     jobs = jobs_of(arguments.trace, arguments.months)
@@ -45,14 +46,15 @@ def main() -> None:
 
     required = (("topology-required", RACK),)
     ways = {
-        "Blind": ([machine(node.name, 8) for node in nodes], jobs),
+        "Blind": ([h100s(node.name, {}) for node in nodes], jobs),
         "Default": (nodes, jobs),
         "Rack required": (nodes, [replace(it, keys=required * could_fit(it)) for it in jobs]),
     }
     print(f"{len(nodes)} nodes in {len(set(rack_of.values()))} racks; {len(jobs):,} jobs,", end=" ")
-    print(f"of which {sum(map(could_fit, jobs)):,} are gangs that a rack could hold\n")
-    print("| Placement | Starts in one rack | Their GPU time | Their delay | All jobs' delay |")
-    print("|---|---|---|---|---|")
+    print(f"of which {sum(map(could_fit, jobs)):,} are gangs that a rack could hold")
+    table = Table(
+        "Placement", "Starts in one rack", "Their GPU time", "Their delay", "All jobs' delay"
+    )
     for name, (machines, given) in ways.items():
         stories = replay(replace(scenario_of(given, len(nodes)), nodes=machines), "gpuyard").stories
         gangs = [story for story in stories if could_fit(story.job)]
@@ -65,9 +67,9 @@ def main() -> None:
             for run in it.runs
         ]
         inside, held = zip(*runs, strict=True)
-        shares = f"{fmean(inside):.1%} | {fmean(inside, held):.1%}"
+        shares = f"{fmean(inside):.1%}", f"{fmean(inside, held):.1%}"
         delays = (f"{fmean(it.delay for it in some):,.0f} s" for some in (gangs, stories))
-        print(f"| {name} | {shares} | {' | '.join(delays)} |", flush=True)
+        table.add(name, *shares, *delays)
 
 
 if __name__ == "__main__":

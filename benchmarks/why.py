@@ -6,28 +6,20 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from statistics import median
 
-from gpuyard.kube.api import Api, ApiError
-from gpuyard.kube.credentials import load_credentials
-from gpuyard.sandbox.control_plane import ControlPlane
+from benchmarks.plane import PODS, bare_sandbox
+from benchmarks.tables import Table
+from gpuyard.kube.api import Api
 from gpuyard.sandbox.machines import gpu_nodes
 from gpuyard.sandbox.manifests import container, pod
-from gpuyard.sandbox.processes import Processes
 from gpuyard.sandbox.programs import find_programs
-
-PODS = "/api/v1/namespaces/default/pods"
 
 
 async def fill(api: Api, nodes: int, pods: int, scheduler: str) -> None:
     """Every node has one GPU free, so that a pod that wants eight finds them scattered."""
     machines = gpu_nodes(nodes)
     await asyncio.gather(*(api.post("/api/v1/nodes", it.manifest("127.0.0.1")) for it in machines))
-    with suppress(ApiError):  # The controller manager may have made it.
-        await api.post(
-            "/api/v1/namespaces/default/serviceaccounts", {"metadata": {"name": "default"}}
-        )
 
     def resident(number: int) -> object:
         main = container(gpus=int(number // nodes < 7), cpu=str(1 + number % 4), memory="8Gi")
@@ -49,23 +41,18 @@ def timed(runs: int, *command: object) -> tuple[float, bytes]:
 
 
 async def measure(nodes: int, pods: int, runs: int, scheduler: str) -> None:
-    programs = find_programs()
-    with Processes() as processes:
-        plane = ControlPlane(programs, processes)
-        await plane.start()
-        plane.running["kube-controller-manager"].kill()  # It would only take a core.
-        async with Api(load_credentials(plane.kubeconfig), timeout=300) as api:
-            await fill(api, nodes, pods, scheduler)
-        config, dump = f"--kubeconfig={plane.kubeconfig}", processes.directory / "dump.json"
+    async with bare_sandbox() as sandbox:
+        await fill(sandbox.api, nodes, pods, scheduler)
+        config, dump = f"--kubeconfig={sandbox.kubeconfig}", sandbox.directory / "dump.json"
         peer, saved = timed(
-            runs, programs["kubectl"], config, "get", "nodes,pods", "-A", "-o", "json"
+            runs, find_programs()["kubectl"], config, "get", "nodes,pods", "-A", "-o", "json"
         )
         dump.write_bytes(saved)
         print(
             f"{nodes:,} nodes and {pods:,} pods. kubectl saves {len(saved) >> 20} MiB in "
-            f"{peer:.2f} s.\n"
+            f"{peer:.2f} s."
         )
-        print("| Command | Seconds | Over kubectl's | First finding |\n|---|---|---|---|")
+        table = Table("Command", "Seconds", "Over kubectl's", "First finding")
         for name, arguments in {
             "`why`, a waiting pod": ["why", "waiting", config],
             "`why`, a pod with a node": ["why", "pod-7", config],
@@ -74,7 +61,7 @@ async def measure(nodes: int, pods: int, runs: int, scheduler: str) -> None:
         }.items():
             seconds, said = timed(runs, sys.executable, "-m", "gpuyard", *arguments, "--json")
             first = next((each["code"] for each in json.loads(said)["findings"]), "none")
-            print(f"| {name} | {seconds:.2f} | {seconds / peer:.2f} | {first} |", flush=True)
+            table.add(name, f"{seconds:.2f}", f"{seconds / peer:.2f}", first)
 
 
 def main() -> None:

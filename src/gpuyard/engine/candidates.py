@@ -12,6 +12,7 @@ from gpuyard.engine.directory import passing_all
 from gpuyard.engine.grounds import Ground
 from gpuyard.engine.preferences import evenness
 from gpuyard.engine.table import Table
+from gpuyard.engine.topology import Division, roomy_domains
 from gpuyard.engine.trial import Trial
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CPU, MEMORY
@@ -59,13 +60,10 @@ class Candidates:
     def __bool__(self) -> bool:
         return bool(len(self._pool.slots))
 
-    def costs_by_node(self, tenants: Table) -> Floats:
-        return self._by_node(tenants, self._costs[tenants.slots])
-
     def costs_to_empty(self) -> Floats:
         """For each node, the loss in clearing it of GPU work. Infinite where some must stay."""
         tenants = self.now()
-        costs = self.costs_by_node(tenants.where(tenants["gpu"] > 0))
+        costs = self._costs_by_node(tenants.where(tenants["gpu"] > 0))
         freed = self._by_node(tenants, tenants["gpu"])
         return np.where(freed >= self._room.fleet.held, costs, np.inf)
 
@@ -90,6 +88,24 @@ class Candidates:
                 nodes &= ~best
         if nodes.any():
             yield from self._priced(pod, pods_left, self.now(nodes))
+
+    def cheapest_domains(self, pod: Pod, needed: int, division: Division) -> Iterator[Mask]:
+        """Those that could hold so many such pods, by an estimate of what that would cost."""
+        fleet, tenants = self._room.fleet, self.now()
+        domains, possible = fleet.directory.domains(division), self.copies(pod, needed, tenants)
+        free = np.minimum(fleet.copies(pod.shape.request), possible)
+        cost_of_one = self._costs_by_node(tenants) / np.maximum(possible - free, 1)
+        rows = np.flatnonzero(roomy_domains(self._room, pod, division, possible, needed))
+        rows = rows[np.lexsort((fleet.directory.name_order[rows], cost_of_one[rows]))]
+        found, first_at = np.unique(domains.codes[rows], return_index=True)
+
+        # Each domain makes up what it lacks from its cheapest nodes.
+        rows = rows[domains.codes[rows].argsort(kind="stable")]
+        codes, more = domains.codes[rows], (possible - free)[rows]
+        before = more.cumsum() - more
+        lacking = needed - domains.totals(free)[rows] - before + before[codes.searchsorted(codes)]
+        estimates = np.bincount(codes, np.clip(lacking, 0, more) * cost_of_one[rows])
+        return (domains.codes == it for it in found[np.lexsort((first_at, estimates[found]))])
 
     def _best(self, pod: Pod, rows: Rows, guesses: Floats) -> Mask:
         fleet = self._room.fleet
@@ -152,6 +168,9 @@ class Candidates:
 
     def _open_to(self, pod: Pod) -> Mask:
         return passing_all(self._room.eligible(pod), self._room.fellows.checks(pod))
+
+    def _costs_by_node(self, tenants: Table) -> Floats:
+        return self._by_node(tenants, self._costs[tenants.slots])
 
     def _by_node(self, tenants: Table, amounts: Floats) -> Floats:
         return np.asarray(np.bincount(tenants["row"], amounts, len(self._room.fleet)), np.float64)

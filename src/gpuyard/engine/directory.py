@@ -135,6 +135,10 @@ class Directory:
         return CARD * np.array(cut, np.int64) * self._given
 
     @cached_property
+    def has_cut_gpu(self) -> bool:
+        return bool(self.cut_gpu.any())
+
+    @cached_property
     def has_reshapable(self) -> bool:
         return bool(self.reshapable.any())
 

@@ -46,7 +46,7 @@ def find_takeover(
     heeds_budgets: bool = True,
 ) -> Takeover | None:
     workload = demand.workload
-    could_any_go = cluster.tenancies.are_any_stopping or any(len(it.slots) for it in grounds)
+    could_any_go = any(len(it.slots) for it in grounds) or _may_come_free(cluster, demand, without)
     if not could_any_go or protection.refusal(cluster, workload, demand.ask[GPUS]):
         return None
     guarantee = next((ground for ground in grounds if isinstance(ground, Guarantee)), None)
@@ -67,6 +67,15 @@ def find_takeover(
             else:
                 return takeover
     return None
+
+
+def _may_come_free(cluster: Cluster, demand: Demand, without: Sequence[Pod]) -> bool:
+    """A quick test of the pods that are shutting down. Their room is mostly held already."""
+    if (stopping := cluster.tenancies.stopping()) is None:
+        return False
+    free = cluster.room.fleet.free_milli_gpu()
+    most = (free + np.bincount(stopping["row"], stopping["gpu"], len(free))).max()
+    return bool(without) or all(pod.milli_gpu <= max(most, 0) for pod in demand.first)
 
 
 def eviction_costs(cluster: Cluster, claimant: Workload, now: float) -> Floats:

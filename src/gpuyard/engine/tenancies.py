@@ -110,9 +110,8 @@ class Tenancies:
             self._of_account[number] = tenants
         return self._of_account[number]
 
-    @property
-    def are_any_stopping(self) -> bool:
-        return bool(self._stopping)
+    def stopping(self) -> Table | None:
+        return self.table.at(np.fromiter(self._stopping, np.intp)) if self._stopping else None
 
     def leaving(self, now: float) -> Mask:
         is_leaving: Mask = self.table["leaves_by"] > now

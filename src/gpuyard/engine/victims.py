@@ -1,18 +1,16 @@
 """The search for the cheapest pods whose going lets a demand fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
-
 from gpuyard.engine.accounts import ask_of
-from gpuyard.engine.arrays import Floats, Mask
+from gpuyard.engine.arrays import Floats
 from gpuyard.engine.candidates import Candidates
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.grounds import Ending, Ground
 from gpuyard.engine.placement import hardest_first, place, shared_domains, size_of
-from gpuyard.engine.topology import Division, divisions, roomy_domains
+from gpuyard.engine.topology import Division, divisions
 from gpuyard.engine.trial import Trial
 from gpuyard.model.pods import Pod
 
@@ -95,8 +93,9 @@ class Search:
     ) -> _Outcome | None:
         """Of the few that look cheapest, the one that is."""
         room, start, confines = self._room, len(self._trial), self._room.confines
+        needed = sum(each.shape == lead.shape for each in pods)
         found, seated_before = list[_Outcome](), len(self._trial.seated)
-        for nodes in islice(self._likely_domains(pods, lead, division), tries):
+        for nodes in islice(self.candidates.cheapest_domains(lead, needed, division), tries):
             with room.focused(lead, nodes):
                 if self._make_room(pods):
                     cost, seated = sum(it.cost for it in self.victims), self._trial.seated
@@ -106,27 +105,6 @@ class Search:
             if len(found) == _DOMAINS_TRIED:
                 break
         return min(found, key=lambda each: each.cost, default=None)
-
-    def _likely_domains(self, pods: list[Pod], lead: Pod, division: Division) -> Iterator[Mask]:
-        room, tenants = self._room, self.candidates.now()
-        needed = sum(each.shape == lead.shape for each in pods)
-        domains = room.fleet.directory.domains(division)
-        possible = self.candidates.copies(lead, needed, tenants)
-        free = np.minimum(room.fleet.copies(lead.shape.request), possible)
-        # Each node's mean cost for one more pod, and then the cheapest nodes of each domain.
-        each = self.candidates.costs_by_node(tenants) / np.maximum(possible - free, 1)
-        estimates: dict[int, float] = {}
-        lacking = needed - domains.totals(free)
-        left = dict(zip(domains.codes.tolist(), lacking.tolist(), strict=True))
-        rows = np.flatnonzero(roomy_domains(room, lead, division, possible, needed))
-        for row in rows[np.lexsort((room.fleet.directory.name_order[rows], each[rows]))].tolist():
-            code = int(domains.codes[row])
-            taken = max(0, min(left[code], int(possible[row] - free[row])))
-            estimates[code], left[code] = (
-                estimates.get(code, 0) + taken * each[row],
-                left[code] - taken,
-            )
-        return (domains.codes == code for code in sorted(estimates, key=estimates.__getitem__))
 
     def _make_room(self, pods: list[Pod]) -> bool:
         start = len(self._trial)

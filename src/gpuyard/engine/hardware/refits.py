@@ -38,7 +38,9 @@ Recuts = Iterator[tuple[Node, Layout]]
 
 
 def may_refit(cluster: Cluster, demand: Demand) -> bool:
-    has_nodes = cluster.room.fleet.directory.has_reshapable or cluster.workshop.under_way
+    directory = cluster.room.fleet.directory
+    could_gain = directory.has_cut_gpu or any(pod.shape.request.varies for pod in demand.first)
+    has_nodes = cluster.workshop.under_way or (directory.has_reshapable and could_gain)
     return bool(has_nodes and demand.ask[GPUS]) and Brake.RESHAPE not in cluster.brakes.paused
 
 
@@ -54,7 +56,7 @@ def find_refit(
         return None
     room, grounds = cluster.room, [each for each in grounds if not each.moves]
     guarantee = next((each for each in grounds if isinstance(each, Guarantee)), None)
-    if guarantee and room.fleet.directory.cut_gpu.any():
+    if guarantee and room.fleet.directory.has_cut_gpu:
         grounds.append(CutCards(guarantee))
     with room.admitting_orders(), open_trial(cluster, demand, now, without) as trial:
         trial.confine(~room.fleet.directory.ordered)

@@ -1,0 +1,204 @@
+"""How fast pods are bound on a real API server, beside kube-scheduler and beside bare binds."""
+
+import argparse
+import asyncio
+import signal
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from itertools import count
+from statistics import median, quantiles
+
+import aiohttp
+
+from benchmarks.plane import PODS, bare_sandbox
+from benchmarks.tables import Table
+from gpuyard.documents import Manifest
+from gpuyard.kube.credentials import load_credentials
+from gpuyard.model.nodes import ZONE
+from gpuyard.model.selectors import HOSTNAME
+from gpuyard.sandbox.cluster import Sandbox
+from gpuyard.sandbox.machines import SimulatedNode
+from gpuyard.sandbox.manifests import container, pod
+from gpuyard.sandbox.processes import Process
+
+OURS, PEER, BARE = "gpuyard", "default-scheduler", "nobody"
+REPLICAS, GANG = 20, 8
+PROBES, BETWEEN_PROBES = 400, 0.025
+# For whatever a scheduler still does after its last bind, such as sending Events.
+SETTLING = 6.0
+_ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+
+serial = count()
+
+
+def plain(number: int) -> dict[str, object]:
+    return {}
+
+
+def with_rules(number: int) -> dict[str, object]:
+    """Services that spread over zones, or keep off each other's nodes, or keep to one zone."""
+    labels = {"app": f"app-{(service := number // REPLICAS)}"}
+    by_zone = {"labelSelector": {"matchLabels": labels}, "topologyKey": ZONE}
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    spread = by_zone | {"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+    rules = [
+        {"topologySpreadConstraints": [spread]},
+        {"affinity": {"podAntiAffinity": {required: [by_zone | {"topologyKey": HOSTNAME}]}}},
+        {"affinity": {"podAffinity": {required: [by_zone]}}},
+    ]
+    return {"labels": labels, **rules[service % len(rules)]}
+
+
+def in_gangs(number: int) -> dict[str, object]:
+    return {"keys": {"gang": f"gang-{number // GANG}", "gang-size": str(GANG)}}
+
+
+Workload = Callable[[int], dict[str, object]]
+WORKLOADS: dict[str, Workload] = {
+    "Plain": plain,
+    "Affinity and spread": with_rules,
+    "Gangs": in_gangs,
+}
+
+
+def pod_for(scheduler: str, **more: object) -> Manifest:
+    main = container(gpus=1, cpu="4", memory="32Gi")
+    return pod(f"pod-{next(serial)}", containers=[main], schedulerName=scheduler, **more)
+
+
+class Binds:
+    """It counts them from a watch in an encoding that no scheduler shares."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._lines = response.content
+
+    async def until(self, how_many: int) -> None:
+        async with asyncio.timeout(300):
+            while how_many:
+                if not (line := await self._lines.readline()):
+                    raise ConnectionError("the watch has ended")
+                how_many -= line.startswith(b'{"type":"DELETED"')
+
+
+@asynccontextmanager
+async def watching(sandbox: Sandbox) -> AsyncIterator[Binds]:
+    identity = await load_credentials(sandbox.kubeconfig).identity()
+    latest = await sandbox.api.get(PODS, dict, {"limit": 1})
+    unbound = {"watch": "true", "fieldSelector": "spec.nodeName="}
+    async with (
+        aiohttp.ClientSession(headers={"Accept": _ONLY_METADATA}) as session,
+        session.get(
+            sandbox.api.server + PODS,
+            params=unbound | {"resourceVersion": latest["metadata"]["resourceVersion"]},
+            ssl=identity.tls,
+            raise_for_status=True,
+        ) as response,
+    ):
+        yield Binds(response)
+
+
+async def start(sandbox: Sandbox, scheduler: str) -> Process:
+    """It is warm once it has bound a pod."""
+    if scheduler == OURS:
+        process = await sandbox.start_controller("--no-leader-election")
+    else:
+        flags = {"kubeconfig": sandbox.kubeconfig, "secure-port": 0, "leader-elect": "false"}
+        unlimited = {"kube-api-qps": 100_000, "kube-api-burst": 100_000}
+        process = sandbox.control_plane.run("kube-scheduler", flags | unlimited)
+    await times_to_bind(sandbox, scheduler, 1)
+    return process
+
+
+async def times_to_bind(sandbox: Sandbox, scheduler: str, pods: int) -> list[float]:
+    times = []
+    async with watching(sandbox) as binds:
+        for _ in range(pods):
+            began = time.perf_counter()
+            await sandbox.api.post(PODS, pod_for(scheduler))
+            await binds.until(1)
+            times.append(time.perf_counter() - began)
+            await asyncio.sleep(BETWEEN_PROBES)
+    return times
+
+
+async def rate_of(sandbox: Sandbox, process: Process, pods: list[Manifest]) -> float:
+    """The scheduler is frozen while the pods are made, and must still read them once it wakes."""
+    process.handle.send_signal(signal.SIGSTOP)
+    await asyncio.gather(*(sandbox.api.post(PODS, each) for each in pods))
+    async with watching(sandbox) as binds:
+        began = time.perf_counter()
+        process.handle.send_signal(signal.SIGCONT)
+        await binds.until(len(pods))
+        return len(pods) / (time.perf_counter() - began)
+
+
+async def bare_rate(sandbox: Sandbox, nodes: list[SimulatedNode], pods: list[Manifest]) -> float:
+    async def bind(number: int, name: str) -> None:
+        target = {"kind": "Node", "name": nodes[number % len(nodes)].name}
+        await sandbox.api.post(
+            f"{PODS}/{name}/binding", {"metadata": {"name": name}, "target": target}
+        )
+
+    await asyncio.gather(*(sandbox.api.post(PODS, each) for each in pods))
+    async with watching(sandbox) as binds:
+        began = time.perf_counter()
+        binding = (bind(number, each["metadata"]["name"]) for number, each in enumerate(pods))
+        await asyncio.gather(binds.until(len(pods)), *binding)
+        return len(pods) / (time.perf_counter() - began)
+
+
+async def clear(sandbox: Sandbox) -> None:
+    at_once = {"gracePeriodSeconds": 0}
+    await asyncio.gather(*(sandbox.api.delete(it.path, at_once) for it in await sandbox.pods()))
+
+
+async def measure(size: int, pods: int, runs: int, workloads: list[str]) -> None:
+    nodes = [SimulatedNode(f"gpu-{n}", labels={ZONE: f"zone-{n % 3}"}) for n in range(size)]
+    rates, waits = defaultdict(list), defaultdict(list)
+    for _ in range(runs):
+        async with bare_sandbox("kube-scheduler") as sandbox:
+            await sandbox.add_nodes(*nodes)
+            for name in workloads:
+                for scheduler in BARE, OURS, PEER:
+                    made = [pod_for(scheduler, **WORKLOADS[name](n)) for n in range(pods)]
+                    if scheduler == BARE:
+                        rates[name, BARE].append(await bare_rate(sandbox, nodes, made))
+                    else:
+                        process = await start(sandbox, scheduler)
+                        rates[name, scheduler].append(await rate_of(sandbox, process, made))
+                        if WORKLOADS[name] is plain:
+                            await asyncio.sleep(SETTLING)
+                            waits[scheduler] += await times_to_bind(sandbox, scheduler, PROBES)
+                        process.kill()
+                    await clear(sandbox)
+
+    table = Table(
+        "Pods", "gpuyard", "kube-scheduler", "Bare binds", "Times as fast", "Of the limit"
+    )
+    for name in workloads:
+        ours, theirs, most = (median(rates[name, it]) for it in (OURS, PEER, BARE))
+        figures = (f"{each:,.0f}" for each in (ours, theirs, most))
+        table.add(name, *figures, f"{ours / theirs:.1f}", f"{ours / most:.0%}")
+    if waits:
+        table = Table("Creation to bind", "gpuyard", "kube-scheduler", "Ratio")
+        for name, percent in ("Median", 50), ("p99", 99):
+            ours, theirs = (1000 * quantiles(waits[it], n=100)[percent - 1] for it in (OURS, PEER))
+            table.add(name, f"{ours:.1f} ms", f"{theirs:.1f} ms", f"{ours / theirs:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--pods", type=int, default=3000)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    given = parser.parse_args()
+    if given.pods % GANG:
+        parser.error(f"--pods must be a multiple of {GANG}, or the last gang could never start")
+    asyncio.run(measure(given.nodes, given.pods, given.runs, given.workloads))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""Nodes on which every part of the engine is at work: packing, topology and reshaping."""
+
+from gpuyard.model.layouts import OPT_IN
+from gpuyard.model.nodes import Node
+from gpuyard.replay.equipment import equipped
+from gpuyard.replay.trace import machine
+
+RACK = "fabric.topograph.run/tier-0"
+NODES_A_RACK = 8
+
+
+def machines(count: int) -> list[Node]:
+    return [h100s(f"node-{n:03}", {RACK: f"rack-{n // NODES_A_RACK}"}) for n in range(count)]
+
+
+def h100s(name: str, labels: dict[str, str]) -> Node:
+    return equipped(machine(name, 8, "H100-80GB", labels={OPT_IN: "true", **labels}), None, None)
