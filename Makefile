@@ -22,6 +22,7 @@ bench: install
 
 reference: install
 	$(BIN)/python -m docs.generate
+	$(BIN)/python -m benchmarks.charts
 
 # A chart can read no file outside its folder, so it holds copies.
 chart: install

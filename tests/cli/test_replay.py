@@ -40,6 +40,13 @@ def test_runs_and_summary_hold_what_happened(replay, tmp_path):
     assert figures["gpuUse"] == pytest.approx((20 + 0.75 + 1.5) / 23, abs=1e-6)
 
 
+def test_a_baseline_that_we_modelled_is_called_a_model(replay, tmp_path):
+    done = replay("name,submit,duration,gpus\na,5,10,2\n", "--policy", "gpuyard,stack")
+    for shown in done.stdout, (tmp_path / "out/report.html").read_text():
+        assert "The policy stack is our model of" in shown
+        assert "The policy hpa" not in shown
+
+
 def test_example_gives_the_same_files_in_every_process(tmp_path):
     def outputs(seed):
         out = tmp_path / seed

@@ -79,6 +79,8 @@ def replay(
         print((out / "summary.json").read_text("utf-8"), end="")
         return
     show_table(*comparison.overview(summary))
+    for remark in comparison.remarks(summary):
+        output.print(remark)
     for name, figures in summary.policies.items():
         if stuck := next(iter(figures.stuck.items()), None):
             output.print(printable(f"Under {name}, {stuck[0]} is left waiting. {stuck[1]}"))

@@ -153,7 +153,9 @@ FAMILIES: dict[str, dict[str, Meaning]] = {
         "NoRdmaRequested": _warning(
             "Its ranks span nodes that offer an RDMA resource, and ask for none."
         ),
-        "NcclOnSockets": _warning("NCCL uses TCP between nodes."),
+        "NcclOnSockets": _warning(
+            "NCCL uses TCP between nodes, in a cluster whose nodes show RDMA."
+        ),
         "NoGpuDirect": _warning("It uses RDMA without GPUDirect."),
         "IdleGpus": _warning(
             "Its GPUs are under 2% busy. `doctor` gives one finding a team, with its total."

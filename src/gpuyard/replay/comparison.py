@@ -21,12 +21,22 @@ _POOL_MEASURES: dict[str, Callable[[PoolFigures], str]] = {
     "cost": lambda pool: f"{pool.cost:,.2f}",
     "nodes bought": lambda pool: f"{pool.nodes_bought:,}",
 }
+_MODELS = {
+    "hpa": "Kubernetes' HPA",
+    "stack": "a gang scheduler, the HPA and Karpenter",
+}
 
 
 class Comparison(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+
+
+def remarks(summary: Summary) -> list[str]:
+    """So that nobody takes a baseline for the peer itself."""
+    models = ((name, _MODELS[name]) for name in summary.policies if name in _MODELS)
+    return [f"The policy {name} is our model of {peers}." for name, peers in models]
 
 
 def overview(summary: Summary) -> Comparison:

@@ -60,6 +60,7 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
     return page.render(
         colours=dict(zip(histories, _COLOURS, strict=False)),
         overview=comparison.overview(summary),
+        remarks=comparison.remarks(summary),
         has_jobs=bool(summary.jobs),
         has_actual=len(replayed) < len(histories),
         charts=dict(_service_charts(replayed)) | pool_charts | (job_charts if summary.jobs else {}),

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from gpuyard.documents import Manifest
 from gpuyard.kube.amounts import pod_amounts, read_amounts
-from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.api import Api, Backoff, RequestFailed
 from gpuyard.kube.events import timestamp
 from gpuyard.kube.objects import NodeObject, PodObject
 from gpuyard.kube.translate import ready_since
@@ -251,7 +251,7 @@ async def _persistently(call: Callable[[], Awaitable[object]]) -> None:
         try:
             await call()
         except RequestFailed as error:
-            if isinstance(error, ApiError) and not error.may_pass:
+            if error.status and not error.may_pass:
                 return
             await backoff.wait()
         else:

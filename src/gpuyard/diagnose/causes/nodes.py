@@ -19,7 +19,7 @@ from gpuyard.diagnose.findings import Cause, Severity, quoted
 from gpuyard.kube.declarations.words import NETWORK_CARDS
 from gpuyard.model.gpus import COUNT, GPU_MODEL, number
 from gpuyard.model.health import Harm, xid_fault
-from gpuyard.model.layouts import MIG_CONFIG
+from gpuyard.model.layouts import MIG_CONFIG, NO_MIG
 from gpuyard.model.nodes import Node
 from gpuyard.model.resources import GPU, NVIDIA, describe, is_slice
 from gpuyard.model.units import counted
@@ -131,7 +131,7 @@ def _layout_trouble(node: Node) -> Cause | None:
     if state == "failed" or node.labels.get(GPU_MODEL, "").endswith("-MIG-INVALID"):
         fix = (
             "Read the MIG manager's log there. It tries again only when the label changes: "
-            f"kubectl label node {shlex.quote(node.name)} {MIG_CONFIG}=all-disabled --overwrite"
+            f"kubectl label node {shlex.quote(node.name)} {MIG_CONFIG}={NO_MIG} --overwrite"
         )
         message = f"The MIG layout {wanted} could not be applied on {node.name}."
         return Cause("LayoutFailed", message, fix, evidence, wanted)

@@ -90,7 +90,7 @@ class Learner:
         guess = min((it.capacity.expected for it in same_model or self.curves.values()), default=0)
         return Capacity(guess, 0.0) if guess else None
 
-    def is_missing(self, kind: Kind) -> bool:
+    def misses_target(self, kind: Kind) -> bool:
         return kind in self.verdicts and self.verdicts[kind].ease < self._goal(kind)
 
     def observe(
@@ -104,10 +104,10 @@ class Learner:
         if is_news or is_queued or outside is not None or sample.is_full(self._slo.budget):
             del self._samples[kind]
             self.rounds_a_sample += (sample.rounds - self.rounds_a_sample) / 4
-            was_missing = self.is_missing(kind)
+            missed_target = self.misses_target(kind)
             self.verdicts[kind] = judge(self._slo, sample.timings, is_queued, outside)
             load = load if is_news else sample.work / sample.seconds
-            self._learn(kind, sample, activities, load, was_missing)
+            self._learn(kind, sample, activities, load, missed_target)
 
     def keep_only(self, live: Collection[Kind]) -> None:
         """A revision that is gone still serves as a guess, until its successor has a curve."""
@@ -124,7 +124,7 @@ class Learner:
         sample: _Sample,
         activities: Sequence[Activity],
         load: float,
-        was_missing: bool,
+        missed_target: bool,
     ) -> None:
         before, ease = self._before.get(kind), self.verdicts[kind].ease
         state = self._before[kind] = _State(load, len(activities))
@@ -135,7 +135,7 @@ class Learner:
         )
         if is_swamped and ease < _FAR_MISS * self._goal(kind):
             ease = SATURATED
-        if before and was_missing and self.is_missing(kind):
+        if before and missed_target and self.misses_target(kind):
             is_recovering = len(activities) > before.replicas or _is_draining(activities)
             state.echoes = _ECHOES if is_recovering else max(0, before.echoes - 1)
             # Latency shows late, and what a swamped replica serves comes in waves.

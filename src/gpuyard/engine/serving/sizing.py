@@ -108,13 +108,13 @@ class Sizer:
     def _note_state(self, seen: Round, known: list[Activity], ready: int, is_queued: bool) -> None:
         """`is_queued` is of the gateway, in the round before."""
         learner, served = self.learner, sum(map(self.work.served, known))
-        is_missing = any(map(learner.is_missing, learner.verdicts))
+        misses_target = any(map(learner.misses_target, learner.verdicts))
         self.running = sum(each.running for each in known)
         # Some servers count a request only when it ends, so work in flight may show no flow.
         self.is_unmeasured = self.running > 0 and not (self.forecast.level or served)
         is_whole = 0 < ready == len(known) and not self.troubles
-        is_strained = (is_missing and self.waiting) or (is_queued and seen.totals.waiting)
-        is_strained = is_strained or (is_missing and seen.totals.latency is not None)
+        is_strained = (misses_target and self.waiting) or (is_queued and seen.totals.waiting)
+        is_strained = is_strained or (misses_target and seen.totals.latency is not None)
         if self.troubles or not ready or self.is_unmeasured or is_strained:
             self._calm_since = None
         elif self._calm_since is None and is_whole:
@@ -123,7 +123,7 @@ class Sizer:
             ease = min((each.ease for each in learner.verdicts.values()), default=1.0)
             # Behind a gateway's timeout, any overload shows the same latency and no queue.
             is_blind = bool(served) and not all(each.shows_queue for each in known)
-            is_pressed = (is_missing and not is_blind) or self.need.replicas > ready
+            is_pressed = (misses_target and not is_blind) or self.need.replicas > ready
             self.futility.observe(Strain.of(known, served, ease) if is_pressed else None)
         is_busy = seen.wake or served or self.waiting or self.running or seen.totals.request_rate
         if is_busy or self.troubles or (ready and self.need.replicas > 1):
@@ -191,8 +191,8 @@ class Sizer:
             return max(gauges)
         is_standing = not is_growing and len(known) == len(ready) and self._is_queue_steady(known)
         self._standing_rounds = (self._standing_rounds + 1) * is_standing
-        is_missing = any(map(self.learner.is_missing, self.learner.verdicts))
-        if is_missing and seen.totals.latency and not (self.learner.curves or is_growing):
+        misses_target = any(map(self.learner.misses_target, self.learner.verdicts))
+        if misses_target and seen.totals.latency and not (self.learner.curves or is_growing):
             gauges.append(Need(0, len(ready) + 1, "the latency query is above the target"))
         if self._standing_rounds > 1:
             running = max(sum(each.running for each in known), len(known))
@@ -240,8 +240,8 @@ class Sizer:
 
     def _is_queue_steady(self, known: list[Activity]) -> bool:
         """Callers that wait for each answer send no more than is served, which hides the demand."""
-        is_missing = all(map(self.learner.is_missing, self.learner.verdicts))
-        if not (is_missing and all(each.is_queued for each in known)):
+        misses_target = all(map(self.learner.misses_target, self.learner.verdicts))
+        if not (misses_target and all(each.is_queued for each in known)):
             return False
         size, seconds = self.work.per_request, known[0].seconds
         growth = abs(sum(each.waiting_growth for each in known))

@@ -1,0 +1,83 @@
+"""Draw the charts of docs/benchmarks.md from that page's own tables."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pygal
+from pygal.style import Style
+
+DOCS = Path(__file__).parents[1] / "docs"
+_STYLE = Style(
+    background="white",
+    plot_background="white",
+    colors=("#0072b2", "#e69f00", "#999999"),
+    font_family="sans-serif",
+    opacity="1",
+)
+
+
+class Chart(NamedTuple):
+    section: str
+    """Its first table is drawn."""
+    title: str
+    columns: tuple[str, ...]
+    rows: str = ""
+    """What their first cells must begin with."""
+    rest_of: float | None = None
+    """Draw what each figure leaves of this."""
+
+
+CHARTS = [
+    Chart("Binding", "Pods bound a second", ("gpuyard", "kube-scheduler", "Bare binds")),
+    Chart("Packing", "GPUs left unallocated, %", ("gpuyard", "FGD", "Best-fit"), rest_of=100),
+    Chart("Sharing", "Mean delay in seconds, by GPUs a job", ()),
+    Chart(
+        "Serving",
+        "GPU-hours, beside models of the HPA",
+        ("GPU-hours", "Best HPA that meets as many", "`hpa` GPU-hours"),
+        rows="Day",
+    ),
+]
+
+
+def table_of(page: str, section: str) -> list[list[str]]:
+    found = re.search(rf"^## {section}\n.*?^(\|.*?)\n\n", page, re.MULTILINE | re.DOTALL)
+    if not found:
+        raise SystemExit(f"docs/benchmarks.md has no table under {section}")
+    head, _, *rows = (line.strip("| ").split(" | ") for line in found[1].splitlines())
+    return [head, *rows]
+
+
+def number_in(cell: str) -> float:
+    return float(cell.split()[0].replace(",", ""))
+
+
+def draw(chart: Chart, page: str) -> str:
+    head, *rows = table_of(page, chart.section)
+    if not chart.columns:  # The contenders are its rows.
+        head, *rows = map(
+            list, zip(*(it[: head.index("Lost")] for it in (head, *rows)), strict=True)
+        )
+    rows = [row for row in rows if row[0].startswith(chart.rows)]
+    bars = pygal.Bar(
+        style=_STYLE, js=[], width=800, height=340, legend_at_bottom=True, no_prefix=True
+    )
+    bars.config.legend_at_bottom_columns, bars.config.x_label_rotation = 3, 45 * (len(rows) > 8)
+    bars.title, bars.x_labels, bars.uuid = chart.title, [row[0] for row in rows], chart.section
+    for name in chart.columns or head[1:]:
+        figures = [number_in(row[head.index(name)]) for row in rows]
+        if chart.rest_of:
+            figures = [round(chart.rest_of - each, 2) for each in figures]
+        bars.add(name.replace("`", "").replace("GPU-hours", "").strip() or "gpuyard", figures)
+    return re.sub(r"<!--.*?-->|<script.*?</script>", "", bars.render(is_unicode=True)) + "\n"
+
+
+def main() -> None:
+    page = (DOCS / "benchmarks.md").read_text()
+    for chart in CHARTS:
+        (DOCS / "charts" / f"{chart.section.lower()}.svg").write_text(draw(chart, page))
+
+
+if __name__ == "__main__":
+    main()
