@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import count
 
 import numpy as np
 
@@ -138,7 +137,7 @@ class Accounts:
         self.capacity: Quota = {}
         self.limits_models = any(model_of(k) for each in tree.queues.values() for k in each.limit)
         self._all: list[Account] = []
-        self._numbers = count()
+        self._vacant_numbers: list[int] = []
         self._charges: dict[str, tuple[Pod, str, Account]] = {}
         self.as_of: float | None = None
         self._borrowers: Mask = np.zeros(1, np.bool_)
@@ -214,9 +213,11 @@ class Accounts:
                 self.top.remove(self.leaves.pop(account.name))
                 self._all.remove(account)
                 self._changed.discard(account)
+                self._vacant_numbers.append(account.number)
 
     def _open(self, queue: Queue, parent: Account | None) -> Account:
-        account = Account(next(self._numbers), queue, parent)
+        number = self._vacant_numbers.pop() if self._vacant_numbers else len(self._all)
+        account = Account(number, queue, parent)
         (parent.children if parent else self.top).append(account)
         self._all.append(account)
         return account

@@ -1,8 +1,6 @@
 """The tenants that a claimant could have gone, and what each node would then offer and cost."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +8,7 @@ from gpuyard.engine.arrays import Floats, Ints, Mask, Rows
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.directory import passing_all
 from gpuyard.engine.grounds import Ground
+from gpuyard.engine.neighbours import hosts_of_peers
 from gpuyard.engine.preferences import evenness
 from gpuyard.engine.table import Table
 from gpuyard.engine.topology import Division, roomy_domains
@@ -23,12 +22,16 @@ _NODES_TRIED = 64
 # How many times the loss a replica may cause in order to land where its like are fewest.
 _PRICE_OF_SPREAD = 10.0
 
+Offer = tuple[int, list[int]]
+"""A node's row, and the slots of its tenants in the order in which they would go."""
+
 
 class Candidates:
     def __init__(
         self, cluster: Cluster, trial: Trial, grounds: Sequence[Ground], costs: Floats
     ) -> None:
         self._room, self._trial, self._slots = cluster.room, trial, cluster.tenancies.slots
+        self._pods, self._workload_of = cluster.tenancies.pods, cluster.workloads.of_pod
         self._grounds, self._costs = grounds, costs
         self.leaving = cluster.tenancies.leaving(trial.now)
         self.allowed_by = [np.zeros_like(self.leaving) for _ in grounds]
@@ -75,19 +78,22 @@ class Candidates:
             np.minimum(copies, np.maximum(free + freed, 0) // need, out=copies)
         return copies.astype(np.int64) * self._open_to(pod)
 
-    def cheapest_nodes(self, pod: Pod, pods_left: int) -> Iterator[tuple[int, list[int]]]:
-        """Nodes by an estimate of what they cost to clear, each with its tenants in order."""
-        nodes = self._open_to(pod) & self._room.could_be_cleared_for(pod)
-        if np.count_nonzero(nodes) > SHORTLIST and (needs := list(self._needs(pod))):
-            resource, need, free = max(needs, key=lambda it: np.count_nonzero(it[2] < it[1]))
-            nodes &= self._prices(resource).held >= need - free
-            if len(rows := nodes.nonzero()[0]) > SHORTLIST:
-                guesses = self._prices(resource).guess(rows, np.maximum(need - free[rows], 0))
-                best = self._best(pod, rows, guesses)
-                yield from self._priced(pod, pods_left, self.now(best))
-                nodes &= ~best
-        if nodes.any():
-            yield from self._priced(pod, pods_left, self.now(nodes))
+    def cheapest_nodes(self, pod: Pod, pods_left: int) -> Iterator[Offer]:
+        """Nodes by an estimate of what they cost to clear."""
+        nodes = self._open_to(pod)
+        if not (checks := self._room.neighbour_checks(pod)):
+            yield from self._cheapest_of(nodes, pod, pods_left)
+            return
+        # A node that other pods rule out is of use only if one of them could go with its tenants.
+        passing, hosts = passing_all(nodes, checks), hosts_of_peers(self._room.census, pod)
+        tried = np.zeros_like(nodes)
+        for row, slots in self._cheapest_of(passing | (nodes & hosts), pod, pods_left):
+            tried[row] = True
+            yield row, slots
+        if (tried & ~passing).any():  # They may have used up the tries.
+            yield from self._cheapest_of(passing & ~tried, pod, pods_left)
+        if (others := nodes & ~passing & ~hosts).any():
+            yield from self._cheapest_of(others & self._sharing_gangs_with(hosts), pod, pods_left)
 
     def cheapest_domains(self, pod: Pod, needed: int, division: Division) -> Iterator[Mask]:
         """Those that could hold so many such pods, by an estimate of what that would cost."""
@@ -107,14 +113,42 @@ class Candidates:
         estimates = np.bincount(codes, np.clip(lacking, 0, more) * cost_of_one[rows])
         return (domains.codes == it for it in found[np.lexsort((first_at, estimates[found]))])
 
-    def _best(self, pod: Pod, rows: Rows, guesses: Floats) -> Mask:
+    def _cheapest_of(self, nodes: Mask, pod: Pod, pods_left: int) -> Iterator[Offer]:
+        if np.count_nonzero(nodes) > SHORTLIST:
+            guesses = self._guesses(nodes, pod, pods_left)
+            nodes = nodes & (guesses != np.inf)
+            if len(rows := (nodes & ~np.isnan(guesses)).nonzero()[0]) > SHORTLIST:
+                rest = self._beyond_the_shortlist(pod, rows, guesses[rows])
+                yield from self._priced(pod, pods_left, self.now(nodes & ~rest))
+                nodes = rest
+        if nodes.any():
+            yield from self._priced(pod, pods_left, self.now(nodes))
+
+    def _guesses(self, nodes: Mask, pod: Pod, pods_left: int) -> Floats:
+        """By the scarcest of the main resources that each node lacks. NaN if it lacks none."""
+        guesses, left = np.full(len(nodes), np.nan), nodes.copy()
+        needs = sorted(self._needs(pod), key=lambda it: np.count_nonzero(it[2] >= it[1]))
+        for resource, need, free in needs:
+            if len(rows := (left & (free < need)).nonzero()[0]):
+                guesses[rows] = self._prices(resource, pods_left).guess(rows, need - free[rows])
+                left[rows] = False
+        return guesses
+
+    def _beyond_the_shortlist(self, pod: Pod, rows: Rows, guesses: Floats) -> Mask:
         fleet = self._room.fleet
         guesses = self._with_spread(pod, rows, guesses) + 1e-9 * fleet.directory.name_order[rows]
-        best = np.zeros(len(fleet), np.bool_)
-        best[rows[guesses.argpartition(SHORTLIST)[:SHORTLIST]]] = True
-        return best
+        rest = np.zeros(len(fleet), np.bool_)
+        rest[rows[guesses.argpartition(SHORTLIST)[SHORTLIST:]]] = True
+        return rest
 
-    def _priced(self, pod: Pod, pods_left: int, tenants: Table) -> Iterator[tuple[int, list[int]]]:
+    def _sharing_gangs_with(self, hosts: Mask) -> Mask:
+        tenants, nodes = self.now(hosts), np.zeros_like(hosts)
+        slots = tenants.slots[tenants["is_running"] & ~tenants["goes_alone"]].tolist()
+        gangs = {self._workload_of[self._pods[slot].uid] for slot in slots}
+        nodes[[self._room.fleet.rows[pod.node] for gang in gangs for pod in gang.running]] = True
+        return nodes
+
+    def _priced(self, pod: Pod, pods_left: int, tenants: Table) -> Iterator[Offer]:
         if not len(tenants.slots):
             return
         rows = tenants["row"]
@@ -122,8 +156,7 @@ class Candidates:
         use = sum(
             np.minimum(held, np.maximum(lack, 0)) / np.maximum(lack, 1) for held, lack in lacks
         )
-        # A gang on several nodes is paid for once, and serves as many of the pods left.
-        costs = self._costs[tenants.slots] / np.clip(_nodes_freed(tenants), 1, pods_left)
+        costs = self._costs_for_a_pod(tenants, pods_left)
 
         order = np.lexsort((-tenants["since"], tenants["priority"], costs / (use + 1e-9), rows))
         slots, rows, costs = tenants.slots[order], rows[order], costs[order]
@@ -150,11 +183,18 @@ class Candidates:
             return costs * _PRICE_OF_SPREAD ** (evenness(self._room, pod, rows) < 1)
         return costs
 
-    def _prices(self, resource: str) -> "_Prices":
+    def _costs_for_a_pod(self, tenants: Table, pods_left: int) -> Floats:
+        """A gang on several nodes is paid for once, and serves as many of the pods left."""
+        nodes = np.where(tenants["goes_alone"], 1, tenants["size"] / np.maximum(tenants["gpu"], 1))
+        costs: Floats = self._costs[tenants.slots] / np.clip(nodes, 1, pods_left)
+        return costs
+
+    def _prices(self, resource: str, pods_left: int) -> "_Prices":
+        """They are worked out once, for the first pod that needs them."""
         if resource not in self._known_prices:
             tenants = self._pool.where(self._pool[resource] > 0)
-            held = self._by_node(tenants, tenants[resource])
-            self._known_prices[resource] = _Prices(tenants, resource, held, self._costs)
+            costs, size = self._costs_for_a_pod(tenants, pods_left), len(self._room.fleet)
+            self._known_prices[resource] = _Prices(tenants["row"], tenants[resource], costs, size)
         return self._known_prices[resource]
 
     def _needs(self, pod: Pod) -> Iterator[tuple[str, int, Ints]]:
@@ -176,29 +216,24 @@ class Candidates:
         return np.asarray(np.bincount(tenants["row"], amounts, len(self._room.fleet)), np.float64)
 
 
-@dataclass
 class _Prices:
     """What one resource costs to free on each node, for a guess with no look at single tenants."""
 
-    tenants: Table
-    resource: str
-    held: Floats
-    costs: Floats
+    def __init__(self, rows: Rows, amounts: Floats, costs: Floats, nodes: int) -> None:
+        self._held = np.bincount(rows, amounts, nodes)
+        self._mean_for_a_unit = np.bincount(rows, costs, nodes) / np.maximum(self._held, 1)
+        self._least_for_a_unit = self._mean_for_a_unit.copy()
+        np.minimum.at(self._least_for_a_unit, rows, costs / amounts)
+        self._cheapest, self._held_by_cheapest = np.full(nodes, np.inf), np.zeros(nodes)
+        np.minimum.at(self._cheapest, rows, costs)
+        is_cheapest = costs == self._cheapest[rows]
+        np.maximum.at(self._held_by_cheapest, rows[is_cheapest], amounts[is_cheapest])
 
     def guess(self, rows: Rows, lack: Ints) -> Floats:
-        least, mean = (each[rows] for each in self._for_a_unit)
+        """It is exact where the cheapest tenant frees enough, and infinite where all do not."""
+        least, mean = self._least_for_a_unit[rows], self._mean_for_a_unit[rows]
+        held, cheapest = self._held[rows], self._cheapest[rows]
         # The more of a node is needed, the less its cheapest tenant says about the cost.
-        guesses: Floats = lack * (least + (mean - least) * lack / np.maximum(self.held[rows], 1))
-        return guesses
-
-    @cached_property
-    def _for_a_unit(self) -> tuple[Floats, Floats]:
-        tenants, rows = self.tenants, self.tenants["row"]
-        costs = self.costs[tenants.slots] / np.maximum(_nodes_freed(tenants), 1)
-        mean = np.bincount(rows, costs, len(self.held)) / np.maximum(self.held, 1)
-        np.minimum.at(least := mean.copy(), rows, costs / tenants[self.resource])
-        return least, mean
-
-
-def _nodes_freed(tenants: Table) -> Floats:
-    return np.where(tenants["goes_alone"], 1, tenants["size"] / np.maximum(tenants["gpu"], 1))
+        guesses = np.maximum(lack * (least + (mean - least) * lack / np.maximum(held, 1)), cheapest)
+        guesses = np.where(self._held_by_cheapest[rows] >= lack, cheapest, guesses)
+        return np.where(held >= lack, guesses, np.inf)

@@ -182,6 +182,7 @@ class Cluster:
 
     def set_queues(self, queues: Iterable[Queue]) -> None:
         self.room.set_queues(QueueTree(queues))
+        self._lowest_reserved = None
         for workload in self.workloads.by_key.values():
             workload.review_at = -math.inf
             self.workloads.touch(workload)

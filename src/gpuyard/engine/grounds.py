@@ -16,6 +16,7 @@ from gpuyard.engine.placement import size_of
 from gpuyard.engine.shares import Shares
 from gpuyard.engine.table import Table
 from gpuyard.engine.tenancies import end_is_known
+from gpuyard.engine.trial import Trial
 from gpuyard.model.nodes import CARD_MODEL
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS, Terms
@@ -317,10 +318,15 @@ class Defragment(_Move, _Gentle):
     code = "Moved"
     words = "since the free GPUs were too scattered for it. Room is held for this pod elsewhere"
 
+    def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
+        super().__init__(cluster, demand, now)
+        fleet, own = cluster.room.fleet, cluster.reservations.get(demand.workload.key)
+        with Trial(cluster.room, now, own.stand_ins if own else ()):
+            self._largest_gap = np.maximum(fleet.free[GPU] * CARD, fleet.largest_share()).max()
+
     def candidates(self, tenants: Table) -> Mask:
-        fleet = self.cluster.room.fleet
-        largest = np.maximum(fleet.free[GPU] * CARD, fleet.largest_share()).max()
-        return self._movable(tenants) & self._willing(tenants) & (tenants["gpu"] <= largest)
+        could_fit = tenants["gpu"] <= self._largest_gap
+        return self._movable(tenants) & self._willing(tenants) & could_fit
 
 
 class Ending(Ground):

@@ -15,6 +15,12 @@ class Hopes:
         self._cluster, self._now = cluster, now
         self.renew()
 
+    def has_room_grown(self) -> bool:
+        """Since they were last renewed. Lines that were not worth a try may then be."""
+        fleet = self._cluster.room.fleet
+        most_free_cards = fleet.free[GPU].max(initial=0)
+        return fleet.free_gpu > self._free_gpu or bool(most_free_cards > self._most_free_cards)
+
     def renew(self) -> None:
         """Call it whenever the cluster has changed."""
         cluster = self._cluster

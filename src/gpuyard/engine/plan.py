@@ -72,7 +72,10 @@ def _meet_demands(cycle: Cycle) -> bool:
 
 
 def _serve_lines(cycle: Cycle) -> bool:
-    """One pass over all that waits, in order. What cannot be met is passed over."""
+    """One pass over all that waits, in order. What cannot be met is passed over.
+
+    It ends early if room comes free, so that the next pass offers that room in order.
+    """
     cluster, changed = cycle.cluster, False
     hopes = Hopes(cluster, cycle.now)
     turns = Turns(cluster, cluster.lines, is_worth_one=hopes)
@@ -80,7 +83,7 @@ def _serve_lines(cycle: Cycle) -> bool:
         was_met = remedies.meet(cycle, line)
         joined = cluster.catch_up()
         changed |= was_met or bool(joined)
-        if cycle.pods_left <= 0:
+        if cycle.pods_left <= 0 or hopes.has_room_grown():
             return True
         hopes.renew()
         if was_met:

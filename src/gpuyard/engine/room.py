@@ -156,11 +156,9 @@ class Room:
         """Like `permitted`, less the rules that placing further pods could come to satisfy."""
         return passing_all(self.eligible(pod), self._exclusions(pod))
 
-    def could_be_cleared_for(self, pod: Pod) -> Mask:
-        """The nodes where its rules about other pods hold, or might with some tenants gone."""
-        checks = [*neighbours.exclusions(self.census, pod), *self._peer_checks(pod)]
-        nodes = passing_all(self.fleet.directory.present, checks)
-        return nodes | neighbours.hosts_of_peers(self.census, pod) if checks else nodes
+    def neighbour_checks(self, pod: Pod) -> list[Check]:
+        """Those of the tests behind `permitted` that turn on rules about other pods."""
+        return [*neighbours.exclusions(self.census, pod), *self._peer_checks(pod)]
 
     def checks(self, pod: Pod) -> Iterator[Check]:
         """The tests behind `permitted`, in the order in which a person would rule nodes out."""

@@ -1,0 +1,128 @@
+"""What saves a plan work must not change what it decides."""
+
+import math
+import random
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+from msgspec.structs import replace
+
+from gpuyard.engine import candidates, memory, reservations, takeovers
+from gpuyard.engine.hopes import Hopes
+from gpuyard.engine.plan import plan
+from gpuyard.engine.room import Room
+from gpuyard.engine.tuning import LARGE_PATIENCE
+from gpuyard.model.gpus import GPU_MODEL
+from gpuyard.model.pods import Shape
+from gpuyard.model.rules import Rules
+from gpuyard.model.selectors import HOSTNAME
+from tests.engine.teams import random_machines, random_queues, random_work
+from tests.support.seeds import for_seeds
+from tests.support.serving import Deployed
+from tests.support.yard import Yard, gang, near, nodes, pod, queue, spread
+
+HOUR = 3600
+LONG = LARGE_PATIENCE + 600
+
+
+def test_room_that_comes_free_in_a_plan_goes_to_whoever_is_next():
+    yard = Yard(nodes(1, gpus=4))
+    early, _ = yard.started([pod(3), pod(1)])
+    oldest = yard.submit(gang(4))
+    older, newer = yard.wait(1).submit(pod(3)), yard.wait(1).submit(pod(1))
+    yard.wait(LONG).delete(early)
+    assert yard.settle().bound([older, newer]) == 0 and len(yard.cluster.reserved()) == 4
+
+    yard.add(nodes(4, "small", gpus=1))
+    assert yard.settle().bound(oldest) == 4
+    assert (yard.bound(older), yard.bound(newer)) == (1, 0)
+
+
+def test_work_is_moved_into_the_room_that_was_reserved_for_the_claimant():
+    yard = Yard(nodes(2, gpus=4), queues=[queue("a"), queue("b", 8)])
+    yard.submit(pod(3, on="n1", queue="b", preemptible=True, endless=True))
+    early, _ = yard.submit([pod(size, on="n0", queue="b") for size in (3, 1)])
+    large = yard.submit(pod(4, queue="a"))
+    yard.run(LONG)
+    assert [each.node for each in yard.cluster.reserved()] == ["n0"]
+    yard.delete(early)
+    assert yard.run(HOUR).where(large) == ["n1"]
+
+
+def test_spare_room_yields_once_its_queues_priority_is_capped():
+    yard = Yard(nodes(1, gpus=3), queues=[queue("nlp"), queue("vision")])
+    Deployed(yard, spare_replicas=2, template={"queue": "nlp", "priority": 5}).run(10)
+    batch = yard.submit(pod(queue="vision", priority=1))
+    assert yard.settle().bound(batch) == 0
+    yard.cluster.set_queues([queue("nlp", max_priority=0), queue("vision")])
+    assert yard.settle().bound(batch) == 1
+
+
+def test_namespaces_that_only_wait_use_up_no_account_numbers():
+    yard = Yard(nodes(1, gpus=1), queues=[queue("a")])
+    yard.submit(pod(2))
+    for _ in range(20):
+        yard.wait(1)
+    assert max(each.number for each in yard.cluster.room.accounts) < 3
+
+
+@contextmanager
+def without_quick_tests():
+    answers = [
+        (Hopes, "__call__", lambda hopes, line: line.failed_at != hopes._cluster.outlook(line)),
+        (Room, "free_gpu_bound", lambda _: math.inf),
+        (reservations, "_may_outrank", lambda *_: True),
+        (takeovers, "_may_come_free", lambda *_: True),
+        (candidates, "hosts_of_peers", lambda census, _: census._fleet.directory.present),
+        (memory, "_may_have_past", lambda _: True),
+    ]
+    with ExitStack() as patches:
+        for answer in answers:
+            patches.enter_context(patch.object(*answer))
+        yield
+
+
+def with_rules(dice, work):
+    topology, app = dice.choice([GPU_MODEL, HOSTNAME]), dice.choice("xyz")
+    kind, term = dice.choice([("affinity", near), ("anti_affinity", near), ("spread", spread)])
+    rules = Rules(**{kind: (term(topology, app=app),)})
+    return [replace(each, shape=Shape(each.shape.request, rules)) for each in work]
+
+
+def random_history(seed):
+    """Large work waits long enough to reserve, and victims linger."""
+    dice = random.Random(seed)
+    yard = Yard(random_machines(dice), queues=random_queues(dice))
+    for _ in range(30):
+        placed = [each for each in yard.cluster.pods.values() if each.holds_room]
+        match dice.randrange(10):
+            case 0 | 1 if placed:
+                yard.delete(dice.choice(placed))
+            case 2:
+                yard.now += dice.choice([20, LONG])
+            case 3:
+                yard.submit(gang(dice.choice([1, 2]), gpus=4, queue=dice.choice("abc")))
+            case 4 | 5:
+                yard.submit(with_rules(dice, random_work(dice)))
+            case _:
+                yard.submit(random_work(dice))
+        yield yard
+
+
+def plan_afresh(yard):
+    for line in yard.cluster.lines:
+        line.failed_at = None
+    for hold in yard.cluster.holds.values():
+        hold.tried_at = None
+    return plan(yard.cluster, yard.now)
+
+
+@for_seeds(15)
+def test_quick_tests_refuse_nothing_that_a_full_search_would_meet(seed):
+    for yard in random_history(seed):
+        plan_afresh(yard)
+        held, remembered = set(yard.cluster.holds), memory.remember(yard.cluster)
+        with without_quick_tests():
+            assert memory.remember(yard.cluster) == remembered
+            assert plan_afresh(yard).actions == []
+        assert set(yard.cluster.holds) == held
