@@ -15,7 +15,7 @@ import aiohttp
 from benchmarks.plane import PODS, bare_sandbox
 from benchmarks.tables import Table
 from gpuyard.documents import Manifest
-from gpuyard.kube.credentials import load_credentials
+from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.model.nodes import ZONE
 from gpuyard.model.selectors import HOSTNAME
 from gpuyard.sandbox.cluster import Sandbox

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.plane import PODS, bare_sandbox
 from benchmarks.tables import Table
-from gpuyard.kube.api import Api
+from gpuyard.kube.client.api import Api
 from gpuyard.kube.objects import Fields
 from gpuyard.sandbox.machines import gpu_nodes
 from gpuyard.sandbox.manifests import container, pod

@@ -11,10 +11,11 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.plan import plan
 from gpuyard.model.nodes import ZONE
 from gpuyard.model.pods import Gang, Pod, Seat, Shape
-from gpuyard.model.queues import GPUS, Queue, Terms
+from gpuyard.model.queues import GPUS, Queue
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, Request
 from gpuyard.model.rules import Peers, PodTerm, Rules, Spread
 from gpuyard.model.selectors import HOSTNAME, Selector
+from gpuyard.model.terms import Terms
 from gpuyard.replay.trace import machine
 
 NOW, HOUR = 1_000_000.0, 3600.0

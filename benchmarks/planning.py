@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchmarks.made_up import HOUR, NOW, Site, Work, gangs, replicas_with_rules, single_pods
 from benchmarks.tables import Table
 from gpuyard.cli.run import collect_seldom
-from gpuyard.engine.explain import waits
+from gpuyard.engine.explaining.explain import waits
 from gpuyard.engine.plan import plan
 from gpuyard.kube.controller import PODS_A_PLAN
 from gpuyard.model.actions import Evict, Start

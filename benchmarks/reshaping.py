@@ -16,8 +16,8 @@ from gpuyard.model import mig
 from gpuyard.model.layouts import OPT_IN, Layout
 from gpuyard.model.mig import Cut
 from gpuyard.model.nodes import Node
-from gpuyard.model.queues import Settings
 from gpuyard.model.resources import CARD
+from gpuyard.model.settings import Settings
 from gpuyard.replay.equipment import equipped
 from gpuyard.replay.trace import Job, Scenario, machine, shape_of
 from gpuyard.replay.world import replay

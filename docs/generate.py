@@ -25,8 +25,8 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.plan import plan
 from gpuyard.kube import keys
 from gpuyard.kube.audit import AuditLog
-from gpuyard.kube.crds import definitions
 from gpuyard.kube.remit import Remit
+from gpuyard.kube.resources.crds import definitions
 from gpuyard.model import reasons
 from gpuyard.web.loop import Loop
 from gpuyard.web.metrics import Metrics
@@ -107,7 +107,7 @@ def resources() -> Page:
         about = f"{schema['description']} It is {scope}{short}."
         header = "Field", "Type", "Meaning"
         sections.append(Section(spec["names"]["kind"], header, list(_fields(schema)), about))
-    return Page("Resources", "src/gpuyard/kube/crds.yaml", lead, sections)
+    return Page("Resources", "src/gpuyard/kube/resources/crds.yaml", lead, sections)
 
 
 def _fields(schema: Schema, path: str = "") -> Iterator[Entry]:

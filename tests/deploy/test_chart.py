@@ -10,8 +10,8 @@ import yaml
 
 from gpuyard.cli.run import run
 from gpuyard.kube.admission.policy import policy
-from gpuyard.kube.crds import definitions
 from gpuyard.kube.declarations.owner_kinds import KINDS
+from gpuyard.kube.resources.crds import definitions
 from tests.support.chart import CHART, CHECKOUT, HelmFailed, of_kind
 
 STALE = "run `make chart`"

@@ -8,11 +8,11 @@ import pytest
 import yaml
 
 from gpuyard.errors import GpuyardError
-from gpuyard.kube import cards
 from gpuyard.kube.admission.registration import CONFIGURATIONS
-from gpuyard.kube.api import ApiError
-from gpuyard.kube.gpu_pool import POOLS
-from gpuyard.kube.gpu_queue import QUEUES
+from gpuyard.kube.client.api import ApiError
+from gpuyard.kube.hardware import cards
+from gpuyard.kube.resources.gpu_pool import POOLS
+from gpuyard.kube.resources.gpu_queue import QUEUES
 from gpuyard.sandbox.control_plane import answers
 from gpuyard.sandbox.kubelet import STOP_AFTER
 from gpuyard.sandbox.machines import SimulatedNode

@@ -11,8 +11,8 @@ from functools import partial
 import pytest
 import yaml
 
-from gpuyard.kube import cards
-from gpuyard.kube.operator_configs import path_of
+from gpuyard.kube.hardware import cards
+from gpuyard.kube.hardware.operator_configs import path_of
 from gpuyard.kube.pauses import set_paused
 from gpuyard.model.brakes import Brake
 from gpuyard.replay.scenario import load_scenario

@@ -4,7 +4,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from gpuyard.engine.explain import waits
+from gpuyard.engine.explaining.explain import waits
 from gpuyard.engine.pools.changes import set_daemons, set_group, set_stock
 from gpuyard.engine.pools.shapes import differences
 from gpuyard.model.actions import Resize

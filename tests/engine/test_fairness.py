@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from gpuyard.engine.memory import Memory, recall, remember
 from gpuyard.engine.tuning import LARGE_PATIENCE, RUN_STEPS, SHIELD
 from gpuyard.model.gpus import GPU_MODEL
-from gpuyard.model.queues import Terms
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import AnyOf
+from gpuyard.model.terms import Terms
 from tests.support.yard import Yard, gang, node, nodes, pod, pods, queue
 
 HOUR = 3600

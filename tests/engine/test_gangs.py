@@ -3,7 +3,7 @@ from itertools import permutations
 import pytest
 from msgspec.structs import replace
 
-from gpuyard.engine.gangs import GRACE
+from gpuyard.engine.demands.gangs import GRACE
 from gpuyard.engine.memory import recall, remember
 from gpuyard.model.pods import Gang, Phase, Seat
 from gpuyard.model.reasons import (

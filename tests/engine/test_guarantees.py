@@ -1,8 +1,8 @@
 import pytest
 
 from gpuyard.model.gpus import GPU_MODEL
-from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import OverLimit, ProtectedCap, RoomHeld
+from gpuyard.model.terms import Terms
 from tests.support.yard import Yard, as_gang, gang, node, nodes, pod, pods, queue
 
 DAY = 86_400

@@ -4,9 +4,9 @@ from msgspec.structs import replace
 from gpuyard.model.health import HEALTH, Fault, Harm
 from gpuyard.model.layouts import Sharing
 from gpuyard.model.pods import Phase
-from gpuyard.model.queues import Budget
 from gpuyard.model.resources import GPU
 from gpuyard.model.selectors import Selector
+from gpuyard.model.terms import Budget
 from tests.support.hardware import HardwareYard, gpu_node, keyed, slices
 from tests.support.yard import gang, nodes, pod, pods, queue
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpuyard.engine.candidates import SHORTLIST
+from gpuyard.engine.evicting.candidates import SHORTLIST
 from gpuyard.model.nodes import ZONE
-from gpuyard.model.queues import Budget
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import HOSTNAME, Selector
+from gpuyard.model.terms import Budget
 from tests.support.yard import Yard, as_gang, near, node, nodes, pod, spread
 
 HOUR = 3600

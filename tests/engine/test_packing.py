@@ -1,6 +1,6 @@
 import pytest
 
-from gpuyard.engine.cutting import remainder_worth
+from gpuyard.engine.placing.cutting import remainder_worth
 from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import AnyOf

@@ -6,7 +6,7 @@ from itertools import permutations, product
 import numpy as np
 from msgspec.structs import replace
 
-from gpuyard.engine.room import Room
+from gpuyard.engine.placing.room import Room
 from gpuyard.model.nodes import Effect, Taint
 from gpuyard.model.pods import Phase, Seat
 from gpuyard.model.rules import Lock, Rules, Toleration

@@ -6,8 +6,8 @@ from gpuyard.engine.pools.neighbour import notices
 from gpuyard.model.actions import Close, GiveBack, Reopen
 from gpuyard.model.nodes import Autoscaler
 from gpuyard.model.pools import Machine
-from gpuyard.model.queues import Budget
 from gpuyard.model.selectors import Selector
+from gpuyard.model.terms import Budget
 from tests.support.pools import START, PoolYard, group
 from tests.support.serving import Deployed
 from tests.support.yard import Yard, gang, node, nodes, pod, pods

@@ -7,8 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpuyard.engine.tuning import RUN_STEPS
-from gpuyard.model.queues import Budget
 from gpuyard.model.selectors import Selector
+from gpuyard.model.terms import Budget
 from gpuyard.replay.history import Outcome
 from gpuyard.replay.trace import Job, Scenario, machine, shape_of
 from gpuyard.replay.world import replay

@@ -7,10 +7,12 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from gpuyard.engine import candidates, memory, reservations, takeovers
-from gpuyard.engine.hopes import Hopes
+from gpuyard.engine import memory
+from gpuyard.engine.demands.hopes import Hopes
+from gpuyard.engine.evicting import candidates, takeovers
+from gpuyard.engine.placing.room import Room
 from gpuyard.engine.plan import plan
-from gpuyard.engine.room import Room
+from gpuyard.engine.sharing import reservations
 from gpuyard.engine.tuning import LARGE_PATIENCE
 from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.pods import Shape

@@ -2,10 +2,10 @@ import pytest
 
 from gpuyard.engine.tuning import OVERDUE_AFTER
 from gpuyard.model.pods import Phase
-from gpuyard.model.queues import Budget
 from gpuyard.model.reasons import EvictionRefused
 from gpuyard.model.rules import Lock, Rules
 from gpuyard.model.selectors import Selector
+from gpuyard.model.terms import Budget
 from tests.support.yard import Yard, gang, near, node, nodes, pod, pods, queue
 
 HOUR = 3600

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuyard.engine.registry import REMEMBERED_FOR
+from gpuyard.engine.demands.registry import REMEMBERED_FOR
 from tests.support.yard import Yard, gang, nodes, pod, pods
 
 RECREATED = {
@@ -42,7 +42,7 @@ def test_workloads_are_forgotten_some_time_after_their_last_pod():
 
 
 def test_only_so_many_gone_workloads_are_remembered_and_none_that_can_have_no_heir(monkeypatch):
-    monkeypatch.setattr("gpuyard.engine.registry.MOST_REMEMBERED", 3)
+    monkeypatch.setattr("gpuyard.engine.demands.registry.MOST_REMEMBERED", 3)
     yard = Yard(nodes(1))
     yard.delete(yard.started(pods(8)))
     yard.finish(done := yard.started(pods(8, queue="team")))

@@ -9,11 +9,11 @@ import pytest
 
 from gpuyard import files, limits, yaml_loader
 from gpuyard.documents import objects_in, parse_documents
-from gpuyard.engine.queues import QueueTree
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.errors import InputError
 from gpuyard.importing.conversion import convert
+from gpuyard.kube.client.label_selector import parse_selector
 from gpuyard.kube.keys import a_duration, some_kinds
-from gpuyard.kube.label_selector import parse_selector
 from gpuyard.limits import DEEPEST_QUEUE, DEEPEST_YAML, LARGEST_FILE
 from gpuyard.model.queues import Queue
 from gpuyard.replay.cells import Notation

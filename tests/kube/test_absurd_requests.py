@@ -1,7 +1,7 @@
 import msgspec
 
-from gpuyard.kube.amounts import pod_amounts
 from gpuyard.kube.objects import PodObject
+from gpuyard.kube.reading.amounts import pod_amounts
 from gpuyard.sandbox import manifests
 from tests.support.yard import Yard, nodes, pod
 

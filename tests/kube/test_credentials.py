@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from gpuyard.errors import InputError
-from gpuyard.kube import credentials
-from gpuyard.kube.api import Api
-from gpuyard.kube.credentials import load_credentials
+from gpuyard.kube.client import credentials
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.client.credentials import load_credentials
 
 ACCOUNT = "system:serviceaccount:default:default"
 PLUGIN_API = "client.authentication.k8s.io/v1"

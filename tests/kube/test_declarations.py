@@ -3,14 +3,14 @@
 import msgspec
 import pytest
 
-from gpuyard.engine.queues import QueueTree
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.jobs import JobObject
 from gpuyard.kube.declarations.owner_kinds import KINDS
 from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Metadata, PodObject
+from gpuyard.kube.reading.translate import to_pod
 from gpuyard.kube.remit import Remit
-from gpuyard.kube.translate import to_pod
 from gpuyard.model.queues import Queue
 from gpuyard.sandbox.manifests import container, pod, sharer
 from tests.support.operators import JOBSET, KUBEFLOW, LWS, example

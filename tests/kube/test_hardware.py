@@ -2,11 +2,11 @@ import msgspec
 import pytest
 import yaml
 
-from gpuyard.engine.queues import QueueTree
-from gpuyard.kube.node_faults import faults_in
+from gpuyard.engine.sharing.queues import QueueTree
+from gpuyard.kube.hardware.operator_configs import sharings_in, with_layout
 from gpuyard.kube.objects import Condition, NodeObject, PodObject
-from gpuyard.kube.operator_configs import sharings_in, with_layout
-from gpuyard.kube.translate import to_node, to_pod
+from gpuyard.kube.reading.node_faults import faults_in
+from gpuyard.kube.reading.translate import to_node, to_pod
 from gpuyard.model.health import Harm, Quarantine
 from gpuyard.model.layouts import Layout, Reshaping, Sharing, Stage
 from gpuyard.model.queues import Queue

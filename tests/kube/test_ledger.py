@@ -1,5 +1,5 @@
 from gpuyard.engine.memory import Memory, Past
-from gpuyard.kube.ledger import LEDGERS, Ledger
+from gpuyard.kube.leading.ledger import LEDGERS, Ledger
 
 # As the first release stores it. Every later one must read it whole.
 STORED = {

@@ -8,11 +8,11 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from gpuyard.engine.plan import plan
-from gpuyard.kube.api import NotLeading
+from gpuyard.kube.buying.supplier import Supplier
+from gpuyard.kube.client.api import NotLeading
+from gpuyard.kube.hardware.outfitter import HardwareSettings, Outfitter
 from gpuyard.kube.objects import Metadata
-from gpuyard.kube.outfitter import HardwareSettings, Outfitter
 from gpuyard.kube.providers.aws import AutoScalingGroup
-from gpuyard.kube.supplier import Supplier
 from gpuyard.model.actions import GiveBack, Reshape, Resize
 from gpuyard.model.brakes import Brake
 from gpuyard.model.pools import Machine, Stock

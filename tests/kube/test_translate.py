@@ -1,12 +1,12 @@
 import msgspec
 import pytest
 
-from gpuyard.engine.queues import QueueTree
+from gpuyard.engine.sharing.queues import QueueTree
+from gpuyard.kube.client.label_selector import parse_selector
 from gpuyard.kube.declarations.jobs import JobObject
 from gpuyard.kube.keys import Source
-from gpuyard.kube.label_selector import parse_selector
 from gpuyard.kube.objects import Metadata, PodObject
-from gpuyard.kube.translate import to_pod
+from gpuyard.kube.reading.translate import to_pod
 from gpuyard.model.pods import Gang, Phase
 from gpuyard.model.queues import Queue
 from gpuyard.model.reasons import Invalid

@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from gpuyard.kube import watch
+from gpuyard.kube.client import watch
 from gpuyard.kube.objects import Fields, Object
 from tests.support.live import eventually
 

@@ -3,10 +3,10 @@ import signal
 
 import pytest
 
-from gpuyard.kube import election
-from gpuyard.kube.api import Api, NotLeading
-from gpuyard.kube.credentials import load_credentials
-from gpuyard.kube.election import Deposed, Election
+from gpuyard.kube.client.api import Api, NotLeading
+from gpuyard.kube.client.credentials import load_credentials
+from gpuyard.kube.leading import election
+from gpuyard.kube.leading.election import Deposed, Election
 from gpuyard.sandbox.manifests import pod
 from tests.support.live import eventually, nodes
 from tests.support.proxy import LOSE_REPLY, refusal

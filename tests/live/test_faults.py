@@ -6,7 +6,7 @@ import random
 from collections import Counter, deque
 from contextlib import suppress
 
-from gpuyard.kube.gpu_pool import POOLS
+from gpuyard.kube.resources.gpu_pool import POOLS
 from gpuyard.sandbox.callers import calling
 from gpuyard.sandbox.manifests import deployment, job, pod, pool, scaler
 from gpuyard.sandbox.model_server import SERVE

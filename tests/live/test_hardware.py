@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
-from gpuyard.kube import cards
-from gpuyard.kube.operator_configs import MIG_FILE, path_of
+from gpuyard.kube.hardware import cards
+from gpuyard.kube.hardware.operator_configs import MIG_FILE, path_of
 from gpuyard.model.layouts import MIG_CONFIG, MIG_STATE, OPT_IN
 from gpuyard.model.resources import MIG
 from gpuyard.sandbox.dcgm_exporter import GPU_USE

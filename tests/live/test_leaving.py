@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from gpuyard.kube.api import Api
-from gpuyard.kube.credentials import load_credentials
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.kube.pauses import set_paused
+from gpuyard.kube.reading.translate import CLOSED, QUARANTINE
 from gpuyard.kube.remit import OPT_IN
-from gpuyard.kube.translate import CLOSED, QUARANTINE
 from gpuyard.leaving.departure import take
 from gpuyard.leaving.leftovers import leftovers
 from gpuyard.leaving.recreation import handovers

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuyard.kube import cards
+from gpuyard.kube.hardware import cards
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import job, pod, sharer
 from tests.support.live import eventually, gang, nodes

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from gpuyard.errors import GpuyardError
-from gpuyard.kube.gpu_pool import POOLS
-from gpuyard.kube.translate import CLOSED, DO_NOT_DISRUPT, PLACEHOLDER, SAFE_TO_EVICT
+from gpuyard.kube.reading.translate import CLOSED, DO_NOT_DISRUPT, PLACEHOLDER, SAFE_TO_EVICT
+from gpuyard.kube.resources.gpu_pool import POOLS
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import container, deployment, pod, pool, scaler
 from gpuyard.sandbox.model_server import SERVE

@@ -3,12 +3,12 @@
 import msgspec
 import pytest
 
-from gpuyard.kube.api import Api
-from gpuyard.kube.credentials import load_credentials
-from gpuyard.kube.gpu_pool import GroupSpec
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.kube.providers import provider as errors
 from gpuyard.kube.providers.karpenter import CLAIMS
 from gpuyard.kube.providers.sources import provider_of
+from gpuyard.kube.resources.gpu_pool import GroupSpec
 from gpuyard.model.nodes import ZONE, Taint
 from gpuyard.model.pools import Pool
 from gpuyard.model.resources import GPU

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from gpuyard.kube.api import ApiError
+from gpuyard.kube.client.api import ApiError
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import pod
 from tests.support.command import gpuyard

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from gpuyard.kube.api import ApiError
+from gpuyard.kube.client.api import ApiError
 from gpuyard.sandbox.kubelet import STOP_AFTER
 from gpuyard.sandbox.manifests import deployment, job, pod
 from tests.support.live import eventually, nodes

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuyard.kube.volumes import SELECTED_NODE
+from gpuyard.kube.reading.volumes import SELECTED_NODE
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import pod
 from tests.support.live import eventually

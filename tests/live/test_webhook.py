@@ -5,9 +5,9 @@ import json
 import aiohttp
 import pytest
 
-from gpuyard.kube import cards
 from gpuyard.kube.admission.registration import CONFIGURATIONS
-from gpuyard.kube.api import ApiError
+from gpuyard.kube.client.api import ApiError
+from gpuyard.kube.hardware import cards
 from gpuyard.kube.remit import OPT_IN
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import container, deployment, job, pod, scaler, sharer

@@ -5,14 +5,14 @@ from msgspec.structs import replace
 
 from gpuyard.engine.hardware.workshop import as_reshaped
 from gpuyard.errors import InputError
-from gpuyard.kube.gpu_queue import QueueSpec
+from gpuyard.kube.resources.gpu_queue import QueueSpec
 from gpuyard.model.layouts import Layout
 from gpuyard.model.nodes import Taint
 from gpuyard.model.pods import Gang, Phase, Pod, Seat, Shape
-from gpuyard.model.queues import Terms
 from gpuyard.model.resources import CPU, Kind, Request
 from gpuyard.model.rules import GpuFloor, Rules, Toleration
 from gpuyard.model.selectors import NODE_NAME, AnyOf, Operator, Requirement, Selector
+from gpuyard.model.terms import Terms
 from gpuyard.model.topology import Together
 from gpuyard.recording.folder import Folder, entries_of
 from gpuyard.recording.journal import Journal

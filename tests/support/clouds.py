@@ -11,7 +11,7 @@ import aiohttp
 import boto3
 from aiohttp import web
 
-from gpuyard.kube.api import RequestFailed
+from gpuyard.kube.client.api import RequestFailed
 from gpuyard.kube.providers.cluster_api import OF_DEPLOYMENT
 from gpuyard.kube.providers.karpenter import CLAIMS
 from gpuyard.kube.tasks import in_background

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from gpuyard.kube.gpu_keys import with_gpu_keys
 from gpuyard.kube.keys import PREFIX, Keys, Source
 from gpuyard.kube.objects import Metadata
+from gpuyard.kube.reading.gpu_keys import with_gpu_keys
 from gpuyard.model import mig
 from gpuyard.model.actions import Alert, Reshape
 from gpuyard.model.gpus import GPU_MODEL

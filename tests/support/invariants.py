@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpuyard.engine.explain import waits
+from gpuyard.engine.explaining.explain import waits
 from gpuyard.model.actions import Evict, Start
 from gpuyard.model.nodes import CORDON, Effect
 from gpuyard.model.pods import Phase

@@ -10,16 +10,16 @@ import msgspec
 from msgspec.structs import replace
 from prometheus_client import generate_latest
 
-from gpuyard.engine.explain import waits
+from gpuyard.engine.explaining.explain import waits
 from gpuyard.engine.plan import plan
 from gpuyard.engine.pools.changes import set_group
 from gpuyard.kube.audit import AuditLog
 from gpuyard.kube.events import moment_in_words
-from gpuyard.kube.gpu_monitor import Activity
-from gpuyard.kube.gpu_pool import PoolObject
+from gpuyard.kube.hardware.gpu_monitor import Activity
 from gpuyard.kube.journal import REGION, Journal, Kind
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.remit import Remit
+from gpuyard.kube.resources.gpu_pool import PoolObject
 from gpuyard.kube.view import View
 from gpuyard.listening import listening
 from gpuyard.model.actions import Scale
@@ -28,10 +28,10 @@ from gpuyard.model.layouts import Sharing
 from gpuyard.model.nodes import ZONE
 from gpuyard.model.pods import Seat
 from gpuyard.model.pools import NodeGroup, Pool
-from gpuyard.model.queues import Settings
 from gpuyard.model.readings import Measure
 from gpuyard.model.resources import GPU, MIG
 from gpuyard.model.services import Scaler, ServiceReport, Slo
+from gpuyard.model.settings import Settings
 from gpuyard.sandbox.processes import free_ports
 from gpuyard.web.metrics import Metrics
 from gpuyard.web.server import application

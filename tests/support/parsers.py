@@ -9,9 +9,9 @@ from gpuyard.documents import objects_in, read_documents
 from gpuyard.errors import InputError
 from gpuyard.importing import report
 from gpuyard.importing.conversion import convert
+from gpuyard.kube.client.label_selector import parse_selector
+from gpuyard.kube.hardware.operator_configs import sharings_in
 from gpuyard.kube.keys import KNOWN_KEYS
-from gpuyard.kube.label_selector import parse_selector
-from gpuyard.kube.operator_configs import sharings_in
 from gpuyard.replay.actual import read_runs
 from gpuyard.replay.manifests import read_manifests
 from gpuyard.replay.readers import read_jobs, read_nodes

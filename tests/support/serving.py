@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpuyard.engine.explain import waits
+from gpuyard.engine.explaining.explain import waits
 from gpuyard.engine.serving.report import report
 from gpuyard.model.nodes import ZONE
 from gpuyard.model.pods import Phase

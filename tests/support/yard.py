@@ -5,16 +5,18 @@ from itertools import count
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.explain import waits
+from gpuyard.engine.explaining.explain import waits
 from gpuyard.engine.plan import plan
-from gpuyard.engine.standings import standings
+from gpuyard.engine.sharing.standings import standings
 from gpuyard.model.actions import Evict, Scale, Start
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Gang, Phase, Pod, Seat, Shape
-from gpuyard.model.queues import GPUS, Queue, Settings, Terms
+from gpuyard.model.queues import GPUS, Queue
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, PODS, Request
 from gpuyard.model.rules import Peers, PodTerm, Rules, Spread
 from gpuyard.model.selectors import HOSTNAME, Selector
+from gpuyard.model.settings import Settings
+from gpuyard.model.terms import Terms
 from tests.support import invariants
 
 GI = 2**30

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from gpuyard.kube.gpu_monitor import Activity
+from gpuyard.kube.hardware.gpu_monitor import Activity
 from gpuyard.model.health import HEALTH
 from gpuyard.model.pods import Phase, Seat
 from gpuyard.model.resources import CARD, GPU, MIG

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from gpuyard.kube import reviews
-from gpuyard.kube.api import Unreachable
-from gpuyard.kube.reviews import Reviewer, Right
+from gpuyard.kube.client import reviews
+from gpuyard.kube.client.api import Unreachable
+from gpuyard.kube.client.reviews import Reviewer, Right
 from gpuyard.listening import listening
 from gpuyard.sandbox.processes import free_ports
 from gpuyard.web.server import application

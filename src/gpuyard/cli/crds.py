@@ -1,6 +1,6 @@
 """`gpuyard crds`"""
 
-from gpuyard.kube.crds import definitions
+from gpuyard.kube.resources.crds import definitions
 
 
 def crds() -> None:

@@ -105,8 +105,8 @@ def _gather(
 ) -> tuple["Case", "Owner | None"]:
     from gpuyard.diagnose import inquiry
     from gpuyard.diagnose.subjects import find_subject
-    from gpuyard.kube.api import Api
-    from gpuyard.kube.credentials import load_credentials
+    from gpuyard.kube.client.api import Api
+    from gpuyard.kube.client.credentials import load_credentials
     from gpuyard.signals.fetching import Fetcher
     from gpuyard.signals.prometheus import Prometheus
 

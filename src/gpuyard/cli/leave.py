@@ -22,8 +22,8 @@ def leave(
     context: options.Context = None,
 ) -> None:
     """Hand a namespace or the cluster back to the default scheduler. Running pods stay."""
-    from gpuyard.kube.api import Api
-    from gpuyard.kube.credentials import load_credentials
+    from gpuyard.kube.client.api import Api
+    from gpuyard.kube.client.credentials import load_credentials
     from gpuyard.kube.objects import Object
     from gpuyard.leaving.departure import depart
     from gpuyard.leaving.steps import Scope

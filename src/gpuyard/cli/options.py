@@ -10,11 +10,11 @@ import typer
 from yarl import URL
 
 from gpuyard.errors import InputError
-from gpuyard.kube.label_selector import parse_selector
+from gpuyard.kube.client.label_selector import parse_selector
 from gpuyard.kube.remit import SCHEDULER_NAME
 from gpuyard.model.brakes import Rations
-from gpuyard.model.queues import Settings
 from gpuyard.model.selectors import Selector
+from gpuyard.model.settings import Settings
 from gpuyard.model.units import parse_duration
 
 Kubeconfig = Annotated[

@@ -40,8 +40,8 @@ def in_words(paused: list[Brake]) -> str:
 def _set(
     brakes: list[Brake], is_paused: bool, kubeconfig: Path | None, context: str | None
 ) -> None:
-    from gpuyard.kube.api import Api
-    from gpuyard.kube.credentials import load_credentials
+    from gpuyard.kube.client.api import Api
+    from gpuyard.kube.client.credentials import load_credentials
     from gpuyard.kube.pauses import set_paused
 
     credentials = load_credentials(kubeconfig, context)

@@ -10,7 +10,7 @@ import typer
 
 from gpuyard.cli import options
 from gpuyard.cli.signals import on_stop_signal
-from gpuyard.model.queues import Settings
+from gpuyard.model.settings import Settings
 from gpuyard.model.units import counted
 
 
@@ -27,8 +27,8 @@ def record(
 ) -> None:
     """Write a live cluster's nodes and jobs as replay input. It changes nothing in the cluster."""
     from gpuyard.cli.console import errors, output
-    from gpuyard.kube.api import Api
-    from gpuyard.kube.credentials import load_credentials
+    from gpuyard.kube.client.api import Api
+    from gpuyard.kube.client.credentials import load_credentials
     from gpuyard.kube.remit import Remit
     from gpuyard.kube.survey import watching
     from gpuyard.kube.tasks import in_background

@@ -155,15 +155,15 @@ def run(
     import uvloop
 
     from gpuyard.kube.admission.webhook import serve_webhook
-    from gpuyard.kube.api import Api
     from gpuyard.kube.audit import AuditLog
+    from gpuyard.kube.client.api import Api
+    from gpuyard.kube.client.credentials import load_credentials
+    from gpuyard.kube.client.reviews import Reviewer
     from gpuyard.kube.controller import Controller
-    from gpuyard.kube.credentials import load_credentials
-    from gpuyard.kube.drafts import read_drafts
-    from gpuyard.kube.election import CALL_TIMEOUT, USUAL_LEASE, Election
-    from gpuyard.kube.endpoints import SignalSettings
-    from gpuyard.kube.outfitter import HardwareSettings
-    from gpuyard.kube.reviews import Reviewer
+    from gpuyard.kube.hardware.outfitter import HardwareSettings
+    from gpuyard.kube.leading.election import CALL_TIMEOUT, USUAL_LEASE, Election
+    from gpuyard.kube.resources.drafts import read_drafts
+    from gpuyard.kube.scaling.endpoints import SignalSettings
     from gpuyard.kube.shadow import Shadow
     from gpuyard.listening import listening
     from gpuyard.signals.collector import Collector

@@ -49,8 +49,8 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
 ) -> None:
     """Show each queue's use against its guarantee, each service and pool, and who waits and why."""
-    from gpuyard.kube.api import Api
-    from gpuyard.kube.credentials import load_credentials
+    from gpuyard.kube.client.api import Api
+    from gpuyard.kube.client.credentials import load_credentials
     from gpuyard.kube.overview import overview
     from gpuyard.kube.remit import Remit
     from gpuyard.kube.survey import survey

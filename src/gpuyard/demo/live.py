@@ -8,11 +8,11 @@ from typing import TypeVar
 from gpuyard.demo import script
 from gpuyard.demo.narrator import GPUS, NODES, Holding, Narrator
 from gpuyard.errors import GpuyardError
-from gpuyard.kube.amounts import pod_amounts
-from gpuyard.kube.inference_scaler import ScalerObject
-from gpuyard.kube.listing import list_objects
+from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.objects import Fields, Object, PodObject
-from gpuyard.kube.specs import API_VERSION
+from gpuyard.kube.reading.amounts import pod_amounts
+from gpuyard.kube.resources.inference_scaler import ScalerObject
+from gpuyard.kube.resources.specs import API_VERSION
 from gpuyard.kube.tasks import in_background
 from gpuyard.model.layouts import OPT_IN
 from gpuyard.model.resources import GPU

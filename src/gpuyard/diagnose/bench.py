@@ -13,20 +13,21 @@ from gpuyard.diagnose.case import Case
 from gpuyard.diagnose.findings import Cause, some
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.placement import place
-from gpuyard.engine.queues import QueueTree
-from gpuyard.engine.trial import Trial
-from gpuyard.kube import cards, volumes
-from gpuyard.kube.amounts import default_requests
+from gpuyard.engine.placing.placement import place
+from gpuyard.engine.placing.trial import Trial
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.kube.declarations.catalogue import Shelf
 from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.owners import source_of, type_of
 from gpuyard.kube.declarations.words import names_a_gang
-from gpuyard.kube.gpu_pool import PoolObject, to_pool
+from gpuyard.kube.hardware import cards
 from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Object
+from gpuyard.kube.reading import volumes
+from gpuyard.kube.reading.amounts import default_requests
+from gpuyard.kube.reading.translate import to_pod
 from gpuyard.kube.remit import Remit
-from gpuyard.kube.translate import to_pod
+from gpuyard.kube.resources.gpu_pool import PoolObject, to_pool
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod, Seat, Shape
 from gpuyard.model.pools import group_key

@@ -10,14 +10,14 @@ from gpuyard.diagnose.gpu_use import Gpu, gpus_in
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.diagnose.objects import Container, Event, Pod
 from gpuyard.diagnose.snapshot import LAST_LINES, Snapshot
-from gpuyard.engine.queues import QueueTree
-from gpuyard.kube import cards
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.kube.declarations.owner_kinds import MOST_OWNERS
 from gpuyard.kube.declarations.words import has_gpus, is_gpu_pod
-from gpuyard.kube.gpu_queue import QueueObject, to_queue
+from gpuyard.kube.hardware import cards
 from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.objects import Metadata, NodeObject, Object
-from gpuyard.kube.translate import to_node
+from gpuyard.kube.reading.translate import to_node
+from gpuyard.kube.resources.gpu_queue import QueueObject, to_queue
 from gpuyard.model.nodes import Node
 from gpuyard.model.resources import Kind as GpuKind
 from gpuyard.model.selectors import Selector

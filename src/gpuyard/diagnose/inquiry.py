@@ -13,7 +13,7 @@ from gpuyard.diagnose.saved import read_saved
 from gpuyard.diagnose.snapshot import Log
 from gpuyard.errors import InputError
 from gpuyard.files import read_text
-from gpuyard.kube.api import Api
+from gpuyard.kube.client.api import Api
 from gpuyard.signals.prometheus import Prometheus
 
 Finder = Callable[[Case], Owner | None]

@@ -11,8 +11,8 @@ from gpuyard.diagnose import gpu_use, kinds
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.diagnose.objects import Pod
 from gpuyard.diagnose.snapshot import LAST_LINES, Log, Snapshot
-from gpuyard.kube.api import Api, ApiError, Params, RequestFailed
-from gpuyard.kube.listing import list_objects
+from gpuyard.kube.client.api import Api, ApiError, Params, RequestFailed
+from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.objects import Fields
 from gpuyard.signals import dcgm
 from gpuyard.signals.prometheus import Prometheus

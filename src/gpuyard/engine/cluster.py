@@ -6,19 +6,19 @@ from collections.abc import Hashable, Iterable, Sequence
 from msgspec.structs import replace
 
 from gpuyard.engine.brakes import Brakes
-from gpuyard.engine.budgets import Budgets
+from gpuyard.engine.demands.holds import Hold, Reservation, spare_key
+from gpuyard.engine.demands.lines import Line, Lines
+from gpuyard.engine.demands.registry import Workloads
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.evicting.budgets import Budgets
+from gpuyard.engine.evicting.tenancies import Tenancies
 from gpuyard.engine.hardware.charts import Charts
 from gpuyard.engine.hardware.idleness import Idleness
 from gpuyard.engine.hardware.workshop import Workshop
-from gpuyard.engine.holds import Hold, Reservation, spare_key
-from gpuyard.engine.lines import Line, Lines
+from gpuyard.engine.placing.room import Room
 from gpuyard.engine.pools.market import Market
-from gpuyard.engine.queues import QueueTree
-from gpuyard.engine.registry import Workloads
-from gpuyard.engine.room import Room
 from gpuyard.engine.serving.service import Service
-from gpuyard.engine.tenancies import Tenancies
-from gpuyard.engine.workloads import Workload
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.model.brakes import Brake
 from gpuyard.model.forms import forms_of, guessed, held_on
 from gpuyard.model.gpus import Hardware
@@ -26,9 +26,11 @@ from gpuyard.model.health import GpuReading
 from gpuyard.model.layouts import Sharing
 from gpuyard.model.nodes import Autoscaler, Node
 from gpuyard.model.pods import Phase, Pod, Shape
-from gpuyard.model.queues import Budget, Queue, Settings
+from gpuyard.model.queues import Queue
 from gpuyard.model.selectors import Labels
 from gpuyard.model.services import Scaler, Target
+from gpuyard.model.settings import Settings
+from gpuyard.model.terms import Budget
 from gpuyard.model.volumes import Claim
 
 

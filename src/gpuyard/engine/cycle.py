@@ -8,14 +8,14 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from gpuyard.engine import tuning
-from gpuyard.engine.accounts import ask_of
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.holds import Hold, stand_ins
-from gpuyard.engine.shares import Shares, fair_shares
-from gpuyard.engine.takeovers import Takeover
-from gpuyard.engine.tenancies import overdue_at
-from gpuyard.engine.topology import in_rank_order
-from gpuyard.engine.workloads import Workload
+from gpuyard.engine.demands.holds import Hold, stand_ins
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.evicting.takeovers import Takeover
+from gpuyard.engine.evicting.tenancies import overdue_at
+from gpuyard.engine.placing.topology import in_rank_order
+from gpuyard.engine.sharing.accounts import ask_of
+from gpuyard.engine.sharing.shares import Shares, fair_shares
 from gpuyard.model.actions import Action, Evict, GiveBack, Resize, Start
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS

@@ -4,11 +4,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.holds import Hold, stand_ins
-from gpuyard.engine.tenancies import overdue_at
-from gpuyard.engine.workloads import Workload
+from gpuyard.engine.demands.holds import Hold, stand_ins
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.evicting.tenancies import overdue_at
 from gpuyard.model.pods import Phase, Seat
-from gpuyard.model.reasons import Blockage
+from gpuyard.model.waits import Blockage
 
 # Enough for all that is in flight, and well inside the size of one Kubernetes object.
 _WORKLOADS_KEPT = 3000

@@ -2,16 +2,18 @@
 
 import math
 
-from gpuyard.engine import gangs, protection, remedies, stalemates
+from gpuyard.engine import remedies
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.demands import gangs, stalemates
+from gpuyard.engine.demands.hopes import Hopes
+from gpuyard.engine.demands.redeeming import redeem_holds
+from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.hardware import forfeits, quarantine, reshapes
-from gpuyard.engine.hopes import Hopes
-from gpuyard.engine.order import Turns
 from gpuyard.engine.pools import upkeep
-from gpuyard.engine.redeeming import redeem_holds
 from gpuyard.engine.serving import scaling, spares
-from gpuyard.engine.workloads import Workload
+from gpuyard.engine.sharing import protection
+from gpuyard.engine.sharing.order import Turns
 from gpuyard.model.actions import Plan
 
 

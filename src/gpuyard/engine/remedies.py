@@ -3,22 +3,24 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from gpuyard.engine import grounds, reservations, tuning
+from gpuyard.engine import tuning
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.grounds import Ground
+from gpuyard.engine.demands.holds import spare_key
+from gpuyard.engine.demands.hopes import rights_of
+from gpuyard.engine.demands.lines import Demand, Line
+from gpuyard.engine.demands.starting import find_seats
+from gpuyard.engine.evicting import grounds
+from gpuyard.engine.evicting.grounds import Ground
+from gpuyard.engine.evicting.takeovers import Takeover, find_takeover
 from gpuyard.engine.hardware import reshapes
 from gpuyard.engine.hardware.refits import find_refit
-from gpuyard.engine.holds import spare_key
-from gpuyard.engine.hopes import rights_of
-from gpuyard.engine.lines import Demand, Line
 from gpuyard.engine.pools import orders
 from gpuyard.engine.pools.buying import Purchase, find_purchase
-from gpuyard.engine.starting import find_seats
-from gpuyard.engine.takeovers import Takeover, find_takeover
+from gpuyard.engine.sharing import reservations
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
-from gpuyard.model.reasons import Blockage
 from gpuyard.model.resources import CARD
+from gpuyard.model.waits import Blockage
 
 
 def meet(cycle: Cycle, line: Line) -> bool:

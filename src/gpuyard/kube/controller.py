@@ -8,34 +8,34 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from gpuyard.engine.explain import waits
+from gpuyard.engine.explaining.explain import waits
 from gpuyard.engine.memory import recall
 from gpuyard.engine.plan import plan
 from gpuyard.engine.serving.service import Service
-from gpuyard.kube.api import Api
-from gpuyard.kube.binder import Binder
-from gpuyard.kube.bookkeeper import Bookkeeper
-from gpuyard.kube.card_keeper import CardKeeper
+from gpuyard.kube.buying.notices import Notifier
+from gpuyard.kube.buying.pools import Pools
+from gpuyard.kube.client.api import Api
 from gpuyard.kube.declarations.volcano_usher import let_in_forever
 from gpuyard.kube.declarations.words import VOLCANO_SCHEDULER
-from gpuyard.kube.election import Election
-from gpuyard.kube.endpoints import SignalSettings
 from gpuyard.kube.events import Events, RightOfWay
-from gpuyard.kube.evictor import Evictor
-from gpuyard.kube.gpu_monitor import GpuMonitor
+from gpuyard.kube.hardware.card_keeper import CardKeeper
+from gpuyard.kube.hardware.gpu_monitor import GpuMonitor
+from gpuyard.kube.hardware.outfitter import HardwareSettings, Outfitter
 from gpuyard.kube.journal import Journal
-from gpuyard.kube.notices import Notifier
-from gpuyard.kube.outfitter import HardwareSettings, Outfitter
-from gpuyard.kube.pools import Pools
+from gpuyard.kube.leading.election import Election
+from gpuyard.kube.leading.succession import see_what_was_done, stand_by
 from gpuyard.kube.remit import Remit
-from gpuyard.kube.reporter import Reporter
-from gpuyard.kube.scalers import Scalers
-from gpuyard.kube.succession import see_what_was_done, stand_by
+from gpuyard.kube.scaling.endpoints import SignalSettings
+from gpuyard.kube.scaling.scalers import Scalers
+from gpuyard.kube.scaling.tender import Means
+from gpuyard.kube.scheduling.binder import Binder
+from gpuyard.kube.scheduling.bookkeeper import Bookkeeper
+from gpuyard.kube.scheduling.evictor import Evictor
+from gpuyard.kube.scheduling.reporter import Reporter
 from gpuyard.kube.tasks import in_background
-from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Action, Alert, Evict, Reshape, Scale, SetQuarantine, Start
-from gpuyard.model.queues import Settings
+from gpuyard.model.settings import Settings
 from gpuyard.model.waits import Wait
 from gpuyard.signals.collector import Collector
 

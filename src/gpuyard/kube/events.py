@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import NoReturn
 
-from gpuyard.kube.api import Api, RequestFailed
+from gpuyard.kube.client.api import Api, RequestFailed
 from gpuyard.kube.objects import Metadata
-from gpuyard.kube.specs import API_VERSION
+from gpuyard.kube.resources.specs import API_VERSION
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.pools.groups import Group
-from gpuyard.kube.queue_status import gpus
+from gpuyard.kube.resources.queue_status import gpus
 from gpuyard.model.actions import Scale
 from gpuyard.model.nodes import ZONE, Node
 from gpuyard.model.pods import Pod

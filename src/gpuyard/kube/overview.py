@@ -6,14 +6,14 @@ from typing import Any
 from msgspec import Struct
 
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.hardware.reshapes import rests_until
-from gpuyard.engine.standings import standings
-from gpuyard.engine.workloads import Workload
-from gpuyard.kube.gpu_pool import PoolObject
-from gpuyard.kube.inference_scaler import ScalerObject
-from gpuyard.kube.node_faults import oddity_of
-from gpuyard.kube.queue_status import figures, gpus, troubles
-from gpuyard.kube.statuses import failures_in
+from gpuyard.engine.sharing.standings import standings
+from gpuyard.kube.reading.node_faults import oddity_of
+from gpuyard.kube.resources.gpu_pool import PoolObject
+from gpuyard.kube.resources.inference_scaler import ScalerObject
+from gpuyard.kube.resources.queue_status import figures, gpus, troubles
+from gpuyard.kube.resources.statuses import failures_in
 from gpuyard.kube.view import View
 from gpuyard.model.brakes import Brake
 from gpuyard.model.layouts import Stage

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuyard.kube.api import Api
+from gpuyard.kube.client.api import Api
 from gpuyard.kube.events import timestamp
 from gpuyard.kube.objects import Metadata, Object
 from gpuyard.model.brakes import Brake

@@ -10,20 +10,20 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from gpuyard.engine import hindsight
-from gpuyard.kube.api import Api
-from gpuyard.kube.drafts import Drafts
-from gpuyard.kube.endpoints import SignalSettings
+from gpuyard.engine.explaining import hindsight
+from gpuyard.kube.client.api import Api
 from gpuyard.kube.events import Events, RightOfWay, moment_in_words, timestamp
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.remit import Remit
-from gpuyard.kube.scalers import Scalers
+from gpuyard.kube.resources.drafts import Drafts
+from gpuyard.kube.scaling.endpoints import SignalSettings
+from gpuyard.kube.scaling.scalers import Scalers
+from gpuyard.kube.scaling.tender import Means
 from gpuyard.kube.tasks import in_background, wait_at_most
-from gpuyard.kube.tender import Means
 from gpuyard.kube.view import View
 from gpuyard.model.differences import Deed, Difference
 from gpuyard.model.pods import Pod
-from gpuyard.model.queues import Settings
+from gpuyard.model.settings import Settings
 from gpuyard.signals.collector import Collector
 
 log = logging.getLogger(__name__)

@@ -7,14 +7,14 @@ from contextlib import asynccontextmanager, suppress
 
 from gpuyard.engine.memory import recall
 from gpuyard.errors import GpuyardError
-from gpuyard.kube.api import Api
+from gpuyard.kube.client.api import Api
 from gpuyard.kube.events import Events, RightOfWay
-from gpuyard.kube.ledger import Ledger
+from gpuyard.kube.leading.ledger import Ledger
 from gpuyard.kube.objects import Fields
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.tasks import in_background
 from gpuyard.kube.view import View
-from gpuyard.model.queues import Settings
+from gpuyard.model.settings import Settings
 
 _PATIENCE = 60.0
 

@@ -11,30 +11,31 @@ from msgspec.structs import replace
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.pools.changes import set_daemons
 from gpuyard.engine.serving.service import Service
-from gpuyard.kube import pauses, volumes
-from gpuyard.kube.api import Api
-from gpuyard.kube.budgets import BudgetObject
-from gpuyard.kube.cards import CARD_TAG, Cards, is_holder, place_of
-from gpuyard.kube.daemon_sets import DAEMON_SETS, DaemonSetObject
+from gpuyard.kube import pauses
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.client.watch import follow
 from gpuyard.kube.declarations.shares import as_kai_shares
-from gpuyard.kube.drafts import Drafts
 from gpuyard.kube.events import Events
-from gpuyard.kube.gpu_pool import POOLS, PoolObject
-from gpuyard.kube.gpu_queue import QUEUES, QueueObject, to_queue
-from gpuyard.kube.inference_scaler import SCALERS, ScalerObject
-from gpuyard.kube.node_faults import oddity_of
+from gpuyard.kube.hardware.cards import CARD_TAG, Cards, is_holder, place_of
 from gpuyard.kube.objects import NodeObject, Object, PodObject
-from gpuyard.kube.pod_reader import PodReader
+from gpuyard.kube.reading import volumes
+from gpuyard.kube.reading.budgets import BudgetObject
+from gpuyard.kube.reading.daemon_sets import DAEMON_SETS, DaemonSetObject
+from gpuyard.kube.reading.node_faults import oddity_of
+from gpuyard.kube.reading.pod_reader import PodReader
+from gpuyard.kube.reading.translate import PLACEHOLDER, to_node
+from gpuyard.kube.reading.volumes import ByKey, Volumes
 from gpuyard.kube.remit import SCHEDULER_NAME, Remit
-from gpuyard.kube.targets import TargetObject
-from gpuyard.kube.translate import PLACEHOLDER, to_node
-from gpuyard.kube.volumes import ByKey, Volumes
-from gpuyard.kube.watch import follow
+from gpuyard.kube.resources.drafts import Drafts
+from gpuyard.kube.resources.gpu_pool import POOLS, PoolObject
+from gpuyard.kube.resources.gpu_queue import QUEUES, QueueObject, to_queue
+from gpuyard.kube.resources.inference_scaler import SCALERS, ScalerObject
+from gpuyard.kube.scaling.targets import TargetObject
 from gpuyard.model.pods import Phase, Pod, Seat, Shape
-from gpuyard.model.queues import Settings
 from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import Request
 from gpuyard.model.services import Scaler, Target
+from gpuyard.model.settings import Settings
 
 T = TypeVar("T", bound=Object)
 

@@ -3,12 +3,12 @@
 from collections.abc import AsyncIterator
 
 from gpuyard.documents import Manifest
-from gpuyard.kube import cards
-from gpuyard.kube.api import ApiError
-from gpuyard.kube.gpu_pool import POOLS, PoolObject
+from gpuyard.kube.client.api import ApiError
+from gpuyard.kube.hardware import cards
 from gpuyard.kube.objects import Object, PodObject
+from gpuyard.kube.reading.translate import QUARANTINE
 from gpuyard.kube.remit import SCHEDULER_NAME
-from gpuyard.kube.translate import QUARANTINE
+from gpuyard.kube.resources.gpu_pool import POOLS, PoolObject
 from gpuyard.leaving.sharers import Sharers
 from gpuyard.leaving.steps import Scope
 from gpuyard.model.units import counted

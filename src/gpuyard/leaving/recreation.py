@@ -11,10 +11,10 @@ import msgspec
 
 from gpuyard.documents import Manifest
 from gpuyard.errors import GpuyardError
-from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.client.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.declarations.words import ROUTED_FROM
 from gpuyard.kube.objects import PodObject
-from gpuyard.kube.translate import PLACEHOLDER
+from gpuyard.kube.reading.translate import PLACEHOLDER
 from gpuyard.leaving.sharers import Sharers
 from gpuyard.leaving.steps import WAITING, Scope, Step
 

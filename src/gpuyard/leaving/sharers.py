@@ -2,14 +2,14 @@
 
 import re
 
-from gpuyard.kube import cards
-from gpuyard.kube.api import Api, ApiError
+from gpuyard.kube.client.api import Api, ApiError
 from gpuyard.kube.declarations.owner_kinds import MOST_OWNERS
 from gpuyard.kube.declarations.shares import share_of
 from gpuyard.kube.declarations.words import has_gpus
-from gpuyard.kube.gpu_keys import SHARE_KEYS
+from gpuyard.kube.hardware import cards
 from gpuyard.kube.keys import Keys, Source
 from gpuyard.kube.objects import Metadata, Object, PodObject
+from gpuyard.kube.reading.gpu_keys import SHARE_KEYS
 
 # A pod's author can write anything into an owner reference.
 _PLAIN_PATH = re.compile(r"(/[a-z0-9][a-z0-9.-]*){6,7}")

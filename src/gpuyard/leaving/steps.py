@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeVar
 
-from gpuyard.kube.api import Api, ApiError
-from gpuyard.kube.listing import list_objects
+from gpuyard.kube.client.api import Api, ApiError
+from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.remit import SCHEDULER_NAME
 
 T = TypeVar("T")

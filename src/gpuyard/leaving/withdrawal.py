@@ -4,16 +4,16 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from gpuyard.documents import Manifest
-from gpuyard.kube.api import RequestFailed
-from gpuyard.kube.inference_scaler import API_VERSIONS, ScalerObject
+from gpuyard.kube.buying.notices import MARKED, MARKS_ON_NODES
+from gpuyard.kube.client.api import RequestFailed
 from gpuyard.kube.keys import PREFIX
-from gpuyard.kube.notices import MARKED, MARKS_ON_NODES
 from gpuyard.kube.objects import Object, PodObject
 from gpuyard.kube.pauses import set_paused
+from gpuyard.kube.reading.translate import CLOSED, PLACEHOLDER, QUARANTINE, RESHAPING
 from gpuyard.kube.remit import OPT_IN
-from gpuyard.kube.specs import API_VERSION
-from gpuyard.kube.targets import path_of
-from gpuyard.kube.translate import CLOSED, PLACEHOLDER, QUARANTINE, RESHAPING
+from gpuyard.kube.resources.inference_scaler import API_VERSIONS, ScalerObject
+from gpuyard.kube.resources.specs import API_VERSION
+from gpuyard.kube.scaling.targets import path_of
 from gpuyard.leaving.steps import WAITING, Scope, Step
 from gpuyard.model.brakes import Brake
 

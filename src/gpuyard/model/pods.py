@@ -4,11 +4,12 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from gpuyard.model.queues import Terms, own_queue
+from gpuyard.model.queues import own_queue
 from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import Request
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import Labels
+from gpuyard.model.terms import Terms
 
 
 class Shape(Struct, frozen=True, cache_hash=True):

@@ -360,29 +360,6 @@ class NoSuchProfile(Reason, frozen=True):
         return f"It asks for the MIG profile {self.profile}, {lack}.{advice}"
 
 
-class NotBought(Struct, frozen=True):
-    pool: str
-    why: str
-
-    def __str__(self) -> str:
-        return f"Pool {self.pool} {self.why}."
-
-
-class Blockage(Struct, frozen=True):
-    """Disruption budgets that keep a queue from its guarantee."""
-
-    budgets: tuple[str, ...]
-    since: float
-    overridden_at: float | None
-
-
-class Estimate(Struct, frozen=True):
-    start: float
-    pod: str
-    """The last one that must end."""
-    node: str
-
-
 class Obstacle(Reason, frozen=True):
     """A reason that lies in the pod itself, found before it reached the engine."""
 

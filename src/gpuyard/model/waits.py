@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from gpuyard.model.queues import GPUS, Quota
-from gpuyard.model.reasons import Blockage, Estimate, NotBought, Reason
+from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import describe_gpus
 from gpuyard.model.units import format_milli
 
@@ -32,6 +32,29 @@ class Standing(Struct, frozen=True, kw_only=True):
     waiting_gpu: int
     parent_fault: str | None
     blocking_budgets: tuple[str, ...]
+
+
+class NotBought(Struct, frozen=True):
+    pool: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"Pool {self.pool} {self.why}."
+
+
+class Blockage(Struct, frozen=True):
+    """Disruption budgets that keep a queue from its guarantee."""
+
+    budgets: tuple[str, ...]
+    since: float
+    overridden_at: float | None
+
+
+class Estimate(Struct, frozen=True):
+    start: float
+    pod: str
+    """The last one that must end."""
+    node: str
 
 
 class Wait(Struct, frozen=True):

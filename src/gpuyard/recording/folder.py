@@ -13,8 +13,8 @@ import yaml
 
 from gpuyard.errors import InputError
 from gpuyard.kube.events import timestamp
-from gpuyard.kube.gpu_queue import QueueSpec, to_queue
-from gpuyard.kube.specs import API_VERSION, Fault
+from gpuyard.kube.resources.gpu_queue import QueueSpec, to_queue
+from gpuyard.kube.resources.specs import API_VERSION, Fault
 from gpuyard.recording import rows
 from gpuyard.recording.roll import Enrolment
 from gpuyard.recording.workloads import Workload

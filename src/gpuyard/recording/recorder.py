@@ -10,7 +10,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from gpuyard.errors import InputError
-from gpuyard.kube.gpu_queue import QueueSpec
+from gpuyard.kube.resources.gpu_queue import QueueSpec
 from gpuyard.kube.view import View
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod, Shape

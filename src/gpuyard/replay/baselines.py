@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from gpuyard.engine import explain
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.lines import Line
-from gpuyard.engine.starting import find_seats
+from gpuyard.engine.demands.lines import Line
+from gpuyard.engine.demands.starting import find_seats
+from gpuyard.engine.explaining import explain
 from gpuyard.model.actions import Action, Plan, Start
 from gpuyard.model.queues import GPUS, Queue
 from gpuyard.model.reasons import Behind, OverLimit, Reason

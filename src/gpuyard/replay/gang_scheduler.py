@@ -1,13 +1,14 @@
 """A model of today's gang schedulers with quotas, such as KAI, Volcano and Kueue."""
 
-from gpuyard.engine import explain, grounds
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.lines import Line
-from gpuyard.engine.order import Turns
-from gpuyard.engine.redeeming import redeem_holds
-from gpuyard.engine.starting import find_seats
-from gpuyard.engine.takeovers import find_takeover
+from gpuyard.engine.demands.lines import Line
+from gpuyard.engine.demands.redeeming import redeem_holds
+from gpuyard.engine.demands.starting import find_seats
+from gpuyard.engine.evicting import grounds
+from gpuyard.engine.evicting.takeovers import find_takeover
+from gpuyard.engine.explaining import explain
+from gpuyard.engine.sharing.order import Turns
 from gpuyard.model.actions import Plan
 from gpuyard.model.waits import Wait
 from gpuyard.replay.trace import Scenario

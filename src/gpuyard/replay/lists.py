@@ -5,7 +5,7 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from gpuyard.kube.label_selector import parse_selector
+from gpuyard.kube.client.label_selector import parse_selector
 from gpuyard.model.nodes import Effect, Taint
 from gpuyard.model.resources import parse_amount
 from gpuyard.model.rules import Toleration

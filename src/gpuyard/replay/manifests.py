@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuyard.engine.queues import QueueTree
-from gpuyard.kube.gpu_pool import to_pool
-from gpuyard.kube.gpu_queue import to_queue
-from gpuyard.kube.inference_scaler import ScalerSpec
-from gpuyard.kube.manifests import Resource, read_resources
+from gpuyard.engine.sharing.queues import QueueTree
+from gpuyard.kube.resources.gpu_pool import to_pool
+from gpuyard.kube.resources.gpu_queue import to_queue
+from gpuyard.kube.resources.inference_scaler import ScalerSpec
+from gpuyard.kube.resources.manifests import Resource, read_resources
 from gpuyard.model.pools import Pool
 from gpuyard.model.queues import Queue
 from gpuyard.model.resources import GPU

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from gpuyard.engine import explain, plan
+from gpuyard.engine import plan
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.explaining import explain
 from gpuyard.model.actions import Plan
 from gpuyard.model.waits import Wait
 from gpuyard.replay.baselines import Fifo, Static

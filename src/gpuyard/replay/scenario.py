@@ -9,12 +9,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gpuyard.documents import Document, read_documents
-from gpuyard.engine.queues import QueueTree
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.errors import InputError
 from gpuyard.files import read_text
 from gpuyard.limits import MOST_NODES_A_SCENARIO
 from gpuyard.model.nodes import Node
-from gpuyard.model.queues import Settings, own_queue
+from gpuyard.model.queues import own_queue
+from gpuyard.model.settings import Settings
 from gpuyard.replay.actual import read_runs
 from gpuyard.replay.equipment import (
     MOST_TIME_SLICES,

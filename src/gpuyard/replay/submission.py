@@ -4,14 +4,14 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from gpuyard.engine.queues import QueueTree
-from gpuyard.kube.gpu_keys import SHARE_KEYS, with_gpu_keys
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.kube.keys import PREFIX, Keys, Source
 from gpuyard.kube.objects import Metadata
-from gpuyard.kube.terms import stated_terms, within_queue
+from gpuyard.kube.reading.gpu_keys import SHARE_KEYS, with_gpu_keys
+from gpuyard.kube.reading.terms import stated_terms, within_queue
 from gpuyard.model.pods import Gang, Pod, Shape
-from gpuyard.model.queues import Terms
 from gpuyard.model.reasons import Invalid
+from gpuyard.model.terms import Terms
 from gpuyard.replay.trace import Job, Scenario, ServiceTrace
 
 _Stated = tuple[tuple[str, str], ...]

@@ -13,11 +13,12 @@ from gpuyard.model.layouts import Sharing
 from gpuyard.model.nodes import CARD_MODEL, Node
 from gpuyard.model.pods import Shape
 from gpuyard.model.pools import Pool
-from gpuyard.model.queues import Queue, Settings
+from gpuyard.model.queues import Queue
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, MIG, PODS, Request
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import HOSTNAME, AnyOf, Labels
 from gpuyard.model.services import Scaler
+from gpuyard.model.settings import Settings
 from gpuyard.model.units import LARGEST_QUANTITY
 from gpuyard.replay.services.traffic import Traffic
 from gpuyard.simulation.profiles import Profile

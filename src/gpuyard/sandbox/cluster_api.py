@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from gpuyard.documents import Manifest
-from gpuyard.kube.api import RequestFailed
-from gpuyard.kube.listing import list_objects
+from gpuyard.kube.client.api import RequestFailed
+from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.providers.cluster_api import DELETE_FIRST, GROUP, OF_DEPLOYMENT
 from gpuyard.sandbox.cluster import Sandbox
 from gpuyard.sandbox.machines import SimulatedNode

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 import yaml
 
-from gpuyard.kube.api import Api, ApiError
+from gpuyard.kube.client.api import Api, ApiError
+from gpuyard.kube.client.watch import follow
+from gpuyard.kube.hardware.operator_configs import MIG_FILE, ConfigMap, path_of, sharings_in
 from gpuyard.kube.objects import NodeObject
-from gpuyard.kube.operator_configs import MIG_FILE, ConfigMap, path_of, sharings_in
-from gpuyard.kube.watch import follow
 from gpuyard.model import gpus, mig
 from gpuyard.model.health import is_withdrawn_for
 from gpuyard.model.layouts import MIG_CONFIG, MIG_STATE, NO_MIG, PLUGIN_CONFIG, Sharing

@@ -10,9 +10,9 @@ from typing import NoReturn
 
 from msgspec import field
 
-from gpuyard.kube.api import Api
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.client.watch import follow
 from gpuyard.kube.objects import Fields, Object, PodObject
-from gpuyard.kube.watch import follow
 
 log = logging.getLogger(__name__)
 

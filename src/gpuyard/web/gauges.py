@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.pools.groups import Group
-from gpuyard.engine.standings import standings
+from gpuyard.engine.sharing.standings import standings
 from gpuyard.kube.overview import gpu_counts, node_count
 from gpuyard.model.brakes import Brake
 from gpuyard.model.queues import GPUS

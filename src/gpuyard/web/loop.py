@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from gpuyard.kube.gpu_monitor import Activity
-from gpuyard.kube.scalers import Scalers
+from gpuyard.kube.hardware.gpu_monitor import Activity
+from gpuyard.kube.scaling.scalers import Scalers
 from gpuyard.kube.view import View
 
 

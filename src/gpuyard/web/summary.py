@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from gpuyard.engine.standings import standings
+from gpuyard.engine.sharing.standings import standings
 from gpuyard.kube import overview
-from gpuyard.kube.gpu_pool import PoolObject
+from gpuyard.kube.resources.gpu_pool import PoolObject
 from gpuyard.kube.view import View
 from gpuyard.web.loop import Loop
 from gpuyard.web.pacing import in_turns

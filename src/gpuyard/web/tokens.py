@@ -6,8 +6,8 @@ import re
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from gpuyard.kube.api import RequestFailed
-from gpuyard.kube.reviews import Reviewer, Right, Verdict
+from gpuyard.kube.client.api import RequestFailed
+from gpuyard.kube.client.reviews import Reviewer, Right, Verdict
 from gpuyard.web.guard import PROBES, names_loopback
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from gpuyard.diagnose.case import Case, gpu_containers
 from gpuyard.diagnose.findings import Cause, quoted
 from gpuyard.diagnose.logs import quote_from
 from gpuyard.diagnose.objects import Pod
-from gpuyard.kube.cards import NO_DEVICES, VISIBLE_DEVICES
 from gpuyard.kube.declarations.words import is_gpu_pod
+from gpuyard.kube.hardware.cards import NO_DEVICES, VISIBLE_DEVICES
 from gpuyard.kube.objects import Object
 from gpuyard.model.gpus import compute_capability, cuda_version
 from gpuyard.model.resources import NVIDIA

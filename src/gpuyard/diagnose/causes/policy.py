@@ -12,8 +12,8 @@ from gpuyard.diagnose import kinds, objects
 from gpuyard.diagnose.bench import Bench
 from gpuyard.diagnose.findings import Cause, Severity, quoted
 from gpuyard.engine.pools.shapes import copies_on
-from gpuyard.engine.standings import standings
-from gpuyard.kube.gpu_pool import PoolObject, to_pool
+from gpuyard.engine.sharing.standings import standings
+from gpuyard.kube.resources.gpu_pool import PoolObject, to_pool
 from gpuyard.model import reasons
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod

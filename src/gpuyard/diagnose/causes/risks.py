@@ -10,10 +10,10 @@ from gpuyard.diagnose.causes.parts import part_of
 from gpuyard.diagnose.causes.services import is_replica, risks_of_service
 from gpuyard.diagnose.findings import Cause, some
 from gpuyard.diagnose.objects import Container, Pod
-from gpuyard.kube import cards
-from gpuyard.kube.amounts import default_requests, pod_amounts
 from gpuyard.kube.declarations.jobs import JobObject
 from gpuyard.kube.declarations.words import is_gpu_pod
+from gpuyard.kube.hardware import cards
+from gpuyard.kube.reading.amounts import default_requests, pod_amounts
 from gpuyard.kube.remit import is_daemon
 from gpuyard.model.nodes import Node
 from gpuyard.model.resources import CPU, GPU, MEMORY, describe

@@ -18,7 +18,7 @@ from gpuyard.diagnose.causes.rules import (
 )
 from gpuyard.diagnose.causes.use import is_idle, way_to_stop
 from gpuyard.diagnose.findings import Cause, some
-from gpuyard.engine.misfits import no_room
+from gpuyard.engine.explaining.misfits import no_room
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD, GPU, PART, Kind, describe_gpus

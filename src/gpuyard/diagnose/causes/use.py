@@ -10,8 +10,8 @@ from gpuyard.diagnose.case import Case, gpu_containers
 from gpuyard.diagnose.findings import Cause
 from gpuyard.diagnose.gpu_use import BUSY, IDLE
 from gpuyard.diagnose.objects import Pod, PodMetrics
-from gpuyard.kube import cards
-from gpuyard.kube.amounts import read_amounts
+from gpuyard.kube.hardware import cards
+from gpuyard.kube.reading.amounts import read_amounts
 from gpuyard.model import mig
 from gpuyard.model.resources import CARD, CPU, MIG
 from gpuyard.model.units import counted, format_duration, format_milli

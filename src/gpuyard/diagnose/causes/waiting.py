@@ -15,8 +15,8 @@ from gpuyard.diagnose.causes.ceilings import lasting_obstacle
 from gpuyard.diagnose.causes.policy import beyond_share, over_limit, pools_at_maximum
 from gpuyard.diagnose.causes.room import lack_of_gpus, smallest_changes
 from gpuyard.diagnose.findings import Cause, Severity, quoted, some
-from gpuyard.engine.starting import refusal
-from gpuyard.engine.workloads import Workload
+from gpuyard.engine.demands.starting import refusal
+from gpuyard.engine.demands.workloads import Workload
 from gpuyard.kube.remit import Remit
 from gpuyard.model import reasons
 from gpuyard.model.pods import Pod

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from gpuyard.engine.accounts import Account
 from gpuyard.engine.arrays import Mask
-from gpuyard.engine.grounds import Guarantee
-from gpuyard.engine.table import Table
+from gpuyard.engine.evicting.grounds import Guarantee
+from gpuyard.engine.evicting.table import Table
+from gpuyard.engine.sharing.accounts import Account
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD
 

@@ -2,8 +2,8 @@
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.hardware.idleness import LONGEST_SILENCE
-from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Alert
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import Kind

@@ -4,8 +4,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpuyard.engine.directory import Directory
 from gpuyard.engine.hardware.workshop import Workshop, as_reshaped, can_be_asked_for
+from gpuyard.engine.placing.directory import Directory
 from gpuyard.model import gpus, mig
 from gpuyard.model.forms import forms_of, profile_in
 from gpuyard.model.layouts import Layout, Sharing

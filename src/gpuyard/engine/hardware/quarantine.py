@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.hardware.charts import Chart
-from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Alert, Evict, SetQuarantine
 from gpuyard.model.brakes import Brake
 from gpuyard.model.health import HEALTH, Fault, Harm, Quarantine

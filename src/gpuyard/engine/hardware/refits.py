@@ -5,21 +5,21 @@ from itertools import chain, islice
 
 import numpy as np
 
-from gpuyard.engine import protection
 from gpuyard.engine.arrays import Rows
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.directory import passing_all
-from gpuyard.engine.grounds import Ground, Guarantee
+from gpuyard.engine.demands.lines import Demand
+from gpuyard.engine.demands.starting import open_trial, refusal
+from gpuyard.engine.evicting.grounds import Ground, Guarantee
+from gpuyard.engine.evicting.takeovers import Takeover, eviction_costs, guaranteed_after_all
+from gpuyard.engine.evicting.victims import Search
 from gpuyard.engine.hardware.cut_cards import CutCards
 from gpuyard.engine.hardware.layouts import best_layout
 from gpuyard.engine.hardware.reshapes import rests_until
 from gpuyard.engine.hardware.workshop import as_reshaped
-from gpuyard.engine.lines import Demand
-from gpuyard.engine.placement import place, size_of
-from gpuyard.engine.starting import open_trial, refusal
-from gpuyard.engine.takeovers import Takeover, eviction_costs, guaranteed_after_all
-from gpuyard.engine.trial import Trial
-from gpuyard.engine.victims import Search
+from gpuyard.engine.placing.directory import passing_all
+from gpuyard.engine.placing.placement import place, size_of
+from gpuyard.engine.placing.trial import Trial
+from gpuyard.engine.sharing import protection
 from gpuyard.model.brakes import Brake
 from gpuyard.model.layouts import Layout
 from gpuyard.model.nodes import Node

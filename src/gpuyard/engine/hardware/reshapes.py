@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from gpuyard.engine import tuning
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.demands.holds import Hold
 from gpuyard.engine.hardware.workshop import has_layout, labels_for
-from gpuyard.engine.holds import Hold
 from gpuyard.model.actions import Reshape
 from gpuyard.model.brakes import Brake
 from gpuyard.model.layouts import MIG_CONFIG, MIG_STATE, NO_MIG, Layout, Reshaping, Stage

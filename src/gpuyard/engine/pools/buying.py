@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.lines import Demand
-from gpuyard.engine.placement import shared_domains, size_of
+from gpuyard.engine.demands.lines import Demand
+from gpuyard.engine.demands.starting import find_seats, refusal
+from gpuyard.engine.placing.placement import shared_domains, size_of
+from gpuyard.engine.placing.topology import Division
 from gpuyard.engine.pools.groups import Group
 from gpuyard.engine.pools.shapes import copies_on
-from gpuyard.engine.starting import find_seats, refusal
-from gpuyard.engine.topology import Division
 from gpuyard.model.nodes import CARD_MODEL, Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
-from gpuyard.model.reasons import NotBought
 from gpuyard.model.resources import CARD
 from gpuyard.model.topology import LEVELS, Level
+from gpuyard.model.waits import NotBought
 
 _BASKETS_TRIED = 24
 _SUSPECT_PRICE = 1e6

@@ -5,14 +5,14 @@ from collections import Counter
 import numpy as np
 
 from gpuyard.engine import tuning
-from gpuyard.engine.accounts import ask_of
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.holds import Hold, stand_ins
-from gpuyard.engine.placement import place
-from gpuyard.engine.tenancies import end_is_known, overdue_at
-from gpuyard.engine.trial import Trial
-from gpuyard.engine.workloads import Workload
+from gpuyard.engine.demands.holds import Hold, stand_ins
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.evicting.tenancies import end_is_known, overdue_at
+from gpuyard.engine.placing.placement import place
+from gpuyard.engine.placing.trial import Trial
+from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.model.actions import Evict
 from gpuyard.model.pods import Phase, Pod
 

@@ -8,7 +8,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from gpuyard.engine.brakes import Brakes
-from gpuyard.engine.holds import Hold
+from gpuyard.engine.demands.holds import Hold
 from gpuyard.engine.pools.shapes import described
 from gpuyard.model.nodes import Node
 from gpuyard.model.pools import NodeGroup, Pool, Stock, group_key

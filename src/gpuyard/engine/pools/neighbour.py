@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gpuyard.engine.accounts import ask_of
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.holds import spare_key
+from gpuyard.engine.demands.holds import spare_key
+from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.model.nodes import Autoscaler
 
 

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.holds import Hold
+from gpuyard.engine.demands.holds import Hold
+from gpuyard.engine.demands.redeeming import claimants, redeem
 from gpuyard.engine.pools import membership
 from gpuyard.engine.pools.groups import Group, Member, Order
 from gpuyard.engine.pools.shapes import copies_on, what_is_lacking
-from gpuyard.engine.redeeming import claimants, redeem
 from gpuyard.model.actions import GiveBack, Resize
 from gpuyard.model.brakes import Brake
 from gpuyard.model.nodes import Node

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.engine.directory import Directory
+from gpuyard.engine.placing.directory import Directory
 from gpuyard.model.forms import forms_of
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod, Shape

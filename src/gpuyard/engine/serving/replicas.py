@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from gpuyard.engine.fleet import Fleet
-from gpuyard.engine.placement import size_of
+from gpuyard.engine.placing.fleet import Fleet
+from gpuyard.engine.placing.placement import size_of
 from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.nodes import ZONE, Effect, Node
 from gpuyard.model.pods import Pod

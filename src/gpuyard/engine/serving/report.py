@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.holds import spare_key
+from gpuyard.engine.demands.holds import spare_key
 from gpuyard.engine.serving.replicas import State
 from gpuyard.engine.serving.service import Service
 from gpuyard.engine.serving.sizing import MOST_HEADROOM

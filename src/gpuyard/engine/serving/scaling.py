@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from gpuyard.engine.accounts import ask_of
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.holds import Hold
+from gpuyard.engine.demands.holds import Hold
+from gpuyard.engine.demands.starting import refusal
+from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.serving.counting import replicas_needed
 from gpuyard.engine.serving.replicas import State, model_under
 from gpuyard.engine.serving.report import explain_size
 from gpuyard.engine.serving.service import Service
-from gpuyard.engine.starting import refusal
-from gpuyard.engine.workloads import Workload
+from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.model.actions import Scale
 from gpuyard.model.pods import Pod
 

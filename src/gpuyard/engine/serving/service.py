@@ -6,7 +6,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from gpuyard.engine.fleet import Fleet
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.placing.fleet import Fleet
 from gpuyard.engine.serving.curves import Capacity
 from gpuyard.engine.serving.learning import Kind
 from gpuyard.engine.serving.replicas import (
@@ -17,7 +18,6 @@ from gpuyard.engine.serving.replicas import (
     replicas_of,
 )
 from gpuyard.engine.serving.sizing import Sizer
-from gpuyard.engine.workloads import Workload
 from gpuyard.model.nodes import ZONE
 from gpuyard.model.pods import Gang, Phase, Pod, Shape
 from gpuyard.model.readings import Round

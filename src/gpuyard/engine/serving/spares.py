@@ -1,17 +1,17 @@
 """Warm room for a burst: a reservation for replicas that are not wanted yet."""
 
-from gpuyard.engine import grounds
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.holds import Reservation, spare_key, stand_ins
-from gpuyard.engine.lines import Demand
+from gpuyard.engine.demands.holds import Reservation, spare_key, stand_ins
+from gpuyard.engine.demands.lines import Demand
+from gpuyard.engine.demands.starting import find_seats
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.evicting import grounds
+from gpuyard.engine.evicting.takeovers import find_takeover
+from gpuyard.engine.placing.trial import Trial
 from gpuyard.engine.pools import orders
 from gpuyard.engine.pools.buying import find_purchase
 from gpuyard.engine.serving.service import Service
-from gpuyard.engine.starting import find_seats
-from gpuyard.engine.takeovers import find_takeover
-from gpuyard.engine.trial import Trial
-from gpuyard.engine.workloads import Workload
 from gpuyard.model.actions import Evict
 from gpuyard.model.pods import Phase, Pod
 

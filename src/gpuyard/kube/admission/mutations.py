@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from gpuyard.documents import Manifest
-from gpuyard.kube import cards
 from gpuyard.kube.declarations import words
 from gpuyard.kube.declarations.shares import share_of, sharing_container
-from gpuyard.kube.gpu_keys import SHARE_KEYS
+from gpuyard.kube.hardware import cards
 from gpuyard.kube.keys import PREFIX, Keys, Source
 from gpuyard.kube.objects import PodObject
+from gpuyard.kube.reading.gpu_keys import SHARE_KEYS
 from gpuyard.kube.remit import SCHEDULER_NAME, Remit, belongs_with_us, is_daemon
 from gpuyard.model.resources import GPU, NVIDIA
 from gpuyard.model.selectors import HOSTNAME

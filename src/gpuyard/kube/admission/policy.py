@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from gpuyard.kube import cards
 from gpuyard.kube.admission.registration import OPTED_IN
 from gpuyard.kube.declarations.words import NETWORK_CARDS, VGPU
+from gpuyard.kube.hardware import cards
 from gpuyard.model.resources import NVIDIA
 
 _NAME = "gpuyard-no-bypass"

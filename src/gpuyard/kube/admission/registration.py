@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from msgspec import field
 
 from gpuyard.kube.admission.server import PATH
-from gpuyard.kube.api import Api, ApiError, RequestFailed
+from gpuyard.kube.client.api import Api, ApiError, RequestFailed
 from gpuyard.kube.declarations.owner_kinds import KINDS
 from gpuyard.kube.objects import Fields, Object
 from gpuyard.kube.remit import OPT_IN

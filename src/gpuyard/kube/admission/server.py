@@ -18,12 +18,12 @@ from gpuyard.kube.admission.mutations import (
     keep_earlier_changes,
     spare_retries,
 )
-from gpuyard.kube.api import RequestFailed
+from gpuyard.kube.client.api import RequestFailed
 from gpuyard.kube.declarations.owners import Owners
 from gpuyard.kube.declarations.words import is_gpu_pod
-from gpuyard.kube.gpu_keys import SHARE_KEYS
 from gpuyard.kube.keys import Keys, Source
 from gpuyard.kube.objects import Fields, Object, PodObject
+from gpuyard.kube.reading.gpu_keys import SHARE_KEYS
 from gpuyard.kube.remit import Remit, belongs_with_us
 
 log = logging.getLogger(__name__)

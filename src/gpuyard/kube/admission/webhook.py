@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from gpuyard.kube.admission.certificate import self_signed
 from gpuyard.kube.admission.registration import Address, Registration
 from gpuyard.kube.admission.server import Admitter
-from gpuyard.kube.api import Api
+from gpuyard.kube.client.api import Api
 from gpuyard.kube.tasks import in_background
 from gpuyard.kube.view import View
 from gpuyard.listening import listening

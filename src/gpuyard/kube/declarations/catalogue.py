@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from gpuyard.kube.api import Api
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.client.watch import follow
 from gpuyard.kube.objects import Object
-from gpuyard.kube.watch import follow
 
 T = TypeVar("T", bound=Object)
 

@@ -10,12 +10,12 @@ from urllib.parse import quote
 
 import msgspec
 
-from gpuyard.kube.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.client.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.client.watch import follow
 from gpuyard.kube.declarations.jobs import JobObject
 from gpuyard.kube.declarations.owner_kinds import KINDS, MOST_OWNERS
 from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Fields, Metadata, Object, OwnerReference
-from gpuyard.kube.watch import follow
 
 _UNKNOWN = "is of a kind that gpuyard does not know"
 # A pod's author can write anything into an owner reference.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import field
 from msgspec.structs import replace
 
-from gpuyard.engine.queues import QueueTree
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.kube.declarations import words
 from gpuyard.kube.declarations.catalogue import Shelf
 from gpuyard.kube.declarations.context import Context

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.kube.amounts import read_amounts
 from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.words import KAI_FRACTION, KAI_MEMORY, VGPU, has_gpus
-from gpuyard.kube.gpu_keys import SHARE_KEYS
 from gpuyard.kube.keys import Keys, Source
 from gpuyard.kube.objects import Container, PodObject
+from gpuyard.kube.reading.amounts import read_amounts
+from gpuyard.kube.reading.gpu_keys import SHARE_KEYS
 from gpuyard.model.pods import Pod, Seat, Shape
 from gpuyard.model.reasons import Unsupported
 from gpuyard.model.resources import CARD, GPU, Request

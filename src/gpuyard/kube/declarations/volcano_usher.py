@@ -6,10 +6,10 @@ from typing import NoReturn
 
 from msgspec import field
 
-from gpuyard.kube.api import Api, Backoff, RequestFailed
+from gpuyard.kube.client.api import Api, Backoff, RequestFailed
+from gpuyard.kube.client.watch import follow
 from gpuyard.kube.declarations.pod_groups import VOLCANO
 from gpuyard.kube.objects import Fields, Metadata, Object
-from gpuyard.kube.watch import follow
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from msgspec import field
 
-from gpuyard.kube.api import Api
-from gpuyard.kube.listing import list_objects
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.objects import Condition, Fields, Named, Object
 from gpuyard.kube.providers.provider import (
     Busy,

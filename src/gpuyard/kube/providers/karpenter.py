@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import field
 
-from gpuyard.kube.api import Api, ApiError, RequestFailed
-from gpuyard.kube.listing import list_objects
+from gpuyard.kube.client.api import Api, ApiError, RequestFailed
+from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.objects import Condition, Fields, Object
 from gpuyard.kube.providers.provider import launch_failure, through_kubernetes
 from gpuyard.model.pools import Machine, Stock

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Protocol
 
-from gpuyard.kube.api import ApiError, RequestFailed
+from gpuyard.kube.client.api import ApiError, RequestFailed
 from gpuyard.model.nodes import Effect, Taint
 from gpuyard.model.pools import Stock
 from gpuyard.model.readings import Trouble

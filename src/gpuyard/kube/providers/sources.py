@@ -4,12 +4,12 @@ import os
 
 import msgspec
 
-from gpuyard.kube.api import Api
-from gpuyard.kube.gpu_pool import GroupSpec, NodeShape
+from gpuyard.kube.client.api import Api
 from gpuyard.kube.providers.aws import AutoScalingGroup
 from gpuyard.kube.providers.cluster_api import ClusterApi
 from gpuyard.kube.providers.karpenter import Karpenter
 from gpuyard.kube.providers.provider import Provider
+from gpuyard.kube.resources.gpu_pool import GroupSpec, NodeShape
 from gpuyard.model.pools import Pool, group_key
 
 _CAPACITY_TYPE = "karpenter.sh/capacity-type"

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.placement import place, size_of
+from gpuyard.engine.placing.placement import place, size_of
+from gpuyard.engine.placing.trial import Trial
 from gpuyard.engine.pools.shapes import copies_on
-from gpuyard.engine.trial import Trial
 from gpuyard.model.actions import GiveBack
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod

@@ -9,8 +9,14 @@ from msgspec.structs import asdict, replace
 
 from gpuyard.documents import Document, read_documents
 from gpuyard.errors import InputError
-from gpuyard.kube.inference_scaler import MOST_REPLICAS, Replicas, SizingSpec, SloSpec, to_scaler
-from gpuyard.kube.specs import Fault
+from gpuyard.kube.resources.inference_scaler import (
+    MOST_REPLICAS,
+    Replicas,
+    SizingSpec,
+    SloSpec,
+    to_scaler,
+)
+from gpuyard.kube.resources.specs import Fault
 from gpuyard.model.resources import CARD
 from gpuyard.model.services import Role, Scaler
 from gpuyard.replay.fields import NOTATION, beside, near, value

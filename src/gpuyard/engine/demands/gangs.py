@@ -1,0 +1,39 @@
+"""When a gang that runs with pods missing must give its GPUs back."""
+
+import math
+
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.model.actions import Evict
+from gpuyard.model.units import counted
+
+# Time for the owner to replace a lost pod, and for room to come free for it.
+GRACE = 60.0
+# A gang that is found short after running for longer than this did start whole.
+_START_TAKES = 300.0
+
+
+def release_time(gang: Workload) -> float:
+    """Never while nothing shows that a pod was lost: it may have finished and been deleted."""
+    since, short_since = gang.running_since, gang.short_since
+    assert since is not None and short_since is not None
+    has_lost_a_pod = gang.last_loss is not None and gang.last_loss >= since
+    if not has_lost_a_pod and len(gang.running) >= (gang.whole_with or math.inf):
+        return math.inf  # It ran whole, and has since been asked to grow.
+    is_starting = not has_lost_a_pod and short_since - since < _START_TAKES
+    if is_starting and any(pod.created <= since for pod in gang.waiting):
+        return short_since  # It never started whole, so it has no work to lose.
+    is_broken = has_lost_a_pod or bool(gang.waiting)
+    grace = 0.0 if gang.gang and gang.gang.has_failed_rank else GRACE
+    return short_since + grace if is_broken and not gang.is_protected else math.inf
+
+
+def release(gang: Workload) -> Evict:
+    assert gang.gang is not None
+    why = "The rest cannot be placed, so it is stopped, to start again whole."
+    if gang.gang.has_failed_rank:
+        why = "A rank has failed for good, so it is stopped."
+    message = (
+        f"Gang {gang.gang.name} needs {counted(gang.gang.size, 'pod')} and runs with "
+        f"{len(gang.running):,}. {why}"
+    )
+    return Evict(tuple(gang.running), "GangRolledBack", message)

@@ -1,0 +1,50 @@
+"""Room that belongs to a workload before it starts. Stand-ins for its pods occupy it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.waits import Estimate
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    """Room that pods are leaving. Nobody else may enter it."""
+
+    workload: Workload
+    stand_ins: list[Pod]
+    deadline: float
+    awaited: list[str] = field(default_factory=list)
+    """The uids of the pods that must go first."""
+    awaits_pods: bool = False
+    """It is for pods that have yet to be created: a new replica's, or those that were moved."""
+    tried_at: object = None
+
+
+@dataclass(slots=True, eq=False)
+class Reservation:
+    """Room that will come free as work ends. Work that can be evicted may use it meanwhile."""
+
+    workload: Workload
+    stand_ins: list[Pod]
+    estimate: Estimate | None
+    is_spare: bool = False
+    """It is a service's warm room, which lasts and is lent only to work that leaves at once."""
+
+
+def spare_key(service: str | None) -> str:
+    return f"spare/{service}"
+
+
+def stand_ins(seated: Iterable[Pod], phase: Phase) -> list[Pod]:
+    return [replace(pod, uid=f"{_PREFIX}{pod.uid}", phase=phase) for pod in seated]
+
+
+def stood_for(stand_in: Pod) -> str:
+    return stand_in.uid.removeprefix(_PREFIX)
+
+
+_PREFIX = "stand-in/"

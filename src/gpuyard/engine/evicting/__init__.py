@@ -1,0 +1,1 @@
+"""Who may be made to leave for whom, and the search for the cheapest. Start at `takeovers.py`."""

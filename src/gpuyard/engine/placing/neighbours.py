@@ -1,0 +1,88 @@
+"""The rules that depend on other pods: affinity, anti-affinity, spread and host ports."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gpuyard.engine.arrays import Ints, Mask
+from gpuyard.engine.placing.census import PRESENT_OR_COMING, STAYING, Census, Phases
+from gpuyard.engine.placing.directory import Check, Directory
+from gpuyard.model.pods import Pod
+from gpuyard.model.rules import Rules, Spread
+
+
+def exclusions(census: Census, pod: Pod) -> Iterator[Check]:
+    """The tests that no further pod can turn from failing to passing."""
+    rules = pod.shape.rules
+    for lock in rules.locks:
+        yield f"with {lock.name} in use", census.holders(lock) == 0
+    for term in rules.anti_affinity:
+        passing = (
+            census.near(term.topology, census.count(term.peers, phases=PRESENT_OR_COMING)) == 0
+        )
+        yield f"ruled out by its anti-affinity to {term}", passing
+    for term, holders in census.terms_against(pod):
+        passing = census.near(term.topology, holders) == 0
+        yield f"ruled out by another pod's anti-affinity to {term}", passing
+
+
+def hosts_of_peers(census: Census, pod: Pod) -> Mask:
+    """The nodes with a pod on them that bears on where this one may go."""
+    rules = pod.shape.rules
+    counts = [census.count(term.peers, phases=PRESENT_OR_COMING) for term in rules.peer_terms]
+    counts += [holders for _, holders in census.terms_against(pod)]
+    hosts: Mask = np.any([*counts, *map(census.holders, rules.locks)], axis=0)
+    return hosts
+
+
+def affinities(census: Census, directory: Directory, pod: Pod) -> Iterator[Check]:
+    """As under kube-scheduler, only a pod that matches all the terms counts for any of them."""
+    terms = pod.shape.rules.affinity
+    if not terms:
+        return
+    peers = census.count(*(term.peers for term in terms))
+    nearby = [census.near(term.topology, peers) > 0 for term in terms]
+    # Pods that want to be near each other could never start if the first one needed a peer.
+    goes_first = not np.any(nearby) and is_own_peer(census, pod)
+    for term, passing in zip(terms, nearby, strict=True):
+        if goes_first:
+            yield f"without the label {term.topology}", directory.label(term.topology).present
+        else:
+            yield f"not meeting its affinity to {term}", passing
+
+
+def is_own_peer(census: Census, pod: Pod) -> bool:
+    return all(census.includes(term.peers, pod) for term in pod.shape.rules.affinity)
+
+
+def spreads(census: Census, directory: Directory, pod: Pod) -> Iterator[Check]:
+    rules = pod.shape.rules
+    for spread in rules.spread:
+        domains = directory.label(spread.topology)
+        yield f"without the label {spread.topology}", domains.present
+        counted = counted_nodes(directory, rules, spread, rules.spread)
+        crowds = crowding(census, spread, counted)
+        enough_domains = domains.distinct(counted) >= spread.min_domains
+        least = crowds[counted].min() if enough_domains else 0
+        passing = crowds + census.includes(spread.peers, pod) - least <= spread.max_skew
+        yield f"where its spread over {spread.topology} would be too uneven", passing
+
+
+def counted_nodes(
+    directory: Directory, rules: Rules, spread: Spread, siblings: Sequence[Spread]
+) -> Mask:
+    """The nodes whose pods count toward a spread."""
+    counted = directory.matching(rules.nodes) if spread.honours_affinity else directory.present
+    if spread.honours_taints:
+        counted = counted & directory.tolerated(rules)
+    for sibling in siblings:
+        counted = counted & directory.label(sibling.topology).present
+    return counted
+
+
+def crowding(census: Census, spread: Spread, counted: Mask, phases: Phases = STAYING) -> Ints:
+    """How many peers are in each node's domain."""
+    if not spread.peers.selector.requirements:
+        # kube-scheduler lets an empty selector match the new pod, yet counts no others by it.
+        return np.zeros(len(counted), np.int64)
+    return census.near(spread.topology, census.count(spread.peers, phases=phases) * counted)

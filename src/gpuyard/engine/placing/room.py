@@ -1,0 +1,232 @@
+"""The nodes and all that occupies them, and the question of where one more pod could go."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from gpuyard.engine.arrays import ByRow, Mask, column_of, tally
+from gpuyard.engine.placing import neighbours
+from gpuyard.engine.placing.census import Census
+from gpuyard.engine.placing.directory import Check, Directory, passing_all
+from gpuyard.engine.placing.fellows import Fellows, role_of
+from gpuyard.engine.placing.fleet import Fleet
+from gpuyard.engine.placing.packing import Packer
+from gpuyard.engine.placing.storage import Storage
+from gpuyard.engine.sharing.accounts import Accounts
+from gpuyard.engine.sharing.queues import QueueTree
+from gpuyard.model.nodes import CARD_MODEL, Node
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.queues import GPUS, describe_quota, model_key, own_queue
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
+
+
+class Room:
+    def __init__(self) -> None:
+        self.fleet = Fleet()
+        self.census = Census(self.fleet)
+        self.fellows = Fellows(self.fleet)
+        self.storage = Storage(self.fleet)
+        self.packer = Packer(self.fleet)
+        self.accounts = Accounts(QueueTree())
+        self.confines: Mask | None = None
+        """The only nodes that the trial under way may use."""
+        self._focus: tuple[Hashable, Mask] | None = None
+        self._admits_orders = False
+        self._backed_by: Directory | None = None
+        self._reserved_gpu = 0
+        self._reserved_cards: ByRow = {}
+        self._taken: tuple[int, int] = -1, 0
+        """Of those, in milli-GPU, and as of which tick of the fleet's clock."""
+
+    def occupy(self, pod: Pod) -> None:
+        self._record(pod, self.fleet.add(pod), 1)
+        self.accounts.charge(pod, self.model_under(pod))
+
+    def vacate(self, pod: Pod) -> None:
+        self._record(pod, self.fleet.remove(pod), -1)
+        self.accounts.refund(pod)
+
+    def set_node(self, name: str, node: Node | None) -> None:
+        self.fleet.set_node(name, node)
+        for pod in self.fleet.residents[self.fleet.rows[name]].values() if node else ():
+            self.accounts.refund(pod)
+            self.accounts.charge(pod, self.model_under(pod))
+
+    def set_queues(self, tree: QueueTree) -> None:
+        old, self.accounts, self._backed_by = self.accounts, Accounts(tree), None
+        self.accounts.recall(
+            old.recent_use(), old.as_of, {it.name: it.last_borrowed for it in old.named()}
+        )
+        for residents in self.fleet.residents:
+            for pod in residents.values():
+                self.accounts.charge(pod, self.model_under(pod))
+
+    def back_guarantees(self) -> None:
+        """Work out the guarantees anew if nodes or queues have changed."""
+        if self._backed_by is not (directory := self.fleet.directory):
+            self._backed_by = directory
+            is_ours = directory.managed & ~directory.ordered
+            ours = {key: column * is_ours for key, column in self.fleet.capacity.items()}
+            cards, models = self.fleet.cards * is_ours, directory.label(CARD_MODEL)
+            capacity = {key: sum(ours[key].tolist()) for key in (CPU, MEMORY) if key in ours}
+            capacity[GPUS] = CARD * sum(cards.tolist())
+            for model in models.values:
+                capacity[model_key(model)] = CARD * sum(cards[models.among([model])].tolist())
+            self.accounts.back_guarantees(capacity)
+
+    @contextmanager
+    def admitting_orders(self) -> Iterator[None]:
+        """Room may be held on a node that is on order or being reshaped, but nothing can start."""
+        self._admits_orders = True
+        try:
+            yield
+        finally:
+            self._admits_orders = False
+
+    @contextmanager
+    def focused(self, lead: Pod, nodes: Mask | None) -> Iterator[None]:
+        """The pods of one role keep to these nodes. A launcher need not run beside its workers."""
+        self._focus = None if nodes is None else (role_of(lead), nodes)
+        try:
+            yield
+        finally:
+            self._focus = None
+
+    def lineage(self, queue: str) -> tuple[str, ...]:
+        """The names by which a pool may be reserved for a queue."""
+        above = (each.name for each in self.accounts.tree.lineage(queue))
+        return queue.removeprefix(own_queue("")), *above
+
+    def model_under(self, pod: Pod) -> str | None:
+        node = self.fleet.node(pod.node)
+        return node.gpu_model if node else None
+
+    def free_gpu_bound(self) -> int:
+        """No more milli-GPU than this are free, reserved ones included."""
+        return self.fleet.free_gpu + self._reserved_gpu - self._reserved_but_taken()
+
+    def still_taken(self, held: Iterable[Pod]) -> int:
+        """At least so many of the milli-GPU that are held for these pods have yet to come free."""
+        cards, free = Counter[int](), self.fleet.free[GPU]
+        for pod in held:
+            if pod.shape.request.varies or pod.request.fraction:
+                return 0
+            cards[self.fleet.rows[pod.node]] += pod.request.gpus
+        lacks = (
+            (-free.item(row) - self._reserved_cards.get(row, 0), n) for row, n in cards.items()
+        )
+        return CARD * sum(min(max(lack, 0), n) for lack, n in lacks)
+
+    def eligible(self, pod: Pod) -> Mask:
+        """The nodes where the pod could start if they were empty."""
+        mask = self.fleet.directory.eligible(pod.shape.rules)
+        mask = passing_all(mask, (*self._service_checks(pod), *self._hardware_checks(pod)))
+        if self._focus and self._focus[0] == role_of(pod):
+            mask = mask & self._focus[1]
+        return mask if self.confines is None else mask & self.confines
+
+    def in_service_for(self, pod: Pod) -> Mask:
+        """The nodes that are open to the pod's queue, whatever their labels and GPUs."""
+        mask = self.fleet.directory.present if self.confines is None else self.confines
+        return passing_all(mask, self._service_checks(pod))
+
+    def still_suits(self, pod: Pod) -> bool:
+        """Whether a placed pod that has yet to be bound could be placed there again."""
+        row = self.fleet.rows[pod.node]
+        left = {resource: self.fleet.free[resource][row] for resource, _ in pod.request.amounts}
+        for other in self.fleet.residents[row].values():
+            for resource, amount in other.request.amounts:
+                if other.phase in (Phase.HELD, Phase.RESERVED) and resource in left:
+                    left[resource] += amount
+        return (
+            bool(self.eligible(pod)[row]) and min(left.values()) >= 0 and self.storage.reaches(pod)
+        )
+
+    def feasible(self, pod: Pod) -> Mask:
+        """The nodes where the pod could start now."""
+        return self.permitted(pod) & self.fleet.fits(pod.shape.request)
+
+    def permitted(self, pod: Pod) -> Mask:
+        """The nodes where the pod could start now, if they had the resources."""
+        return passing_all(self.open_to(pod), self._peer_checks(pod))
+
+    def open_to(self, pod: Pod) -> Mask:
+        """Like `permitted`, less the rules that placing further pods could come to satisfy."""
+        return passing_all(self.eligible(pod), self._exclusions(pod))
+
+    def neighbour_checks(self, pod: Pod) -> list[Check]:
+        """Those of the tests behind `permitted` that turn on rules about other pods."""
+        return [*neighbours.exclusions(self.census, pod), *self._peer_checks(pod)]
+
+    def checks(self, pod: Pod) -> Iterator[Check]:
+        """The tests behind `permitted`, in the order in which a person would rule nodes out."""
+        yield from self.fleet.directory.checks(pod.shape.rules)
+        yield from self._service_checks(pod)
+        yield from self._hardware_checks(pod)
+        if self.confines is not None:
+            yield "where protected work would block a guarantee", self.confines
+        yield from self._exclusions(pod)
+        yield from self._peer_checks(pod)
+
+    def limits(self, pod: Pod) -> Iterator[Check]:
+        """A queue's limit can depend on the node: by its model, or by the size of its slices."""
+        account, directory = self.accounts.leaf(pod.account), self.fleet.directory
+        models, request = directory.label(CARD_MODEL), pod.shape.request
+        forms = directory.forms(request) if request.varies else [(directory.present, request)]
+        for nodes, form in forms if account.limited else ():
+            for model in [None] * request.varies + models.values:
+                if over := account.over_limit(
+                    {model_key(model) if model else GPUS: form.milli_gpu}
+                ):
+                    limit = describe_quota(over.key, over.limit)
+                    barred = nodes & models.among([model]) if model else nodes
+                    if request.gpu_memory:
+                        barred = barred & self.fleet.takes_form(request, form)
+                    yield f"beyond queue {over.queue}'s limit of {limit}", ~barred
+
+    def _reserved_but_taken(self) -> int:
+        if self._reserved_cards and self._taken[0] != self.fleet.clock:
+            cards = column_of(self._reserved_cards, len(self.fleet))
+            taken = np.minimum(np.maximum(-self.fleet.free[GPU], 0), cards)
+            self._taken = self.fleet.clock, CARD * int(taken.sum())
+        return self._taken[1] if self._reserved_cards else 0
+
+    def _service_checks(self, pod: Pod) -> Iterator[Check]:
+        directory = self.fleet.directory
+        if directory.has_pools:
+            yield from directory.pool_checks(self.lineage(pod.account), pod.terms.takes_spot)
+            if not self._admits_orders:
+                yield "on order", ~directory.ordered
+        if directory.quarantines and pod.milli_gpu:
+            yield directory.quarantines
+        if directory.reshaping and pod.milli_gpu and not self._admits_orders:
+            yield directory.reshaping
+
+    def _hardware_checks(self, pod: Pod) -> list[Check]:
+        request = pod.shape.request
+        is_plain = not (request.varies or (self.fleet.has_slices and request.wants_gpu))
+        return [] if is_plain else self.fleet.directory.hardware_checks(request)
+
+    def _exclusions(self, pod: Pod) -> Iterator[Check]:
+        if self.accounts.limits_models or pod.shape.request.varies:
+            yield from self.limits(pod)
+        if pod.gang:
+            yield from self.fellows.checks(pod)
+        if pod.claims:
+            yield from self.storage.checks(pod)
+        yield from neighbours.exclusions(self.census, pod)
+
+    def _peer_checks(self, pod: Pod) -> Iterator[Check]:
+        if pod.shape.rules.needs_peers:
+            yield from neighbours.affinities(self.census, self.fleet.directory, pod)
+            yield from neighbours.spreads(self.census, self.fleet.directory, pod)
+
+    def _record(self, pod: Pod, row: int, sign: int) -> None:
+        self.census.record(pod, row, sign)
+        self.fellows.record(pod, row, sign)
+        self.storage.record(pod, row, sign)
+        if pod.phase is Phase.RESERVED:
+            self._reserved_gpu += sign * max(pod.milli_gpu, CARD)
+            tally(self._reserved_cards, row, sign * pod.request.whole_cards)

@@ -1,0 +1,137 @@
+"""Which nodes can reach a pod's volumes, and which volume an unbound claim gets."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuyard.engine.arrays import ByRow, Ints, column_of, tally, tally_row
+from gpuyard.engine.placing.directory import Check
+from gpuyard.engine.placing.fleet import Fleet
+from gpuyard.model.pods import Pod
+from gpuyard.model.reasons import ClaimUnusable
+from gpuyard.model.selectors import AnyOf
+from gpuyard.model.volumes import Claim, Volume
+
+Choices = tuple[tuple[str, str | None], ...]
+
+
+class Storage:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.claims: dict[str, Claim] = {}
+        self.users: dict[str, ByRow] = {}
+        self.attached: dict[str, ByRow] = {}
+        self._promises: dict[tuple[str, str], int] = {}
+        """Spare volumes that placed pods were given, by claim and volume."""
+
+    def set_claim(self, name: str, claim: Claim | None) -> None:
+        rows = self.users.get(name, {})
+        for row in rows:
+            self._attach(name, row, -1)
+        if claim is None:
+            self.claims.pop(name, None)
+        else:
+            self.claims[name] = claim
+        for row in rows:
+            self._attach(name, row, 1)
+
+    def record(self, pod: Pod, row: int, sign: int) -> None:
+        """Count a pod in (1) or out (-1)."""
+        assert pod.seat is not None
+        for name in pod.claims:
+            users = tally_row(self.users, name, row, sign)
+            if 0 in (users, users - sign):
+                self._attach(name, row, sign)
+        for name, volume in pod.seat.volumes:
+            if volume is not None:
+                tally(self._promises, (name, volume), sign)
+
+    def obstacle(self, pod: Pod) -> ClaimUnusable | None:
+        for name in pod.claims:
+            claim = self.claims.get(name)
+            if claim is None:
+                return ClaimUnusable(name, "does not exist")
+            if claim.obstacle:
+                return ClaimUnusable(name, claim.obstacle)
+            if claim.single_pod and name in self.users:
+                return ClaimUnusable(name, "is ReadWriteOncePod, and another pod uses it")
+        return None
+
+    def checks(self, pod: Pod) -> Iterator[Check]:
+        nowhere = np.zeros(len(self._fleet), np.bool_)
+        if obstacle := self.obstacle(pod):
+            yield f"ruled out since the claim {obstacle.claim} {obstacle.why}", nowhere
+            return
+        claims = [self.claims[name] for name in pod.claims]
+        reachable = ~nowhere
+        for claim in claims:
+            passing = nowhere.copy()
+            for volume in self._open_to(claim):
+                passing |= self._fleet.directory.matching(volume.nodes)
+            reachable &= passing
+            yield f"out of reach of a volume for the claim {claim.name}", passing
+        if sum(not claim.bound for claim in claims) > 1:
+            for row in np.flatnonzero(reachable).tolist():
+                reachable[row] = self.choose(pod, row) is not None
+            yield "with too few spare volumes for all its claims", reachable
+        for driver, added in self._attachments(claims).items():
+            total = self._column(self.attached, driver) + added
+            passing = (added == 0) | (total <= self._fleet.directory.volume_limits(driver))
+            yield f"at their limit of {driver} volumes", passing
+
+    def choose(self, pod: Pod, row: int) -> Choices | None:
+        """A volume within the node's reach for each unbound claim, no two the same."""
+        chosen: dict[str, str | None] = {}
+        for claim in (self.claims[name] for name in pod.claims):
+            if claim.bound:
+                continue
+            for volume in self._open_to(claim):
+                is_taken = volume.name is not None and volume.name in chosen.values()
+                if not is_taken and self._fleet.directory.matching(volume.nodes)[row]:
+                    chosen[claim.name] = volume.name
+                    break
+            else:
+                return None
+        return tuple(chosen.items())
+
+    def reaches(self, pod: Pod) -> bool:
+        """Whether a placed pod's claims are all bound, to volumes that its node can reach."""
+        assert pod.seat is not None
+        row = self._fleet.rows[pod.seat.node]
+        claims = [self.claims.get(name) for name in pod.claims]
+        return all(
+            claim is not None
+            and claim.bound
+            and any(self._fleet.directory.matching(each.nodes)[row] for each in claim.volumes)
+            for claim in claims
+        )
+
+    def bound_to(self, pod: Pod) -> list[AnyOf]:
+        """What the volumes that a pod already has demand of its node."""
+        claims = (self.claims.get(name) for name in pod.claims)
+        volumes = (each for claim in claims if claim and claim.bound for each in claim.volumes)
+        return [clause for volume in volumes for clause in volume.nodes]
+
+    def _open_to(self, claim: Claim) -> list[Volume]:
+        if claim.bound:
+            return list(claim.volumes)
+        promised = {volume: name for name, volume in self._promises}
+        own = [each for each in claim.volumes if promised.get(each.name or "") == claim.name]
+        return own or [each for each in claim.volumes if each.name not in promised]
+
+    def _attachments(self, claims: list[Claim]) -> dict[str, Ints]:
+        """How many more volumes of each driver each node would have to attach."""
+        drivers = Counter(claim.driver for claim in claims if claim.driver)
+        added = {driver: np.full(len(self._fleet), count) for driver, count in drivers.items()}
+        for claim in claims:
+            if claim.driver:
+                added[claim.driver] -= self._column(self.users, claim.name) > 0
+        return added
+
+    def _attach(self, name: str, row: int, sign: int) -> None:
+        if (claim := self.claims.get(name)) and claim.driver:
+            tally_row(self.attached, claim.driver, row, sign)
+
+    def _column(self, table: dict[str, ByRow], key: str) -> Ints:
+        return column_of(table.get(key, {}), len(self._fleet))

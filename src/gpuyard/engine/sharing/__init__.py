@@ -1,0 +1,1 @@
+"""What each queue holds and is owed, and whose turn it is. Start at `order.py`."""

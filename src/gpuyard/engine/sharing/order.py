@@ -1,0 +1,85 @@
+"""Whose turn it is: guarantee, then priority, then fair share, then the least run."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from typing import Any
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.demands.lines import Line
+from gpuyard.engine.evicting.grounds import is_guaranteed
+
+Key = tuple[Any, ...]
+
+
+class Turns:
+    """Lines in order. Serving one moves its whole queue back, so queues are ordered apart."""
+
+    def __init__(
+        self, cluster: Cluster, lines: Iterable[Line], is_worth_one: Callable[[Line], bool] = bool
+    ) -> None:
+        self._accounts, self._is_worth_one = cluster.room.accounts, is_worth_one
+        self._serial = count()
+        self._lines: dict[str, list[tuple[Key, int, Line]]] = {}
+        self._queues: list[tuple[Key, str]] = []
+        self._entered: dict[str, Key] = {}
+        self.add(lines)
+
+    def add(self, lines: Iterable[Line]) -> None:
+        queues = {}
+        for line in lines:
+            if line.demands and self._is_worth_one(line):
+                entry = self._within_queue(line), next(self._serial), line
+                heapq.heappush(self._lines.setdefault(line.queue, []), entry)
+                queues[line.queue] = True
+        for queue in queues:
+            self._enter(queue, self._among_queues(queue))
+
+    def __iter__(self) -> Iterator[Line]:
+        while self._queues:
+            key, queue = heapq.heappop(self._queues)
+            if self._entered.get(queue) is not key:
+                continue
+            del self._entered[queue]
+            if key[3] != (
+                standing := self._accounts.leaf(queue).standing()
+            ):  # A sibling was served.
+                self._enter(queue, (*key[:3], standing, key[4]))
+                continue
+            if key != (current := self._among_queues(queue)):
+                self._enter(queue, current)
+                continue
+            yield heapq.heappop(self._lines[queue])[2]
+            if queue not in self._entered:
+                self._enter(queue, self._among_queues(queue))
+
+    def _enter(self, queue: str, key: Key | None) -> None:
+        if key:
+            self._entered[queue] = key
+            heapq.heappush(self._queues, (key, queue))
+
+    def _among_queues(self, queue: str) -> Key | None:
+        lines = self._lines[queue]
+        while lines:
+            key, serial, line = lines[0]
+            if not (line.demands and self._is_worth_one(line)):
+                heapq.heappop(lines)
+            elif key != (current := self._within_queue(line)):
+                heapq.heapreplace(lines, (current, serial, line))
+            else:
+                account, workload = self._accounts.leaf(queue), line.head.workload
+                rank, is_batch = account.rank(workload.priority), not workload.terms.serving
+                return key[0], -rank, is_batch, account.standing(), line.head.turn
+        return None
+
+    def _within_queue(self, line: Line) -> Key:
+        demand, workload = line.head, line.head.workload
+        claim = 3
+        if demand.is_completion:
+            claim = 0
+        elif is_guaranteed(self._accounts.leaf(line.queue), demand):
+            claim = 1
+        elif line.is_reserved:
+            claim = 2
+        is_batch = not workload.terms.serving
+        return claim, -workload.priority, is_batch, demand.is_extra, demand.run_step, demand.turn

@@ -1,0 +1,182 @@
+"""Keeping room for a large workload as it comes free, so that small ones cannot starve it."""
+
+import math
+
+import numpy as np
+
+from gpuyard.engine import tuning
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.demands.holds import Reservation, spare_key, stand_ins
+from gpuyard.engine.demands.lines import Demand
+from gpuyard.engine.demands.starting import open_trial
+from gpuyard.engine.evicting.grounds import Backfill, Ending, KnownEnding, LongWait, is_guaranteed
+from gpuyard.engine.evicting.tenancies import end_is_known
+from gpuyard.engine.evicting.victims import Search, Victim
+from gpuyard.engine.sharing import protection
+from gpuyard.engine.sharing.shares import Shares
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.queues import GPUS
+from gpuyard.model.resources import CARD
+from gpuyard.model.terms import Terms
+from gpuyard.model.waits import Estimate
+
+# A node that has begun to drain is given up only for one that is much better.
+_LOYALTY = 0.5
+
+
+def is_large(demand: Demand) -> bool:
+    """Whether smaller work could pass it for ever."""
+    return demand.ask[GPUS] > CARD and not demand.is_extra
+
+
+def is_starving(cluster: Cluster, demand: Demand, now: float, shares: Shares) -> bool:
+    """A queue whose share is already filled by work of this size is not starved of it."""
+    account = cluster.room.accounts.leaf(demand.workload.queue)
+    own = cluster.tenancies.of_account(account)
+    held = own["gpu"][own["size"] >= demand.ask[GPUS]].sum() + account.on_hold
+    waited = now - demand.workload.waiting_since
+    if held and demand.count == 1 and waited < tuning.BACKLOG_PATIENCE[demand.run_step]:
+        return False
+    return not held or held + demand.ask[GPUS] <= shares.get(account, 0)
+
+
+def may_reserve(cluster: Cluster, demand: Demand) -> bool:
+    """One for each queue, and beyond the first, no more than a quarter of the cluster."""
+    others = [
+        each
+        for each in cluster.reservations.values()
+        if each.workload is not demand.workload and not each.is_spare
+    ]
+    if any(each.workload.queue == demand.workload.queue for each in others):
+        return False
+    reserved = sum(pod.milli_gpu for each in others for pod in each.stand_ins)
+    capacity = cluster.room.accounts.capacity.get(GPUS, 0)
+    is_kept = demand.workload.key in cluster.reservations
+    return is_kept or not others or reserved + demand.ask[GPUS] <= capacity * tuning.MOST_RESERVED
+
+
+def find_reservation(cluster: Cluster, demand: Demand, now: float) -> Reservation | None:
+    """The room that is likely to be clear soonest."""
+    workload, table = demand.workload, cluster.tenancies.table
+    if protection.refusal(cluster, workload, demand.ask[GPUS]):
+        return None
+    # Work of unknown length is likely to go on for about as long as it has.
+    time_left = np.where(
+        end_is_known(table, now), table["due"] - now, now - table["since"] + tuning.HOUR
+    )
+    if cluster.room.accounts.tree:
+        for ground in LongWait, Backfill:
+            time_left[ground(cluster, demand, now).slots] = 0
+    own = _own_stand_ins(cluster, demand)
+    rows = [cluster.room.fleet.rows[pod.node] for pod in own]
+    costs = time_left * table["is_running"] * np.where(np.isin(table["row"], rows), _LOYALTY, 1)
+    with open_trial(cluster, demand, now, own) as trial:
+        search = Search(cluster, trial, [Ending(cluster, demand, now)], costs, heeds_budgets=False)
+        if not search.make_room(demand.first):
+            return None
+        awaited = [each for each in search.victims if each.cost]
+        return Reservation(
+            workload, stand_ins(trial.seated, Phase.RESERVED), _last_to_end(cluster, awaited, now)
+        )
+
+
+def estimate_start(cluster: Cluster, demand: Demand, now: float) -> Estimate | None:
+    """When enough work of known length will have ended, if nothing else takes the room."""
+    if not (known := end_is_known(cluster.tenancies.table, now)).any():
+        return None
+    # The last to end is what counts, so one late pod must outweigh many early ones.
+    costs = np.where(known, cluster.tenancies.table["due"] - now, 0) ** 4
+    with open_trial(cluster, demand, now) as trial:
+        grounds = [KnownEnding(cluster, demand, now)]
+        search = Search(cluster, trial, grounds, costs, heeds_budgets=False)
+        if not search.make_room(demand.first):
+            return None
+        return _last_to_end(cluster, [each for each in search.victims if each.ground], now)
+
+
+def may_enter_others(cluster: Cluster, demand: Demand) -> bool:
+    """False if no room is open to it that is reserved for other work, or for a service."""
+    is_guest = _may_backfill(demand.workload.terms) or demand.pods[0].service is not None
+    return is_guest or _may_outrank(cluster, demand)
+
+
+def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
+    """The stand-ins that a demand may ignore: its own, and those that it outranks."""
+    if not cluster.reservations:
+        return []
+    workload, accounts = demand.workload, cluster.room.accounts
+    account = accounts.leaf(workload.queue)
+    own = workload.key, spare_key(demand.pods[0].service)
+    if not _may_outrank(cluster, demand):
+        return [
+            pod
+            for key in own
+            if key in cluster.reservations
+            for pod in cluster.reservations[key].stand_ins
+        ]
+    is_owed = is_guaranteed(account, demand)
+
+    def is_outranked(other: Reservation) -> bool:
+        theirs, their_account = other.workload.priority, accounts.leaf(other.workload.queue)
+        lead = workload.priority - theirs
+        if their_account is not account:
+            lead = account.rank(workload.priority) - their_account.rank(theirs)
+        if lead > 0 or (lead == 0 and workload.terms.serving and not other.workload.terms.serving):
+            return True
+        # A queue's own small work must not starve its large work in the name of its guarantee.
+        return their_account is not account and is_owed
+
+    return [
+        pod
+        for each in cluster.reservations.values()
+        if each.workload.key in own or demand.is_completion or is_outranked(each)
+        for pod in each.stand_ins
+    ]
+
+
+def open_for_backfill(cluster: Cluster, demand: Demand, now: float) -> list[Reservation]:
+    """Those in whose room a demand may run, since it can be evicted when they are due."""
+    terms = demand.workload.terms
+    if not _may_backfill(terms) or cluster.budgets.broken_by(demand.first):
+        return []
+    ends = now + (terms.expected_runtime or math.inf)
+
+    def is_open(each: Reservation) -> bool:
+        if each.is_spare:
+            return terms.leaves_at_once
+        ends_in_time = each.estimate is not None and ends <= each.estimate.start
+        return bool(cluster.room.accounts.tree) and (terms.yields or ends_in_time)
+
+    return [
+        it for it in cluster.reservations.values() if it.workload.terms.may_evict and is_open(it)
+    ]
+
+
+def _may_backfill(terms: Terms) -> bool:
+    must_stay = terms.protected or terms.serving or terms.retries == 0
+    return not must_stay and (terms.yields or bool(terms.expected_runtime))
+
+
+def _may_outrank(cluster: Cluster, demand: Demand) -> bool:
+    workload = demand.workload
+    return (
+        demand.is_completion
+        or workload.terms.serving
+        or workload.priority > cluster.lowest_reserved
+        or is_guaranteed(cluster.room.accounts.leaf(workload.queue), demand)
+    )
+
+
+def _own_stand_ins(cluster: Cluster, demand: Demand) -> list[Pod]:
+    own = cluster.reservations.get(demand.workload.key)
+    return own.stand_ins if own else []
+
+
+def _last_to_end(cluster: Cluster, awaited: list[Victim], now: float) -> Estimate | None:
+    tenancies, pods = cluster.tenancies, [each.pods[0] for each in awaited]
+    slots = [tenancies.slots[pod.uid] for pod in pods]
+    if not slots or not end_is_known(tenancies.table.at(np.array(slots)), now).all():
+        return None
+    dues = tenancies.table["due"][slots]
+    last = pods[int(dues.argmax())]
+    return Estimate(float(dues.max()), last.name, last.node)

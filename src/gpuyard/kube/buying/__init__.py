@@ -1,0 +1,1 @@
+"""Adding and removing nodes, ourselves or through somebody else's autoscaler."""

@@ -1,0 +1,189 @@
+"""Keeping a supplier at work for each group of each GpuPool, and the pools' statuses in step."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Coroutine, Iterator
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from gpuyard.engine.pools.changes import remove_group, set_group
+from gpuyard.engine.pools.groups import Group
+from gpuyard.kube.buying.supplier import Supplier
+from gpuyard.kube.client.api import Api, RequestFailed
+from gpuyard.kube.events import Events
+from gpuyard.kube.journal import Journal
+from gpuyard.kube.providers.sources import provider_of, source_of
+from gpuyard.kube.reading.translate import CLOSED
+from gpuyard.kube.resources import pool_status
+from gpuyard.kube.resources.gpu_pool import POOLS, GroupSpec, PoolObject, to_pool
+from gpuyard.kube.resources.specs import Fault, in_words
+from gpuyard.kube.resources.statuses import Failure, new_failures, write_status
+from gpuyard.kube.view import View
+from gpuyard.model.actions import Close, GiveBack, NodeAction, Resize
+from gpuyard.model.pools import NodeGroup, Pool, group_key
+
+log = logging.getLogger(__name__)
+
+
+class _Wanted(NamedTuple):
+    given: PoolObject
+    pool: Pool
+    group: NodeGroup
+    spec: GroupSpec
+
+    @property
+    def dealings(self) -> object:
+        """A supplier lasts for as long as this stays the same."""
+        spec = self.spec
+        return (
+            self.given.metadata.uid,
+            source_of(self.pool.name, spec),
+            spec.karpenter and (spec.karpenter, spec.node, spec.spot),
+        )
+
+
+class _Engagement(NamedTuple):
+    """A supplier at work."""
+
+    wanted: _Wanted
+    supplier: Supplier
+    task: asyncio.Task[NoReturn]
+
+
+class Pools:
+    def __init__(
+        self, api: Api, view: View, events: Events, journal: Journal, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._api, self._view, self._events, self._tasks = api, view, events, tasks
+        self._journal = journal
+        self._engaged: dict[str, _Engagement] = {}
+        self._faults: dict[str, list[Failure]] = {}
+        self._cordoning = asyncio.Lock()
+
+    def catch_up(self) -> None:
+        if self._view.pools_have_changed():
+            self._follow_specs()
+        strangers = self._view.cluster.market.strangers
+        for key in {key for groups in strangers.values() for key in groups}:
+            self._engaged[key].supplier.due.set()
+
+    async def until_all_have_looked(self) -> None:
+        """Before that, a pool's node would be taken for anybody's."""
+        self.catch_up()
+        for _, supplier, _ in list(self._engaged.values()):
+            await supplier.has_looked.wait()
+
+    def carry_out(self, action: NodeAction) -> Coroutine[object, object, None] | None:
+        if isinstance(action, Resize | GiveBack):
+            self._engaged[action.group].supplier.ask(action)
+            return None
+        return self._cordon(action.node, isinstance(action, Close))
+
+    def stop(self) -> None:
+        for *_, task in self._engaged.values():
+            task.cancel()
+
+    async def keep_books(self) -> bool:
+        """Returns False if it is worth trying again soon."""
+        results = [await self._write_status(each) for each in list(self._view.pools.values())]
+        return all([*results, await self._mend_cordons()])
+
+    def _follow_specs(self) -> None:
+        cluster, wanted = self._view.cluster, dict(self._wanted())
+        for key, (before, supplier, task) in list(self._engaged.items()):
+            if key not in wanted or wanted[key].dealings != before.dealings:
+                task.cancel()
+                del self._engaged[key]
+                self._leave(before, supplier)
+        for key, each in wanted.items():
+            group = set_group(cluster, each.pool, each.group)
+            if key not in self._engaged:
+                self._engaged[key] = self._engage(each, group)
+
+    def _engage(self, wanted: _Wanted, group: Group) -> _Engagement:
+        pool_status.recall(group, wanted.given)
+        provider, about = provider_of(self._api, wanted.pool, wanted.spec), wanted.given.metadata
+        supplier = Supplier(
+            self._api, self._view, self._events, self._journal, about, group, provider
+        )
+        return _Engagement(wanted, supplier, self._tasks.create_task(supplier.supply_forever()))
+
+    def _leave(self, before: _Wanted, supplier: Supplier) -> None:
+        """While any pool still names its source, even with a fault, its orders are not given up."""
+        group, source = supplier.group, source_of(before.pool.name, before.spec)
+        named = (
+            source_of(name, it)
+            for name, pool in self._view.pools.items()
+            for it in pool.spec.groups
+        )
+        if source not in named:
+            if group.orders:
+                self._tasks.create_task(supplier.call_off_orders())
+            if nodes := ", ".join(sorted(group.members)):
+                message = f"Group {group.key} is gone, and its nodes are left running: {nodes}"
+                self._events.warn("GpuPool", before.given.metadata, "NodesLeft", message)
+                log.warning("%s", message)
+        remove_group(self._view.cluster, group.key)
+
+    def _wanted(self) -> Iterator[tuple[str, _Wanted]]:
+        """A group that is named twice is nobody's."""
+        by_source: dict[object, list[_Wanted]] = defaultdict(list)
+        self._faults = defaultdict(list)
+        for name, given in self._view.pools.items():
+            faults: list[Fault] = []
+            created = given.metadata.creation_timestamp
+            pool = to_pool(name, given.spec, created.timestamp() if created else 0.0, faults)
+            self._faults[name] += [("Ready", "BadField", in_words(faults))] * bool(faults)
+            specs = {each.name: each for each in reversed(given.spec.groups)}
+            for group in pool.groups:
+                spec = specs[group.name]
+                by_source[source_of(name, spec)].append(_Wanted(given, pool, group, spec))
+        for claims in by_source.values():
+            keys = [group_key(each.pool.name, each.group.name) for each in claims]
+            if len(claims) == 1:
+                yield keys[0], claims[0]
+                continue
+            message = f"{' and '.join(keys)} name the same group, so it is not touched."
+            for name in {each.pool.name for each in claims}:
+                self._faults[name].append(("Ready", "NamedTwice", message))
+
+    async def _write_status(self, pool: PoolObject) -> bool:
+        name = pool.metadata.name
+        suppliers = [it for each, it, _ in self._engaged.values() if each.pool.name == name]
+        if not all(each.has_looked.is_set() for each in suppliers):
+            return False
+        faults = [*self._faults.get(name, ())]
+        faults += [
+            pool_status.failure_of(it.group, "Ready", it.fault) for it in suppliers if it.fault
+        ]
+        status = pool_status.status_of(pool, [each.group for each in suppliers], faults)
+        if status == pool.status:
+            return True
+        if not await write_status(self._api, f"{POOLS}/{name}", status):
+            return False
+        for reason, message in new_failures(pool.status, status):
+            self._events.warn("GpuPool", pool.metadata, reason, message)
+        return True
+
+    async def _mend_cordons(self) -> bool:
+        """A call may have been lost, or a closed node's pool may have been deleted."""
+        market, is_done = self._view.cluster.market, True
+        is_known = all(group.stock for group in market.groups.values())
+        for name, node in list(market.nodes.items()):
+            group = market.group_of(name) if node.is_closed or market.groups else None
+            member = group.members.get(name) if group else None
+            is_orphan = node.is_closed and node.managed and group is None and is_known
+            if is_orphan or (member and node.is_closed != (member.closed_at is not None)):
+                await self._cordon(name, not node.is_closed)
+                is_done = False
+        return is_done
+
+    async def _cordon(self, node: str, is_closed: bool) -> None:
+        patch = {
+            "metadata": {"annotations": {CLOSED: "true" if is_closed else None}},
+            "spec": {"unschedulable": is_closed},
+        }
+        async with self._cordoning:
+            with suppress(RequestFailed):
+                await self._api.patch(f"/api/v1/nodes/{node}", patch)

@@ -1,0 +1,165 @@
+"""Dealing with one group's provider: reading its stock, and carrying out orders and releases."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from contextlib import suppress
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from gpuyard.engine.pools.changes import set_stock
+from gpuyard.engine.pools.groups import Group
+from gpuyard.kube.client.api import Api, RequestFailed
+from gpuyard.kube.client.listing import list_objects
+from gpuyard.kube.events import Events
+from gpuyard.kube.journal import Journal
+from gpuyard.kube.objects import Metadata, PodObject
+from gpuyard.kube.providers.provider import Busy, Provider, ProviderError, Throttled, Unreachable
+from gpuyard.kube.remit import is_daemon
+from gpuyard.kube.tasks import wait_at_most
+from gpuyard.kube.view import View
+from gpuyard.model.actions import GiveBack, Resize
+from gpuyard.model.brakes import Brake
+from gpuyard.model.pools import Stock
+from gpuyard.model.readings import Trouble
+from gpuyard.model.units import counted
+
+log = logging.getLogger(__name__)
+
+_WHILE_CHANGING, _AT_REST, _AT_LEAST = 2.0, 30.0, 0.2
+_BUSY_TRIES = 8
+
+
+class Supplier:
+    def __init__(
+        self,
+        api: Api,
+        view: View,
+        events: Events,
+        journal: Journal,
+        pool: Metadata,
+        group: Group,
+        provider: Provider,
+    ) -> None:
+        self._api, self._view, self._events, self._pool = api, view, events, pool
+        self.group, self._provider, self._journal = group, provider, journal
+        self.fault: Trouble | None = None
+        """Why its stock cannot be read."""
+        self.has_looked, self.due = asyncio.Event(), asyncio.Event()
+        self._backlog: deque[Resize | GiveBack] = deque()
+        self._failures = 0
+
+    def ask(self, action: Resize | GiveBack) -> None:
+        self._backlog.append(action)
+        self.due.set()
+
+    async def supply_forever(self) -> NoReturn:
+        while True:
+            self.due.clear()
+            await self._carry_out_backlog()
+            await self._look()
+            self.has_looked.set()
+            self._view.announce()
+            stock = self.group.stock
+            is_changing = not stock or len(stock.machines) != len(self.group.members)
+            pause = _WHILE_CHANGING if is_changing or self.group.orders else _AT_REST
+            await self._back_off()
+            await wait_at_most(pause, self.due)
+
+    async def call_off_orders(self) -> None:
+        """For a group that is no longer ours. Nobody would wait for those machines."""
+        with suppress(ProviderError, RequestFailed):
+            stock = self._with_node_names(await self._provider.look())
+            if not self._may_act():
+                log.warning("%s is gone, but nodes are paused, so its orders stand", self.group.key)
+                return
+            await self._provider.resize(0)
+            orders = len(self.group.orders)
+            what = f"Called off {counted(orders, 'node')}: the group is no longer in any pool"
+            self._journal.ordered(self.group, -orders, "CalledOff", what)
+            for machine in stock.staying:
+                is_new = (machine.created or 0) >= self.group.pool.created
+                if is_new and machine.node is None and self._may_act():
+                    await self._provider.remove(machine.name)
+
+    async def _look(self) -> None:
+        cluster = self._view.cluster
+        seen, stock = list(cluster.market.strangers), None
+        try:
+            stock, self.fault = self._with_node_names(await self._provider.look()), None
+            self._failures = 0
+        except ProviderError as error:
+            self.fault, self._failures = error.trouble, min(self._failures + 1, 10)
+            if not isinstance(error, Throttled | Unreachable):
+                self._backlog.clear()
+        if not self._backlog:  # Else it is older than what the engine has decided.
+            set_stock(cluster, self.group, stock, seen)
+
+    async def _back_off(self) -> None:
+        await asyncio.sleep(min(_AT_LEAST * 2**self._failures, _AT_REST))
+
+    def _with_node_names(self, stock: Stock) -> Stock:
+        name_of = self._view.node_called
+        machines = tuple(replace(each, node=name_of(each.node)) for each in stock.machines)
+        return replace(stock, machines=machines)
+
+    async def _carry_out_backlog(self) -> None:
+        """Each size rests on the changes before it, so a failure voids the rest."""
+        try:
+            while self._backlog and await self._carry_out(self._backlog[0]):
+                self._backlog.popleft()
+        except ProviderError as error:
+            self.group.fail(error.trouble, time.time())
+            self._failures = min(self._failures + 3, 10)
+            log.warning("%s: %s", self.group.key, error)
+        except RequestFailed as error:
+            log.debug("%s: %s", self.group.key, error)
+        if self._backlog:
+            self._backlog.clear()
+            await self._back_off()
+
+    async def _carry_out(self, action: Resize | GiveBack) -> bool:
+        for tries_left in reversed(range(_BUSY_TRIES)):
+            try:
+                return await self._try(action)
+            except Busy:
+                if not tries_left:
+                    raise
+                await asyncio.sleep(0.5)
+        return False
+
+    async def _try(self, action: Resize | GiveBack) -> bool:
+        name = self.group.spec.name
+        if not self._may_act():
+            return False
+        if isinstance(action, Resize):
+            await self._provider.resize(action.nodes)
+            reason, verb = (
+                ("Ordered", "Ordered") if action.change > 0 else ("CalledOff", "Called off")
+            )
+            what = f"{verb} {counted(abs(action.change), 'node')} of group {name}"
+        elif (action.node and await self._has_work(action.node)) or not self._may_act():
+            return False
+        else:
+            await self._provider.remove(action.machine)
+            reason, what = "GaveBack", f"Gave back {action.node or action.machine} of group {name}"
+        self._events.note("GpuPool", self._pool, reason, message := f"{what}: {action.why}")
+        if isinstance(action, Resize):
+            self._journal.ordered(self.group, action.change, reason, message)
+        else:
+            self._journal.gave_back(self.group, action.node, reason, message)
+        log.info("%s: %s", self.group.key, message)
+        return True
+
+    def _may_act(self) -> bool:
+        """A change can wait long for its turn, and a pause may have come meanwhile."""
+        self._api.check_may_write()  # Not every provider is reached through it.
+        return Brake.NODES not in self._view.cluster.brakes.paused
+
+    async def _has_work(self, node: str) -> bool:
+        """From the API server itself, since a watch can lag."""
+        there = {"fieldSelector": f"spec.nodeName={node}"}
+        pods = await list_objects(self._api, "/api/v1/pods", PodObject, there)
+        return any(not (pod.has_ended or is_daemon(pod)) for pod in pods)

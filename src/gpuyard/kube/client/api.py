@@ -1,0 +1,282 @@
+"""Calls to the Kubernetes API server."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from http import HTTPStatus
+from importlib.metadata import version
+from typing import Literal, Self, TypeVar
+
+import aiohttp
+import msgspec
+
+from gpuyard.errors import GpuyardError, InputError
+from gpuyard.kube.client.credentials import Credentials
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Params = Mapping[str, str | int]
+PatchKind = Literal["merge", "strategic", "json", "apply"]
+
+CONCURRENT_CALLS = 32
+
+_JSON = "application/json"
+_PATCH_TYPES: dict[PatchKind, str] = {
+    "merge": "application/merge-patch+json",
+    "strategic": "application/strategic-merge-patch+json",
+    "json": "application/json-patch+json",
+    "apply": "application/apply-patch+yaml",
+}
+
+
+class RequestFailed(GpuyardError):
+    """A call did not succeed."""
+
+    status: int | None = None
+    """None unless the server refused it."""
+
+    @property
+    def is_missing(self) -> bool:
+        return self.status == HTTPStatus.NOT_FOUND
+
+    @property
+    def is_conflict(self) -> bool:
+        return self.status == HTTPStatus.CONFLICT
+
+    @property
+    def is_forbidden(self) -> bool:
+        return self.status == HTTPStatus.FORBIDDEN
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same call could work later with nothing else changed."""
+        if self.status is None or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return True
+        return self.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+class Unreachable(RequestFailed):
+    """No usable answer came. A write may have been carried out all the same."""
+
+
+class NotLeading(RequestFailed):
+    """A write was not sent, since another process may be in charge by now."""
+
+
+class ApiError(RequestFailed):
+    """The server answered, and the answer is no."""
+
+    def __init__(
+        self, status: int, reason: str, message: str, retry_after: float | None = None
+    ) -> None:
+        super().__init__(f"{message} ({status} {reason})")
+        self.status: int = status
+        self.reason = reason
+        self.message = message
+        self.retry_after = retry_after
+
+
+class Status(msgspec.Struct):
+    """How the server words a refusal."""
+
+    message: str
+    reason: str = ""
+    code: int = 500
+
+
+class Backoff:
+    """Pauses that double, with jitter so that callers who failed together do not retry together."""
+
+    def __init__(self, first: float = 0.1, longest: float = 10.0) -> None:
+        self._first, self._longest = first, longest
+        self._next = first
+
+    async def wait(self, at_least: float | None = None) -> None:
+        pause = self._next * random.uniform(0.75, 1.0)
+        self._next = min(2 * self._next, self._longest)
+        await asyncio.sleep(max(pause, at_least or 0.0))
+
+    def reset(self) -> None:
+        self._next = self._first
+
+
+class Api:
+    """A connection pool to one API server. A write is sent once: its caller knows what is safe."""
+
+    def __init__(
+        self,
+        credentials: Credentials,
+        timeout: float = 30.0,
+        may_write: Callable[[], bool] = lambda: True,
+        logs_outages: bool = True,
+    ) -> None:
+        self._may_write, self._logs_outages = may_write, logs_outages
+        self.server = credentials.server
+        self._credentials = credentials
+        self._timeout = timeout
+        # Calls queue here and not in the pool, where watches would hold their places for minutes.
+        self._call_slots = asyncio.Semaphore(CONCURRENT_CALLS)
+        self._in_outage = False
+        self._recoveries = 0
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Accept": f"{_JSON}, */*", "User-Agent": f"gpuyard/{version('gpuyard')}"},
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    def check_may_write(self) -> None:
+        if not self._may_write():
+            raise NotLeading("this process does not hold the lease")
+
+    async def get(self, path: str, into: type[T], params: Params | None = None) -> T:
+        try:
+            body = await self._call("GET", path, params=params)
+        except ApiError as error:
+            if error.status != HTTPStatus.UNAUTHORIZED:
+                raise
+            body = await self._call("GET", path, params=params)  # Now with fresh credentials.
+        try:
+            return msgspec.json.decode(body, type=into)
+        except msgspec.DecodeError as error:
+            raise RequestFailed(f"cannot read {self.server}{path}: {error}") from None
+
+    async def read(self, path: str, params: Params | None = None) -> bytes:
+        """What is not JSON, such as a log."""
+        return await self._call("GET", path, params=params)
+
+    async def post(self, path: str, body: object, params: Params | None = None) -> bytes:
+        return await self._call("POST", path, body, params)
+
+    async def put(self, path: str, body: object) -> bytes:
+        return await self._call("PUT", path, body)
+
+    async def patch(
+        self, path: str, body: object, kind: PatchKind = "merge", params: Params | None = None
+    ) -> bytes:
+        return await self._call("PATCH", path, body, params, _PATCH_TYPES[kind])
+
+    async def delete(self, path: str, body: object = None) -> bytes:
+        return await self._call("DELETE", path, body)
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, params: Params, silence: float
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The lines of a reply that goes on. After `silence` seconds it is taken for dead."""
+        with self._noticing_outages():
+            async with asyncio.timeout(self._timeout):
+                response = await self._send("GET", path, None, params, _JSON, silence)
+        try:
+            yield _lines(response)
+        finally:
+            response.close()
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        params: Params | None = None,
+        content_type: str = _JSON,
+    ) -> bytes:
+        async with self._call_slots:
+            with self._noticing_outages():
+                async with asyncio.timeout(self._timeout):
+                    response = await self._send(method, path, body, params, content_type)
+                    return await response.read()
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        body: object,
+        params: Params | None,
+        content_type: str,
+        silence: float | None = None,
+    ) -> aiohttp.ClientResponse:
+        identity = await self._credentials.identity()
+        if method != "GET":
+            self.check_may_write()
+        response = await self._session.request(
+            method,
+            self.server + path,
+            params=params,
+            data=None if body is None else msgspec.json.encode(body),
+            headers=[*identity.headers, ("Content-Type", content_type)],
+            ssl=identity.tls,
+            server_hostname=self._credentials.tls_server_name,
+            proxy=self._credentials.proxy,
+            timeout=aiohttp.ClientTimeout(sock_read=silence),
+            allow_redirects=False,
+            middlewares=(_send_once,) if method in ("PUT", "DELETE") else (),
+        )
+        if self._in_outage:
+            self._in_outage = False
+            self._recoveries += 1
+            log.warning("The API server at %s answers again", self.server)
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            self._credentials.reject(identity)
+        if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+            raise await _refusal(response)
+        return response
+
+    @contextmanager
+    def _noticing_outages(self) -> Iterator[None]:
+        """A call that began in the last outage can fail after its end, and is no new one."""
+        recoveries = self._recoveries
+        try:
+            yield
+        except (aiohttp.ClientError, OSError, InputError) as error:
+            cause = str(error) or f"no answer in {self._timeout:g} s"
+            message = f"Cannot reach the API server at {self.server}: {cause}"
+            if self._logs_outages and not self._in_outage and recoveries == self._recoveries:
+                self._in_outage = True
+                log.warning("%s", message)
+            raise Unreachable(message) from error
+
+
+async def _send_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp repeats a PUT or DELETE that fails with one of these, so it is shown another."""
+    try:
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientConnectionError(str(error)) from error
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
+    body = await response.read()
+    try:
+        status = msgspec.json.decode(body, type=Status)
+    except (msgspec.DecodeError, UnicodeDecodeError):  # A load balancer's page, for one.
+        status = Status(" ".join(body.decode(errors="replace").split())[:200])
+    pause = response.headers.get("Retry-After", "")
+    return ApiError(
+        response.status,
+        status.reason or response.reason or "",
+        status.message,
+        retry_after=float(pause) if pause.isdecimal() else None,
+    )
+
+
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """aiohttp's own line reader has a limit that a large object passes."""
+    unfinished = b""
+    try:
+        while chunk := await response.content.readany():
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            for line in filter(None, lines):
+                yield line
+    except (aiohttp.ClientError, OSError) as error:
+        raise Unreachable(f"the stream from {response.url.path} broke: {error}") from error

@@ -1,0 +1,18 @@
+"""The objects at a path as they are now, for what is not worth a watch."""
+
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from gpuyard.kube.client.api import Api, Params
+
+T = TypeVar("T")
+
+
+class _List(Struct, Generic[T]):
+    items: list[T] | None
+
+
+async def list_objects(api: Api, path: str, kind: type[T], params: Params | None = None) -> list[T]:
+    found = await api.get(path, _List[kind], params)  # type: ignore[valid-type]
+    return found.items or []

@@ -1,0 +1,245 @@
+"""Keeping up with one kind of object: list it, then watch it, for ever."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Generic, NoReturn, Protocol, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gpuyard.kube.client.api import (
+    Api,
+    ApiError,
+    Backoff,
+    Params,
+    RequestFailed,
+    Status,
+    Unreachable,
+)
+
+log = logging.getLogger(__name__)
+
+PAGE_SIZE = 500
+# The server is asked to end each watch after about this long. That bounds how long a connection
+# that died without a word, behind a NAT or a load balancer, goes unnoticed.
+WATCH_SECONDS = 10
+# A watch that ends sooner than this counts as a failure, so a server that drops them is spared.
+HEALTHY_SECONDS = 1.0
+
+# Our version is of no use: compacted away, of a kind since removed, or ahead of a restored etcd.
+_MUST_RELIST = HTTPStatus.GONE, HTTPStatus.NOT_FOUND, HTTPStatus.GATEWAY_TIMEOUT
+_UNDECODABLE = msgspec.DecodeError, UnicodeDecodeError
+
+
+class Identified(Protocol):
+    @property
+    def uid(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def resource_version(self) -> str: ...
+
+
+class Watchable(Protocol):
+    @property
+    def metadata(self) -> Identified: ...
+
+
+T = TypeVar("T", bound=Watchable)
+
+
+class _Metadata(Struct, rename="camel"):
+    uid: str = ""
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _AnyObject(Struct):
+    metadata: _Metadata
+
+
+class _Page(Struct):
+    metadata: _Metadata
+    items: list[Raw] | None = None
+
+
+class _Event(Struct):
+    type: str
+    object: Raw
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_any = msgspec.json.Decoder(_AnyObject).decode
+
+
+async def follow(
+    api: Api,
+    path: str,
+    kind: type[T],
+    on_change: Callable[[T | None, T | None], object],
+    on_synced: Callable[[bool], object],
+    params: Params | None = None,
+    optional: bool = False,
+    if_allowed: bool = False,
+) -> NoReturn:
+    """Report every change to the objects at `path` as `on_change(old, new)`, until cancelled.
+
+    `on_synced` hears each time that the picture becomes whole, or stops being current. With
+    `optional`, a kind that is not installed counts as empty until it is. With `if_allowed`, so
+    does one that we have never been allowed to read.
+    """
+    empty = [HTTPStatus.NOT_FOUND] * optional + [HTTPStatus.FORBIDDEN] * if_allowed
+    await _Follower(api, path, kind, on_change, on_synced, params or {}, empty).run()
+
+
+class _Follower(Generic[T]):
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        kind: type[T],
+        on_change: Callable[[T | None, T | None], object],
+        on_synced: Callable[[bool], object],
+        params: Params,
+        means_empty: list[HTTPStatus],
+    ) -> None:
+        self._api, self._path, self._params, self._means_empty = api, path, params, means_empty
+        self._on_change, self._on_synced = on_change, on_synced
+        self._decoder = msgspec.json.Decoder(kind)
+        self._known: dict[str, T] = {}  # By uid, so a name used again is another object.
+        self._unreadable: set[str] = set()
+        self._version: str | None = None
+        self._synced = False
+        self._backoff = Backoff(first=0.02, longest=5.0)
+        self._complaint: int | str | None = None
+
+    async def run(self) -> NoReturn:
+        while True:
+            try:
+                if self._version is None:
+                    await self._relist()
+                await self._watch()
+            except RequestFailed as error:
+                self._recover_from(error)
+                await self._backoff.wait(error.retry_after if isinstance(error, ApiError) else None)
+            else:
+                await self._backoff.wait()
+
+    def _recover_from(self, error: RequestFailed) -> None:
+        status = error.status
+        if status in _MUST_RELIST:
+            self._version = None
+        if is_empty := status in self._means_empty:
+            self._version = None
+            self._replace_all({})
+        self._set_synced(is_empty)
+        is_routine = status == HTTPStatus.GONE or (is_empty and status == HTTPStatus.NOT_FOUND)
+        if is_routine or isinstance(error, Unreachable):
+            return  # `Api` has told of an outage.
+        if self._complaint != (complaint := status or str(error)):
+            self._complaint = complaint
+            log.warning("Cannot follow %s, and will keep trying: %s", self._path, error)
+
+    async def _relist(self) -> None:
+        listed: dict[str, T] = {}
+        params = {**self._params, "limit": PAGE_SIZE}
+        while True:
+            page = await self._api.get(self._path, _Page, params)
+            self._set_synced(False)
+            for raw in page.items or ():
+                metadata, item = self._read(raw)
+                if item is not None:
+                    listed[metadata.uid] = item
+            if not page.metadata.next_page:
+                break
+            params["continue"] = page.metadata.next_page
+        self._replace_all(listed)
+        # An API server that has just started forbids everything, until it has read the roles.
+        self._means_empty = [it for it in self._means_empty if it != HTTPStatus.FORBIDDEN]
+        self._version = page.metadata.resource_version
+        self._set_synced(True)
+
+    def _replace_all(self, listed: dict[str, T]) -> None:
+        # Deletions go first, so that what they held is free for whatever took their place.
+        for uid in [uid for uid in self._known if uid not in listed]:
+            self._forget(uid)
+        for item in listed.values():
+            self._store(item)
+
+    async def _watch(self) -> None:
+        seconds = random.randint(WATCH_SECONDS, WATCH_SECONDS * 3 // 2)
+        params = {
+            **self._params,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._version or "",
+            "timeoutSeconds": seconds,
+        }
+        async with self._api.stream(self._path, params, silence=seconds + 5) as lines:
+            opened = time.monotonic()
+            self._set_synced(True)
+            try:
+                async for line in lines:
+                    self._deliver(line)
+            except Unreachable as error:
+                log.debug("Resuming: %s", error)
+            finally:
+                if time.monotonic() - opened >= HEALTHY_SECONDS:
+                    self._backoff.reset()
+                    self._complaint = None
+
+    def _deliver(self, line: bytes) -> None:
+        try:
+            event = _decode_event(line)
+        except _UNDECODABLE as error:
+            self._version = None  # There is no telling what was missed.
+            raise RequestFailed(f"the server sent something other than an event: {error}") from None
+
+        metadata: Identified
+        if event.type == "ERROR":
+            status = msgspec.json.decode(event.object, type=Status)
+            raise ApiError(status.code, status.reason, status.message)
+        if event.type in ("ADDED", "MODIFIED"):
+            metadata, item = self._read(event.object)
+            if item is not None:
+                self._store(item)
+        else:  # A deletion, or a bookmark, which carries only a version.
+            metadata = _decode_any(event.object).metadata
+            if event.type == "DELETED":
+                self._forget(metadata.uid)
+        self._version = metadata.resource_version
+
+    def _read(self, raw: Raw) -> tuple[Identified, T | None]:
+        """An object that cannot be decoded is still there, so its last good state stands."""
+        try:
+            item = self._decoder.decode(raw)
+        except _UNDECODABLE as error:
+            metadata = _decode_any(raw).metadata
+            if metadata.uid not in self._unreadable:
+                self._unreadable.add(metadata.uid)
+                name = f"{metadata.namespace}/{metadata.name}".lstrip("/")
+                log.warning("Skipping %s of %s, which cannot be read: %s", name, self._path, error)
+            return metadata, self._known.get(metadata.uid)
+        self._unreadable.discard(item.metadata.uid)
+        return item.metadata, item
+
+    def _store(self, new: T) -> None:
+        old = self._known.get(new.metadata.uid)
+        if old is None or old.metadata.resource_version != new.metadata.resource_version:
+            self._known[new.metadata.uid] = new
+            self._on_change(old, new)
+
+    def _forget(self, uid: str) -> None:
+        self._unreadable.discard(uid)
+        if (old := self._known.pop(uid, None)) is not None:
+            self._on_change(old, None)
+
+    def _set_synced(self, synced: bool) -> None:
+        if synced != self._synced:
+            self._synced = synced
+            self._on_synced(synced)

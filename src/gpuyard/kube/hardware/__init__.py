@@ -1,0 +1,1 @@
+"""Shared cards, MIG layouts and the GPUs' health, on a live cluster."""

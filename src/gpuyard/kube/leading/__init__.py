@@ -1,0 +1,1 @@
+"""Being the one process that writes, and taking over from the last."""

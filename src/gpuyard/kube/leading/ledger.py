@@ -1,0 +1,59 @@
+"""The one object in which the engine's memory outlives the process."""
+
+import logging
+
+from msgspec import field
+
+from gpuyard.engine.memory import Memory
+from gpuyard.kube.client.api import Api, ApiError, Backoff, RequestFailed, Unreachable
+from gpuyard.kube.objects import Object
+from gpuyard.kube.resources.specs import API_VERSION
+
+log = logging.getLogger(__name__)
+
+LEDGERS = f"/apis/{API_VERSION}/gpuledgers"
+NAME = "gpuyard"
+
+
+class _LedgerObject(Object):
+    memory: Memory = field(default_factory=Memory)
+
+
+class Ledger:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._has_complained = False
+
+    async def load(self) -> Memory:
+        backoff = Backoff()
+        while True:
+            try:
+                return (await self._api.get(f"{LEDGERS}/{NAME}", _LedgerObject)).memory
+            except RequestFailed as error:
+                is_garbled = not isinstance(error, Unreachable | ApiError)
+                if error.may_pass and not is_garbled:
+                    await backoff.wait()
+                    continue
+                if not error.is_missing:
+                    log.warning("Past use is forgotten, since the ledger cannot be read: %s", error)
+                return Memory()
+
+    async def save(self, memory: Memory) -> bool:
+        """Returns False if it is worth trying again soon."""
+        body = {"apiVersion": API_VERSION, "kind": "GpuLedger", "metadata": {"name": NAME}}
+        try:
+            try:
+                replacement = [{"op": "add", "path": "/memory", "value": memory}]
+                await self._api.patch(f"{LEDGERS}/{NAME}", replacement, "json")
+            except ApiError as error:
+                if not error.is_missing:
+                    raise
+                await self._api.post(LEDGERS, {**body, "memory": memory})
+        except ApiError as error:
+            if not self._has_complained:
+                self._has_complained = True
+                log.warning("Past use will not outlive this process: %s", error)
+            return not error.may_pass
+        except RequestFailed:
+            return False
+        return True

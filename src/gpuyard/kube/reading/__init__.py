@@ -1,0 +1,1 @@
+"""Kubernetes' own objects, as the model's. Start at `translate.py`."""

@@ -1,0 +1,33 @@
+"""PodDisruptionBudgets, as the model's budgets."""
+
+from msgspec import field
+
+from gpuyard.kube.objects import Fields, LabelSelector, Object
+from gpuyard.kube.reading.constraints import selector_of
+from gpuyard.model.terms import Budget
+
+
+class _BudgetSpec(Fields):
+    selector: LabelSelector | None = None
+
+
+class _BudgetStatus(Fields):
+    observed_generation: int = 0
+    disruptions_allowed: int = 0
+
+
+class BudgetObject(Object):
+    spec: _BudgetSpec = field(default_factory=_BudgetSpec)
+    status: _BudgetStatus = field(default_factory=_BudgetStatus)
+
+    def to_budget(self) -> Budget | None:
+        """None if it covers no pod. One whose status is out of date lets none go."""
+        if self.spec.selector is None:
+            return None
+        is_current = self.status.observed_generation >= self.metadata.generation
+        return Budget(
+            name=self.metadata.name,
+            namespace=self.metadata.namespace,
+            selector=selector_of(self.spec.selector),
+            allowed=self.status.disruptions_allowed if is_current else 0,
+        )

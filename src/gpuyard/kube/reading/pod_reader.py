@@ -1,0 +1,87 @@
+"""Reading each pod together with its owners and the objects that it names."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from msgspec.structs import replace
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.declarations.catalogue import Catalogue
+from gpuyard.kube.declarations.context import Context
+from gpuyard.kube.declarations.owners import Owners
+from gpuyard.kube.events import Events
+from gpuyard.kube.objects import PodObject
+from gpuyard.kube.reading.translate import to_pod
+from gpuyard.kube.remit import Remit
+from gpuyard.model.pods import Pod
+from gpuyard.model.reasons import Gated, OwnerUnknown
+from gpuyard.model.topology import network_tiers
+
+
+class PodReader:
+    def __init__(
+        self,
+        api: Api,
+        tasks: asyncio.TaskGroup,
+        events: Events,
+        remit: Remit,
+        cluster: Cluster,
+        pods: Mapping[str, PodObject],
+        on_change: Callable[[str], object],
+    ) -> None:
+        """`on_change` is given the uid of each pod that would now read differently."""
+        self._events, self._remit, self._cluster = events, remit, cluster
+        self.owners = Owners(api, tasks, pods, on_change)
+        self._catalogue = Catalogue(api, tasks, on_change)
+        self._remarked: set[str] = set()
+        self._tiers: tuple[str, ...] = ()
+        self._within_tiers: set[str] = set()
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.owners.awaited or self._catalogue.awaited)
+
+    def read(self, given: PodObject) -> Pod:
+        metadata, tree = given.metadata, self._cluster.room.accounts.tree
+        if not self._remit.covers(given):
+            return to_pod(given, [], tree, Context(self._remit))
+        owners, unknown = self.owners.of(metadata)
+        context = self.context_for(metadata.uid)
+        pod = to_pod(given, owners, tree, context)
+        awaited = (unknown.kind, unknown.name) if unknown else self._catalogue.awaited_by(pod.uid)
+        if awaited and not isinstance(pod.obstacle, Gated):
+            # What is not known may protect a running pod, so that too must wait for it.
+            return replace(pod, obstacle=OwnerUnknown(*awaited))
+        if context.remarks and pod.is_waiting and pod.uid not in self._remarked:
+            self._remarked.add(pod.uid)
+            for reason, message in context.remarks:
+                self._events.warn("Pod", metadata, reason, message)
+        return pod
+
+    def context_for(self, uid: str) -> Context:
+        self._catalogue.forget(uid)
+        look_up = partial(self._catalogue.find, uid)
+        return Context(self._remit, look_up, partial(self._tiers_for, uid))
+
+    def forget(self, uid: str) -> None:
+        self.owners.forget(uid)
+        self._catalogue.forget(uid)
+        self._remarked.discard(uid)
+        self._within_tiers.discard(uid)
+
+    def outdated_by_nodes(self) -> set[str]:
+        """The uids of the pods that were read when the network had other tiers."""
+        if self._within_tiers and self._tiers != self._current_tiers():
+            self._tiers = self._current_tiers()
+            return self._within_tiers
+        return set()
+
+    def _tiers_for(self, uid: str) -> tuple[str, ...]:
+        self._tiers = self._tiers if self._within_tiers else self._current_tiers()
+        self._within_tiers.add(uid)
+        return self._current_tiers()
+
+    def _current_tiers(self) -> tuple[str, ...]:
+        return network_tiers(self._cluster.room.fleet.directory.levels)

@@ -1,0 +1,133 @@
+"""How a pool's groups stand, as the status of its GpuPool. Some of it is read back at a restart."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+
+from gpuyard.engine.pools.groups import Group
+from gpuyard.engine.pools.orders import arriving
+from gpuyard.engine.pools.shapes import differences
+from gpuyard.kube.events import timestamp
+from gpuyard.kube.objects import Fields
+from gpuyard.kube.resources.gpu_pool import NodeShape, PoolObject, from_shape, to_shape
+from gpuyard.kube.resources.statuses import Failure, Status, conditions
+from gpuyard.model.readings import Trouble
+
+_CONDITIONS = "Ready", "Supplying", "AsDescribed"
+
+
+class _Order(Fields):
+    placed: datetime
+
+
+class _Member(Fields):
+    name: str
+    empty_since: datetime | None = None
+
+
+class _Failure(Fields):
+    reason: str
+    message: str
+    time: datetime
+    retry: datetime
+    count: int = 1
+
+
+class _Remembered(Fields):
+    orders: list[_Order] = []
+    members: list[_Member] = []
+    failure: _Failure | None = None
+    start_seconds: float | None = None
+    learned_node: NodeShape | None = None
+
+
+def status_of(pool: PoolObject, groups: Sequence[Group], faults: Sequence[Failure]) -> Status:
+    listed = [_group_status(each) for each in groups]
+    failures = [*faults, *(failure for each in groups for failure in _failures(each))]
+    return {
+        "observedGeneration": pool.metadata.generation,
+        **{key: sum(each[key] for each in listed) for key in ("nodes", "arriving", "leaving")},
+        "hourlyCost": f"{sum(float(each['hourlyCost']) for each in listed):.2f}",
+        "groups": listed,
+        "conditions": conditions(_CONDITIONS, failures, pool.status),
+    }
+
+
+def failure_of(group: Group, condition: str, trouble: Trouble) -> Failure:
+    return condition, trouble.reason, f"Group {group.spec.name}: {trouble.message.rstrip('.')}."
+
+
+def recall(group: Group, pool: PoolObject) -> None:
+    stored = (it for it in pool.status.get("groups", []) if it.get("name") == group.spec.name)
+    with suppress(ValueError):
+        past = msgspec.convert(next(stored, {}), _Remembered)
+        group.recalled_orders = [each.placed.timestamp() for each in past.orders]
+        group.recalled_members = {
+            it.name: it.empty_since.timestamp() if it.empty_since else None for it in past.members
+        }
+        group.starts.extend([past.start_seconds] if past.start_seconds else [])
+        if pool.status.get("observedGeneration") != pool.metadata.generation:
+            return
+        group.learned = to_shape(past.learned_node) if past.learned_node else None
+        if failure := past.failure:
+            group.failure, group.failures = Trouble(failure.reason, failure.message), failure.count
+            group.failed_at, group.retry_at = failure.time.timestamp(), failure.retry.timestamp()
+            group.is_paused = True
+
+
+def _group_status(group: Group) -> Status:
+    machines, timeout = group.stock.machines if group.stock else (), group.spec.join_timeout
+    status: Status = {
+        "name": group.spec.name,
+        "nodes": len(group.members),
+        "arriving": len(group.orders),
+        "leaving": sum(each.is_leaving for each in machines),
+        "hourlyCost": f"{max(len(machines), len(group.members)) * group.spec.price:.2f}",
+        "orders": [
+            {
+                "placed": timestamp(it.placed_at),
+                "deadline": timestamp(it.placed_at + timeout),
+                "reason": it.why,
+            }
+            for it in group.orders
+        ],
+        "arrivingMachines": [each.name for each in arriving(group)],
+        "members": [
+            {"name": name} | ({"emptySince": timestamp(it.empty_since)} if it.empty_since else {})
+            for name, it in sorted(group.members.items())
+        ],
+    }
+    if group.starts:
+        status["startSeconds"] = math.ceil(group.start_time)
+    if group.learned:
+        status["learnedNode"] = msgspec.to_builtins(from_shape(group.learned))
+    if failure := group.failure:
+        times = {"time": timestamp(group.failed_at), "retry": timestamp(group.retry_at)}
+        status["failure"] = msgspec.to_builtins(failure) | times | {"count": group.failures}
+    return status
+
+
+def _failures(group: Group) -> Iterator[Failure]:
+    name = group.spec.name
+    if failure := group.failure:
+        yield failure_of(group, "Supplying", failure)
+    if group.stock and not group.shape:
+        advice = "Give it `node`, or a minNodes of 1 for it to learn from."
+        yield "Ready", "ShapeUnknown", f"What a node of group {name} offers is not known. {advice}"
+    stated, real = group.promised, group.learned
+    if stated and real and (found := "; ".join(differences(stated, real))):
+        verdict = "No more are bought for work that would not fit them."
+        yield (
+            "AsDescribed",
+            "NodesDiffer",
+            f"Nodes of group {name} are not as described: {found}. {verdict}",
+        )
+    staying = len(group.stock.staying) if group.stock else 0
+    if staying and (strays := staying - len(group.members) - len(arriving(group))) > 0:
+        message = (
+            f"{strays} of group {name}'s machines are older than the pool and have no node here"
+        )
+        yield "AsDescribed", "StrayMachines", f"{message}. They are paid for, and are left alone."

@@ -1,0 +1,61 @@
+"""A queue's standing, as the status of its GpuQueue."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpuyard.kube.resources.gpu_queue import QueueObject, to_queue
+from gpuyard.kube.resources.specs import Fault, in_words
+from gpuyard.kube.resources.statuses import Failure, Status, conditions
+from gpuyard.model.queues import GPUS, describe_quota
+from gpuyard.model.resources import CARD, MEMORY
+from gpuyard.model.units import format_bytes, format_milli
+from gpuyard.model.waits import Standing
+
+_CONDITIONS = "Ready", "GuaranteeBacked", "Reclaimable"
+
+
+def status_of(queue: QueueObject, standing: Standing) -> Status:
+    return {
+        "observedGeneration": queue.metadata.generation,
+        **figures(standing),
+        "conditions": conditions(_CONDITIONS, list(troubles(queue, standing)), queue.status),
+    }
+
+
+def figures(standing: Standing) -> dict[str, Any]:
+    return {
+        "inUse": gpus(standing.used.get(GPUS, 0)),
+        "guaranteed": gpus(standing.guarantee.get(GPUS, 0)),
+        "borrowed": gpus(standing.borrowed),
+        "fairShare": gpus(round(standing.share, -2)),
+        "waiting": standing.waiting_pods,
+        "waitingGpus": gpus(standing.waiting_gpu),
+        "used": {
+            key: format_bytes(amount) if key == MEMORY else format_milli(amount)
+            for key, amount in sorted(standing.used.items())
+        },
+    }
+
+
+def gpus(milli_gpu: int) -> int | float:
+    return milli_gpu / CARD if milli_gpu % CARD else milli_gpu // CARD
+
+
+def troubles(queue: QueueObject, standing: Standing) -> Iterator[Failure]:
+    faults: list[Fault] = []
+    to_queue(queue.metadata.name, queue.spec, faults)
+    if standing.parent_fault:
+        yield "Ready", "BadParent", f"{standing.parent_fault}, so it stands at the top."
+    if faults:
+        yield "Ready", "BadField", f"{in_words(faults)} The rest of the queue holds."
+    if shrunk := [
+        f"{describe_quota(key, standing.guarantee.get(key, 0))} of {describe_quota(key, amount)}"
+        for key, amount in sorted(standing.promised.items())
+        if standing.guarantee.get(key, 0) < amount
+    ]:
+        backer = f"queue {standing.parent}" if standing.parent else "the cluster"
+        message = f"Guarantees add up to more than {backer} has, so it gets {', '.join(shrunk)}."
+        yield "GuaranteeBacked", "Oversubscribed", message
+    if budgets := ", ".join(standing.blocking_budgets):
+        message = f"The disruption budget {budgets} keeps it from its guarantee."
+        yield "Reclaimable", "BlockedByBudget", message

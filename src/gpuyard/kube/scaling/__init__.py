@@ -1,0 +1,1 @@
+"""Reading and setting the services of InferenceScalers. Start at `tender.py`."""

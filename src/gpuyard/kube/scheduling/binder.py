@@ -1,0 +1,175 @@
+"""Carrying out a start. The API binds one pod a call, so any of a gang's calls can fail alone."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from gpuyard.kube.client.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.events import Events, RightOfWay
+from gpuyard.kube.hardware.card_keeper import CardKeeper, NoCard
+from gpuyard.kube.hardware.cards import place_of
+from gpuyard.kube.journal import Journal
+from gpuyard.kube.objects import PodObject
+from gpuyard.kube.scheduling.provisioning import NoVolume, provide_volumes
+from gpuyard.kube.view import View
+from gpuyard.model.pods import Pod
+from gpuyard.model.reasons import AwaitingCard, AwaitingVolumes, BindRefused, Reason
+from gpuyard.model.units import format_duration
+
+log = logging.getLogger(__name__)
+
+_TRIES_WHEN_REFUSED = 3
+_TRIES_WHEN_FAILING = 8
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0
+
+
+class Binder:
+    def __init__(
+        self,
+        api: Api,
+        view: View,
+        events: Events,
+        journal: Journal,
+        right_of_way: RightOfWay,
+        cards: CardKeeper,
+    ) -> None:
+        self._cards, self._journal = cards, journal
+        self._api, self._view, self._events, self._right_of_way = api, view, events, right_of_way
+        self._pauses: dict[str, float] = {}
+        """For pods that were refused, how long they were last set aside."""
+        self._latest: dict[tuple[str, str], asyncio.Future[bool]] = {}
+        self.waits: dict[str, Reason] = {}
+
+    async def start(self, pods: Sequence[Pod]) -> None:
+        """The pods keep their seats in the view for as long as this goes on."""
+        key = pods[0].namespace, pods[0].gang.key if pods[0].gang else pods[0].uid
+        earlier = self._latest.get(key)
+        outcome = self._latest[key] = asyncio.get_running_loop().create_future()
+        # A gang's elastic pods are no use unless those before them have started.
+        if earlier is None or await asyncio.shield(earlier):
+            outcome.set_result(await self._start(pods))
+        else:
+            outcome.set_result(False)
+            for pod in pods:
+                self._view.unseat(pod.uid)
+        if self._latest[key] is outcome:
+            del self._latest[key]
+
+    async def _start(self, pods: Sequence[Pod]) -> bool:
+        annotations: dict[str, dict[str, str]] = {}
+        refusals = await self._prepare_volumes(pods) or await self._prepare_cards(pods, annotations)
+        self._view.catch_up()
+        # A pod that was refused before goes alone, lest its gang be started and stopped again.
+        suspects = [pod for pod in pods if pod.uid in self._pauses]
+        unbound = list(pods)
+        for batch in filter(None, [suspects, [pod for pod in pods if pod.uid not in self._pauses]]):
+            if refusals or not self._can_go_on(unbound):
+                break
+            binds = [self._bind(it, annotations.get(it.uid, {})) for it in batch]
+            outcomes = [await binds[0]] if len(binds) == 1 else await asyncio.gather(*binds)
+            refusals = {pod.uid: why for pod, why in zip(batch, outcomes, strict=True) if why}
+            bound = {pod.uid for pod in batch}.difference(refusals)
+            unbound = [pod for pod in unbound if pod.uid not in bound]
+        for pod in unbound:
+            self._view.unseat(pod.uid)
+            if pod.uid in refusals:
+                self._set_aside(pod, refusals[pod.uid])
+        return not unbound
+
+    async def _prepare_volumes(self, pods: Sequence[Pod]) -> dict[str, str]:
+        claims = tuple(claim for pod in pods if pod.seat for claim, _ in pod.seat.volumes)
+        if not claims:
+            return {}
+        self.waits |= dict.fromkeys((pod.uid for pod in pods), AwaitingVolumes(claims))
+        try:
+            await provide_volumes(self._api, self._view, pods)
+        except NoVolume as error:
+            return {pod.uid: str(error) for pod in pods if pod.seat and pod.seat.volumes}
+        finally:
+            for pod in pods:
+                del self.waits[pod.uid]
+        return {}
+
+    async def _prepare_cards(
+        self, pods: Sequence[Pod], annotations: dict[str, dict[str, str]]
+    ) -> dict[str, str]:
+        refusals = {}
+
+        async def prepare(pod: Pod) -> None:
+            self.waits[pod.uid] = AwaitingCard(pod.node)
+            try:
+                annotations[pod.uid] = await self._cards.annotations_for(pod)
+            except NoCard as error:
+                refusals[pod.uid] = str(error)
+            finally:
+                del self.waits[pod.uid]
+
+        if sharers := list(filter(place_of, pods)):
+            await asyncio.gather(*map(prepare, sharers))
+        return refusals
+
+    def _can_go_on(self, pods: Sequence[Pod]) -> bool:
+        """Time may have passed since they were placed."""
+        room = self._view.cluster.room
+        return all(
+            pod.uid in self._view.seating
+            and pod.uid not in self._view.evicting
+            and room.still_suits(pod)
+            for pod in pods
+        )
+
+    async def _bind(self, pod: Pod, annotations: dict[str, str]) -> str | None:
+        """Returns why it failed. With no answer it may have worked, so that is tried for ever."""
+        assert pod.seat is not None
+        binding = {
+            "metadata": {"name": pod.name, "uid": pod.uid, "annotations": annotations},
+            "target": {"kind": "Node", "name": pod.seat.node},
+        }
+        backoff, refusals = Backoff(first=0.05, longest=5.0), 0
+        while pod.uid in self._view.seating:
+            given = self._view.pods[pod.uid]
+            try:
+                async with self._right_of_way.take():
+                    await self._api.post(f"{given.path}/binding", binding)
+            except ApiError as error:
+                if await self._needs_no_bind(pod, given):
+                    return None
+                refusals += 1
+                if refusals >= (_TRIES_WHEN_FAILING if error.may_pass else _TRIES_WHEN_REFUSED):
+                    return error.message
+                await backoff.wait(error.retry_after)
+            except RequestFailed:
+                await backoff.wait()
+            else:
+                self._pauses.pop(pod.uid, None)
+                self._events.note("Pod", given.metadata, "Scheduled", f"Bound to {pod.seat.node}.")
+                log.debug("Bound %s to %s", given.metadata.key, pod.seat.node)
+                self._journal.bound(pod)
+                return None
+        self._note_if_bound(pod, self._view.pods.get(pod.uid))
+        return None
+
+    def _note_if_bound(self, pod: Pod, seen: PodObject | None) -> None:
+        """A call whose answer was lost may have bound it."""
+        if seen and (seen.metadata.uid, seen.spec.node_name) == (pod.uid, pod.node):
+            self._journal.bound(pod)
+
+    async def _needs_no_bind(self, pod: Pod, given: PodObject) -> bool:
+        """Whether it is bound already, or on its way out. The watch will say which."""
+        try:
+            fresh = await self._api.get(given.path, PodObject)
+        except RequestFailed as error:
+            return error.is_missing
+        self._note_if_bound(pod, fresh)
+        is_gone = fresh.metadata.uid != given.metadata.uid or fresh.metadata.deletion_timestamp
+        return bool(is_gone or fresh.spec.node_name)
+
+    def _set_aside(self, pod: Pod, why: str) -> None:
+        self._pauses = {uid: s for uid, s in self._pauses.items() if uid in self._view.pods}
+        last = self._pauses.get(pod.uid)
+        pause = self._pauses[pod.uid] = min(2 * last, _LONGEST_PAUSE) if last else _FIRST_PAUSE
+        message = f"It could not be bound, and will be tried again: {why}"
+        self._view.obstruct(pod.uid, BindRefused(message), pause)
+        log.warning(
+            "%s/%s is set aside for %s: %s", pod.namespace, pod.name, format_duration(pause), why
+        )

@@ -1,0 +1,97 @@
+"""Carrying out evictions, through the API that honours disruption budgets."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+
+from gpuyard.kube.client.api import Api, ApiError, Backoff, NotLeading, RequestFailed
+from gpuyard.kube.events import Events, timestamp
+from gpuyard.kube.journal import Journal
+from gpuyard.kube.objects import PodObject
+from gpuyard.kube.view import View
+from gpuyard.model.actions import Evict
+from gpuyard.model.brakes import Brake
+from gpuyard.model.reasons import EvictionRefused
+
+log = logging.getLogger(__name__)
+
+_TRIES = 4
+_LEFT_ALONE_FOR = 30.0
+
+
+class Evictor:
+    def __init__(self, api: Api, view: View, events: Events, journal: Journal) -> None:
+        self._api, self._view, self._events, self._journal = api, view, events, journal
+
+    async def evict(self, actions: Sequence[Evict]) -> None:
+        """They serve one end, so if the server would refuse any of them, none is carried out."""
+        victims = {pod.uid: action for action in actions for pod in action.pods}
+        for is_rehearsal in (True, False) if len(victims) > 1 else (False,):
+            tries = (self._try(uid, action, is_rehearsal) for uid, action in victims.items())
+            refusals = dict(zip(victims, await asyncio.gather(*tries), strict=True))
+            is_called_off = is_rehearsal and any(refusals.values())
+            for uid, why in refusals.items():
+                if why or is_called_off:
+                    self._view.spare(uid)
+                if why and (pod := self._view.pods.get(uid)):
+                    self._view.obstruct(uid, EvictionRefused(why), _LEFT_ALONE_FOR)
+                    log.warning("%s cannot be evicted: %s", pod.metadata.key, why)
+            if is_called_off:
+                return
+
+    async def _try(self, uid: str, action: Evict, is_rehearsal: bool) -> str | None:
+        """Returns why it was refused. With no answer it may have worked, so it is tried again."""
+        backoff, refusals, has_worked = Backoff(), 0, False
+        pod = self._view.pods.get(uid)
+        while pod and uid in self._view.evicting:
+            if not self._view.is_complete or Brake.EVICTIONS in self._view.cluster.brakes.paused:
+                self._view.spare(uid)  # It is decided anew, from what is true by then.
+                break
+            options = {"preconditions": {"uid": uid}, "dryRun": ["All"] * is_rehearsal}
+            try:
+                await (self._delete if action.overrides_budgets else self._evict)(pod, options)
+                has_worked = True
+                break
+            except ApiError as error:
+                if error.is_missing:
+                    break
+                if (refusals := refusals + 1) >= _TRIES:
+                    return error.message
+            except NotLeading:
+                self._view.spare(uid)
+            except RequestFailed:
+                has_worked = True  # Unless the pod stays, and then it is tried again.
+            await backoff.wait()
+        if pod and has_worked and not is_rehearsal:
+            self._tell(pod, action)
+        return None
+
+    def _tell(self, pod: PodObject, action: Evict) -> None:
+        overruled = " Its disruption budget was overridden." * action.overrides_budgets
+        message = action.message + overruled
+        victim = next(each for each in action.pods if each.uid == pod.metadata.uid)
+        self._events.note("Pod", pod.metadata, action.code, message)
+        self._journal.evicted(victim, action.code, message)
+        log.info("Evicted %s. %s", pod.metadata.key, message)
+
+    async def _evict(self, pod: PodObject, options: Mapping[str, object]) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.metadata.name},
+            "deleteOptions": options,
+        }
+        await self._api.post(f"{pod.path}/eviction", eviction)
+
+    async def _delete(self, pod: PodObject, options: Mapping[str, object]) -> None:
+        """With the condition that an eviction would set, for a Job's failure policy to see."""
+        if not options["dryRun"]:
+            condition = {
+                "type": "DisruptionTarget",
+                "status": "True",
+                "reason": "PreemptionByScheduler",
+                "lastTransitionTime": timestamp(),
+            }
+            patch = {"metadata": {"uid": pod.metadata.uid}, "status": {"conditions": [condition]}}
+            await self._api.patch(f"{pod.path}/status", patch, "strategic")
+        await self._api.delete(pod.path, options)
