@@ -10,9 +10,10 @@ import msgspec
 import typer
 
 from gpuyard.cli import options
-from gpuyard.diagnose.findings import Finding, Report, Severity, some
+from gpuyard.diagnose.findings import Finding, Report, Severity
 from gpuyard.errors import InputError
 from gpuyard.kube.remit import Remit
+from gpuyard.model.units import some
 
 if TYPE_CHECKING:
     from gpuyard.diagnose.case import Case, Owner

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuyard.diagnose import kinds, objects
 from gpuyard.diagnose.case import Case
-from gpuyard.diagnose.findings import Cause, some
+from gpuyard.diagnose.findings import Cause
 from gpuyard.diagnose.kinds import Kind
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.placing.placement import place
@@ -34,6 +34,7 @@ from gpuyard.model.pools import group_key
 from gpuyard.model.resources import Kind as GpuKind
 from gpuyard.model.resources import Request
 from gpuyard.model.rules import Rules
+from gpuyard.model.units import some
 
 Seated = Sequence[Pod]
 

@@ -1,13 +1,11 @@
 """What a diagnosis says. A code, once released, keeps its meaning."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
-
-_NAMED = 4
 
 
 class Severity(StrEnum):
@@ -246,12 +244,6 @@ class Report(Struct):
     """The root cause first."""
     checked: list[str]
     unread: list[str]
-
-
-def some(names: Iterable[str]) -> str:
-    listed = list(dict.fromkeys(names))
-    more = f" and {len(listed) - _NAMED:,} more" if len(listed) > _NAMED else ""
-    return ", ".join(listed[:_NAMED]) + more
 
 
 def quoted(text: str, longest: int = 300) -> str:

@@ -17,6 +17,9 @@ MIG, SHARED = f"{NVIDIA}mig-", ".shared"
 PART = f"{GPU} slice"
 """The engine's name for `nvidia.com/gpu` on a node where that is less than a card."""
 
+USUAL_PODS = 110
+"""What a kubelet takes, unless it is told otherwise."""
+
 CARD = 1000
 """Milli-GPU in one card."""
 

@@ -1,7 +1,8 @@
-"""Quantities and durations, as people and Kubernetes write them."""
+"""Quantities, durations and lists, as people and Kubernetes write them."""
 
 import math
 import re
+from collections.abc import Iterable
 from fractions import Fraction
 from functools import lru_cache
 
@@ -74,3 +75,9 @@ def format_latency(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def some(names: Iterable[str], most: int = 4) -> str:
+    listed = list(dict.fromkeys(names))
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more

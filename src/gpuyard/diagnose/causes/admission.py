@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 
 from gpuyard.diagnose import kinds
 from gpuyard.diagnose.case import Case, Owner
-from gpuyard.diagnose.findings import Cause, quoted, some
+from gpuyard.diagnose.findings import Cause, quoted
 from gpuyard.diagnose.objects import LimitRange, Pod, PodSpec, ResourceQuota, Workload
 from gpuyard.kube.objects import Object
 from gpuyard.kube.reading.amounts import default_requests, pod_amounts, read_amounts
 from gpuyard.model.resources import PODS, describe
+from gpuyard.model.units import some
 
 _REFUSALS = {
     "QuotaExceeded": re.compile(r"(?:exceeded|failed) quota: ([\w.-]+)"),

@@ -1,8 +1,9 @@
 """Room that is on its way to a waiting pod, or that a node autoscaler could not get."""
 
 from gpuyard.diagnose.case import Case
-from gpuyard.diagnose.findings import Cause, quoted, some
+from gpuyard.diagnose.findings import Cause, quoted
 from gpuyard.diagnose.objects import Event, Pod
+from gpuyard.model.units import some
 
 # Cluster Autoscaler's reasons, and Karpenter's Nominated.
 _ORDERED, _REFUSED = ("TriggeredScaleUp", "Nominated"), "FailedScaleUp"

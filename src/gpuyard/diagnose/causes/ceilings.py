@@ -3,10 +3,11 @@
 from gpuyard.diagnose.bench import Bench
 from gpuyard.diagnose.causes.nodes import expected_devices, has_gpus, is_being_removed
 from gpuyard.diagnose.causes.rules import OF_KUBERNETES, way_to_tolerate
-from gpuyard.diagnose.findings import Cause, some
+from gpuyard.diagnose.findings import Cause
 from gpuyard.model.nodes import Effect, Node, Taint
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CPU, GPU, MEMORY, describe
+from gpuyard.model.units import some
 
 
 def lasting_obstacle(bench: Bench, pod: Pod) -> Cause | None:

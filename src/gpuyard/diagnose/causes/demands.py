@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from gpuyard.diagnose.bench import Bench, Change, Seated, asking, nodes_of, ruled
 from gpuyard.diagnose.causes import nodes as node_causes
-from gpuyard.diagnose.findings import Cause, some
+from gpuyard.diagnose.findings import Cause
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CPU, GPU, MEMORY, PODS, Kind, Request, describe, is_slice
 from gpuyard.model.rules import GpuFloor
+from gpuyard.model.units import some
 
 
 def lesser_requests(bench: Bench, pod: Pod) -> Iterator[Change]:

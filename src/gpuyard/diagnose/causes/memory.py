@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 
 from gpuyard.diagnose.case import Case
-from gpuyard.diagnose.findings import Cause, quoted, some
+from gpuyard.diagnose.findings import Cause, quoted
 from gpuyard.diagnose.logs import last_line_with
 from gpuyard.diagnose.objects import Container, Ending, Pod
+from gpuyard.model.units import some
 from gpuyard.signals import dcgm
 
 _OUT_OF_GPU_MEMORY = (

@@ -18,7 +18,7 @@ from gpuyard.model import reasons
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS, describe_quota
-from gpuyard.model.resources import PODS, describe_gpus
+from gpuyard.model.resources import PODS, USUAL_PODS, describe_gpus
 from gpuyard.model.units import format_milli
 
 _AT_MAXIMUM = re.compile(r"max (node group size|cluster)|exceed limits for", re.IGNORECASE)
@@ -83,4 +83,4 @@ def pools_at_maximum(bench: Bench, given: objects.Pod, pod: Pod) -> Iterator[Cau
 
 
 def _roomy(shape: Node) -> Node:
-    return replace(shape, allocatable={PODS: 110, **shape.allocatable})
+    return replace(shape, allocatable={PODS: USUAL_PODS, **shape.allocatable})

@@ -8,7 +8,7 @@ from gpuyard.diagnose.case import Case, Owner
 from gpuyard.diagnose.causes.nodes import has_gpus
 from gpuyard.diagnose.causes.parts import part_of
 from gpuyard.diagnose.causes.services import is_replica, risks_of_service
-from gpuyard.diagnose.findings import Cause, some
+from gpuyard.diagnose.findings import Cause
 from gpuyard.diagnose.objects import Container, Pod
 from gpuyard.kube.declarations.jobs import JobObject
 from gpuyard.kube.declarations.words import is_gpu_pod
@@ -17,7 +17,7 @@ from gpuyard.kube.reading.amounts import default_requests, pod_amounts
 from gpuyard.kube.remit import is_daemon
 from gpuyard.model.nodes import Node
 from gpuyard.model.resources import CPU, GPU, MEMORY, describe
-from gpuyard.model.units import counted
+from gpuyard.model.units import counted, some
 
 _CHECKPOINTS = re.compile(r"checkpoint|ckpt", re.IGNORECASE)
 _SAVES_TO = re.compile(r"(?:checkpoint|ckpt|output|save)[\w-]{0,20}[= ](/\S+)", re.IGNORECASE)

@@ -17,12 +17,12 @@ from gpuyard.diagnose.causes.rules import (
     without_volumes,
 )
 from gpuyard.diagnose.causes.use import is_idle, way_to_stop
-from gpuyard.diagnose.findings import Cause, some
+from gpuyard.diagnose.findings import Cause
 from gpuyard.engine.explaining.misfits import no_room
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD, GPU, PART, Kind, describe_gpus
-from gpuyard.model.units import counted
+from gpuyard.model.units import counted, some
 
 _CAUSES_GIVEN = 3
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from gpuyard.diagnose.bench import Bench, Change, Seated, nodes_of, ruled
 from gpuyard.diagnose.causes.nodes import is_being_removed, unreadiness_of
-from gpuyard.diagnose.findings import Cause, some
+from gpuyard.diagnose.findings import Cause
 from gpuyard.model.nodes import CORDON, Effect, Taint
 from gpuyard.model.pods import Pod
 from gpuyard.model.rules import Toleration
 from gpuyard.model.selectors import AnyOf, Selector
-from gpuyard.model.units import counted
+from gpuyard.model.units import counted, some
 
 _TAINTS_TRIED = 24
 OF_KUBERNETES = "node.kubernetes.io/"

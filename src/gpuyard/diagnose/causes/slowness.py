@@ -5,9 +5,10 @@ from statistics import fmean
 
 from gpuyard.diagnose import gpu_use
 from gpuyard.diagnose.case import Case, gpu_containers
-from gpuyard.diagnose.findings import Cause, some
+from gpuyard.diagnose.findings import Cause
 from gpuyard.diagnose.gpu_use import BUSY, SATURATED, Gpu
 from gpuyard.diagnose.objects import Pod
+from gpuyard.model.units import some
 from gpuyard.signals import dcgm
 
 _HOT, _TOO_HOT, _SLOWED = 80, 87, 0.8

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from gpuyard.diagnose.case import Case, Owner, gpu_containers
-from gpuyard.diagnose.findings import Cause, Severity, quoted, some
+from gpuyard.diagnose.findings import Cause, Severity, quoted
 from gpuyard.diagnose.logs import last_line_with, quote_from
 from gpuyard.diagnose.objects import Pod
 from gpuyard.kube.declarations.owner_kinds import KINDS
 from gpuyard.kube.declarations.words import is_gpu_pod, names_a_gang
 from gpuyard.kube.keys import PREFIX
 from gpuyard.model.resources import GPU
-from gpuyard.model.units import format_duration
+from gpuyard.model.units import format_duration, some
 
 _SHARED_MEMORY = (
     "failed to extend /dev/shm/nccl-",

@@ -14,13 +14,13 @@ from gpuyard.diagnose.causes.arrivals import failed_scale_up, room_coming
 from gpuyard.diagnose.causes.ceilings import lasting_obstacle
 from gpuyard.diagnose.causes.policy import beyond_share, over_limit, pools_at_maximum
 from gpuyard.diagnose.causes.room import lack_of_gpus, smallest_changes
-from gpuyard.diagnose.findings import Cause, Severity, quoted, some
+from gpuyard.diagnose.findings import Cause, Severity, quoted
 from gpuyard.engine.demands.starting import refusal
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.kube.remit import Remit
 from gpuyard.model import reasons
 from gpuyard.model.pods import Pod
-from gpuyard.model.units import counted, format_duration
+from gpuyard.model.units import counted, format_duration, some
 from gpuyard.model.waits import IDLE_BUT_HELD
 
 # A scheduler that runs has said something of a pod by then.

@@ -16,9 +16,7 @@ from gpuyard.engine.serving.scaling import want_replicas
 from gpuyard.model.actions import Action, Evict, Reshape, SetQuarantine, Start
 from gpuyard.model.differences import Deed, Difference
 from gpuyard.model.pods import Pod
-from gpuyard.model.units import counted
-
-_NODES_NAMED = 4
+from gpuyard.model.units import counted, some
 
 
 def observe(cluster: Cluster, now: float) -> None:
@@ -127,6 +125,4 @@ def _some(pods: Collection[Pod]) -> str:
 
 
 def _nodes(pods: Collection[Pod]) -> str:
-    names = sorted({pod.node for pod in pods})
-    more = f" and {len(names) - _NODES_NAMED:,} more" if len(names) > _NODES_NAMED else ""
-    return ", ".join(names[:_NODES_NAMED]) + more
+    return some(sorted({pod.node for pod in pods}))

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import Generic, TypeVar
 
 import numpy as np
-from msgspec.structs import replace
 
-from gpuyard.engine.arrays import Ints, Mask, Rows
+from gpuyard.engine.arrays import Ints, Mask
+from gpuyard.engine.placing.column import Column
+from gpuyard.engine.placing.unsuited import what_it_has, why_not_reshaped
 from gpuyard.model.forms import forms_of
 from gpuyard.model.gpus import Hardware, compute_capability, cuda_version
-from gpuyard.model.layouts import OPT_IN
-from gpuyard.model.mig import mig_model
 from gpuyard.model.nodes import CARD_MODEL, CORDON, Autoscaler, Effect, Node, Taint
-from gpuyard.model.resources import CARD, GPU, PART, Request
+from gpuyard.model.resources import CARD, GPU, Request
 from gpuyard.model.rules import GpuFloor, Rules
 from gpuyard.model.selectors import AnyOf, Operator, Requirement, Selector
 from gpuyard.model.topology import LEVELS, Level
@@ -21,8 +19,6 @@ from gpuyard.model.units import format_bytes
 
 _CACHED = 2048
 _LEVEL_KEYS = [level[0] for level in LEVELS]
-
-Value = TypeVar("Value", bound=Hashable)
 
 Check = tuple[str, Mask]
 """The nodes that pass a test, after the words for those that fail it."""
@@ -32,42 +28,6 @@ def passing_all(nodes: Mask, checks: Iterable[Check]) -> Mask:
     for _, passing in checks:
         nodes = nodes & passing
     return nodes
-
-
-class Column(Generic[Value]):
-    """One property of every node, coded so that a test runs once for each distinct value."""
-
-    def __init__(self, values: Iterable[Value | None]) -> None:
-        self._codes: dict[Value | None, int] = {None: 0}
-        self.codes: Ints = np.array(
-            [self._codes.setdefault(value, len(self._codes)) for value in values], np.int64
-        )
-        self.present: Mask = self.codes != 0
-
-    def __len__(self) -> int:
-        return len(self._codes)
-
-    @property
-    def values(self) -> list[Value]:
-        return [value for value in self._codes if value is not None]
-
-    def where(self, test: Callable[[Value | None], bool]) -> Mask:
-        return np.array([test(value) for value in self._codes], np.bool_)[self.codes]
-
-    def among(self, values: Iterable[Value]) -> Mask:
-        wanted = np.zeros(len(self), np.bool_)
-        wanted[[self._codes[value] for value in values if value in self._codes]] = True
-        return wanted[self.codes]
-
-    def distinct(self, nodes: Mask | Rows) -> int:
-        return int(np.count_nonzero(np.bincount(self.codes[nodes])))
-
-    def totals(self, amounts: Ints) -> Ints:
-        """For each node, the sum over all that share its value; 0 where it has none."""
-        rows = (amounts != 0).nonzero()[0]
-        sums = np.bincount(self.codes[rows], amounts[rows], len(self)).astype(np.int64)
-        sums[0] = 0
-        return sums[self.codes]
 
 
 class Directory:
@@ -216,7 +176,7 @@ class Directory:
 
     @cached_property
     def _hindrances(self) -> Column[str]:
-        return Column(_why_not_reshaped(node) if node else None for node in self._nodes)
+        return Column(why_not_reshaped(node) if node else None for node in self._nodes)
 
     @cached_property
     def _uncordoned(self) -> Mask:
@@ -256,7 +216,7 @@ class Directory:
         unsuited = (it for it in self.hardware.values if not forms_of(request, it))
         by_cause: dict[str, list[Hardware]] = {}
         for hardware in unsuited:
-            by_cause.setdefault(_what_it_has(hardware, request), []).append(hardware)
+            by_cause.setdefault(what_it_has(hardware, request), []).append(hardware)
         checks = [(cause, ~self.hardware.among(each)) for cause, each in by_cause.items()]
         hindered = [
             (f"{cause}, {why}", passing | ~self._hindrances.among([why]))
@@ -311,27 +271,3 @@ class Directory:
         unlimited = np.iinfo(np.int64).max
         limits = [node.volume_limits.get(driver, unlimited) if node else 0 for node in self._nodes]
         return np.array(limits, np.int64)
-
-
-def _what_it_has(hardware: Hardware, request: Request) -> str:
-    if request.gpu_memory and hardware.has_cards:
-        memory = hardware.memory
-        return f"with cards of {format_bytes(memory)}" if memory else "that show no GPU memory"
-    if request.least_memory and forms_of(replace(request, least_memory=0), hardware):
-        return f"whose slices have less than its {format_bytes(request.least_memory)} of GPU memory"
-    for each in hardware.slices if request.gpus else ():
-        by_name = replace(request, gpus=0, other=((each.resource, request.gpus),))
-        if each.resource != PART and each.kind in request.kinds and forms_of(by_name, hardware):
-            return f"where it must ask for {each.resource} in place of {GPU}"
-    kinds = [*["whole"] * hardware.has_cards, *dict.fromkeys(map(str, hardware.slices))]
-    if any(it.is_one_a_pod for it in hardware.slices) and not request.takes_only_cards:
-        kinds[-1] += ", one to a pod"
-    return f"whose GPUs are {' or '.join(kinds)}" if hardware.slices else "with no GPU slices"
-
-
-def _why_not_reshaped(node: Node) -> str | None:
-    if node.reshaping and node.reshaping.failures:
-        return "where the last reshape failed"
-    could_be_cut = mig_model(node.gpu_model) and not node.hardware.slices
-    is_given = node.labels.get(OPT_IN) == "true"
-    return f"without the label {OPT_IN}=true" if could_be_cut and not is_given else None

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpuyard.engine.arrays import Ints, Mask
-from gpuyard.engine.placing.directory import Column
+from gpuyard.engine.placing.column import Column
 from gpuyard.engine.placing.preferences import best_row
 from gpuyard.engine.placing.room import Room
 from gpuyard.model.nodes import CARD_MODEL

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuyard.engine.arrays import Floats, Ints, Rows
+from gpuyard.engine.placing.column import Column
 from gpuyard.engine.placing.cutting import remainder_worth
-from gpuyard.engine.placing.directory import Column
 from gpuyard.engine.placing.fleet import Fleet
 from gpuyard.model.pods import Shape
 from gpuyard.model.resources import CARD, GPU

@@ -9,12 +9,11 @@ from gpuyard.engine.placing.directory import Directory
 from gpuyard.model.forms import forms_of
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod, Shape
-from gpuyard.model.resources import CARD, GPU, PODS, describe
+from gpuyard.model.resources import CARD, GPU, PODS, USUAL_PODS, describe
 
 # One node's rack or address is no promise about the next one's.
 _OWN_LABEL = re.compile(r"host|rack|block|clique|topo(?!logy\.kubernetes\.io/)|leaf|spine|name$")
 _PASSING_TAINT = re.compile(r"node\.(cloudprovider\.)?kubernetes\.io/|.*(startup|not-ready|uninit)")
-_USUAL_PODS = 110
 USUAL_LABELS = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
 _SYSTEM_SHARE = 0.15
 
@@ -79,7 +78,7 @@ def what_is_lacking(node: Node, shape: Node | None) -> str | None:
 
 
 def less_daemons(node: Node, daemons: Iterable[Shape]) -> Node:
-    left = {PODS: _USUAL_PODS, **node.allocatable}
+    left = {PODS: USUAL_PODS, **node.allocatable}
     directory = Directory([node])
     for daemon in daemons:
         if directory.eligible(daemon.rules)[0]:

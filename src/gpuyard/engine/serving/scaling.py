@@ -8,6 +8,7 @@ from gpuyard.engine.demands.holds import Hold
 from gpuyard.engine.demands.starting import refusal
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.serving.counting import replicas_needed
+from gpuyard.engine.serving.handover import hand_over_room
 from gpuyard.engine.serving.replicas import State, model_under
 from gpuyard.engine.serving.report import explain_size
 from gpuyard.engine.serving.service import Service
@@ -21,7 +22,7 @@ def want_replicas(cycle: Cycle) -> bool:
     changed = False
     for service in cycle.cluster.services.values():
         if service.is_stale or service.wanted:
-            changed |= _hand_over_room(cycle.cluster, service)
+            changed |= hand_over_room(cycle.cluster, service)
             changed |= _want(cycle, service)
     return changed
 
@@ -91,33 +92,6 @@ def _whole_holds(cluster: Cluster, service: Service) -> list[Hold]:
     assert service.target is not None
     holds = (cluster.holds.get(each.key) for each in service.wanted)
     return [it for it in holds if it and len(it.stand_ins) == len(service.target.template)]
-
-
-def _hand_over_room(cluster: Cluster, service: Service) -> bool:
-    """Room that is held for a replica passes to its pods as they appear."""
-    changed = False
-    for pod in [each for each in service.pods.values() if each.managed and not each.seat]:
-        workload = cluster.workloads.of_pod[pod.uid]
-        own = cluster.holds.get(workload.key)
-        if pod.obstacle or (own and len(own.stand_ins) >= len(workload.ready)):
-            continue
-        holds = (cluster.holds[it.key] for it in service.wanted if it.key in cluster.holds)
-        for hold in sorted(holds, key=lambda each: len(each.stand_ins)):
-            if like := [it for it in hold.stand_ins if it.shape.request == pod.shape.request]:
-                _pass_on(cluster, hold, like[0], workload)
-                changed = True
-                break
-    return changed
-
-
-def _pass_on(cluster: Cluster, hold: Hold, stand_in: Pod, heir: Workload) -> None:
-    own = cluster.holds.get(heir.key)
-    cluster.release_room(hold.workload)
-    if rest := [each for each in hold.stand_ins if each is not stand_in]:
-        cluster.keep_room(Hold(hold.workload, rest, hold.deadline, hold.awaited, True))
-    stand_ins = [*own.stand_ins, stand_in] if own else [stand_in]
-    awaited = [*own.awaited, *hold.awaited] if own else hold.awaited
-    cluster.keep_room(Hold(heir, stand_ins, hold.deadline, awaited, bool(heir.gang)))
 
 
 def _with_room(cluster: Cluster, service: Service) -> int:

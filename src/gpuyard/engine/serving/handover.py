@@ -1,0 +1,34 @@
+"""Room that is held for a replica passes to its pods as they appear."""
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.demands.holds import Hold
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.serving.service import Service
+from gpuyard.model.pods import Pod
+
+
+def hand_over_room(cluster: Cluster, service: Service) -> bool:
+    """Returns whether any did."""
+    changed = False
+    for pod in [each for each in service.pods.values() if each.managed and not each.seat]:
+        workload = cluster.workloads.of_pod[pod.uid]
+        own = cluster.holds.get(workload.key)
+        if pod.obstacle or (own and len(own.stand_ins) >= len(workload.ready)):
+            continue
+        holds = (cluster.holds[it.key] for it in service.wanted if it.key in cluster.holds)
+        for hold in sorted(holds, key=lambda each: len(each.stand_ins)):
+            if like := [it for it in hold.stand_ins if it.shape.request == pod.shape.request]:
+                _pass_on(cluster, hold, like[0], workload)
+                changed = True
+                break
+    return changed
+
+
+def _pass_on(cluster: Cluster, hold: Hold, stand_in: Pod, heir: Workload) -> None:
+    own = cluster.holds.get(heir.key)
+    cluster.release_room(hold.workload)
+    if rest := [each for each in hold.stand_ins if each is not stand_in]:
+        cluster.keep_room(Hold(hold.workload, rest, hold.deadline, hold.awaited, True))
+    stand_ins = [*own.stand_ins, stand_in] if own else [stand_in]
+    awaited = [*own.awaited, *hold.awaited] if own else hold.awaited
+    cluster.keep_room(Hold(heir, stand_ins, hold.deadline, awaited, bool(heir.gang)))
