@@ -51,6 +51,15 @@ def test_work_is_moved_into_the_room_that_was_reserved_for_the_claimant():
     assert yard.run(HOUR).where(large) == ["n1"]
 
 
+def test_pod_that_waits_for_its_victim_starts_beside_a_new_peer_at_once():
+    yard = Yard(nodes(2, gpus=2))
+    yard.submit([pod(2, on="n0"), pod(0, on="n0", priority=9, labels={"app": "store"})])
+    beside = yard.submit(pod(priority=5, rules=Rules(affinity=(near(HOSTNAME, app="store"),))))
+    assert len(yard.settle().evictions) == 1 and yard.bound(beside) == 0
+    yard.submit(pod(0, on="n1", labels={"app": "store"}))
+    assert yard.settle().where(beside) == ["n1"]
+
+
 def test_spare_room_yields_once_its_queues_priority_is_capped():
     yard = Yard(nodes(1, gpus=3), queues=[queue("nlp"), queue("vision")])
     Deployed(yard, spare_replicas=2, template={"queue": "nlp", "priority": 5}).run(10)

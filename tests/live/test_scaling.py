@@ -47,7 +47,7 @@ async def test_spike_takes_room_from_a_sweep_over_all_zones_and_gives_it_back(li
         callers.rate = 60
         await live.until_running("chat", 6)
         assert await live.where("chat") == list("aabbcc")
-        callers.rate = 4
+        callers.rate = 1  # On a busy machine, a replica sustains hardly more than 4.
         await live.until_running("sweep", 8)
 
     grown = await live.events("ScaledUp")

@@ -315,9 +315,9 @@ class Cluster:
             _list_if(self.unprotected, workload, wants_protection and not workload.is_protected)
         return joined
 
-    def outlook(self, line: Line) -> Hashable:
-        """A value that stays the same for as long as nothing could have helped the line."""
-        return (self.reliefs, self.arrivals) if line.needs_peers else self.reliefs
+    def outlook(self, waiting: Line | Hold) -> Hashable:
+        """A value that stays the same for as long as nothing could have helped it."""
+        return (self.reliefs, self.arrivals) if waiting.needs_peers else self.reliefs
 
     def _note_change_of(self, name: str, is_going: bool) -> None:
         if group := self.market.group_of(name):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.waits import Estimate
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Hold:
     """Room that pods are leaving. Nobody else may enter it."""
 
@@ -22,6 +23,10 @@ class Hold:
     awaits_pods: bool = False
     """It is for pods that have yet to be created: a new replica's, or those that were moved."""
     tried_at: object = None
+
+    @cached_property
+    def needs_peers(self) -> bool:
+        return any(pod.shape.rules.needs_peers for pod in self.stand_ins)
 
 
 @dataclass(slots=True, eq=False)

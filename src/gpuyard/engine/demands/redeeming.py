@@ -14,7 +14,7 @@ def redeem_holds(cycle: Cycle) -> bool:
     cluster, ended = cycle.cluster, False
     for hold in list(cluster.holds.values()):
         pods = claimants(hold)
-        is_worth_trying = pods and hold.tried_at != cluster.reliefs
+        is_worth_trying = pods and hold.tried_at != cluster.outlook(hold)
         if pods and is_worth_trying and (seated := redeem(cluster, hold, pods, cycle.now)):
             cycle.start(hold.workload, seated)
         elif (
@@ -24,7 +24,7 @@ def redeem_holds(cycle: Cycle) -> bool:
         ):
             cluster.release_room(hold.workload)
         else:
-            hold.tried_at = cluster.reliefs if pods else None
+            hold.tried_at = cluster.outlook(hold) if pods else None
             continue
         ended = True
     return ended
