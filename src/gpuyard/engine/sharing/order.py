@@ -41,9 +41,8 @@ class Turns:
             if self._entered.get(queue) is not key:
                 continue
             del self._entered[queue]
-            if key[3] != (
-                standing := self._accounts.leaf(queue).standing()
-            ):  # A sibling was served.
+            standing = self._accounts.leaf(queue).standing()
+            if key[3] != standing:  # A sibling was served.
                 self._enter(queue, (*key[:3], standing, key[4]))
                 continue
             if key != (current := self._among_queues(queue)):
