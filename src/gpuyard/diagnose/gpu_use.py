@@ -11,10 +11,9 @@ TEMPERATURE, CLOCK = "DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_SM_CLOCK"
 POWER, POWER_LIMIT = "DCGM_FI_DEV_POWER_USAGE", "DCGM_FI_DEV_POWER_MGMT_LIMIT"
 THROTTLE_REASONS = "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS", "DCGM_FI_DEV_CLOCKS_EVENT_REASONS"
 THERMAL_TIME, POWER_TIME = "DCGM_FI_DEV_THERMAL_VIOLATION", "DCGM_FI_DEV_POWER_VIOLATION"
-_CODECS = "DCGM_FI_DEV_ENC_UTIL", "DCGM_FI_DEV_DEC_UTIL"
 
 OVER_TIME = {
-    **dict.fromkeys([dcgm.DUTY_CYCLE, dcgm.ENGINE_ACTIVITY, *_CODECS], "avg_over_time"),
+    **dict.fromkeys([dcgm.DUTY_CYCLE, dcgm.ENGINE_ACTIVITY, *dcgm.CODEC_USE], "avg_over_time"),
     **dict.fromkeys([TEMPERATURE, CLOCK, POWER], "avg_over_time"),
     dcgm.MEMORY_USED: "max_over_time",
     dcgm.MEMORY_FREE: "min_over_time",
@@ -45,7 +44,7 @@ class Gpu:
     @property
     def activity(self) -> float | None:
         """Under MIG the duty cycle is absent or zero, whatever runs."""
-        percentages = (*_CODECS, *[dcgm.DUTY_CYCLE] * (not self.is_instance))
+        percentages = (*dcgm.CODEC_USE, *[dcgm.DUTY_CYCLE] * (not self.is_instance))
         shares = [self.values[it] / 100 for it in percentages if it in self.values]
         shares += [self.values[it] for it in [dcgm.ENGINE_ACTIVITY] if it in self.values]
         is_known = dcgm.ENGINE_ACTIVITY in self.values or (

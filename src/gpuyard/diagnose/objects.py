@@ -40,13 +40,8 @@ class Container(objects.Container):
         return next((each.value for each in reversed(self.env) if each.name == name), None)
 
 
-class _EmptyDir(Fields):
-    medium: str = ""
-    size_limit: str | None = None
-
-
 class Volume(objects.PodVolume):
-    empty_dir: _EmptyDir | None = None
+    empty_dir: dict[str, Any] | None = None
 
 
 class PodSpec(objects.PodSpec):

@@ -1,4 +1,4 @@
-"""Names for the NumPy columns that the engine computes with. Each has one entry for each node."""
+"""NumPy columns with one entry for each node, and the sparse counts that become them."""
 
 from typing import TypeVar
 

@@ -8,7 +8,6 @@ from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands import gangs, stalemates
 from gpuyard.engine.demands.hopes import Hopes
 from gpuyard.engine.demands.redeeming import redeem_holds
-from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.hardware import forfeits, quarantine, reshapes
 from gpuyard.engine.pools import upkeep
 from gpuyard.engine.serving import scaling, spares
@@ -36,7 +35,7 @@ def _take_a_step(cycle: Cycle) -> bool:
     return (
         _follow_machines(cycle)
         or scaling.want_replicas(cycle)  # Size each service. Its missing replicas stand in line.
-        or _meet_demands(cycle)  # In the order of the queues' shares, each by the cheapest way.
+        or _meet_demands(cycle)  # Divide the GPUs by taking turns, each met in the cheapest way.
         or upkeep.release_nodes(cycle)  # Give back what has been idle long enough.
     )
 
@@ -67,7 +66,7 @@ def _meet_demands(cycle: Cycle) -> bool:
         redeem_holds(cycle)
         or spares.keep_spares(cycle)
         or _serve_lines(cycle)
-        or _release_short_gangs(cycle)
+        or gangs.release_short(cycle)
         or stalemates.break_stalemates(cycle)
         or scaling.set_replicas(cycle)
     )
@@ -93,24 +92,6 @@ def _serve_lines(cycle: Cycle) -> bool:
     return changed
 
 
-def _release_short_gangs(cycle: Cycle) -> bool:
-    cluster = cycle.cluster
-    has_released = False
-    for gang in list(cluster.short.values()):
-        if _release_time(cluster, gang) <= cycle.now and cluster.brakes.may_evict(
-            len(gang.running)
-        ):
-            cycle.evict(gangs.release(gang))
-            has_released = True
-    return has_released
-
-
-def _release_time(cluster: Cluster, gang: Workload) -> float:
-    """To evict only some of its pods would leave it worse off."""
-    cannot_go = gang.is_unevictable or cluster.budgets.broken_by(gang.running)
-    return math.inf if cannot_go or gang.key in cluster.holds else gangs.release_time(gang)
-
-
 def _next_wake(cluster: Cluster, now: float) -> float | None:
     directory = cluster.room.fleet.directory
     can_time_help = cluster.tenancies.slots or cluster.reservations or directory.has_reshapable
@@ -118,5 +99,5 @@ def _next_wake(cluster: Cluster, now: float) -> float | None:
     times += [cluster.market.wake_at, cluster.workshop.wake_at, cluster.charts.wake_at]
     times += [cluster.brakes.wake_at]
     times += [hold.deadline for hold in cluster.holds.values()]
-    times += [_release_time(cluster, gang) for gang in cluster.short.values()]
+    times += [gangs.release_time(cluster, gang) for gang in cluster.short.values()]
     return min((time for time in times if now < time < math.inf), default=None)

@@ -1,4 +1,4 @@
-"""The figures behind the rules of fairness. Times are seconds."""
+"""The figures behind the engine's rules. Times are seconds."""
 
 HOUR = 3600.0
 

@@ -15,7 +15,6 @@ from gpuyard.engine.serving.service import Service
 from gpuyard.kube.buying.notices import Notifier
 from gpuyard.kube.buying.pools import Pools
 from gpuyard.kube.client.api import Api
-from gpuyard.kube.declarations.volcano_usher import let_in_forever
 from gpuyard.kube.declarations.words import VOLCANO_SCHEDULER
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.hardware.card_keeper import CardKeeper
@@ -32,6 +31,7 @@ from gpuyard.kube.scheduling.binder import Binder
 from gpuyard.kube.scheduling.bookkeeper import Bookkeeper
 from gpuyard.kube.scheduling.evictor import Evictor
 from gpuyard.kube.scheduling.reporter import Reporter
+from gpuyard.kube.scheduling.volcano_usher import let_in_forever
 from gpuyard.kube.tasks import in_background
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Action, Alert, Evict, Reshape, Scale, SetQuarantine, Start

@@ -16,9 +16,9 @@ NAMES = TENSOR_ACTIVITY, MEMORY_USED, MEMORY_FREE
 DUTY_CYCLE, ENGINE_ACTIVITY = "DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
 LAST_XID, RECENT_XIDS = "DCGM_FI_DEV_XID_ERRORS", "DCGM_EXP_XID_ERRORS_COUNT"
 REMAP_FAILURE = "DCGM_FI_DEV_ROW_REMAP_FAILURE"
-_CODEC_USE = "DCGM_FI_DEV_ENC_UTIL", "DCGM_FI_DEV_DEC_UTIL"
+CODEC_USE = "DCGM_FI_DEV_ENC_UTIL", "DCGM_FI_DEV_DEC_UTIL"
 STATE_NAMES = DUTY_CYCLE, ENGINE_ACTIVITY, LAST_XID
-ALARM_NAMES = RECENT_XIDS, REMAP_FAILURE, *_CODEC_USE
+ALARM_NAMES = RECENT_XIDS, REMAP_FAILURE, *CODEC_USE
 """These say nothing while they are zero."""
 
 _REMAP_FAILED = 64
@@ -68,7 +68,7 @@ def _activity(samples: list[Sample], is_instance: bool) -> float | None:
     """Under MIG the duty cycle is absent or zero, whatever runs."""
     shares = [it.value for it in samples if it.name == ENGINE_ACTIVITY]
     shares += [it.value / 100 for it in samples if it.name == DUTY_CYCLE and not is_instance]
-    codecs = (it.value / 100 for it in samples if it.name in _CODEC_USE)
+    codecs = (it.value / 100 for it in samples if it.name in CODEC_USE)
     return max(*shares, *codecs, 0.0) if shares else None
 
 

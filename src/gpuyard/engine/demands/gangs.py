@@ -2,6 +2,8 @@
 
 import math
 
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.model.actions import Evict
 from gpuyard.model.units import counted
@@ -12,7 +14,24 @@ GRACE = 60.0
 _START_TAKES = 300.0
 
 
-def release_time(gang: Workload) -> float:
+def release_short(cycle: Cycle) -> bool:
+    cluster = cycle.cluster
+    has_released = False
+    for gang in list(cluster.short.values()):
+        is_due = release_time(cluster, gang) <= cycle.now
+        if is_due and cluster.brakes.may_evict(len(gang.running)):
+            cycle.evict(_rollback(gang))
+            has_released = True
+    return has_released
+
+
+def release_time(cluster: Cluster, gang: Workload) -> float:
+    """To evict only some of its pods would leave it worse off."""
+    cannot_go = gang.is_unevictable or cluster.budgets.broken_by(gang.running)
+    return math.inf if cannot_go or gang.key in cluster.holds else _due_at(gang)
+
+
+def _due_at(gang: Workload) -> float:
     """Never while nothing shows that a pod was lost: it may have finished and been deleted."""
     since, short_since = gang.running_since, gang.short_since
     assert since is not None and short_since is not None
@@ -27,7 +46,7 @@ def release_time(gang: Workload) -> float:
     return short_since + grace if is_broken and not gang.is_protected else math.inf
 
 
-def release(gang: Workload) -> Evict:
+def _rollback(gang: Workload) -> Evict:
     assert gang.gang is not None
     why = "The rest cannot be placed, so it is stopped, to start again whole."
     if gang.gang.has_failed_rank:

@@ -1,1 +1,1 @@
-"""The admission webhook, which lets manifests that never heard of gpuyard run under it."""
+"""The webhook, which lets other schedulers' manifests run under gpuyard, and its policy."""
