@@ -21,6 +21,6 @@ spec:
       containers:
         - name: main
           image: busybox
-          command: [sleep, "60"]
+          command: [sleep, "600"]
           resources:
             limits: {nvidia.com/gpu: 8}
