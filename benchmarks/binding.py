@@ -2,10 +2,11 @@
 
 import argparse
 import asyncio
+import json
 import signal
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from itertools import count
 from statistics import median, quantiles
@@ -71,32 +72,38 @@ def pod_for(scheduler: str, **more: object) -> Manifest:
 class Binds:
     """It counts them from a watch in an encoding that no scheduler shares."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._lines = response.content
+    def __init__(self, watch_from: Callable[[str], Awaitable[aiohttp.ClientResponse]]) -> None:
+        self._watch_from = watch_from
+
+    async def resume(self, latest: Manifest) -> None:
+        self._latest = latest
+        self._response = await self._watch_from(latest["metadata"]["resourceVersion"])
 
     async def until(self, how_many: int) -> None:
+        last = b""
         async with asyncio.timeout(300):
             while how_many:
-                if not (line := await self._lines.readline()):
-                    raise ConnectionError("the watch has ended")
-                how_many -= line.startswith(b'{"type":"DELETED"')
+                if line := await self._response.content.readline():
+                    how_many, last = how_many - line.startswith(b'{"type":"DELETED"'), line
+                else:  # The API server drops a watch that falls behind in a burst.
+                    await self.resume(json.loads(last)["object"] if last else self._latest)
+        self._latest = json.loads(last)["object"]
 
 
 @asynccontextmanager
 async def watching(sandbox: Sandbox) -> AsyncIterator[Binds]:
     identity = await load_credentials(sandbox.kubeconfig).identity()
-    latest = await sandbox.api.get(PODS, dict, {"limit": 1})
     unbound = {"watch": "true", "fieldSelector": "spec.nodeName="}
-    async with (
-        aiohttp.ClientSession(headers={"Accept": _ONLY_METADATA}) as session,
-        session.get(
-            sandbox.api.server + PODS,
-            params=unbound | {"resourceVersion": latest["metadata"]["resourceVersion"]},
-            ssl=identity.tls,
-            raise_for_status=True,
-        ) as response,
-    ):
-        yield Binds(response)
+    async with aiohttp.ClientSession(
+        sandbox.api.server, headers={"Accept": _ONLY_METADATA}, raise_for_status=True
+    ) as session:
+        binds = Binds(
+            lambda version: session.get(
+                PODS, params=unbound | {"resourceVersion": version}, ssl=identity.tls
+            )
+        )
+        await binds.resume(await sandbox.api.get(PODS, dict, {"limit": 1}))
+        yield binds
 
 
 async def start(sandbox: Sandbox, scheduler: str) -> Process:
