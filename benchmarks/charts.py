@@ -19,7 +19,7 @@ _STYLE = Style(
 
 class Chart(NamedTuple):
     section: str
-    """Its first table is drawn."""
+    """The table that follows its picture there is drawn."""
     title: str
     columns: tuple[str, ...]
     rows: str = ""
@@ -42,9 +42,9 @@ CHARTS = [
 
 
 def table_of(page: str, section: str) -> list[list[str]]:
-    found = re.search(rf"^## {section}\n.*?^(\|.*?)\n\n", page, re.MULTILINE | re.DOTALL)
+    found = re.search(rf"charts/{section.lower()}\.svg\)\n\n(\|.*?)\n\n", page, re.DOTALL)
     if not found:
-        raise SystemExit(f"docs/benchmarks.md has no table under {section}")
+        raise SystemExit(f"docs/benchmarks.md has no table below the chart of {section}")
     head, _, *rows = (line.strip("| ").split(" | ") for line in found[1].splitlines())
     return [head, *rows]
 
