@@ -222,6 +222,14 @@ def test_hold_expires_when_its_victim_never_stops_and_the_claim_is_planned_again
     assert yard.settle().bound(claimant) == 1
 
 
+def test_hold_is_not_renewed_in_full_for_a_victim_that_was_told_to_stop_a_moment_late():
+    yard = Yard(nodes(2, gpus=1))
+    yard.started(pods(2, grace=60))
+    yard.submit(pod(priority=1))
+    yard.change(yard.settle().evictions[0].pods, leaves_by=61)
+    assert len(yard.wait(61 + OVERDUE_AFTER).evicted()) == 2
+
+
 def test_refused_eviction_ends_the_hold_and_another_victim_is_found():
     yard = Yard(nodes(2, gpus=1))
     yard.started(pods(2))

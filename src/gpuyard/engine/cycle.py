@@ -101,7 +101,7 @@ class Cycle:
         leaving = [cluster.pods[pod.uid] for each in takeover.victims for pod in each.pods]
         leaving = [pod for pod in leaving if pod.holds_room]
         awaited = [pod.uid for pod in leaving]
-        deadline = max([self.now + tuning.OVERDUE_AFTER, *map(overdue_at, leaving)])
+        deadline = max(map(overdue_at, leaving), default=self.now + tuning.OVERDUE_AFTER)
         if not cluster.workshop.under_way.isdisjoint(pod.node for pod in takeover.seated):
             deadline += cluster.settings.reshape_timeout
         self.hold(workload, takeover.seated, deadline, awaited)
