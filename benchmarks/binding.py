@@ -7,7 +7,7 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from itertools import count
 from statistics import median, quantiles
 
@@ -89,6 +89,9 @@ class Binds:
                     await self.resume(json.loads(last)["object"] if last else self._latest)
         self._latest = json.loads(last)["object"]
 
+    def close(self) -> None:
+        self._response.close()
+
 
 @asynccontextmanager
 async def watching(sandbox: Sandbox) -> AsyncIterator[Binds]:
@@ -103,7 +106,8 @@ async def watching(sandbox: Sandbox) -> AsyncIterator[Binds]:
             )
         )
         await binds.resume(await sandbox.api.get(PODS, dict, {"limit": 1}))
-        yield binds
+        with closing(binds):
+            yield binds
 
 
 async def start(sandbox: Sandbox, scheduler: str) -> Process:
