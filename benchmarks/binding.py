@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
-from itertools import count
+from itertools import count, product
 from statistics import median, quantiles
 
 import aiohttp
@@ -160,30 +160,23 @@ async def bare_rate(sandbox: Sandbox, nodes: list[SimulatedNode], pods: list[Man
         return len(pods) / (time.perf_counter() - began)
 
 
-async def clear(sandbox: Sandbox) -> None:
-    at_once = {"gracePeriodSeconds": 0}
-    await asyncio.gather(*(sandbox.api.delete(it.path, at_once) for it in await sandbox.pods()))
-
-
 async def measure(size: int, pods: int, runs: int, workloads: list[str]) -> None:
     nodes = [SimulatedNode(f"gpu-{n}", labels={ZONE: f"zone-{n % 3}"}) for n in range(size)]
     rates, waits = defaultdict(list), defaultdict(list)
-    for _ in range(runs):
+    for _, name, scheduler in product(range(runs), workloads, (BARE, OURS, PEER)):
+        made = [pod_for(scheduler, **WORKLOADS[name](n)) for n in range(pods)]
+        # A control plane slows with use, so each gets a fresh one.
         async with bare_sandbox("kube-scheduler") as sandbox:
             await sandbox.add_nodes(*nodes)
-            for name in workloads:
-                for scheduler in BARE, OURS, PEER:
-                    made = [pod_for(scheduler, **WORKLOADS[name](n)) for n in range(pods)]
-                    if scheduler == BARE:
-                        rates[name, BARE].append(await bare_rate(sandbox, nodes, made))
-                    else:
-                        process = await start(sandbox, scheduler)
-                        rates[name, scheduler].append(await rate_of(sandbox, process, made))
-                        if WORKLOADS[name] is plain:
-                            await asyncio.sleep(SETTLING)
-                            waits[scheduler] += await times_to_bind(sandbox, scheduler, PROBES)
-                        process.kill()
-                    await clear(sandbox)
+            if scheduler == BARE:
+                rates[name, BARE].append(await bare_rate(sandbox, nodes, made))
+                continue
+            process = await start(sandbox, scheduler)
+            rates[name, scheduler].append(await rate_of(sandbox, process, made))
+            if WORKLOADS[name] is plain:
+                await asyncio.sleep(SETTLING)
+                waits[scheduler] += await times_to_bind(sandbox, scheduler, PROBES)
+            process.kill()
 
     table = Table(
         "Pods", "gpuyard", "kube-scheduler", "Bare binds", "Times as fast", "Of the limit"
