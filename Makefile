@@ -7,9 +7,10 @@ CHART := deploy/helm/gpuyard
 demo: install
 	$(BIN)/gpuyard demo
 
+# A worker more than two cores, since the live tests often wait.
 test: install
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
