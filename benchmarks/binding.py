@@ -176,7 +176,6 @@ async def measure(size: int, pods: int, runs: int, workloads: list[str]) -> None
             if WORKLOADS[name] is plain:
                 await asyncio.sleep(SETTLING)
                 waits[scheduler] += await times_to_bind(sandbox, scheduler, PROBES)
-            process.kill()
 
     table = Table(
         "Pods", "gpuyard", "kube-scheduler", "Bare binds", "Times as fast", "Of the limit"
