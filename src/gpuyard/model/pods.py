@@ -107,6 +107,9 @@ class Pod(Struct, frozen=True, kw_only=True):
     started: float | None = None
     ready_since: float | None = None
     """Known for replicas alone."""
+    is_ready: bool = True
+    is_pending: bool = False
+    """Its containers have yet to start. This and `is_ready` decide whether a budget guards it."""
     ended: float | None = None
     leaves_by: float | None = None
     """The end of its grace period, once it is shutting down."""

@@ -8,7 +8,7 @@ from gpuyard.model.resources import describe, describe_gpus
 from gpuyard.model.selectors import Labels
 
 GPUS = "gpu"
-"""The quota key for all GPUs. The others are `gpu/<model>`, `cpu` and `memory`."""
+"""The quota key for all GPUs. The others are `gpu/<model>`, and the names of resources."""
 
 Quota = Mapping[str, int]
 """GPUs are in milli-GPU."""
@@ -43,6 +43,11 @@ class Queue(Struct, frozen=True, kw_only=True):
     weight: float = 1.0
     min_runtime: float | None = None
     max_priority: int | None = None
+    serving_limit: Quota = {}
+    share_cards_with: tuple[str, ...] = ()
+    """Names of queues, or patterns."""
+    max_grace_period: float | None = None
+    max_budget_wait: float | None = None
     pod_defaults: Mapping[str, str] = {}
     node_selector: Labels = {}
     mig_profiles: tuple[str, ...] = ()

@@ -34,8 +34,8 @@ spec:
                   description: >-
                     The queue whose guarantee, limit and share this one divides with its siblings.
                     It takes over that queue's podDefaults, nodeSelector, minRuntime, maxPriority,
-                    migProfiles and idleTimeout. A parent that states no guarantee has the sum of
-                    its children's.
+                    maxGracePeriod, maxBudgetWait, shareCardsWith, migProfiles and idleTimeout. A
+                    parent that states no guarantee has the sum of its children's.
                   type: string
                   maxLength: 253
                 namespaces:
@@ -59,7 +59,9 @@ spec:
                     - rule: self.all(k, k in ['gpu', 'cpu', 'memory'] || k.startsWith('gpu/'))
                       message: the keys are gpu, gpu/<product label>, cpu and memory
                 limit:
-                  description: What it never passes. The keys are those of guarantee.
+                  description: >-
+                    What it never passes. The keys are those of guarantee, and any extended
+                    resource, such as amd.com/gpu.
                   type: object
                   maxProperties: 64
                   additionalProperties:
@@ -68,8 +70,8 @@ spec:
                     minimum: 0
                     pattern: '^([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
                   x-kubernetes-validations:
-                    - rule: self.all(k, k in ['gpu', 'cpu', 'memory'] || k.startsWith('gpu/'))
-                      message: the keys are gpu, gpu/<product label>, cpu and memory
+                    - rule: self.all(k, k in ['gpu', 'cpu', 'memory'] || k.contains('/'))
+                      message: the keys are gpu, gpu/<product label>, cpu, memory and extended resources
                 weight:
                   description: Its part of the GPUs that are lent, against its siblings. Default 1.
                   type: number
@@ -81,11 +83,50 @@ spec:
                   maxLength: 64
                   pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
                 maxPriority:
-                  description: The most that its pods' priority counts for against other queues.
+                  description: >-
+                    Lets its pods' priority, up to this value, preempt any borrowed work of other
+                    queues. Unset, priority takes from other queues only up to its guarantee or
+                    fair share.
                   type: integer
                   format: int32
                   minimum: -2147483648
                   maximum: 2147483647
+                servingLimit:
+                  description: >-
+                    The most that its serving may hold by evicting other queues' borrowed work,
+                    spare room included. The keys are gpu and gpu/<product label>. Default, its
+                    guarantee or its fair share, whichever is larger.
+                  type: object
+                  maxProperties: 64
+                  additionalProperties:
+                    x-kubernetes-int-or-string: true
+                    anyOf: [{type: integer}, {type: string}]
+                    minimum: 0
+                    pattern: '^([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                  x-kubernetes-validations:
+                    - rule: self.all(k, k == 'gpu' || k.startsWith('gpu/'))
+                      message: the keys are gpu and gpu/<product label>
+                shareCardsWith:
+                  description: >-
+                    The queues whose pods may share a card that has no memory isolation with its
+                    own, if they list it too. Patterns may hold * and ?.
+                  type: array
+                  maxItems: 1000
+                  items: {type: string, minLength: 1, maxLength: 253}
+                maxGracePeriod:
+                  description: >-
+                    The longest grace period that its pods get when another queue takes their
+                    GPUs. Default 10m.
+                  type: string
+                  maxLength: 64
+                  pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
+                maxBudgetWait:
+                  description: >-
+                    How long its disruption budgets can keep borrowed GPUs from the queue that is
+                    guaranteed them. Default 1h, or the controller's --override-budgets-after.
+                  type: string
+                  maxLength: 64
+                  pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
                 podDefaults:
                   description: >-
                     Pod keys, without gpuyard.io/, for its pods that state none. A preemptible of
@@ -138,7 +179,7 @@ spec:
                   type: object
                   additionalProperties: {type: string}
                 conditions:
-                  description: Ready, GuaranteeBacked and Reclaimable.
+                  description: Ready, GuaranteeBacked, Reclaimable and WithinLimit.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]

@@ -11,7 +11,7 @@ from gpuyard.kube.resources.specs import API_VERSION, Fault, seconds_in
 from gpuyard.model.gpus import base_model
 from gpuyard.model.mig import PROFILE
 from gpuyard.model.queues import GPUS, Queue, Quota, describe_quota, model_key, model_of
-from gpuyard.model.resources import CPU, MEMORY
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, parse_amount
 from gpuyard.model.units import parse_quantity
 from gpuyard.spelling import suggestion
 
@@ -20,6 +20,7 @@ QUEUES = f"/apis/{API_VERSION}/gpuqueues"
 Amounts = dict[str, int | float | str]
 
 _NAMESPACE_PATTERN = re.compile(r"[a-z0-9*?-]{1,63}")
+_EXTENDED_RESOURCE = re.compile(r"[a-z0-9.-]{1,253}/[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
 
 
 class QueueSpec(Fields):
@@ -30,6 +31,10 @@ class QueueSpec(Fields):
     weight: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     min_runtime: str | None = None
     max_priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
+    serving_limit: Amounts = {}
+    share_cards_with: list[str] = []
+    max_grace_period: str | None = None
+    max_budget_wait: str | None = None
     pod_defaults: dict[str, Any] = {}
     node_selector: dict[str, str] = {}
     mig_profiles: list[str] = []
@@ -67,6 +72,10 @@ def to_queue(name: str, spec: QueueSpec, faults: list[Fault]) -> Queue:
         idle_timeout=seconds_in(spec.idle_timeout, faults, "idleTimeout", parse=a_duration),
         mig_profiles=profiles,
         max_priority=spec.max_priority,
+        serving_limit=_quota(spec.serving_limit, "servingLimit", faults),
+        share_cards_with=tuple(spec.share_cards_with),
+        max_grace_period=seconds_in(spec.max_grace_period, faults, "maxGracePeriod"),
+        max_budget_wait=seconds_in(spec.max_budget_wait, faults, "maxBudgetWait"),
         pod_defaults=_pod_defaults(spec, faults),
         node_selector=spec.node_selector,
     )
@@ -76,13 +85,31 @@ def _quota(amounts: Amounts, field: str, faults: list[Fault]) -> Quota:
     quota = {}
     for key, amount in amounts.items():
         try:
-            if key not in (GPUS, CPU, MEMORY) and not model_of(key):
-                raise ValueError("the keys are gpu, gpu/<model>, cpu and memory")
-            card = model_key(base_model(model)) if (model := model_of(key)) else key
-            quota[card] = parse_quantity(str(amount), 1 if key == MEMORY else 1000)
+            if key == GPUS or model_of(key):
+                card = model_key(base_model(model)) if (model := model_of(key)) else key
+                quota[card] = parse_quantity(str(amount), CARD)
+            else:
+                _check_resource(key, field)
+                quota[key] = parse_amount(key, str(amount))
         except ValueError as error:
             faults.append(((field, key), str(error)))
     return quota
+
+
+def _check_resource(name: str, field: str) -> None:
+    """Raise ValueError unless the field takes this key, which is not one of GPUs."""
+    if name == GPU:
+        raise ValueError("NVIDIA's GPUs go by the key gpu")
+    if field == "servingLimit":
+        raise ValueError("the keys are gpu and gpu/<model>")
+    if name in (CPU, MEMORY):
+        return
+    if field == "guarantee":
+        raise ValueError("the keys are gpu, gpu/<model>, cpu and memory")
+    if not _EXTENDED_RESOURCE.fullmatch(name):
+        raise ValueError(
+            "the keys are gpu, gpu/<model>, cpu, memory and extended resources such as amd.com/gpu"
+        )
 
 
 def _pod_defaults(spec: QueueSpec, faults: list[Fault]) -> dict[str, str]:
