@@ -147,15 +147,16 @@ def test_with_every_feature_off_it_may_change_only_this(helm):
         *(f"create {it}" for it in ("pods/binding", "pods/eviction", "events", "gpuledgers")),
         *(f"patch {it}/status" for it in ("pods", "gpuqueues", "gpupools")),
         *(f"patch {it}" for it in ("nodes", "persistentvolumes", "persistentvolumeclaims")),
+        "delete pods",
         "patch gpuledgers gpuyard",
         "create leases kube-system",
         "update leases gpuyard kube-system",
     }
 
 
-def test_by_default_it_makes_and_deletes_no_pod_outside_its_reservations(helm):
+def test_by_default_it_makes_no_pod_outside_its_reservations(helm):
     rights = rights_in(helm.render({"crds": {"enabled": False}}))
-    scopes = {it[4] for it in rights if it[0] in ("create", "delete") and it[2] == "pods"}
+    scopes = {it[4] for it in rights if it[0] == "create" and it[2] == "pods"}
     assert scopes == {"gpuyard-reservations"}
 
 

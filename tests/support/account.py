@@ -12,7 +12,6 @@ USER = f"system:serviceaccount:{NAMESPACE}:{NAME}"
 EVERY_RIGHT = {
     "scheduling": {
         "schedulerNames": ["volcano"],
-        "overrideBudgetsAfter": "1h",
         "extraOwners": [
             {"apiGroup": "example.com", "resource": "workflows"},
             {"apiGroup": "example.org", "resource": "trainers"},

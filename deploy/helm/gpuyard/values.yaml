@@ -26,7 +26,7 @@ scheduling:
   schedulerNames: []
   # `--usage-half-life`
   usageHalfLife: ""
-  # `--override-budgets-after`, and the right to delete pods.
+  # `--override-budgets-after`: the `maxBudgetWait` of queues that state none.
   overrideBudgetsAfter: ""
   # More kinds of owner whose keys it may read, as `{apiGroup: argoproj.io, resource: workflows}`.
   extraOwners: []

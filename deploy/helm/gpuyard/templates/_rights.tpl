@@ -42,6 +42,8 @@
 - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
 - {apiGroups: [""], resources: [pods/status, persistentvolumeclaims, persistentvolumes], verbs: [patch]}
 - {apiGroups: [gpuyard.io], resources: [gpuqueues/status, gpupools/status], verbs: [patch]}
+# To override a disruption budget that has kept borrowed GPUs for longer than maxBudgetWait
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
 # Kubernetes cannot confine `create` to a name.
 - {apiGroups: [gpuyard.io], resources: [gpuledgers], verbs: [create]}
 - {apiGroups: [gpuyard.io], resources: [gpuledgers], resourceNames: [gpuyard], verbs: [get, patch]}
@@ -59,11 +61,7 @@
 {{- end }}
 {{- if $v.nodeAutoscaler.placeholders }}
 # For placeholders
-- {apiGroups: [""], resources: [pods], verbs: [create, delete]}
-{{- end }}
-{{- if $v.scheduling.overrideBudgetsAfter }}
-# To override a disruption budget
-- {apiGroups: [""], resources: [pods], verbs: [delete]}
+- {apiGroups: [""], resources: [pods], verbs: [create]}
 {{- end }}
 {{- if has "volcano" $v.scheduling.schedulerNames }}
 # To let Volcano's groups in
