@@ -31,13 +31,8 @@ class Chart(NamedTuple):
 CHARTS = [
     Chart("Binding", "Pods bound a second", ("gpuyard", "kube-scheduler", "Bare binds")),
     Chart("Packing", "GPUs left unallocated, %", ("gpuyard", "FGD", "Best-fit"), rest_of=100),
-    Chart("Sharing", "Mean delay in seconds, by GPUs a job", ()),
-    Chart(
-        "Serving",
-        "GPU-hours, beside models of the HPA",
-        ("GPU-hours", "Best HPA that meets as many", "`hpa` GPU-hours"),
-        rows="Day",
-    ),
+    Chart("Sharing", "Mean delay in seconds with checkpoints, by GPUs a job", ()),
+    Chart("Serving", "GPU-hours a day", ("GPU-hours",), rows="Day"),
 ]
 
 

@@ -103,7 +103,6 @@ def compare(case: Case) -> list[str]:
     return [
         case.name,
         *(f"{each.attainment:.2%} | {each.gpu_hours:,.1f}" for each in (ours, usual)),
-        f"{1 - ours.gpu_hours / usual.gpu_hours:.0%}",
         cheapest(0.99),
         cheapest(ours.attainment),
         f"{seconds:.0f} s",
@@ -119,7 +118,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=2)
     arguments = parser.parse_args()
     chosen = [it for part in arguments.parts for it in cases(arguments.data, part, arguments.days)]
-    columns = "Case", "Met", "GPU-hours", "`hpa` met", "`hpa` GPU-hours", "Saved"
+    columns = "Case", "Met", "GPU-hours", "`hpa` met", "`hpa` GPU-hours"
     columns += "Best HPA that meets 99%", "Best HPA that meets as many", "Replay time"
     table = Table(*columns)
     with ProcessPoolExecutor(arguments.processes) as pool:

@@ -52,28 +52,38 @@ def scenario_of(jobs: list[Job], nodes: int) -> Scenario:
     return Scenario(nodes=machines(nodes), jobs=jobs, queues=queues)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="philly.csv")
-    parser.add_argument("--months", type=int, nargs="+", default=[9, 10])
-    parser.add_argument("--nodes", type=int, default=80)
-    parser.add_argument("--policy", nargs="+", default=["gpuyard", "fifo", "static"])
-    arguments = parser.parse_args()
-    scenario = scenario_of(jobs_of(arguments.trace, arguments.months), arguments.nodes)
-
-    for number, policy in enumerate(arguments.policy):
+def compare(scenario: Scenario, policies: list[str]) -> None:
+    """Print a table with a row for each policy."""
+    for number, policy in enumerate(policies):
         began = time.process_time()
         history = replay(scenario, policy)
         seconds = time.process_time() - began
         figures = summarise(scenario, {policy: history}).policies[policy]
         if not number:
-            print(f"{len(scenario.jobs):,} jobs; mean delay in seconds, by GPUs a job")
             table = Table("Policy", "All", *figures.by_size, "Lost", "Evictions", "Replay time")
         groups = figures, *figures.by_size.values()
         delays = (f"{each.delay.mean:,.0f}" if each.delay else "-" for each in groups)
         unfinished = f" ({left} unfinished)" if (left := figures.jobs - figures.finished) else ""
         costs = f"{figures.gpu_time_lost:.2%}", f"{figures.evictions:,}", f"{seconds:.0f} s"
         table.add(policy + unfinished, *delays, *costs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="philly.csv")
+    parser.add_argument("--months", type=int, nargs="+", default=[9, 10])
+    parser.add_argument("--nodes", type=int, default=80)
+    parser.add_argument("--policy", nargs="+", default=["gpuyard", "stack"])
+    parser.add_argument(
+        "--checkpoints", type=int, nargs="+", default=[30, 0], help="minutes apart; 0 is never"
+    )
+    arguments = parser.parse_args()
+    scenario = scenario_of(jobs_of(arguments.trace, arguments.months), arguments.nodes)
+
+    print(f"{len(scenario.jobs):,} jobs; mean delay in seconds, by GPUs a job")
+    for minutes in arguments.checkpoints:
+        print(f"\nA checkpoint every {minutes} minutes:" if minutes else "\nNo checkpoints:")
+        compare(replace(scenario, checkpoint_interval=minutes * 60.0 or None), arguments.policy)
     print(f"\nPeak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
 
 
