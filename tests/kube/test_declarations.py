@@ -211,6 +211,48 @@ def test_kais_pods_get_kais_priorities_and_no_label_reaches_the_systems():
         assert read(labelled, stored={"scheduling.k8s.io": {"value": value}}).priority == priority
 
 
+CLASSES = {
+    "urgent": {"value": 900},
+    "polite": {"value": 800, "preemptionPolicy": "Never"},
+    "usual": {"value": 5, "preemptionPolicy": "Never", "globalDefault": True},
+}
+
+
+@pytest.mark.parametrize("by", ["label", "scheduling.run.ai", "scheduling.volcano.sh", "native"])
+@pytest.mark.parametrize(
+    ("named", "own", "expected"),
+    [
+        ("polite", None, (800, False)),
+        ("polite", "urgent", (800, False)),
+        ("urgent", None, (900, True)),
+        ("urgent", "polite", (900, False)),
+        ("urgent", "usual", (900, True)),
+        ("absent", "usual", (5, False)),
+    ],
+)
+def test_priority_class_keeps_its_policy_wherever_it_is_named(by, named, own, expected):
+    naming = {
+        "label": {"labels": {"priorityClassName": named}},
+        "scheduling.run.ai": {"annotations": IN_KAI_GROUP},
+        "scheduling.volcano.sh": {"annotations": {"scheduling.k8s.io/group-name": "g"}},
+        "native": {"schedulingGroup": {"podGroupName": "g"}},
+    }
+    manifest = pod("p", **naming[by])
+    if own:  # As the API server admits it.
+        policy = CLASSES[own].get("preemptionPolicy", "PreemptLowerPriority")
+        admitted = {"priority": CLASSES[own]["value"], "preemptionPolicy": policy}
+        manifest["spec"] |= {"priorityClassName": own, **admitted}
+
+    def look_up(shelf, key):
+        group = {"spec": {"priorityClassName": named}}
+        found = CLASSES.get(key) if shelf.kind == "PriorityClass" else group
+        return found and msgspec.convert({"metadata": {}} | found, shelf.read_as)
+
+    given = msgspec.convert(manifest, PodObject)
+    found = to_pod(given, [], QueueTree(), Context(ANSWERING, look_up))
+    assert (found.priority, found.terms.may_evict) == expected
+
+
 def test_volcanos_tiers_are_the_networks_and_need_its_labels():
     def within(tier, tiers):
         said = {"volcano.sh/network-topology-highest-tier": tier}

@@ -136,6 +136,23 @@ def test_clean_exit_is_a_finish_only_if_it_came_before_the_deletion(finished, ph
     assert translated(deleted, phase="Succeeded", containerStatuses=statuses).phase is phase
 
 
+@pytest.mark.parametrize(("phase", "ready"), [("Pending", "False"), ("Running", "True")])
+def test_pod_says_whether_it_is_pending_and_ready(phase, ready):
+    conditions = [{"type": "Ready", "status": ready}]
+    found = translated(pod("p", schedulerName="other"), phase=phase, conditions=conditions)
+    assert (found.is_pending, found.is_ready) == (phase == "Pending", ready == "True")
+
+
+def test_terminating_pod_has_the_grace_that_its_deletion_gave_it():
+    slow = pod("p", nodeName="n", terminationGracePeriodSeconds=9000)
+    assert translated(slow).terms.grace == 9000
+    slow["metadata"] |= {
+        "deletionTimestamp": "2025-01-01T00:10:00Z",
+        "deletionGracePeriodSeconds": 600,
+    }
+    assert translated(slow).terms.grace == 600
+
+
 def on_disruption(action):
     return {"rules": [{"action": action, "onPodConditions": [{"type": "DisruptionTarget"}]}]}
 

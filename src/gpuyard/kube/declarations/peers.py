@@ -11,6 +11,7 @@ from gpuyard.kube.declarations import words
 from gpuyard.kube.declarations.catalogue import Shelf
 from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.pod_groups import PodGroup
+from gpuyard.kube.declarations.priorities import NEVER, PRIORITY_CLASSES, Priority
 from gpuyard.kube.declarations.words import KAI, KUEUE, VOLCANO
 from gpuyard.kube.keys import PREFIX, Keys, Source, a_count
 from gpuyard.kube.objects import Fields, Object, PodObject
@@ -63,7 +64,6 @@ class _Topology(Object):
 _OF_KUEUE = "kueue.x-k8s.io", ("v1beta2", "v1beta1")
 _LOCAL_QUEUES = Shelf("LocalQueue", *_OF_KUEUE, "localqueues", _LocalQueue)
 _KUEUE_CLASSES = Shelf("WorkloadPriorityClass", *_OF_KUEUE, "workloadpriorityclasses", _Valued)
-_CLASSES = Shelf("PriorityClass", "scheduling.k8s.io", ("v1",), "priorityclasses", _Valued)
 _TOPOLOGIES = Shelf("Topology", "kai.scheduler", ("v1alpha1",), "topologies", _Topology)
 
 
@@ -112,22 +112,32 @@ class Peers:
                 return _Word(text, source, spelling)
         return None
 
-    def _priority(self) -> int:
+    def _priority(self) -> Priority:
         find, spec = self._context.find, self._pod.spec
+        own = Priority.of(spec)
         if (word := self._word(f"{KUEUE}priority-class")) and (
             found := find(_KUEUE_CLASSES, word.text)
         ):
-            return min(found.value, _HIGHEST_PRIORITY)
+            return own._replace(value=min(found.value, _HIGHEST_PRIORITY))
         label = self._word("priorityClassName", from_the_top=True)
         names = [self._group and self._group.priority_class, label and label.text]
         if self._meant_for == words.KAI_SCHEDULER and not spec.priority_class_name:
             names.append("inference" if self._is_deployed else "train")
         for name in filter(None, names):
-            if (found := find(_CLASSES, name)) and found.value <= _HIGHEST_PRIORITY:
-                return found.value
+            if (named := find(PRIORITY_CLASSES, name)) and named.value <= _HIGHEST_PRIORITY:
+                never_preempts = named.preemption_policy == NEVER or self._chose_not_to_preempt()
+                return Priority(named.value, not never_preempts)
             if name in _KAI_PRIORITIES:
-                return _KAI_PRIORITIES[name]
-        return spec.priority
+                return own._replace(value=_KAI_PRIORITIES[name])
+        return own
+
+    def _chose_not_to_preempt(self) -> bool:
+        """Return whether the pod's own class never preempts, and is not merely the default."""
+        spec = self._pod.spec
+        if spec.preemption_policy != NEVER:
+            return False
+        own = self._context.find(PRIORITY_CLASSES, spec.priority_class_name)
+        return not (own and own.global_default)
 
     def _add_queue(self, keys: Keys, tree: QueueTree) -> None:
         """A queue that has not been brought over is passed by, so that the manifest still runs."""
@@ -156,7 +166,7 @@ class Peers:
         if word := self._word(f"{KAI}preemptibility"):
             text = _KAI_PREEMPTIBILITY.get(word.text.lower(), word.text)
             keys.adopt("preemptible", *word._replace(text=text))
-        elif self._meant_for == words.KAI_SCHEDULER and self.priority >= _KAI_PROTECTS_FROM:
+        elif self._meant_for == words.KAI_SCHEDULER and self.priority.value >= _KAI_PROTECTS_FROM:
             keys.adopt("preemptible", "false", self._sources[0], "priorityClassName")
 
     def _add_kai_topology(self, keys: Keys) -> None:

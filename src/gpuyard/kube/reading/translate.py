@@ -15,6 +15,7 @@ from gpuyard.kube.declarations.gangs import gang_of
 from gpuyard.kube.declarations.jobs import JobObject
 from gpuyard.kube.declarations.peers import Peers
 from gpuyard.kube.declarations.pod_groups import group_of
+from gpuyard.kube.declarations.priorities import Priority
 from gpuyard.kube.declarations.shares import adopt_share
 from gpuyard.kube.hardware import cards
 from gpuyard.kube.keys import PREFIX, Keys, Source
@@ -61,7 +62,7 @@ def to_pod(
     faults: list[str] = []
     is_ours = context.remit.covers(pod)
     keys = Keys([Source("Pod", metadata), *owners] if is_ours else [], faults)
-    amounts, priority, group, named_queue = pod_amounts(pod, faults), spec.priority, None, None
+    amounts, priority, group, named_queue = pod_amounts(pod, faults), Priority.of(spec), None, None
     if is_ours:
         group = group_of(pod, keys, context)
         peers = Peers(pod, owners, group, context)
@@ -86,19 +87,21 @@ def to_pod(
         created=_seconds(metadata.creation_timestamp) or 0.0,
         labels=metadata.labels,
         claims=_claims(pod),
-        priority=priority,
+        priority=priority.value,
         managed=is_ours,
         is_daemon=is_daemon(pod),
         is_pinned=_is_pinned(metadata.annotations),
         queue=queue,
         named_queue=named_queue,
-        terms=_terms(pod, owners, keys),
+        terms=_terms(pod, owners, keys, priority),
         gang=gang_of(pod, owners, keys, group, context) if is_ours else None,
         owner=metadata.controller.uid if metadata.controller else None,
         index=_index(metadata.labels | metadata.annotations),
         phase=_phase(pod),
         seat=cards.seat_of(pod, shape.request) if spec.node_name else None,
         started=_seconds(started) if spec.node_name else None,
+        is_ready=_is_ready(pod),
+        is_pending=pod.status.phase == "Pending",
         ended=_ended(pod),
         nominated=pod.status.nominated_node_name or None,
         leaves_by=_seconds(metadata.deletion_timestamp),
@@ -138,6 +141,11 @@ def ready_since(pod: PodObject) -> float | None:
     if not (ready := pod.condition("Ready")) or ready.status != "True":
         return None
     return _seconds(ready.last_transition_time or pod.metadata.creation_timestamp)
+
+
+def _is_ready(pod: PodObject) -> bool:
+    ready = pod.condition("Ready")
+    return ready is not None and ready.status == "True"
 
 
 @lru_cache(maxsize=4096)
@@ -204,7 +212,7 @@ def _was_stopped(pod: PodObject) -> bool:
     return bool(deadline and ended and deadline - metadata.deletion_grace_period_seconds <= ended)
 
 
-def _terms(pod: PodObject, owners: Sequence[Source], keys: Keys) -> Terms:
+def _terms(pod: PodObject, owners: Sequence[Source], keys: Keys, priority: Priority) -> Terms:
     spec, retries = pod.spec, None
     if pod.metadata.controller is None or pod.metadata.labels.get("spark-role") == "driver":
         retries = 0  # A Spark application ends with its driver.
@@ -213,10 +221,12 @@ def _terms(pod: PodObject, owners: Sequence[Source], keys: Keys) -> Terms:
         retries = job.retries(int(failures) if failures.isdecimal() and len(failures) < 10 else 0)
     return replace(
         stated_terms(keys),
-        may_evict=spec.preemption_policy != "Never",
+        may_evict=priority.may_preempt,
         endless=spec.restart_policy == "Always",
         retries=retries,
-        grace=spec.termination_grace_period_seconds,
+        grace=pod.metadata.deletion_grace_period_seconds
+        if pod.metadata.deletion_timestamp
+        else spec.termination_grace_period_seconds,
     )
 
 

@@ -1,7 +1,6 @@
 """The workloads that a scaler can set, and the pods that they own."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -12,8 +11,16 @@ from msgspec.structs import replace
 from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.kube.admission.mutations import admit_pod
 from gpuyard.kube.client.api import Api, ApiError, RequestFailed
+from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.owner_kinds import LWS
+from gpuyard.kube.declarations.priorities import (
+    PRIORITY_CLASSES,
+    PriorityClass,
+    class_of,
+    priority_fault,
+    with_class,
+)
 from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Fields, LabelSelector, Metadata, Object, PodObject, PodSpec
 from gpuyard.kube.reading.amounts import default_requests
@@ -22,6 +29,7 @@ from gpuyard.kube.reading.translate import ready_since, to_pod
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.resources.inference_scaler import API_VERSIONS, TargetReference
 from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.reasons import Invalid
 from gpuyard.model.selectors import Selector
 
 _LARGEST_GROUP = 1024
@@ -57,10 +65,6 @@ class _Spec(Fields):
 class _Status(Fields):
     replicas: int = 0
     updated_replicas: int = 0
-
-
-class _PriorityClass(Fields):
-    value: int
 
 
 class TargetObject(Object):
@@ -154,33 +158,73 @@ def path_of(reference: TargetReference, namespace: str) -> str:
 async def next_replica(
     api: Api, target: TargetObject, pods: Iterable[Pod], tree: QueueTree, context: Context
 ) -> tuple[Pod, ...]:
-    """Its newest pod shows best what admission will make of the next. A group's pods differ."""
+    """Return the pods of the target's next replica, as they will be once they are admitted."""
+    classes = await _priority_classes(api)
+    if classes is not None:
+        # The watch on classes starts when a pod names one, which may be too late for this round.
+        look_up = context.look_up
+        context.look_up = lambda shelf, key: (
+            classes.get(key) if shelf is PRIORITY_CLASSES else look_up(shelf, key)
+        )
     templates, newest = target.templates, max(pods, key=lambda pod: pod.created, default=None)
+    distinct = [_admitted(target, each, classes, tree, context) for each in templates[:2]]
     if newest is None or len(templates) > 1:
-        distinct = [await _admitted(api, target, each, tree, context) for each in templates[:2]]
         return *distinct, *distinct[1:] * (len(templates) - 2)
+    # The newest pod shows what other webhooks make of the template.
+    like = _like(newest, templates[0].spec)
+    if _has_other_class(templates[0].spec, classes or {}, newest.created):
+        terms = replace(like.terms, may_evict=distinct[0].terms.may_evict)
+        like = replace(like, priority=distinct[0].priority, terms=terms)
+    return (replace(like, obstacle=_refusal(templates[0].spec, classes) or like.obstacle),)
+
+
+async def _priority_classes(api: Api) -> dict[str, PriorityClass] | None:
+    """Return the cluster's classes by name, or None if we may not read them."""
+    (path,) = PRIORITY_CLASSES.paths
+    try:
+        found = await list_objects(api, path, PriorityClass, {"resourceVersion": "0"})
+    except ApiError as error:
+        if error.may_pass:
+            raise
+        return None
+    return {each.metadata.name: each for each in found}
+
+
+def _has_other_class(spec: PodSpec, classes: Mapping[str, PriorityClass], since: float) -> bool:
+    """Return whether the next pod's class may differ from that of a pod created at `since`."""
+    found = class_of(spec, classes)
+    created = found and found.metadata.creation_timestamp
+    return bool(created and (spec.priority_class_name or created.timestamp() >= since))
+
+
+def _refusal(spec: PodSpec, classes: Mapping[str, PriorityClass] | None) -> Invalid | None:
+    problem = None if classes is None else priority_fault(spec, classes)
+    return Invalid(f"The API server would refuse its pods: {problem}.") if problem else None
+
+
+def _like(newest: Pod, spec: PodSpec) -> Pod:
+    """Return a pod like the newest that has not started, and has none of that pod's own claims."""
     shared = {
         f"{newest.namespace}/{volume.persistent_volume_claim.claim_name}"
-        for volume in templates[0].spec.volumes
+        for volume in spec.volumes
         if volume.persistent_volume_claim
     }
     unborn = replace(newest, phase=Phase.ACTIVE, seat=None, started=None, ready_since=None)
     claims = tuple(claim for claim in newest.claims if claim in shared)
     obstacle = None if newest.seat else newest.obstacle
-    return (replace(unborn, has_lost_card=False, nominated=None, claims=claims, obstacle=obstacle),)
+    return replace(unborn, has_lost_card=False, nominated=None, claims=claims, obstacle=obstacle)
 
 
-async def _admitted(
-    api: Api, target: TargetObject, template: _Template, tree: QueueTree, context: Context
+def _admitted(
+    target: TargetObject,
+    template: _Template,
+    classes: Mapping[str, PriorityClass] | None,
+    tree: QueueTree,
+    context: Context,
 ) -> Pod:
-    """With the defaults that the API server gives a pod and not a template."""
-    spec = template.spec
+    """Return a template's pod, with the defaults that the API server gives only to a pod."""
+    spec = with_class(template.spec, class_of(template.spec, classes or {}))
     default_requests(spec)
-    if spec.priority_class_name:
-        with suppress(ApiError):
-            name = quote(spec.priority_class_name, safe="")
-            path = f"/apis/scheduling.k8s.io/v1/priorityclasses/{name}"
-            spec.priority = (await api.get(path, _PriorityClass)).value
     spec.volumes = [each for each in spec.volumes if each.ephemeral is None]
     labels = template.metadata.labels
     if target.kind == "LeaderWorkerSet":
@@ -193,4 +237,5 @@ async def _admitted(
         tree,
         context,
     )
-    return replace(pod, seat=None, started=None)
+    obstacle = _refusal(template.spec, classes) or pod.obstacle
+    return replace(pod, seat=None, started=None, obstacle=obstacle)
