@@ -8,15 +8,17 @@ from gpuyard.kube.journal import REGION
 from gpuyard.model.health import HEALTH
 from gpuyard.model.layouts import OPT_IN
 from gpuyard.model.nodes import ZONE
+from gpuyard.sandbox.control_plane import answers
 from gpuyard.sandbox.dcgm_exporter import GPU_USE
 from gpuyard.sandbox.gpu_operator import OPERATORS
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import deployment, job, pod, pool, scaler, slice_pod
 from gpuyard.sandbox.model_server import SERVE
-from tests.support import clouds
+from gpuyard.sandbox.processes import free_ports
+from tests.support import account, clouds
 from tests.support.hardware import A100
 from tests.support.live import eventually
-from tests.support.pages import get_json, scrape
+from tests.support.pages import fetch, get_json, scrape
 from tests.support.proxy import LOSE_REPLY, refusal
 
 PLACE = {REGION: "eu", ZONE: "eu-a"}
@@ -119,6 +121,19 @@ async def test_scalings_reshapes_quarantines_orders_and_use_are_all_told(live, a
     assert seen["gpuyard_node_orders_total", "Ordered"] == seen["gpuyard_quarantined_nodes",] == 1
     assert summary["services"][0]["targets"][0]["targetSeconds"] == 1
     assert summary["pools"][0]["groups"][0]["maxNodes"] == 1
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 401), (["--no-require-token"], 200)])
+async def test_a_host_name_needs_a_token_by_default(live, flags, status):
+    (port,) = free_ports(1)
+    # The resolver takes 127.2 for 127.0.0.2, and to gpuyard it is a name like any other.
+    process, _ = live.sandbox.launch_controller(f"--listen=127.2:{port}", *flags)
+    live.controllers.append(process)
+    url = f"http://127.0.0.2:{port}"
+    await process.until(lambda: answers(f"{url}/readyz"))
+    assert [(await fetch(url + path))[0] for path in ("/api/summary", "/metrics")] == [status] * 2
+    token = await account.token_of(live.sandbox, account.NAMESPACE, account.NAME)
+    assert (await fetch(f"{url}/api/summary", token))[0] == 200
 
 
 async def test_a_shadow_shows_what_it_would_do_and_audits_nothing(live):

@@ -11,7 +11,7 @@ from gpuyard.kube.client.reviews import Reviewer, Right
 from gpuyard.listening import listening
 from gpuyard.sandbox.processes import free_ports
 from gpuyard.web.server import application
-from gpuyard.web.tokens import require_token
+from gpuyard.web.tokens import needs_token, require_token
 from tests.support.made_up import StillLoop
 from tests.support.pages import fetch
 
@@ -55,6 +55,17 @@ async def status(api):
     reviewer = Reviewer(api)
     async with guarded(OWN), guarded("127.0.0.1"):
         yield status
+
+
+@pytest.mark.parametrize("host", ["", "0.0.0.0", "::", "192.0.2.1", "gpuyard.example", "0"])
+def test_a_token_is_needed_off_loopback_unless_that_is_turned_off(host, caplog):
+    assert needs_token(host, None) and needs_token(host, True) and not caplog.text
+    assert not needs_token(host, False) and "any caller can read" in caplog.text
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "::1", "localhost"])
+def test_on_loopback_a_token_is_needed_only_if_asked_for(host):
+    assert needs_token(host, True) and not (needs_token(host, None) or needs_token(host, False))
 
 
 async def test_only_the_probes_need_no_token(status, api):

@@ -38,6 +38,7 @@ UsageHalfLife = Annotated[
     str, typer.Option(metavar="TIME", help="How soon a queue's past borrowing is half forgotten.")
 ]
 DEFAULT_HALF_LIFE = f"{Settings().usage_half_life / 3600:g}h"
+DEFAULT_BUDGET_WAIT = "1h"
 
 
 def selector_from(text: str) -> Selector:
@@ -62,28 +63,33 @@ def address_from(flag: str, text: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def settings_from(usage_half_life: str, override_budgets_after: str | None = None) -> Settings:
+def settings_from(
+    usage_half_life: str, override_budgets_after: str = DEFAULT_BUDGET_WAIT
+) -> Settings:
     if not (half_life := _seconds("--usage-half-life", usage_half_life)):
         raise InputError("--usage-half-life: it must be above zero")
     patience = _seconds("--override-budgets-after", override_budgets_after)
     return Settings(usage_half_life=half_life, override_budgets_after=patience)
 
 
-def rations_from(evictions: int | None, node_removals: int | None, cost: float | None) -> Rations:
+def rations_from(evictions: str, node_removals: str, cost: float | None) -> Rations:
     if cost is not None and math.isnan(cost):
         raise InputError("--max-hourly-cost: it is not a price such as 250")
-    given = {"evictions": evictions, "node_removals": node_removals, "cost": cost}
-    return Rations(**{name: most for name, most in given.items() if most is not None})
+    return Rations(
+        evictions=_limit("--max-evictions-per-hour", evictions),
+        node_removals=_limit("--max-node-removals-per-hour", node_removals),
+        cost=math.inf if cost is None else cost,
+    )
 
 
 def scrape_interval_from(text: str) -> float:
-    if not 0.25 <= (seconds := _seconds("--scrape-interval", text) or 0) <= 60:
+    if not 0.25 <= (seconds := _seconds("--scrape-interval", text)) <= 60:
         raise InputError("--scrape-interval: it must be from 250ms to 1m")
     return seconds
 
 
 def time_from(flag: str, text: str, least: float) -> float:
-    if (seconds := _seconds(flag, text) or 0.0) < least:
+    if (seconds := _seconds(flag, text)) < least:
         raise InputError(f"{flag}: it must be at least {least:g}s")
     return seconds
 
@@ -109,8 +115,14 @@ def url_from(flag: str, text: str | None) -> URL | None:
     raise InputError(f"{flag}: it is not a URL such as http://prometheus.monitoring:9090")
 
 
-def _seconds(flag: str, text: str | None) -> float | None:
+def _limit(flag: str, text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,18}|unlimited", text):
+        raise InputError(f"{flag}: {text!r} is neither a whole number nor `unlimited`")
+    return math.inf if text == "unlimited" else int(text)
+
+
+def _seconds(flag: str, text: str) -> float:
     try:
-        return None if text is None else parse_duration(text)
+        return parse_duration(text)
     except ValueError as error:
         raise InputError(f"{flag}: {error}") from None

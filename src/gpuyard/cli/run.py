@@ -26,9 +26,13 @@ def run(
         str, typer.Option(metavar="HOST:PORT", help="Where to serve HTTP.")
     ] = "127.0.0.1:8420",
     requires_token: Annotated[
-        bool,
-        typer.Option("--require-token", help="Callers from elsewhere need a Kubernetes token."),
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--require-token/--no-require-token",
+            help="Callers from elsewhere need a Kubernetes token. "
+            "Default: they do, unless --listen is a loopback address.",
+        ),
+    ] = None,
     audit_log: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Append the audit lines here, and not to stdout."),
@@ -74,12 +78,13 @@ def run(
     ] = False,
     usage_half_life: options.UsageHalfLife = options.DEFAULT_HALF_LIFE,
     override_budgets_after: Annotated[
-        str | None,
+        str,
         typer.Option(
             metavar="TIME",
-            help="How long a disruption budget may block a guarantee. Default: for ever.",
+            help="How long a disruption budget may block a guarantee, unless the borrower's "
+            "GpuQueue sets maxBudgetWait.",
         ),
-    ] = None,
+    ] = options.DEFAULT_BUDGET_WAIT,
     prometheus: Annotated[
         str | None, typer.Option(metavar="URL", help="Where scalers' queries are sent.")
     ] = None,
@@ -121,17 +126,16 @@ def run(
         str, typer.Option(metavar="IMAGE", help="For the pods that hold shared cards.")
     ] = "ubuntu:24.04",
     max_evictions_per_hour: Annotated[
-        int | None,
+        str,
         typer.Option(
-            min=0, metavar="PODS", help="The most evicted in any hour. Default: no limit."
+            metavar="PODS",
+            help="The most pods evicted on behalf of any one queue in an hour, or `unlimited`.",
         ),
-    ] = None,
+    ] = "200",
     max_node_removals_per_hour: Annotated[
-        int | None,
-        typer.Option(
-            min=0, metavar="NODES", help="The most given back in any hour. Default: no limit."
-        ),
-    ] = None,
+        str,
+        typer.Option(metavar="NODES", help="The most nodes given back in an hour, or `unlimited`."),
+    ] = "20",
     max_hourly_cost: Annotated[
         float | None,
         typer.Option(
@@ -171,7 +175,7 @@ def run(
     from gpuyard.signals.prometheus import Prometheus
     from gpuyard.web.metrics import Metrics
     from gpuyard.web.server import application
-    from gpuyard.web.tokens import require_token
+    from gpuyard.web.tokens import needs_token, require_token
 
     wishes = WebhookOptions(stand_in_for_kueue, tolerate_gpu_taint, keep_gpu_nodes_clear)
     _check_modes(
@@ -234,7 +238,7 @@ def run(
             loop.journal.readers += audit.write, metrics.count
             loop.after_cycle = metrics.note_cycle
             served = application(loop, metrics, address[0], report)
-            if requires_token:
+            if needs_token(address[0], requires_token):
                 require_token(served, Reviewer(serving_api))
             async with listening(served, "--listen", *address):
                 await loop.run(stop)

@@ -23,14 +23,14 @@ PROBES = "/healthz", "/readyz"
 
 def guard(app: web.Application, listens_on: str) -> None:
     app.on_response_prepare.append(_add_headers)
-    if _is_loopback(listens_on):
+    if is_loopback(listens_on):
         app.middlewares.append(_refuse_other_hosts)
 
 
 def names_loopback(request: web.Request) -> bool:
     """Any web site can point a name of its own at 127.0.0.1, and then read what answers there."""
     try:
-        return _is_loopback(URL(f"//{request.headers.get(hdrs.HOST, 'localhost')}").host or "")
+        return is_loopback(URL(f"//{request.headers.get(hdrs.HOST, 'localhost')}").host or "")
     except ValueError:
         return False
 
@@ -47,7 +47,8 @@ async def _refuse_other_hosts(request: web.Request, handler: Handler) -> web.Str
     return await handler(request)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
+    """No name but `localhost` counts, since what a name resolves to can change."""
     try:
         return ip_address(host).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""`--require-token`: a caller sees only what Kubernetes would show the bearer of its token."""
+"""Tokens: a caller sees only what Kubernetes would show the bearer of its token."""
 
 import logging
 import re
@@ -8,13 +8,21 @@ from aiohttp.typedefs import Handler
 
 from gpuyard.kube.client.api import RequestFailed
 from gpuyard.kube.client.reviews import Reviewer, Right, Verdict
-from gpuyard.web.guard import PROBES, names_loopback
+from gpuyard.web.guard import PROBES, is_loopback, names_loopback
 
 log = logging.getLogger(__name__)
 
 _BEARER = re.compile(r"bearer +([!-~]+)", re.IGNORECASE | re.ASCII)
 _CHALLENGE = {hdrs.WWW_AUTHENTICATE: "Bearer"}
 _LOCALHOST = "127.0.0.1", "::1"
+
+
+def needs_token(listens_on: str, choice: bool | None) -> bool:
+    """Return the operator's choice or, with none, whether other hosts can reach the address."""
+    is_exposed = not is_loopback(listens_on)
+    if is_exposed and choice is False:
+        log.warning("With --no-require-token, any caller can read every namespace's pod names")
+    return is_exposed if choice is None else choice
 
 
 def require_token(app: web.Application, reviewer: Reviewer) -> None:
