@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from gpuyard.model.health import HEALTH, Fault, Harm
+from gpuyard.model.health import HEALTH, Fault, GpuReading, Harm
 from gpuyard.model.layouts import Sharing
 from gpuyard.model.pods import Phase
 from gpuyard.model.resources import GPU
@@ -44,6 +44,28 @@ def test_a_gauge_that_is_stuck_on_an_old_xid_sets_nothing_aside():
     yard = HardwareYard(nodes(3))
     assert yard.report("n0", 79).wait(30).report("n0", 79).wait(600).set_aside() == []
     assert yard.report("n0", 79, recent_xids=(79,)).settle().set_aside() == ["n0"]
+
+
+def test_the_first_xid_of_a_gpu_that_had_no_series_is_a_fault():
+    yard = HardwareYard(nodes(3)).report("n0", None).wait(30).report("n0", None).wait(30)
+    assert yard.report("n0", 79).settle().set_aside() == ["n0"]
+
+
+def test_the_first_xid_of_a_gpu_that_had_no_metric_at_all_is_a_fault():
+    assert watched().report("n0", 79, device="GPU-1").settle().set_aside() == ["n0"]
+
+
+def test_old_xids_of_every_gpu_are_history_even_after_an_empty_scrape():
+    yard = HardwareYard(nodes(3))
+    old = [GpuReading(device=f"GPU-{number}", last_xid=79) for number in range(2)]
+    for readings in [], old, old:
+        yard.cluster.observe_gpus("n0", readings, yard.now)
+    assert yard.wait(60).set_aside() == []
+
+
+def test_an_old_xid_is_a_fault_if_it_comes_again_long_after_its_series_has_ended():
+    yard = HardwareYard(nodes(3)).report("n0", 79).wait(600).report("n0", None)
+    assert yard.report("n0", 79).settle().set_aside() == ["n0"]
 
 
 def test_a_trailing_cleanup_xid_does_not_end_a_quarantine_but_a_reboot_does():

@@ -65,7 +65,7 @@ class GpuReading(Struct, frozen=True, kw_only=True):
     """The uids of those that hold it."""
     activity: float | None = None
     last_xid: int | None = None
-    """None without a series. It stays for as long as the exporter runs, so it may be months old."""
+    """None until the GPU's first XID. It stays while the exporter runs, so it may be months old."""
     recent_xids: tuple[int, ...] = ()
 
 

@@ -31,8 +31,13 @@ def exporter_pod(node: str) -> Manifest:
 async def dcgm_exporter(
     devices: DevicePlugin, pod: PodObject, address: str, _model: str
 ) -> AsyncIterator[None]:
+    xids: dict[int, int] = {}
+
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=_page(devices, devices.nodes[pod.spec.node_name]))
+        node = devices.nodes[pod.spec.node_name]
+        # Like the real exporter, it has no XID series for a card until that card's first XID.
+        xids.update(dict.fromkeys(xids, 0) | xids_on(node))
+        return web.Response(body=_page(devices, node, xids))
 
     application = web.Application()
     application.router.add_get("/metrics", metrics)
@@ -45,7 +50,7 @@ async def dcgm_exporter(
         await runner.cleanup()
 
 
-def _page(devices: DevicePlugin, node: NodeObject) -> bytes:
+def _page(devices: DevicePlugin, node: NodeObject, xids: dict[int, int]) -> bytes:
     registry, name = CollectorRegistry(), node.metadata.name
     duty, engine, xid = (
         Gauge(metric, "", _LABELS, registry=registry)
@@ -64,7 +69,8 @@ def _page(devices: DevicePlugin, node: NodeObject) -> bytes:
         stated = holder.metadata.annotations.get(GPU_USE, "") if holder else "0"
         use = min(int(stated), 100) if stated.isdecimal() else _USUAL_USE
         engine.labels(*labels).set(use / 100)
-        xid.labels(*labels).set(xids_on(node).get(device.card, 0))
+        if device.card in xids:
+            xid.labels(*labels).set(xids[device.card])
         if not device.profile:
             duty.labels(*labels).set(use)
     return generate_latest(registry)

@@ -1,7 +1,7 @@
 """What is known of each node's health."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -92,12 +92,12 @@ class Charts(dict[str, Chart]):
         self.pop(name, None)
         self.to_examine.discard(name)
 
-    def note_readings(self, node: Node, readings: Iterable[GpuReading], now: float) -> None:
+    def note_readings(self, node: Node, readings: Sequence[GpuReading], now: float) -> None:
         """A device that is not among them stays as it was: it may have fallen off the bus."""
         chart, holders = self[node.name], dict[str, set[str]]()
         for reading in readings:
             holders.setdefault(reading.device, set()).update(reading.pods)
-            chart.xids.note(reading, now)
+        chart.xids.note(readings, now)
         chart.holders |= holders
         self.note_node(node, now)
 
