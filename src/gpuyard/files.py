@@ -1,13 +1,16 @@
-"""Reading the text files that users give us."""
+"""Reading the text files that users give us, and writing ours whole."""
 
 import codecs
 import gzip
 import io
 import json
+import os
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from gpuyard.errors import InputError
 from gpuyard.limits import GIB, LARGEST_FILE, MIB
@@ -15,6 +18,23 @@ from gpuyard.limits import GIB, LARGEST_FILE, MIB
 _GZIP = b"\x1f\x8b"
 _ODD_CONTROLS = bytes([*range(0x01, 0x07), *range(0x0E, 0x1B), *range(0x1C, 0x20)])
 _FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Yield a file that takes the place of `path` when the block ends without an error.
+
+    A process that is killed at any instant leaves either the old file or the new one, whole.
+    """
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_text(path: Path, is_log: bool = False) -> str:

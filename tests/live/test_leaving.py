@@ -1,4 +1,8 @@
 import asyncio
+import json
+import os
+import signal
+import tempfile
 
 import pytest
 
@@ -9,13 +13,22 @@ from gpuyard.kube.reading.translate import CLOSED, QUARANTINE
 from gpuyard.kube.remit import OPT_IN
 from gpuyard.leaving.departure import take
 from gpuyard.leaving.leftovers import leftovers
-from gpuyard.leaving.recreation import handovers
+from gpuyard.leaving.recreation import handovers, unfinished_handovers
 from gpuyard.leaving.steps import Scope
+from gpuyard.leaving.withdrawal import withdrawal
 from gpuyard.model.brakes import Brake
 from gpuyard.sandbox.manifests import deployment, job, pod, scaler, sharer
-from tests.support.command import gpuyard
+from tests.support.command import COMMAND, environment, gpuyard
 from tests.support.live import eventually, nodes
 from tests.support.proxy import LOSE_REPLY, refusal
+
+
+@pytest.fixture(autouse=True)
+def saved(tmp_path, monkeypatch):
+    """Return a function that lists the copies of pods that are in files."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return lambda: [json.loads(it.read_text()) for it in tmp_path.glob("gpuyard-leave-*/*.json")]
 
 
 @pytest.fixture
@@ -140,6 +153,75 @@ async def test_a_bare_pod_is_not_lost_half_way(live, proxy, scope, mishap):
     }[mishap]
     await asyncio.wait([taking])
     assert await schedulers(live) == [("bare", "default-scheduler")]
+
+
+async def leave_and_signal(live, proxy, is_due, *signals):
+    """Run `gpuyard leave`, and send it the signals in place of its first write that is due."""
+
+    async def intercept(call):
+        if not (call.is_change and "dryRun" not in call.query and is_due(call)):
+            return None
+        proxy.intercept = None
+        for each in signals:
+            process.send_signal(each)
+            await live.get(live.path)  # Two signals at the same instant would count as one.
+        return refusal(503)
+
+    proxy.user, proxy.intercept = None, intercept
+    arguments = "leave", "-n", live.namespace, "--kubeconfig", proxy.kubeconfig
+    process = await asyncio.create_subprocess_exec(*COMMAND, *arguments, env=environment())
+    assert await process.wait() and proxy.intercept is None
+
+
+@pytest.mark.parametrize("names", ["SIGTERM", "SIGHUP", "SIGINT SIGINT"])
+async def test_a_signal_lets_the_pod_in_hand_get_its_copy(live, proxy, saved, names):
+    await live.create(pod("first"), pod("second"))
+    signals = (signal.Signals[name] for name in names.split())
+    await leave_and_signal(live, proxy, lambda call: call.method == "POST", *signals)
+    assert await schedulers(live) == [("first", "default-scheduler"), ("second", "gpuyard")]
+    assert saved() == []
+
+
+async def test_the_next_run_creates_the_pod_that_a_killed_one_had_deleted(
+    live, proxy, command, saved
+):
+    await live.create(pod("bare", labels={"a": "b"}))
+    await leave_and_signal(live, proxy, lambda call: call.method == "POST", signal.SIGKILL)
+    assert await live.pods() == [] and [it["metadata"]["name"] for it in saved()] == ["bare"]
+
+    assert (await command("leave", "-n", live.namespace)).returncode == 0
+    assert await schedulers(live) == [("bare", "default-scheduler")]
+    assert (await live.pods())[0].metadata.labels == {"a": "b"} and saved() == []
+
+
+async def test_a_jobs_pod_gets_back_the_finalizer_that_a_killed_run_took_off(live, proxy, scope):
+    await live.create(job(pod("sweep")))
+    (first,) = await eventually(live.pods)
+    before = (await live.get(first.path))["metadata"]["finalizers"]
+    await leave_and_signal(live, proxy, lambda call: call.method == "POST", signal.SIGKILL)
+    assert "finalizers" not in (await live.get(first.path))["metadata"]
+
+    other = await live.other_namespace("other")
+    assert await unfinished_handovers(Scope(scope.api, other.namespace)) == []
+    assert not await take(await unfinished_handovers(scope), print)
+    assert (await live.get(first.path))["metadata"]["finalizers"] == before
+
+
+async def test_a_service_at_zero_is_woken_though_the_first_run_is_killed(live, proxy, scope):
+    asleep = scaler("asleep", minReplicas=0, maxReplicas=2, slo={"ttft": "1s"})
+    await live.create(deployment(pod("asleep"), 0), asleep)
+    await leave_and_signal(live, proxy, lambda call: call.path.endswith("/scale"), signal.SIGKILL)
+    assert not await take([step async for step in withdrawal(scope)], print)
+    await eventually(live.pods)
+
+
+async def test_a_pod_is_not_deleted_unless_its_copy_can_be_saved_in_private(live, scope, tmp_path):
+    await live.create(pod("bare"))
+    (folder := tmp_path / f"gpuyard-leave-{os.getuid()}").mkdir()
+    folder.chmod(0o777)
+    (failure,) = (await take(await handovers(scope), print)).values()
+    assert "is not yours alone" in str(failure)
+    assert await schedulers(live) == [("bare", "gpuyard")]
 
 
 @pytest.mark.parametrize("method", ["POST", "DELETE"])

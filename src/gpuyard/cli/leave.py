@@ -1,12 +1,12 @@
 """`gpuyard leave`"""
 
-import asyncio
 import re
 from typing import Annotated
 
 import typer
 
 from gpuyard.cli import options
+from gpuyard.cli.signals import run_interruptibly
 from gpuyard.errors import InputError
 
 
@@ -38,7 +38,7 @@ def leave(
                 await api.get(f"/api/v1/namespaces/{namespace}", Object)
             await depart(Scope(api, namespace), dry_run, _say)
 
-    asyncio.run(go())
+    run_interruptibly(go, exit_code=130)
 
 
 def _say(line: str) -> None:

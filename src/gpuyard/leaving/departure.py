@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from gpuyard.errors import GpuyardError
 from gpuyard.leaving.leftovers import leftovers
-from gpuyard.leaving.recreation import PodLost, handovers
+from gpuyard.leaving.recreation import PodLost, handovers, unfinished_handovers
 from gpuyard.leaving.steps import Scope, Step
 from gpuyard.leaving.withdrawal import withdrawal
 
@@ -20,13 +20,19 @@ _BETWEEN_ROUNDS = 1.5
 async def depart(scope: Scope, is_dry: bool, say: Say) -> None:
     undecided = await leftovers(scope)  # Before the marks that it goes by are cleared.
     steps = [step async for step in withdrawal(scope)]
+    steps += await unfinished_handovers(scope)
     if is_dry:
         steps += await handovers(scope)
         for step in steps:
             say(f"Would: {step.words}.")
         failures = {}
     else:
-        failures = await take(steps, say) | await _hand_over_pods(scope, say)
+        try:
+            failures = await take(steps, say) | await _hand_over_pods(scope, say)
+        except (asyncio.CancelledError, GpuyardError):
+            if undecided:  # Some of it rests on marks that are cleared by now.
+                _list("For you to decide:", undecided, say)
+            raise
     if undecided:
         _list("For you to decide:", undecided, say)
     elif not failures:
@@ -64,7 +70,7 @@ async def take(steps: list[Step], say: Say) -> Failures:
 
 
 async def _to_its_end(step: Step, say: Say) -> None:
-    """Ctrl-C between a pod's deletion and its copy would lose it."""
+    """Take the step to its end even if cancelled, so that a deleted pod gets its copy."""
     taking = asyncio.ensure_future(step.take())
     try:
         await asyncio.shield(taking)

@@ -38,18 +38,29 @@ async def _opt_out(scope: Scope) -> AsyncIterator[Step]:
 async def _free_services(scope: Scope) -> AsyncIterator[Step]:
     for scaler in await scope.inside(f"/apis/{API_VERSION}", "inferencescalers", ScalerObject):
         spec, about = scaler.spec, scaler.metadata
-        if spec.mode == "Scale" and scope.namespace:
-            take = partial(scope.api.patch, scaler.path, {"spec": {"mode": "Recommend"}})
-            yield Step(f"Set scaler {about.key} to Recommend", take)
         # Any other target that is at zero was put there by a person.
         has_acted = spec.mode == "Scale" or "lastScale" in scaler.status
-        target = spec.scale_target_ref
+        target, scale = spec.scale_target_ref, None
         if has_acted and not spec.min_replicas and target.kind in API_VERSIONS:
-            path = f"{path_of(target, about.namespace)}/scale"
-            if await _is_at_zero(scope, path):
-                take = partial(scope.api.patch, path, {"spec": {"replicas": 1}})
-                what = f"{target.kind} {about.namespace}/{target.name}"
-                yield Step(f"Wake {what}, with one replica", take)
+            scale = f"{path_of(target, about.namespace)}/scale"
+        # It is woken first, since a later run could not tell that a stopped scaler had been acting.
+        if scale and await _is_at_zero(scope, scale):
+            what = f"{target.kind} {about.namespace}/{target.name}"
+            yield Step(f"Wake {what}, with one replica", partial(_wake, scope, scale))
+        if spec.mode == "Scale" and scope.namespace:
+            take = partial(_stop_scaler, scope, scaler, scale)
+            yield Step(f"Set scaler {about.key} to Recommend", take)
+
+
+async def _stop_scaler(scope: Scope, scaler: ScalerObject, scale: str | None) -> None:
+    await scope.api.patch(scaler.path, {"spec": {"mode": "Recommend"}})
+    if scale:  # The controller may have put it at zero until just now.
+        await _wake(scope, scale)
+
+
+async def _wake(scope: Scope, scale: str) -> None:
+    if await _is_at_zero(scope, scale):
+        await scope.api.patch(scale, {"spec": {"replicas": 1}})
 
 
 async def _is_at_zero(scope: Scope, path: str) -> bool:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ import msgspec
 import yaml
 
 from gpuyard.errors import InputError
+from gpuyard.files import replacing
 from gpuyard.kube.events import timestamp
 from gpuyard.kube.resources.gpu_queue import QueueSpec, to_queue
 from gpuyard.kube.resources.specs import API_VERSION, Fault
@@ -76,12 +76,8 @@ class Folder:
             self._replace(SCENARIO_FILE, [_scenario(origin, has_queues=bool(queues))])
 
     def _replace(self, name: str, pieces: Iterable[str]) -> None:
-        draft = self.path / f".{name}.new"
-        with draft.open("w", encoding="utf-8", newline="") as file:
+        with replacing(self.path / name) as file:
             file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
 
 
 def _cells(row: rows.Cells, columns: Iterable[str]) -> list[object]:
