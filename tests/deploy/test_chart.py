@@ -149,6 +149,7 @@ def test_with_every_feature_off_it_may_change_only_this(helm):
         *(f"patch {it}" for it in ("nodes", "persistentvolumes", "persistentvolumeclaims")),
         "delete pods",
         "patch gpuledgers gpuyard",
+        "patch gpuledgers gpuyard-pools",
         "create leases kube-system",
         "update leases gpuyard kube-system",
     }

@@ -36,6 +36,17 @@ def test_the_node_that_has_been_empty_for_an_hour_goes_and_no_other():
     assert [type(each) for each in yard.dealings[1:]] == [Close, GiveBack]
 
 
+def test_empty_node_stays_open_while_its_provider_might_end_another_in_its_place():
+    yard, job, name = with_one_bought()
+    machines = yard.clouds["a"].machines
+    machines[name] = replace(machines[name], blocked_by="busy")
+    yard.finish(job)
+    assert yard.wait(2 * HOUR).dealings[1:] == []
+
+    machines[name] = replace(machines[name], blocked_by=None)
+    assert yard.wait(10).sizes == {}
+
+
 def test_pod_that_binds_as_its_node_is_closed_keeps_the_node():
     yard, job, name = with_one_bought()
     yard.on_close = lambda closed: yard.submit(pod(on=closed, managed=False))

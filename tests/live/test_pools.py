@@ -6,8 +6,13 @@ from pathlib import Path
 import pytest
 
 from gpuyard.errors import GpuyardError
+from gpuyard.kube.events import timestamp
+from gpuyard.kube.pauses import set_paused
 from gpuyard.kube.reading.translate import CLOSED, DO_NOT_DISRUPT, PLACEHOLDER, SAFE_TO_EVICT
 from gpuyard.kube.resources.gpu_pool import POOLS
+from gpuyard.leaving.leftovers import leftovers
+from gpuyard.leaving.steps import Scope
+from gpuyard.model.brakes import Brake
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import container, deployment, pod, pool, scaler
 from gpuyard.sandbox.model_server import SERVE
@@ -39,6 +44,10 @@ def group(cloud, name="a", **fields):
         | cloud.spec
         | fields
     )
+
+
+async def node_names(live):
+    return [it["metadata"]["name"] for it in (await live.get("/api/v1/nodes"))["items"]]
 
 
 async def status_of(live, name="burst"):
@@ -125,10 +134,7 @@ async def test_kill_before_and_after_each_write_loses_no_node_and_buys_none_twic
             )
             await live.delete("train-0", "train-1")
 
-            async def node_names():
-                return [it["metadata"]["name"] for it in (await live.get("/api/v1/nodes"))["items"]]
-
-            await eventually(node_names, [staying], patience=90)
+            await eventually(lambda: node_names(live), [staying], patience=90)
             await until_figures(live, nodes=1, arriving=0, leaving=0)
         finally:
             restarting.cancel()
@@ -175,6 +181,79 @@ async def test_group_that_is_pointed_elsewhere_has_its_order_called_off(live):
         await live.api.patch(f"{POOLS}/burst", {"spec": {"groups": [group(new)]}})
         await live.until_running("job")
         await eventually(old.machines, [])
+
+
+async def test_stored_pool_that_is_pointed_elsewhere_while_gpuyard_is_down_forgets_nothing(live):
+    old, new = (clouds.ClusterApiCloud(live, name) for name in ("old", "new"))
+    async with clouds.running(old, new):
+        # As an earlier release leaves it: one node, one order, and no entry in the ledger.
+        await live.create(pool("burst", group(old, minNodes=2)))
+        await live.api.patch(old.end.path, {"spec": {"replicas": 1}})
+        (joined,) = await eventually(lambda: node_names(live))
+        old.start_slowly()
+        await live.api.patch(old.end.path, {"spec": {"replicas": 2}})
+        first = await live.start()
+        await until_figures(live, nodes=1, arriving=1)
+        first.kill()
+
+        await live.api.patch(f"{POOLS}/burst", {"spec": {"groups": [group(new)]}})
+        await set_paused(live.api, [Brake.NODES], True)
+        try:
+            second = await live.start()
+            assert len(await old.machines()) == 2
+        finally:
+            await set_paused(live.api, [Brake.NODES], False)
+        await eventually(old.machines, [joined])
+        await eventually(lambda: f"are left running: {joined}" in second.log.read_text())
+
+        async def is_listed_by_leave():
+            return any(f"back: {joined}." in it for it in await leftovers(Scope(live.api, None)))
+
+        await eventually(is_listed_by_leave)
+
+
+async def test_renamed_pool_takes_over_the_orders_and_buys_none_twice(live):
+    cloud = clouds.ClusterApiCloud(live)
+    cloud.start_slowly()
+    async with clouds.running(cloud):
+        first = await live.start()
+        await live.create(pool("before", group(cloud)), pod("job"))
+        (ordered,) = await eventually(cloud.machines)
+        first.kill()
+        await live.api.delete(f"{POOLS}/before")
+        made = (await live.get(cloud.path_of(ordered)))["metadata"]["creationTimestamp"]
+        await eventually(lambda: timestamp() > made)  # So that the machine is older than the pool.
+        await live.create(pool("burst", group(cloud, "renamed")))
+        await live.start()
+        status = await until_figures(live, arriving=1)
+        assert status["groups"][0]["arrivingMachines"] == cloud.launched == [ordered]
+
+
+async def test_nothing_is_ordered_that_cannot_be_recorded(live, proxy):
+    async def refuse_the_ledger(call):
+        return refusal(403) if call.path.endswith("/gpuyard-pools") else None
+
+    cloud, proxy.intercept = clouds.ClusterApiCloud(live), refuse_the_ledger
+    async with clouds.running(cloud):
+        await live.start(kubeconfig=proxy.kubeconfig)
+        await live.create(pool("burst", group(cloud)), pod("job"))
+        await until_trouble(live, "burst", "Refused", "GpuLedger gpuyard-pools")
+        assert cloud.launched == []
+
+
+async def test_empty_node_waits_while_somebody_else_has_marked_a_busy_machine(live):
+    cloud = clouds.ClusterApiCloud(live)
+    async with clouds.running(cloud):
+        await live.start()
+        await live.create(
+            pool("burst", group(cloud), consolidateAfter="0"), pod("a", gpus=8), pod("b", gpus=8)
+        )
+        await live.until_running("", 2)
+        (busy, stays), (_, ends) = sorted([(*await live.where(it), it) for it in "ab"])
+        await cloud.mark(busy, "yes")
+        await live.delete(ends)
+        await until_trouble(live, "burst", "MarkedElsewhere", busy)
+        assert len(await cloud.machines()) == 2 and await live.running(stays) == 1
 
 
 async def test_groups_that_must_not_be_touched_are_flagged_and_nothing_is_bought(live):

@@ -3,12 +3,14 @@
 import msgspec
 import pytest
 
+from gpuyard.kube.buying.ledger import PoolLedger
 from gpuyard.kube.client.api import Api
 from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.kube.providers import provider as errors
+from gpuyard.kube.providers.cluster_api import OF_SET
 from gpuyard.kube.providers.karpenter import CLAIMS
 from gpuyard.kube.providers.sources import provider_of
-from gpuyard.kube.resources.gpu_pool import GroupSpec
+from gpuyard.kube.resources.gpu_pool import POOLS, GroupSpec
 from gpuyard.model.nodes import ZONE, Taint
 from gpuyard.model.pools import Pool
 from gpuyard.model.resources import GPU
@@ -77,6 +79,75 @@ async def test_a_lower_size_never_takes_a_machine(live, cloud):
     names = await grown(provider := provider_for(live.api, cloud.spec), 2)
     await provider.resize(0)
     assert (await provider.look()).wanted == 2 and await cloud.machines() == names
+
+
+@only("clusterAPI")
+@pytest.mark.parametrize("mark", ["yes", ""])
+async def test_machine_that_somebody_else_has_marked_does_not_go_in_anothers_place(
+    live, cloud, mark
+):
+    busy, empty, marked_too = names = await grown(provider := provider_for(live.api, cloud.spec), 3)
+    for each in busy, marked_too:
+        await cloud.mark(each, mark)
+    for each in empty, marked_too:
+        with pytest.raises(errors.Busy, match=f"might delete {busy}"):
+            await provider.remove(each)
+    assert (await provider.look()).wanted == 3 and await cloud.machines() == names
+
+    await provider.remove(busy)
+    await eventually(cloud.machines, [empty, marked_too])
+
+
+@only("clusterAPI")
+async def test_mark_that_a_killed_process_has_left_does_not_end_its_machine(live, cloud):
+    busy, empty = await grown(provider := provider_for(live.api, cloud.spec), 2)
+    await cloud.mark(busy, "gpuyard")
+    await provider.remove(empty)
+    await eventually(cloud.machines, [busy])
+
+
+@only("clusterAPI")
+async def test_no_machine_is_given_back_from_two_machine_sets(live, cloud):
+    old, new = await grown(provider := provider_for(live.api, cloud.spec), 2)
+    await live.api.patch(cloud.path_of(old), {"metadata": {"labels": {OF_SET: "old"}}})
+    with pytest.raises(errors.Busy, match="rolling out"):
+        await provider.remove(new)
+
+
+@only("clusterAPI")
+async def test_machine_is_given_back_anew_if_a_deleted_one_has_met_the_lower_count(live, cloud):
+    failed, chosen, busy = await grown(provider := provider_for(live.api, cloud.spec), 3)
+    cloud.end.stop_time = 600
+    await live.api.delete(cloud.path_of(failed))
+    await cloud.mark(chosen, "gpuyard")
+    lowered = {
+        "metadata": {"annotations": {"gpuyard.io/removing": chosen}},
+        "spec": {"replicas": 2},
+    }
+    await live.api.patch(cloud.end.path, lowered)
+    assert sorted(each.name for each in (await provider.look()).staying) == [chosen, busy]
+
+    await provider.remove(chosen)
+    cloud.end.stop_time = 0
+    await eventually(cloud.machines, [busy])
+
+
+@only("aws")
+async def test_order_that_launches_as_it_is_called_off_ends_no_instance_in_service(live, cloud):
+    busy = await grown(provider := provider_for(live.api, cloud.spec), 2)
+    cloud.run_out()
+    await provider.resize(3)
+    cloud.restock_as_the_order_is_called_off()
+    await provider.resize(2)
+    assert await cloud.machines() == busy
+
+
+@only("aws")
+async def test_zones_are_not_evened_out_after_a_give_back(live, cloud):
+    first, _ = await grown(provider := provider_for(live.api, cloud.spec), 2)
+    cloud.spread_over_zones()
+    await provider.remove(first)
+    assert cloud.suspended() == ["AZRebalance"]
 
 
 async def test_stock_out_comes_with_the_providers_own_words(live, cloud):
@@ -154,6 +225,22 @@ async def test_node_claim_names_its_zone_and_gpus_and_never_expires(live, cloud)
     assert claim["spec"]["resources"] == {"requests": {GPU: "8"}}
     assert claim["spec"]["expireAfter"] == "Never"
     assert claim["metadata"]["labels"].keys() == {"team", "gpuyard.io/node-group"}
+
+
+async def test_orders_of_a_pool_that_is_deleted_while_gpuyard_is_down_are_called_off(live, cloud):
+    cloud.start_slowly()
+    first = await live.start()
+    await live.create(pool("burst", {"name": "a", "minNodes": 4, "maxNodes": 4, **cloud.spec}))
+
+    async def machines():
+        return len(await cloud.machines())
+
+    await eventually(machines, 4)
+    first.kill()
+    await live.api.delete(f"{POOLS}/burst")
+    await live.start()
+    await eventually(machines, 0)
+    await eventually(PoolLedger(live.api).entries, {})
 
 
 @only("aws")

@@ -12,7 +12,7 @@ import boto3
 from aiohttp import web
 
 from gpuyard.kube.client.api import RequestFailed
-from gpuyard.kube.providers.cluster_api import OF_DEPLOYMENT
+from gpuyard.kube.providers.cluster_api import DELETE_FIRST, OF_DEPLOYMENT
 from gpuyard.kube.providers.karpenter import CLAIMS
 from gpuyard.kube.tasks import in_background
 from gpuyard.sandbox.cluster_api import MachineDeployment
@@ -44,11 +44,22 @@ class ClusterApiCloud:
     def run_out(self):
         self.end.stock = 0
 
+    def start_slowly(self):
+        self.end.start_time = 600
+
     async def machines(self):
         path = self.end.path.replace(f"machinedeployments/{self.end.name}", "machines")
         own = {"labelSelector": f"{OF_DEPLOYMENT}={self.end.name}"}
         return sorted(
             it["metadata"]["name"] for it in (await self._live.api.get(path, dict, own))["items"]
+        )
+
+    def path_of(self, machine):
+        return self.end.path.replace(f"machinedeployments/{self.end.name}", f"machines/{machine}")
+
+    async def mark(self, machine, by):
+        await self._live.api.patch(
+            self.path_of(machine), {"metadata": {"annotations": {DELETE_FIRST: by}}}
         )
 
     async def give_to_another_autoscaler(self):
@@ -59,6 +70,7 @@ class ClusterApiCloud:
 class KarpenterCloud:
     def __init__(self, live):
         self._live, self.launched, self._is_out, self._nodes = live, [], False, {}
+        self._is_slow = False
         self.spec = {
             "karpenter": {"nodeClassRef": {"group": "a.example", "kind": "Class", "name": "gpu"}}
         }
@@ -79,6 +91,9 @@ class KarpenterCloud:
     async def machines(self):
         return sorted(each["metadata"]["name"] for each in (await self._live.get(CLAIMS))["items"])
 
+    def start_slowly(self):
+        self._is_slow = True
+
     async def _reconcile(self):
         api, sandbox = self._live.api, self._live.sandbox
         claims = {
@@ -86,7 +101,7 @@ class KarpenterCloud:
         }
         for uid in self._nodes.keys() - claims.keys():
             await sandbox.remove_node(self._nodes.pop(uid))
-        for uid in claims.keys() - self._nodes.keys():
+        for uid in () if self._is_slow else claims.keys() - self._nodes.keys():
             path = f"{CLAIMS}/{claims[uid]['name']}"
             if self._is_out:
                 about = {"kind": "NodeClaim", "name": claims[uid]["name"], "uid": uid}
@@ -109,7 +124,7 @@ class AwsCloud:
         self._moto, self._name = moto, f"gpu-{next(_serial)}"
         self.spec = {"aws": {"autoScalingGroup": self._name, "region": "us-east-1"}}
         self.error, self._is_out, self._asked_for = None, False, None
-        self._scaling = self._client("autoscaling")
+        self._scaling, self._is_restocked = self._client("autoscaling"), False
 
     def _client(self, service):
         return boto3.Session("made-up", "made-up").client(
@@ -143,6 +158,22 @@ class AwsCloud:
     def run_out(self):
         self._is_out = True
 
+    def start_slowly(self):
+        """Nothing is needed: its instances become nodes only when a test adds them."""
+
+    def restock_as_the_order_is_called_off(self):
+        self._is_restocked = True
+
+    def spread_over_zones(self):
+        zones = ["us-east-1a", "us-east-1b"]
+        self._scaling.update_auto_scaling_group(
+            AutoScalingGroupName=self._name, AvailabilityZones=zones
+        )
+
+    def suspended(self):
+        found = self._scaling.describe_auto_scaling_groups(AutoScalingGroupNames=[self._name])
+        return [each["ProcessName"] for each in found["AutoScalingGroups"][0]["SuspendedProcesses"]]
+
     async def machines(self):
         found = self._scaling.describe_auto_scaling_groups(AutoScalingGroupNames=[self._name])
         return sorted(each["InstanceId"] for each in found["AutoScalingGroups"][0]["Instances"])
@@ -161,6 +192,12 @@ class AwsCloud:
         if self.error:
             error = f"<Error><Code>{self.error}</Code><Message>AWS says no</Message></Error>"
             return web.Response(status=400, text=f"<ErrorResponse>{error}</ErrorResponse>")
+        if self._is_restocked and action == "SetDesiredCapacity":
+            # The order launches first. Like AWS by default, moto then ends older instances first.
+            self._scaling.set_desired_capacity(
+                AutoScalingGroupName=self._name, DesiredCapacity=int(self._asked_for)
+            )
+            self._is_out, self._is_restocked, self._asked_for = False, False, None
         if self._is_out and action == "SetDesiredCapacity":
             self._asked_for = form["DesiredCapacity"]
             return _result(action, "")

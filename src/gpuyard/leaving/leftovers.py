@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator
 
 from gpuyard.documents import Manifest
+from gpuyard.kube.buying.ledger import PoolLedger
+from gpuyard.kube.buying.orphans import is_named
 from gpuyard.kube.client.api import ApiError
 from gpuyard.kube.hardware import cards
 from gpuyard.kube.objects import Object, PodObject
@@ -33,7 +35,12 @@ async def leftovers(scope: Scope) -> list[str]:
 
 
 async def _bought_nodes(scope: Scope) -> AsyncIterator[str]:
-    for pool in await scope.listed(POOLS, PoolObject):
+    pools = await scope.listed(POOLS, PoolObject)
+    for entry in (await PoolLedger(scope.api).entries()).values():
+        if not is_named(entry, pools):
+            left = ", ".join(entry.nodes_left) or f"any machines of {' '.join(entry.source)}"
+            yield f"Group {entry.key} is in no pool, and nothing will give these back: {left}."
+    for pool in pools:
         for group in pool.status.get("groups", ()):
             names = [each["name"] for each in group.get("members", ())]
             names += [f"{group['arriving']:,} on order"] if group.get("arriving") else []

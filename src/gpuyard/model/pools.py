@@ -40,6 +40,8 @@ class Machine(Struct, frozen=True, kw_only=True):
     node: str | None = None
     is_leaving: bool = False
     failure: Trouble | None = None
+    blocked_by: str | None = None
+    """Another machine that the provider might end in its place, so that it cannot be given back."""
 
 
 class Stock(Struct, frozen=True, kw_only=True):

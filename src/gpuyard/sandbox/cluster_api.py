@@ -11,7 +11,7 @@ from typing import NoReturn
 from gpuyard.documents import Manifest
 from gpuyard.kube.client.api import RequestFailed
 from gpuyard.kube.client.listing import list_objects
-from gpuyard.kube.providers.cluster_api import DELETE_FIRST, GROUP, OF_DEPLOYMENT
+from gpuyard.kube.providers.cluster_api import DELETE_FIRST, GROUP, OF_DEPLOYMENT, OF_SET
 from gpuyard.sandbox.cluster import Sandbox
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import loose_definition
@@ -29,6 +29,7 @@ class MachineDeployment:
     name: str
     node: SimulatedNode
     start_time: float = 1.0
+    stop_time: float = 0.0
     stock: int | None = None
     """The most machines that the cloud has."""
     on_launch: Callable[[str], object] = lambda _: None
@@ -38,6 +39,7 @@ class MachineDeployment:
         await self.sandbox.define(*kinds)
         await self._post("MachineDeployment", {"name": self.name}, spec={"replicas": 0})
         self._launched: dict[str, float] = {}
+        self._deleted: dict[str, float] = {}
 
     async def run(self) -> NoReturn:
         while True:
@@ -57,20 +59,31 @@ class MachineDeployment:
         api, own = self.sandbox.api, {"labelSelector": f"{OF_DEPLOYMENT}={self.name}"}
         replicas = (await api.get(self.path, Manifest))["spec"]["replicas"]
         machines = await list_objects(api, f"{self._scope}/machines", Manifest, own)
+        # As in a MachineSet, a machine counts until it is gone, and not only until it is deleted.
         machines.sort(key=_deletion_order)
-        for machine in machines[: max(0, len(machines) - replicas)]:
-            name = machines.pop(0)["metadata"]["name"]
-            if "nodeRef" in machine["status"]:
-                await self.sandbox.remove_node(name)
-            await api.delete(f"{self._scope}/machines/{name}")
+        surplus = max(0, len(machines) - replicas)
+        for machine in machines[:surplus]:
+            await api.delete(f"{self._scope}/machines/{machine['metadata']['name']}")
+        for machine in filter(_is_being_deleted, machines):
+            await self._stop(machine)
         for count in range(len(machines), replicas):
             await self._launch(is_in_stock=self.stock is None or count < self.stock)
-        for machine in (each for each in machines if each["status"]["phase"] == "Provisioning"):
+        staying = (each for each in machines[surplus:] if not _is_being_deleted(each))
+        for machine in (each for each in staying if each["status"]["phase"] == "Provisioning"):
             name = machine["metadata"]["name"]
             if time.monotonic() >= self._launched[name] + self.start_time:
                 await self.sandbox.add_nodes(replace(self.node, name=name))
                 joined = {"phase": "Running", "nodeRef": {"name": name}}
                 await api.patch(f"{self._scope}/machines/{name}", {"status": joined})
+
+    async def _stop(self, machine: Manifest) -> None:
+        name = machine["metadata"]["name"]
+        if time.monotonic() >= self._deleted.setdefault(name, time.monotonic()) + self.stop_time:
+            if "nodeRef" in machine["status"]:
+                with suppress(RequestFailed):
+                    await self.sandbox.remove_node(name)
+            released = {"metadata": {"finalizers": None}}
+            await self.sandbox.api.patch(f"{self._scope}/machines/{name}", released)
 
     async def _launch(self, is_in_stock: bool) -> None:
         status: Manifest = {"phase": "Provisioning"}
@@ -78,7 +91,11 @@ class MachineDeployment:
             said = {"reason": "InstanceProvisionFailed", "message": "InsufficientInstanceCapacity"}
             failing = {"type": "InfrastructureReady", "status": "False", **said}
             status = {"phase": "Pending", "conditions": [failing]}
-        metadata = {"generateName": f"{self.name}-", "labels": {OF_DEPLOYMENT: self.name}}
+        metadata = {
+            "generateName": f"{self.name}-",
+            "labels": {OF_DEPLOYMENT: self.name, OF_SET: self.name},
+            "finalizers": [f"machine.{GROUP}"],
+        }
         name = (await self._post("Machine", metadata, status=status))["metadata"]["name"]
         self._launched[name] = time.monotonic()
         self.on_launch(name)
@@ -91,7 +108,13 @@ class MachineDeployment:
         return made
 
 
-def _deletion_order(machine: Manifest) -> tuple[bool, bool, str]:
+def _is_being_deleted(machine: Manifest) -> bool:
+    return "deletionTimestamp" in machine["metadata"]
+
+
+def _deletion_order(machine: Manifest) -> tuple[int, str]:
+    """Rank as Cluster API does: being deleted, marked by anybody, without a node, then by name."""
     about = machine["metadata"]
     is_marked = DELETE_FIRST in about.get("annotations", {})
-    return not is_marked, "nodeRef" in machine["status"], about["creationTimestamp"]
+    grounds = _is_being_deleted(machine), is_marked, "nodeRef" not in machine["status"], True
+    return grounds.index(True), about["name"]

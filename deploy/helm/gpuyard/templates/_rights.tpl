@@ -46,7 +46,7 @@
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 # Kubernetes cannot confine `create` to a name.
 - {apiGroups: [gpuyard.io], resources: [gpuledgers], verbs: [create]}
-- {apiGroups: [gpuyard.io], resources: [gpuledgers], resourceNames: [gpuyard], verbs: [get, patch]}
+- {apiGroups: [gpuyard.io], resources: [gpuledgers], resourceNames: [gpuyard, gpuyard-pools], verbs: [get, patch]}
 # To quarantine, reshape and cordon
 - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 {{- if $v.serving.enabled }}

@@ -11,7 +11,7 @@ from gpuyard.engine.brakes import Brakes
 from gpuyard.engine.demands.holds import Hold
 from gpuyard.engine.pools.shapes import described
 from gpuyard.model.nodes import Node
-from gpuyard.model.pools import NodeGroup, Pool, Stock, group_key
+from gpuyard.model.pools import Machine, NodeGroup, Pool, Stock, group_key
 from gpuyard.model.readings import Trouble
 
 USUAL_START = 300.0
@@ -48,6 +48,8 @@ class Group:
     def __init__(self, pool: Pool, spec: NodeGroup, brakes: Brakes) -> None:
         self._brakes = brakes
         self.key, self.pool, self.spec = group_key(pool.name, spec.name), pool, spec
+        self.named_since = pool.created
+        """Since when pools have named its machines, which is earlier if it has been renamed."""
         self.stock: Stock | None = None
         """None while it cannot be read, or must not be touched."""
         self.has_answered = False
@@ -110,6 +112,10 @@ class Group:
     def headroom(self) -> int:
         """How many more may be ordered now."""
         return int(min(self.vacancies, self._brakes.may_buy(self.spec.price)))
+
+    def may_have_ordered(self, machine: Machine) -> bool:
+        """Return whether the machine was made while a pool named the group, or might have been."""
+        return machine.created is None or machine.created >= self.named_since
 
     def is_suspect(self, now: float) -> bool:
         """To learn that it still fails would take another whole timeout."""

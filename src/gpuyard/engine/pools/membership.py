@@ -26,8 +26,7 @@ def admit(cluster: Cluster, group: Group, now: float) -> list[str]:
         node = cluster.market.nodes.get(machine.node or "")
         if node is None or (name := node.name) in group.members:
             continue
-        is_older = machine.created is not None and machine.created < group.pool.created
-        is_known = is_older or name in group.recalled_members
+        is_known = not group.may_have_ordered(machine) or name in group.recalled_members
         is_in_use = cluster.tenants_of(name) or node.is_pinned
         if is_known or is_in_use or what_is_lacking(node, group.shape) is None:
             idle_since, closed_at = (

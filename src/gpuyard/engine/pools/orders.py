@@ -80,8 +80,7 @@ def arriving(group: Group) -> list[Machine]:
     return [
         machine
         for machine in (group.stock.staying if group.stock else ())
-        if machine.node not in group.members
-        and (machine.node or machine.created is None or machine.created >= group.pool.created)
+        if machine.node not in group.members and (machine.node or group.may_have_ordered(machine))
     ]
 
 

@@ -79,8 +79,15 @@ def _due_if_light(group: Group, member: Member) -> float:
 def _may_go(cluster: Cluster, group: Group, name: str) -> bool:
     in_service = sum(member.closed_at is None for member in group.members.values())
     is_spare = is_ours_to_remove(cluster.market.nodes[name]) and in_service > group.least
+    is_spare = is_spare and not _is_blocked(group, name)
     left = cluster.brakes.removals_left
     return is_spare and (left == math.inf or left > _closed(cluster))
+
+
+def _is_blocked(group: Group, name: str) -> bool:
+    """Return whether the provider might end another machine if this node were given back."""
+    machines = group.stock.machines if group.stock else ()
+    return any(each.blocked_by and each.node == name for each in machines)
 
 
 def _closed(cluster: Cluster) -> int:
@@ -113,6 +120,7 @@ def _look_again(cycle: Cycle, group: Group, name: str, member: Member) -> None:
         for pod in tenants
     )
     is_needed = node.is_pinned or (group.stock is not None and group.stock.wanted <= group.least)
+    is_needed = is_needed or _is_blocked(group, name)
     if is_needed or not (is_emptying and cluster.brakes.removals_left) or waited >= LONGEST_DRAIN:
         member.closed_at = member.empty_since = member.light_since = None
         cluster.refresh_node(name)

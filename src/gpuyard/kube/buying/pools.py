@@ -1,14 +1,17 @@
 """Keeping a supplier at work for each group of each GpuPool, and the pools' statuses in step."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Coroutine, Iterator
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from msgspec.structs import replace
+
 from gpuyard.engine.pools.changes import remove_group, set_group
 from gpuyard.engine.pools.groups import Group
+from gpuyard.kube.buying.ledger import Entry, PoolLedger, RecordedProvider
+from gpuyard.kube.buying.orphans import Orphans
 from gpuyard.kube.buying.supplier import Supplier
 from gpuyard.kube.client.api import Api, RequestFailed
 from gpuyard.kube.events import Events
@@ -22,8 +25,6 @@ from gpuyard.kube.resources.statuses import Failure, new_failures, write_status
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Close, GiveBack, NodeAction, Resize
 from gpuyard.model.pools import NodeGroup, Pool, group_key
-
-log = logging.getLogger(__name__)
 
 
 class _Wanted(NamedTuple):
@@ -60,6 +61,9 @@ class Pools:
         self._engaged: dict[str, _Engagement] = {}
         self._faults: dict[str, list[Failure]] = {}
         self._cordoning = asyncio.Lock()
+        self._ledger = PoolLedger(api)
+        self._orphans = Orphans(api, view, events, journal, self._ledger)
+        self._calling_off: asyncio.Task[NoReturn] | None = None
 
     def catch_up(self) -> None:
         if self._view.pools_have_changed():
@@ -71,6 +75,9 @@ class Pools:
     async def until_all_have_looked(self) -> None:
         """Before that, a pool's node would be taken for anybody's."""
         self.catch_up()
+        self._calling_off = self._calling_off or self._tasks.create_task(
+            self._orphans.call_off_forever()
+        )
         for _, supplier, _ in list(self._engaged.values()):
             await supplier.has_looked.wait()
 
@@ -83,6 +90,8 @@ class Pools:
     def stop(self) -> None:
         for *_, task in self._engaged.values():
             task.cancel()
+        if self._calling_off:
+            self._calling_off.cancel()
 
     async def keep_books(self) -> bool:
         """Returns False if it is worth trying again soon."""
@@ -91,40 +100,29 @@ class Pools:
 
     def _follow_specs(self) -> None:
         cluster, wanted = self._view.cluster, dict(self._wanted())
-        for key, (before, supplier, task) in list(self._engaged.items()):
+        for key, (before, _, task) in list(self._engaged.items()):
             if key not in wanted or wanted[key].dealings != before.dealings:
                 task.cancel()
                 del self._engaged[key]
-                self._leave(before, supplier)
+                remove_group(cluster, key)
         for key, each in wanted.items():
             group = set_group(cluster, each.pool, each.group)
             if key not in self._engaged:
                 self._engaged[key] = self._engage(each, group)
+        self._orphans.due.set()
 
     def _engage(self, wanted: _Wanted, group: Group) -> _Engagement:
         pool_status.recall(group, wanted.given)
-        provider, about = provider_of(self._api, wanted.pool, wanted.spec), wanted.given.metadata
+        about, pool = wanted.given.metadata, wanted.pool
+        spec = replace(wanted.spec, node=None)  # Its shape is not needed to call an order off.
+        entry = Entry(pool=pool.name, pool_uid=about.uid, group=spec, since=pool.created)
+        provider = RecordedProvider(
+            provider_of(self._api, pool, wanted.spec), self._ledger, entry, group
+        )
         supplier = Supplier(
             self._api, self._view, self._events, self._journal, about, group, provider
         )
         return _Engagement(wanted, supplier, self._tasks.create_task(supplier.supply_forever()))
-
-    def _leave(self, before: _Wanted, supplier: Supplier) -> None:
-        """While any pool still names its source, even with a fault, its orders are not given up."""
-        group, source = supplier.group, source_of(before.pool.name, before.spec)
-        named = (
-            source_of(name, it)
-            for name, pool in self._view.pools.items()
-            for it in pool.spec.groups
-        )
-        if source not in named:
-            if group.orders:
-                self._tasks.create_task(supplier.call_off_orders())
-            if nodes := ", ".join(sorted(group.members)):
-                message = f"Group {group.key} is gone, and its nodes are left running: {nodes}"
-                self._events.warn("GpuPool", before.given.metadata, "NodesLeft", message)
-                log.warning("%s", message)
-        remove_group(self._view.cluster, group.key)
 
     def _wanted(self) -> Iterator[tuple[str, _Wanted]]:
         """A group that is named twice is nobody's."""

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections import deque
-from contextlib import suppress
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -68,21 +67,23 @@ class Supplier:
             await self._back_off()
             await wait_at_most(pause, self.due)
 
-    async def call_off_orders(self) -> None:
-        """For a group that is no longer ours. Nobody would wait for those machines."""
-        with suppress(ProviderError, RequestFailed):
-            stock = self._with_node_names(await self._provider.look())
-            if not self._may_act():
-                log.warning("%s is gone, but nodes are paused, so its orders stand", self.group.key)
-                return
-            await self._provider.resize(0)
-            orders = len(self.group.orders)
-            what = f"Called off {counted(orders, 'node')}: the group is no longer in any pool"
-            self._journal.ordered(self.group, -orders, "CalledOff", what)
-            for machine in stock.staying:
-                is_new = (machine.created or 0) >= self.group.pool.created
-                if is_new and machine.node is None and self._may_act():
-                    await self._provider.remove(machine.name)
+    async def call_off_orders(self) -> list[str] | None:
+        """Call off the orders of a group that no pool names, and leave its nodes running.
+
+        Return those nodes if it had no order, and None if it must be looked at again.
+        """
+        if not self._may_act():
+            return None
+        stock, why = self._with_node_names(await self._provider.look()), "no pool names it any more"
+        unlaunched = max(0, stock.wanted - len(stock.staying))
+        unjoined = [it for it in stock.staying if not it.node and self.group.may_have_ordered(it)]
+        if unlaunched:
+            await self._carry_out(Resize(self.group.key, len(stock.staying), -unlaunched, why))
+        for machine in unjoined:
+            await self._carry_out(GiveBack(self.group.key, machine.name, None, why))
+        if unlaunched or unjoined:
+            return None
+        return sorted(each.node for each in stock.staying if each.node)
 
     async def _look(self) -> None:
         cluster = self._view.cluster
@@ -140,7 +141,7 @@ class Supplier:
                 ("Ordered", "Ordered") if action.change > 0 else ("CalledOff", "Called off")
             )
             what = f"{verb} {counted(abs(action.change), 'node')} of group {name}"
-        elif (action.node and await self._has_work(action.node)) or not self._may_act():
+        elif await self._has_work(action) or not self._may_act():
             return False
         else:
             await self._provider.remove(action.machine)
@@ -158,8 +159,14 @@ class Supplier:
         self._api.check_may_write()  # Not every provider is reached through it.
         return Brake.NODES not in self._view.cluster.brakes.paused
 
-    async def _has_work(self, node: str) -> bool:
-        """From the API server itself, since a watch can lag."""
+    async def _has_work(self, action: GiveBack) -> bool:
+        """Ask the API server itself, since a watch can lag."""
+        node = action.node
+        if node is None:  # It may have joined, and been given work, since this was decided.
+            machines = self._with_node_names(await self._provider.look()).machines
+            node = next((each.node for each in machines if each.name == action.machine), None)
+        if node is None:
+            return False
         there = {"fieldSelector": f"spec.nodeName={node}"}
         pods = await list_objects(self._api, "/api/v1/pods", PodObject, there)
         return any(not (pod.has_ended or is_daemon(pod)) for pod in pods)

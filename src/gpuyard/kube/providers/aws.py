@@ -20,6 +20,7 @@ _TEMPLATE = "k8s.io/cluster-autoscaler/node-template/"
 _LEAVING = "Terminat", "Detach"
 _CLOCKS_DIFFER_BY = 5.0
 _HARDWARE_KEPT_FOR = 600
+_PROTECTED_A_CALL = 50
 # What the kubelet and the system keep for themselves is not known, so a margin stands in for it.
 _ALLOCATABLE = 0.9
 _ERRORS: dict[str, type[ProviderError]] = {
@@ -65,21 +66,50 @@ class AutoScalingGroup:
 
     async def resize(self, nodes: int) -> None:
         group, name = await self._describe(), {"AutoScalingGroupName": self._name}
+        nodes = max(nodes, min(len(_staying(group)), group["DesiredCapacity"]))
         if nodes > group["DesiredCapacity"]:
             self._grown_at = time.time()
-            suspended = {each["ProcessName"] for each in group.get("SuspendedProcesses", ())}
-            if len(group["AvailabilityZones"]) > 1 and "AZRebalance" not in suspended:
-                # It would end busy instances to even out the zones.
-                await self._call("suspend_processes", **name, ScalingProcesses=["AZRebalance"])
-        nodes = max(nodes, min(len(_staying(group)), group["DesiredCapacity"]))
+            await self._stop_rebalancing(group)
+        elif nodes < group["DesiredCapacity"]:
+            await self._protect_instances(group)
         await self._call("set_desired_capacity", **name, DesiredCapacity=nodes, HonorCooldown=False)
 
     async def remove(self, machine: str) -> None:
-        if machine in _staying(await self._describe()):
+        if machine in (staying := _staying(group := await self._describe())):
+            await self._stop_rebalancing(group)
             await self._call(
                 "terminate_instance_in_auto_scaling_group",
                 InstanceId=machine,
-                ShouldDecrementDesiredCapacity=True,
+                # A group that is above its capacity would otherwise end a second one.
+                ShouldDecrementDesiredCapacity=len(staying) <= group["DesiredCapacity"],
+            )
+
+    async def _stop_rebalancing(self, group: Reply) -> None:
+        """Keep the group from ending busy instances to even out its zones."""
+        suspended = {each["ProcessName"] for each in group.get("SuspendedProcesses", ())}
+        if len(group.get("AvailabilityZones", ())) > 1 and "AZRebalance" not in suspended:
+            await self._call(
+                "suspend_processes",
+                AutoScalingGroupName=self._name,
+                ScalingProcesses=["AZRebalance"],
+            )
+
+    async def _protect_instances(self, group: Reply) -> None:
+        """Protect those in service from scale-in, before an order is called off.
+
+        If the order launches just then, the group has one too many and picks which to end.
+        """
+        exposed = [
+            each["InstanceId"]
+            for each in group["Instances"]
+            if each["LifecycleState"] == "InService" and not each.get("ProtectedFromScaleIn")
+        ]
+        for first in range(0, len(exposed), _PROTECTED_A_CALL):
+            await self._call(
+                "set_instance_protection",
+                AutoScalingGroupName=self._name,
+                InstanceIds=exposed[first : first + _PROTECTED_A_CALL],
+                ProtectedFromScaleIn=True,
             )
 
     async def _describe(self) -> Reply:

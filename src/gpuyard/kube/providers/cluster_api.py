@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec import field
 
 from gpuyard.kube.client.api import Api
 from gpuyard.kube.client.listing import list_objects
-from gpuyard.kube.objects import Condition, Fields, Named, Object
+from gpuyard.kube.objects import Condition, Fields, Metadata, Named, Object
 from gpuyard.kube.providers.provider import (
     Busy,
     GroupNotFound,
@@ -24,6 +25,7 @@ from gpuyard.model.resources import CPU, GPU, MEMORY, parse_amount
 GROUP = "cluster.x-k8s.io"
 DELETE_FIRST = f"{GROUP}/delete-machine"
 OF_DEPLOYMENT = f"{GROUP}/deployment-name"
+OF_SET = f"{GROUP}/set-name"
 
 _OURS = "gpuyard"
 _REMOVING = "gpuyard.io/removing"
@@ -40,11 +42,6 @@ class _Counts(Fields):
 class _Deployment(Object):
     spec: _Counts
     status: _Counts = field(default_factory=_Counts)
-
-    @property
-    def removing(self) -> set[str]:
-        """Written in one step with the lower count, which is thus never lowered twice for one."""
-        return set(self.metadata.annotations.get(_REMOVING, "").split())
 
     @property
     def is_rolling(self) -> bool:
@@ -78,46 +75,99 @@ class _Discovery(Fields):
     preferred_version: _Version
 
 
+class _Group(NamedTuple):
+    """A MachineDeployment with its machines.
+
+    A lower count does not say which machine goes. Cluster API takes those that are being deleted,
+    then those with anybody's mark, and then the unhealthy. It breaks ties by name.
+    """
+
+    deployment: _Deployment
+    machines: list[_Machine]
+
+    @property
+    def replicas(self) -> int:
+        return self.deployment.spec.replicas
+
+    @property
+    def living(self) -> dict[str, Metadata]:
+        every = (each.metadata for each in self.machines)
+        return {each.name: each for each in every if not each.deletion_timestamp}
+
+    @property
+    def removing(self) -> set[str]:
+        """Return the machines for which we have lowered the count, and which have yet to go.
+
+        They are written in one step with the count, so it is never lowered twice for one. If
+        another machine was deleted first, the count is met and they stay.
+        """
+        named = set(self.deployment.metadata.annotations.get(_REMOVING, "").split())
+        return named & self.living.keys() if len(self.living) > self.replicas else set()
+
+    @property
+    def marked_elsewhere(self) -> str | None:
+        """Return the machine that goes first among those that somebody else has marked."""
+        marks = {name: it.annotations.get(DELETE_FIRST, _OURS) for name, it in self.living.items()}
+        theirs = {name for name, mark in marks.items() if mark != _OURS}
+        return min(theirs - self.removing, default=None)
+
+    @property
+    def is_rolling(self) -> bool:
+        """The status lags, so the machines are asked too whether they are of one MachineSet."""
+        sets = {each.labels.get(OF_SET) for each in self.living.values()}
+        return self.deployment.is_rolling or len(sets) > 1
+
+
 class ClusterApi:
     def __init__(self, api: Api, namespace: str, name: str) -> None:
         self._api, self._namespace, self._name = api, namespace, name
         self._what, self._scope = f"MachineDeployment {namespace}/{name}", ""
 
     async def look(self) -> Stock:
-        deployment, machines = await self._read()
+        group = await self._read()
+        removing, marked = group.removing, group.marked_elsewhere
         return Stock(
-            wanted=deployment.spec.replicas,
-            machines=tuple(_to_machine(each, deployment) for each in machines),
-            shape=_shape(deployment.metadata.annotations),
+            wanted=group.replicas,
+            machines=tuple(_to_machine(each, removing, marked) for each in group.machines),
+            shape=_shape(group.deployment.metadata.annotations),
         )
 
     async def resize(self, nodes: int) -> None:
-        deployment, machines = await self._read()
-        living = [each.metadata.name for each in machines if not each.metadata.deletion_timestamp]
-        if doomed := deployment.removing.intersection(living):  # It would be kept after all.
+        group = await self._read()
+        if doomed := group.removing:  # It would be kept after all.
             raise Busy(f"{self._what} has yet to delete {min(doomed)}")
-        await self._set(deployment, max(nodes, min(len(living), deployment.spec.replicas)), set())
+        replicas = max(nodes, min(len(group.living), group.replicas))
+        if replicas < group.replicas:  # If a machine is being made just now, one will be deleted.
+            self._check_no_other_goes(group, None)
+        await self._mark_only(group, set())
+        await self._set(group.deployment, replicas, set())
 
     async def remove(self, machine: str) -> None:
-        deployment, machines = await self._read()
-        living = {it.metadata.name: it for it in machines if not it.metadata.deletion_timestamp}
-        if machine not in living or machine in deployment.removing:
+        group = await self._read()
+        if machine not in group.living or machine in group.removing:
             return
-        removing = deployment.removing & living.keys()
-        if deployment.is_rolling:
-            raise Busy(f"{self._what} is rolling out, and might delete another machine")
-        if len(living) - len(removing) < deployment.spec.replicas:
+        self._check_no_other_goes(group, machine)
+        if len(group.living) - len(group.removing) < group.replicas:
             # A lower count would only call off a machine that it has yet to make.
             raise Busy(f"{self._what} has yet to make all its machines")
-        with through_kubernetes(self._what):
-            for name, each in living.items():
-                is_marked = each.metadata.annotations.get(DELETE_FIRST) == _OURS
-                if is_marked != (name == machine) and name not in removing:
-                    patch = {
-                        "metadata": {"annotations": {DELETE_FIRST: None if is_marked else _OURS}}
-                    }
+        removing = {*group.removing, machine}
+        await self._mark_only(group, removing)
+        await self._set(group.deployment, group.replicas - 1, removing)
+
+    def _check_no_other_goes(self, group: _Group, machine: str | None) -> None:
+        if group.is_rolling:
+            raise Busy(f"{self._what} is rolling out, and might delete another machine")
+        if (marked := group.marked_elsewhere) not in (None, machine):
+            raise Busy(f"{self._what} might delete {marked}, which has {DELETE_FIRST}")
+
+    async def _mark_only(self, group: _Group, chosen: set[str]) -> None:
+        """Mark the chosen machines, and take off our marks that a call cut short has left."""
+        for name, about in group.living.items():
+            mark = about.annotations.get(DELETE_FIRST)
+            if mark == (None if name in chosen else _OURS):
+                patch = {"metadata": {"annotations": {DELETE_FIRST: None if mark else _OURS}}}
+                with through_kubernetes(self._what):
                     await self._api.patch(f"{self._scope}/machines/{name}", patch)
-        await self._set(deployment, deployment.spec.replicas - 1, {*removing, machine})
 
     async def _set(self, deployment: _Deployment, replicas: int, removing: set[str]) -> None:
         metadata = {
@@ -128,7 +178,7 @@ class ClusterApi:
             path = f"{self._scope}/machinedeployments/{self._name}"
             await self._api.patch(path, {"metadata": metadata, "spec": {"replicas": replicas}})
 
-    async def _read(self) -> tuple[_Deployment, list[_Machine]]:
+    async def _read(self) -> _Group:
         try:
             with through_kubernetes(self._what):
                 self._scope = self._scope or await self._discover()
@@ -141,21 +191,22 @@ class ClusterApi:
             raise
         if _AUTOSCALED in deployment.metadata.annotations:
             raise ManagedElsewhere(f"{self._what} is Cluster Autoscaler's: it has {_AUTOSCALED}")
-        return deployment, machines
+        return _Group(deployment, machines)
 
     async def _discover(self) -> str:
         version = (await self._api.get(f"/apis/{GROUP}", _Discovery)).preferred_version.version
         return f"/apis/{GROUP}/{version}/namespaces/{self._namespace}"
 
 
-def _to_machine(given: _Machine, deployment: _Deployment) -> Machine:
+def _to_machine(given: _Machine, removing: set[str], marked: str | None) -> Machine:
     about, node = given.metadata, given.status.node_ref
     return Machine(
         name=about.name,
         created=about.creation_timestamp.timestamp() if about.creation_timestamp else None,
         node=node.name if node else given.spec.provider_id,
-        is_leaving=bool(about.deletion_timestamp) or about.name in deployment.removing,
+        is_leaving=bool(about.deletion_timestamp) or about.name in removing,
         failure=_failure(given.status),
+        blocked_by=None if marked == about.name else marked,
     )
 
 

@@ -125,7 +125,15 @@ def _failures(group: Group) -> Iterator[Failure]:
             "NodesDiffer",
             f"Nodes of group {name} are not as described: {found}. {verdict}",
         )
-    staying = len(group.stock.staying) if group.stock else 0
+    machines = group.stock.staying if group.stock else []
+    if marked := next((each.blocked_by for each in machines if each.blocked_by), None):
+        yield (
+            "AsDescribed",
+            "MarkedElsewhere",
+            f"Somebody else has marked machine {marked} of group {name} to be deleted first. "
+            "No other machine is given back until it is gone or the mark is removed.",
+        )
+    staying = len(machines)
     if staying and (strays := staying - len(group.members) - len(arriving(group))) > 0:
         message = (
             f"{strays} of group {name}'s machines are older than the pool and have no node here"
