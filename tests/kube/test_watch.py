@@ -1,7 +1,11 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import pytest
+
 from gpuyard.kube.client import watch
+from gpuyard.kube.client.api import Api
+from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.kube.objects import Fields, Object
 from tests.support.live import eventually
 
@@ -19,7 +23,7 @@ class Strict(Object):
 
 
 @asynccontextmanager
-async def following(live, kind):
+async def following(live, kind, api=None):
     seen, synced = {}, asyncio.Event()
 
     def on_change(old, new):
@@ -27,7 +31,7 @@ async def following(live, kind):
 
     path, labelled = f"{live.path}/configmaps", {"labelSelector": "mine"}
     task = asyncio.create_task(
-        watch.follow(live.api, path, kind, on_change, lambda _: synced.set(), labelled)
+        watch.follow(api or live.api, path, kind, on_change, lambda _: synced.set(), labelled)
     )
     await synced.wait()
     try:
@@ -47,6 +51,41 @@ async def test_list_is_read_to_its_last_page(live, monkeypatch):
         await add(live, name)
     async with following(live, Settings) as seen:
         assert sorted(seen) == list("abcde")
+
+
+@pytest.fixture
+async def proxied(proxy):
+    proxy.user = None  # The chart has no right to these ConfigMaps.
+    async with Api(load_credentials(proxy.kubeconfig)) as api:
+        yield api
+
+
+@pytest.mark.parametrize("relisted_up_to", [0, 10])
+async def test_refresh_shows_what_a_lagging_watch_has_not(
+    live, proxy, proxied, monkeypatch, relisted_up_to
+):
+    monkeypatch.setattr(watch, "RELISTED_UP_TO", relisted_up_to)
+    await add(live, "gone")
+    async with following(live, Settings, proxied) as seen:
+        with proxy.lagging():
+            await live.api.delete(f"{live.path}/configmaps/gone")
+            await add(live, "new")
+            await watch.refresh(proxied)
+            assert seen["gone"] is None and seen["new"]
+
+
+async def test_refresh_of_many_objects_does_not_list_them(live, proxy, proxied, monkeypatch):
+    monkeypatch.setattr(watch, "RELISTED_UP_TO", 0)
+    await add(live, "old")
+    async with following(live, Settings, proxied) as seen:
+        await eventually(lambda: any("watch" in call.query for call in proxy.calls))
+        with proxy.lagging():
+            await add(live, "new")
+            proxy.drop_watches()
+            proxy.calls.clear()
+        await watch.refresh(proxied)
+        assert seen["new"]
+    assert [call.query["limit"] for call in proxy.calls if "limit" in call.query] == ["1"]
 
 
 async def test_object_of_a_megabyte_comes_through_the_watch(live):

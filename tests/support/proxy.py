@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 
 import aiohttp
@@ -51,6 +51,17 @@ class Proxy:
         self.rewrite = lambda body: body
         """Given each reply, and each line of a watch."""
         self._watches = set()
+        self._lagging, self._caught_up = (), asyncio.Event()
+
+    @contextmanager
+    def lagging(self, *kinds):
+        """Hold back the events of the watches of these kinds, or of all, until the block ends."""
+        self._lagging, self._caught_up = kinds or ("",), asyncio.Event()
+        try:
+            yield
+        finally:
+            self._lagging = ()
+            self._caught_up.set()
 
     def drop_watches(self):
         for transport in self._watches:
@@ -81,6 +92,8 @@ class Proxy:
             with suppress(aiohttp.ClientError, ConnectionError):
                 await response.prepare(request)
                 async for line in reply.content:
+                    if request.path.endswith(self._lagging):
+                        await self._caught_up.wait()
                     await response.write(self.rewrite(line))
         finally:
             self._watches.discard(transport)

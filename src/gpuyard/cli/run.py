@@ -166,9 +166,13 @@ def run(
     from gpuyard.kube.controller import Controller
     from gpuyard.kube.hardware.outfitter import HardwareSettings
     from gpuyard.kube.leading.election import CALL_TIMEOUT, USUAL_LEASE, Election
+    from gpuyard.kube.leading.succession import Succession
+    from gpuyard.kube.leading.watchdog import Watchdog
     from gpuyard.kube.resources.drafts import read_drafts
     from gpuyard.kube.scaling.endpoints import SignalSettings
     from gpuyard.kube.shadow import Shadow
+    from gpuyard.kube.side_thread import SideThread
+    from gpuyard.kube.tasks import in_background
     from gpuyard.listening import listening
     from gpuyard.signals.collector import Collector
     from gpuyard.signals.fetching import Fetcher
@@ -220,27 +224,36 @@ def run(
         stop = asyncio.Event()
         on_stop_signal(stop.set)
         held = lease_name if leader_election and not shadow else None
+        side, watchdog = SideThread(), Watchdog()
+        lease_api = Api(credentials, CALL_TIMEOUT, logs_outages=False)
+        succession = Succession(Election(lease_api, held, watchdog.is_stuck), side)
         async with (
-            Api(credentials, CALL_TIMEOUT, logs_outages=False) as lease_api,
-            Election(lease_api, held, is_required=lease is not None) as election,
-            Api(credentials, may_write=election.leads) as api,
+            side,
+            side.entered(lease_api),
+            side.entered(succession.election),
+            Api(credentials, may_write=succession.may_act) as api,
             Api(credentials, logs_outages=False) as serving_api,  # A standby serves too.
             Fetcher() as fetcher,
             AsyncExitStack() as servers,
         ):
             queried = Prometheus(fetcher, url, prometheus_token_file) if url else None
             parts = api, remit, settings, Collector(fetcher, queried), signal_settings
-            loop = Shadow(*parts, drafts) if shadow else Controller(*parts, hardware, election)
+            loop = Shadow(*parts, drafts) if shadow else Controller(*parts, hardware, succession)
             if addresses:
                 await servers.enter_async_context(serve_webhook(serving_api, loop.view, *addresses))
             report = loop.report if isinstance(loop, Shadow) else None
             metrics = Metrics(loop, audit)
             loop.journal.readers += audit.write, metrics.count
             loop.after_cycle = metrics.note_cycle
-            served = application(loop, metrics, address[0], report)
+            served = application(loop, metrics, address[0], report, watchdog.is_stuck)
             if needs_token(address[0], requires_token):
                 require_token(served, Reviewer(serving_api))
-            async with listening(served, "--listen", *address):
+            async with (
+                side.entered(listening(served, "--listen", *address)),
+                in_background(tasks := asyncio.TaskGroup()),
+            ):
+                cluster = loop.view.cluster
+                tasks.create_task(side.run(watchdog.watch_forever(lambda: cluster.arrivals)))
                 await loop.run(stop)
 
     with AuditLog(audit_log) as audit:

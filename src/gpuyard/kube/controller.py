@@ -21,8 +21,8 @@ from gpuyard.kube.hardware.card_keeper import CardKeeper
 from gpuyard.kube.hardware.gpu_monitor import GpuMonitor
 from gpuyard.kube.hardware.outfitter import HardwareSettings, Outfitter
 from gpuyard.kube.journal import Journal
-from gpuyard.kube.leading.election import Election
-from gpuyard.kube.leading.succession import see_what_was_done, stand_by
+from gpuyard.kube.leading.election import TIME_TO_LAND
+from gpuyard.kube.leading.succession import Succession
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.scaling.endpoints import SignalSettings
 from gpuyard.kube.scaling.scalers import Scalers
@@ -49,7 +49,7 @@ _EVENT_SENDERS = 4
 _EXPLAINED_FOR = 2.0
 
 PODS_A_PLAN = 500
-"""Nothing else runs during a plan, not even the renewal of the lease, so a flood takes several."""
+"""No bind is sent and no watch is read during a plan, so a flood takes several."""
 
 
 class Controller:
@@ -61,9 +61,9 @@ class Controller:
         collector: Collector,
         signal_settings: SignalSettings,
         hardware: HardwareSettings,
-        election: Election,
+        succession: Succession,
     ) -> None:
-        self._api, self._election = api, election
+        self._api, self._succession, self._election = api, succession, succession.election
         self._tasks = asyncio.TaskGroup()
         right_of_way = RightOfWay()
         self._events = Events(api, right_of_way)
@@ -106,9 +106,6 @@ class Controller:
     async def run(self, stop: asyncio.Event) -> None:
         """Once told to stop it decides nothing more, but lets a gang's binds finish."""
         async with in_background(self._tasks):
-            self.view.start()
-            if self._sharing_config:
-                self._tasks.create_task(self._outfitter.follow_sharings(self._sharing_config))
             leading = self._tasks.create_task(self._lead())
             await stop.wait()
             log.info("Stopping")
@@ -118,9 +115,17 @@ class Controller:
             await self._finish()
 
     async def _lead(self) -> None:
-        await stand_by(self.view, self._events, self._election)
-        self._tasks.create_task(self._election.hold(on_return=self.view.announce))
-        await see_what_was_done(self._api, self.view)
+        succession, view = self._succession, self.view
+        has_won = await succession.try_to_win()  # First, so that a lone process lists only once.
+        view.start()
+        if self._sharing_config:
+            self._tasks.create_task(self._outfitter.follow_sharings(self._sharing_config))
+        if not has_won:
+            await succession.stand_by(view, self._events)
+        self._tasks.create_task(succession.hold(view))
+        await succession.begin_term(self._api, view)
+        view.cluster.reread_node_records()
+        self._tasks.create_task(succession.begin_later_terms(self._api, view))
         for _ in range(_EVENT_SENDERS):
             self._tasks.create_task(self._events.send_forever())
         async with asyncio.TaskGroup() as deciding:
@@ -150,12 +155,12 @@ class Controller:
             await self._changed.wait()
 
     def _cycle(self) -> bool:
-        """Whether all is now decided. That takes a whole view, and the lease."""
+        """Whether all is now decided. That takes a whole and current view, and the lease."""
         view, began = self.view, time.perf_counter()
         self.scalers.catch_up()
         self._pools.catch_up()
         view.catch_up()
-        if not (view.is_complete and self.leads):
+        if not (view.is_complete and self._succession.may_act()):
             return False
         decided = plan(view.cluster, now := time.time(), PODS_A_PLAN)
         self._carry_out(decided.actions)
@@ -216,6 +221,10 @@ class Controller:
                     await self._bookkeeper.save(is_last=True)
                 if self._under_way:
                     await asyncio.wait(self._under_way)
+        if self._under_way:
+            for task in self._under_way:
+                task.cancel()
+            await asyncio.sleep(TIME_TO_LAND)  # The next leader must see what they have sent.
         with suppress(TimeoutError):
             async with asyncio.timeout(_TIME_TO_TELL if self.view.cluster.has_planned else 0):
                 await self._events.flush()

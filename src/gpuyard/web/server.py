@@ -1,5 +1,6 @@
 """The HTTP endpoints of `gpuyard run`."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from functools import partial
 from http import HTTPStatus
@@ -7,8 +8,10 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
 from prometheus_client.exposition import choose_encoder
 
+from gpuyard.kube.side_thread import run_on
 from gpuyard.web.gpu_map import gpu_map, node_in_full
 from gpuyard.web.guard import guard
 from gpuyard.web.loop import Loop
@@ -25,17 +28,36 @@ _TYPES = {
 
 
 def application(
-    loop: Loop, metrics: Metrics, host: str, shadow_report: Callable[[], object] | None = None
+    loop: Loop,
+    metrics: Metrics,
+    host: str,
+    shadow_report: Callable[[], object] | None = None,
+    is_stuck: Callable[[], bool] = lambda: False,
 ) -> web.Application:
-    """`host` is the address that it will listen on."""
+    """Return the routes. `host` is the address that they will be served on.
+
+    Any thread may serve them. All but `/healthz` are answered on the caller's event loop, since
+    only that may read the cluster.
+    """
+    home = asyncio.get_running_loop()
+
+    @web.middleware
+    async def hand_over(request: web.Request, handler: Handler) -> web.StreamResponse:
+        async def answer() -> web.StreamResponse:
+            return await handler(request)
+
+        return await (answer() if request.path == "/healthz" else run_on(home, answer()))
 
     async def health(_: web.Request) -> web.Response:
+        if is_stuck():
+            text = "the main thread is stuck\n"
+            return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=text)
         return web.Response(text="ok\n")
 
     async def readiness(_: web.Request) -> web.Response:
         if loop.is_ready:
             return web.Response(text="ok\n")
-        text = "the view of the cluster is not complete\n"
+        text = "the view of the cluster is not complete, or the Lease cannot be had\n"
         return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=text)
 
     async def shadow(_: web.Request) -> web.Response:
@@ -52,7 +74,7 @@ def application(
             raise web.HTTPNotFound(text="gpuyard manages no node of that name\n")
         return web.json_response(found)
 
-    app = web.Application()
+    app = web.Application(middlewares=[hand_over])
     guard(app, host)
     app.add_routes(
         [

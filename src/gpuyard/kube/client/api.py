@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
 from importlib.metadata import version
@@ -11,6 +11,7 @@ from typing import Literal, Self, TypeVar
 
 import aiohttp
 import msgspec
+from aiohttp.abc import AbstractStreamWriter
 
 from gpuyard.errors import GpuyardError, InputError
 from gpuyard.kube.client.credentials import Credentials
@@ -121,6 +122,8 @@ class Api:
         self._call_slots = asyncio.Semaphore(CONCURRENT_CALLS)
         self._in_outage = False
         self._recoveries = 0
+        self.refreshers: set[Callable[[], Awaitable[None]]] = set()
+        """One for each watch that is open through it. See `watch.refresh`."""
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -205,13 +208,15 @@ class Api:
         silence: float | None = None,
     ) -> aiohttp.ClientResponse:
         identity = await self._credentials.identity()
+        data = None
         if method != "GET":
             self.check_may_write()
+            data = _FencedBody({} if body is None else body, self.check_may_write)
         response = await self._session.request(
             method,
             self.server + path,
             params=params,
-            data=None if body is None else msgspec.json.encode(body),
+            data=data,
             headers=[*identity.headers, ("Content-Type", content_type)],
             ssl=identity.tls,
             server_hostname=self._credentials.tls_server_name,
@@ -237,12 +242,28 @@ class Api:
         try:
             yield
         except (aiohttp.ClientError, OSError, InputError) as error:
+            if isinstance(error.__cause__, NotLeading):
+                raise error.__cause__ from None
             cause = str(error) or f"no answer in {self._timeout:g} s"
             message = f"Cannot reach the API server at {self.server}: {cause}"
             if self._logs_outages and not self._in_outage and recoveries == self._recoveries:
                 self._in_outage = True
                 log.warning("%s", message)
             raise Unreachable(message) from error
+
+
+class _FencedBody(aiohttp.BytesPayload):
+    """A body that checks the right to write as it is sent. A long plan may have come first."""
+
+    def __init__(self, body: object, check: Callable[[], None]) -> None:
+        super().__init__(msgspec.json.encode(body))
+        self._check = check
+
+    async def write_with_length(
+        self, writer: AbstractStreamWriter, content_length: int | None
+    ) -> None:
+        self._check()
+        await super().write_with_length(writer, content_length)
 
 
 async def _send_once(

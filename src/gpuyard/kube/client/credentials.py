@@ -33,6 +33,8 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 REREAD_AFTER = 60.0
 # A credential must still be good when the request that carries it arrives.
 EXPIRY_MARGIN = 10.0
+# A login that has taken this long is tried anew.
+_HUNG_AFTER = 30.0
 
 
 @dataclass(frozen=True)
@@ -72,14 +74,23 @@ class Credentials:
             raise InputError(f"{source}: {error}") from None
         self._identity = self._log_in()
         self._rejected: Identity | None = None
-        self._renewing = asyncio.Lock()
+        self._renewal: Future[Identity] | None = None
+        self._renewal_began, self._lock = 0.0, threading.Lock()
 
     async def identity(self) -> Identity:
-        if self._is_stale():
-            async with self._renewing:
-                if self._is_stale():
-                    self._identity = await _in_daemon_thread(self._log_in)
-        return self._identity
+        """Return what to present now. Callers on any thread share one login."""
+        with self._lock:
+            if not self._is_stale():
+                return self._identity
+            renewal = self._renewal
+            if (
+                not renewal
+                or renewal.done()
+                or time.monotonic() > self._renewal_began + _HUNG_AFTER
+            ):
+                renewal = self._renewal = _in_daemon_thread(self._renew)
+                self._renewal_began = time.monotonic()
+        return await asyncio.wrap_future(renewal)
 
     def reject(self, identity: Identity) -> None:
         """The server answered 401 to `identity`, so the next request logs in afresh."""
@@ -88,6 +99,10 @@ class Credentials:
 
     def _is_stale(self) -> bool:
         return self._identity is self._rejected or time.time() >= self._identity.expires
+
+    def _renew(self) -> Identity:
+        self._identity = self._log_in()
+        return self._identity
 
     def _log_in(self) -> Identity:
         try:
@@ -248,7 +263,7 @@ def _environment_proxy(server: str) -> str | None:
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
-async def _in_daemon_thread(log_in: Callable[[], Identity]) -> Identity:
+def _in_daemon_thread(log_in: Callable[[], Identity]) -> Future[Identity]:
     """Unlike with `asyncio.to_thread`, a plugin that hangs cannot keep the process from exiting."""
     outcome: Future[Identity] = Future()
     outcome.set_running_or_notify_cancel()
@@ -260,4 +275,4 @@ async def _in_daemon_thread(log_in: Callable[[], Identity]) -> Identity:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return outcome

@@ -1,9 +1,11 @@
 """Keeping up with one kind of object: list it, then watch it, for ever."""
 
+import asyncio
 import logging
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Generic, NoReturn, Protocol, TypeVar
 
@@ -19,6 +21,7 @@ from gpuyard.kube.client.api import (
     Status,
     Unreachable,
 )
+from gpuyard.kube.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,11 @@ PAGE_SIZE = 500
 WATCH_SECONDS = 10
 # A watch that ends sooner than this counts as a failure, so a server that drops them is spared.
 HEALTHY_SECONDS = 1.0
+# In a refresh, up to this many objects are quicker to list than to wait for a bookmark.
+RELISTED_UP_TO = 2000
+# The API server sends a bookmark 2 s before a watch times out, so this one gets it in about 1 s.
+_CATCH_UP_SECONDS = 3
+_OVERDUE_AFTER = 3.0
 
 # Our version is of no use: compacted away, of a kind since removed, or ahead of a restored etcd.
 _MUST_RELIST = HTTPStatus.GONE, HTTPStatus.NOT_FOUND, HTTPStatus.GATEWAY_TIMEOUT
@@ -86,15 +94,29 @@ async def follow(
     params: Params | None = None,
     optional: bool = False,
     if_allowed: bool = False,
+    on_overdue: Callable[[], object] | None = None,
 ) -> NoReturn:
     """Report every change to the objects at `path` as `on_change(old, new)`, until cancelled.
 
     `on_synced` hears each time that the picture becomes whole, or stops being current. With
     `optional`, a kind that is not installed counts as empty until it is. With `if_allowed`, so
     does one that we have never been allowed to read.
+
+    With `on_overdue`, a `refresh` does not wait for a kind that fails or is slow. It calls that
+    instead, and the caller must then distrust what it was told until `on_synced(True)`.
     """
     empty = [HTTPStatus.NOT_FOUND] * optional + [HTTPStatus.FORBIDDEN] * if_allowed
-    await _Follower(api, path, kind, on_change, on_synced, params or {}, empty).run()
+    await _Follower(api, path, kind, on_change, on_synced, on_overdue, params or {}, empty).run()
+
+
+async def refresh(api: Api) -> None:
+    """Wait until every watch through `api` has reported all that happened before this call.
+
+    A watch can lag by any amount with no sign of it, so each is checked against a list, which the
+    API server answers with the latest state. A watch that holds no objects may still be trying
+    afterwards, and is then not synced.
+    """
+    await asyncio.gather(*[each() for each in api.refreshers])
 
 
 class _Follower(Generic[T]):
@@ -105,11 +127,12 @@ class _Follower(Generic[T]):
         kind: type[T],
         on_change: Callable[[T | None, T | None], object],
         on_synced: Callable[[bool], object],
+        on_overdue: Callable[[], object] | None,
         params: Params,
         means_empty: list[HTTPStatus],
     ) -> None:
         self._api, self._path, self._params, self._means_empty = api, path, params, means_empty
-        self._on_change, self._on_synced = on_change, on_synced
+        self._on_change, self._on_synced, self._on_overdue = on_change, on_synced, on_overdue
         self._decoder = msgspec.json.Decoder(kind)
         self._known: dict[str, T] = {}  # By uid, so a name used again is another object.
         self._unreadable: set[str] = set()
@@ -117,11 +140,42 @@ class _Follower(Generic[T]):
         self._synced = False
         self._backoff = Backoff(first=0.02, longest=5.0)
         self._complaint: int | str | None = None
+        self._following: asyncio.Task[NoReturn] | None = None
+        self._is_fresh, self._has_tried = asyncio.Event(), asyncio.Event()
+        """Both are cleared by a refresh. The second is also set by a failure."""
 
     async def run(self) -> NoReturn:
+        self._api.refreshers.add(self._refresh)
+        try:
+            while True:
+                self._following = asyncio.create_task(self._keep_up())
+                await asyncio.wait([self._following])
+                if not self._following.cancelled():  # A refresh cancels it.
+                    self._following.result()
+        finally:
+            self._api.refreshers.remove(self._refresh)
+            self._is_fresh.set()  # Nobody should wait for it any more.
+            if self._following:
+                self._following.cancel()
+
+    async def _refresh(self) -> None:
+        assert self._following is not None
+        self._following.cancel()  # Whatever is on its way may be old.
+        self._is_fresh.clear()
+        self._has_tried.clear()
+        self._set_synced(False)
+        await wait_at_most(_OVERDUE_AFTER, self._has_tried)
+        if self._is_fresh.is_set():
+            return
+        if self._on_overdue:
+            self._on_overdue()
+        elif self._known:
+            await self._is_fresh.wait()
+
+    async def _keep_up(self) -> NoReturn:
         while True:
             try:
-                if self._version is None:
+                if self._version is None or not (self._is_fresh.is_set() or await self._catch_up()):
                     await self._relist()
                 await self._watch()
             except RequestFailed as error:
@@ -138,12 +192,34 @@ class _Follower(Generic[T]):
             self._version = None
             self._replace_all({})
         self._set_synced(is_empty)
+        if status != HTTPStatus.GONE:
+            self._has_tried.set()
         is_routine = status == HTTPStatus.GONE or (is_empty and status == HTTPStatus.NOT_FOUND)
         if is_routine or isinstance(error, Unreachable):
             return  # `Api` has told of an outage.
         if self._complaint != (complaint := status or str(error)):
             self._complaint = complaint
             log.warning("Cannot follow %s, and will keep trying: %s", self._path, error)
+
+    async def _catch_up(self) -> bool:
+        """Watch until the cluster's present version comes by. Return False if a list is needed."""
+        if len(self._known) <= RELISTED_UP_TO:
+            return False
+        page = await self._api.get(self._path, _Page, {**self._params, "limit": 1})
+        present, params = page.metadata.resource_version, self._watch_params(_CATCH_UP_SECONDS)
+        if not _is_at_least(present, self._version):
+            return False  # etcd was restored, or its versions cannot be compared.
+        with suppress(TimeoutError):
+            async with (
+                asyncio.timeout(_CATCH_UP_SECONDS),
+                self._api.stream(self._path, params, silence=2 * _CATCH_UP_SECONDS) as lines,
+            ):
+                while not _is_at_least(self._version, present) and (
+                    line := await anext(lines, b"")
+                ):
+                    self._deliver(line)
+        self._set_synced(_is_at_least(self._version, present))
+        return self._synced
 
     async def _relist(self) -> None:
         listed: dict[str, T] = {}
@@ -171,16 +247,18 @@ class _Follower(Generic[T]):
         for item in listed.values():
             self._store(item)
 
-    async def _watch(self) -> None:
-        seconds = random.randint(WATCH_SECONDS, WATCH_SECONDS * 3 // 2)
-        params = {
+    def _watch_params(self, seconds: int) -> Params:
+        return {
             **self._params,
             "watch": "true",
             "allowWatchBookmarks": "true",
             "resourceVersion": self._version or "",
             "timeoutSeconds": seconds,
         }
-        async with self._api.stream(self._path, params, silence=seconds + 5) as lines:
+
+    async def _watch(self) -> None:
+        seconds = random.randint(WATCH_SECONDS, WATCH_SECONDS * 3 // 2)
+        async with self._api.stream(self._path, self._watch_params(seconds), seconds + 5) as lines:
             opened = time.monotonic()
             self._set_synced(True)
             try:
@@ -240,6 +318,16 @@ class _Follower(Generic[T]):
             self._on_change(old, None)
 
     def _set_synced(self, synced: bool) -> None:
+        if synced:
+            self._is_fresh.set()
+            self._has_tried.set()
         if synced != self._synced:
             self._synced = synced
             self._on_synced(synced)
+
+
+def _is_at_least(version: str | None, other: str | None) -> bool:
+    """Return whether both resource versions are numbers, and the first is no older."""
+    if version and other and version.isdecimal() and other.isdecimal():
+        return int(version) >= int(other)
+    return False

@@ -54,14 +54,14 @@ class Catalogue:
         for path in shelf.paths:
             if path not in self._objects:
                 self._follow(shelf, path)
-        found = (self._objects[path].get(key) for path in shelf.paths)
+        found = (self._objects[path].get(key) for path in self._serving(shelf) or shelf.paths)
         return next(filter(None, found), None)
 
     def awaited_by(self, asker: str) -> tuple[str, str] | None:
         """The kind and key of something that may exist though it was not found."""
         for shelf, key in self._asked.get(asker, ()) if self._unlisted else ():
             # An old version fails for good once its conversion webhook is gone.
-            if self._unlisted & {*shelf.paths} and not any(self._objects[it] for it in shelf.paths):
+            if self._unlisted & {*shelf.paths} and not self._serving(shelf):
                 return shelf.kind, key
         return None
 
@@ -71,15 +71,32 @@ class Catalogue:
             if not self._askers[entry]:
                 del self._askers[entry]
 
+    def _serving(self, shelf: Shelf[Any]) -> list[str]:
+        """Return the paths of the versions that have been listed, and have objects."""
+        return [it for it in shelf.paths if self._objects[it] and it not in self._unlisted]
+
     def _follow(self, shelf: Shelf[Any], path: str) -> None:
         self._objects[path] = {}
         self._unlisted.add(path)
         self.awaited.add(path)
         asyncio.get_running_loop().call_later(_PATIENCE, self._stop_awaiting, shelf, path)
         changed, synced = partial(self._changed, shelf, path), partial(self._synced, shelf, path)
-        self._tasks.create_task(
-            follow(self._api, path, shelf.read_as, changed, synced, optional=True, if_allowed=True)
+        watch = follow(
+            self._api,
+            path,
+            shelf.read_as,
+            changed,
+            synced,
+            optional=True,
+            if_allowed=True,
+            on_overdue=partial(self._distrust, shelf, path),
         )
+        self._tasks.create_task(watch)
+
+    def _distrust(self, shelf: Shelf[Any], path: str) -> None:
+        """Hold up the pods that name this kind, until it has been listed again."""
+        self._unlisted.add(path)
+        self._stop_awaiting(shelf, path)
 
     def _changed(
         self, shelf: Shelf[Any], path: str, old: Object | None, new: Object | None

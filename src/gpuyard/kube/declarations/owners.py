@@ -71,7 +71,8 @@ class Owners:
                 self._need(pod.uid, needed)
                 self._seek(reference, pod.namespace)
                 return owners, reference
-            if owner is None:
+            # A reference can name any uid, but Kubernetes allows no owner in another namespace.
+            if owner is None or owner.metadata.namespace not in ("", pod.namespace):
                 break
             # Above an owner that we know, one that we do not is no matter.
             if not owners and _kind_of(reference) not in KINDS:
@@ -182,11 +183,20 @@ class Owners:
             return []
 
     def _watch(self, path: str, like: OwnerReference) -> None:
-        changed = partial(self._changed, like)
-        watch = follow(
-            self._api, path, type_of(*_kind_of(like)), changed, lambda _: None, optional=True
+        changed, distrust = partial(self._changed, like), partial(self._distrust, like.kind)
+        kind = type_of(*_kind_of(like))
+        self._tasks.create_task(
+            follow(
+                self._api, path, kind, changed, lambda _: None, optional=True, on_overdue=distrust
+            )
         )
-        self._tasks.create_task(watch)
+
+    def _distrust(self, kind: str) -> None:
+        """Forget the owners of a kind whose watch may be behind, so that each is fetched anew."""
+        for known in self._watched, self._kept:
+            for uid in [uid for uid, owner in known.items() if owner and owner.kind == kind]:
+                del known[uid]
+                self._tell_dependants(uid)
 
     def _changed(self, like: OwnerReference, old: Object | None, new: Object | None) -> None:
         if new:

@@ -28,6 +28,8 @@ USUAL_LEASE = "kube-system/gpuyard"
 LASTS = 15
 CALL_TIMEOUT = 3.0
 _WRITES_FOR, _RENEW_EVERY, _LOOK_EVERY = 10.0, 2.0, 0.5
+TIME_TO_LAND = LASTS - _WRITES_FOR
+"""How long a write that was sent may still take effect."""
 
 
 class Deposed(GpuyardError):
@@ -47,18 +49,25 @@ class _Lease(Object):
 
 
 class Election:
-    def __init__(self, api: Api, lease: str | None, is_required: bool) -> None:
-        """`lease` is NAMESPACE/NAME. With none, this process leads for as long as it runs."""
-        self._api, self._name, self._is_required = api, lease, is_required
+    def __init__(
+        self, api: Api, lease: str | None, is_stuck: Callable[[], bool] = lambda: False
+    ) -> None:
+        """`lease` is NAMESPACE/NAME. With none, this process leads for as long as it runs.
+
+        While `is_stuck()`, the lease is neither sought nor renewed.
+        """
+        self._api, self._name, self._is_stuck = api, lease, is_stuck
         namespace, _, self._own_name = (lease or "").partition("/")
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self.identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}"
         self.leader: str | None = None
         """The last other process that was seen to lead."""
+        self.term = 0
+        """It goes up each time that this process gets the lease, or gets it back."""
         self._seen: _Lease | None = None
         self._seen_since = 0.0
         self._renewed_at = -math.inf, -math.inf
-        self._complaint = ""
+        self._failure: RequestFailed | None = None
         self._life = ExitStack()
 
     async def __aenter__(self) -> Self:
@@ -75,34 +84,28 @@ class Election:
         return self._name is None or max(ages) < _WRITES_FOR
 
     async def win(self) -> None:
-        while self._name:
-            try:
-                if await self._try_to_win():
-                    return
-            except RequestFailed as error:
-                # An API server that has just started can refuse what it will soon allow.
-                may_be_alone = not (self._is_required or self.leader)
-                if error.is_forbidden and may_be_alone:
-                    log.warning("There is no leader election, so run only one: %s", error)
-                    self._name = None
-                    return
-                self._complain(error)
+        while not await self.try_to_win():  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_EVERY)
+
+    async def try_to_win(self) -> bool:
+        try:
+            return self._name is None or (not self._is_stuck() and await self._claim_if_free())
+        except RequestFailed as error:
+            self._complain(error)
+            return False
 
     async def hold(self, on_return: Callable[[], object]) -> NoReturn:
         """A lease that ran out while nobody took it is taken up again, with `on_return`."""
         while True:
-            await asyncio.sleep(_LOOK_EVERY if self._complaint else _RENEW_EVERY)
-            if self._name is None:
+            await asyncio.sleep(_LOOK_EVERY if self._failure else _RENEW_EVERY)
+            if self._name is None or self._is_stuck():
                 continue
-            _, before = self._renewed_at
+            term = self.term
             try:
                 await self._renew()
             except RequestFailed as error:
                 self._complain(error)
-                continue
-            self._complaint = ""
-            if time.time() - before >= _WRITES_FOR:
+            if self.term != term:
                 log.warning("The lease had run out, and nothing was written meanwhile")
                 on_return()
 
@@ -114,7 +117,7 @@ class Election:
                 if (lease := await self._read()) and lease.spec.holder_identity == self.identity:
                     await self._write(lease, _Terms(lease_transitions=lease.spec.lease_transitions))
 
-    async def _try_to_win(self) -> bool:
+    async def _claim_if_free(self) -> bool:
         before, lease = self._seen, await self._read()
         now = time.monotonic()
         if lease != before or not self._seen_since:
@@ -132,7 +135,6 @@ class Election:
         await self._claim(lease, _now(), transitions)
         if holder and has_died:
             pulse.bury(holder)
-        self._complaint = ""
         return True
 
     async def _renew(self) -> None:
@@ -147,6 +149,9 @@ class Election:
             if lease and lease.spec.holder_identity != self.identity:
                 self._renewed_at = -math.inf, -math.inf
                 raise Deposed(f"another process has taken the lease {self._name}") from None
+            if lease is None and not self.leads():
+                gone = f"the lease {self._name} ran out and was deleted"
+                raise Deposed(f"{gone}, so another process may have led") from None
             self._seen = lease or held  # A reply was lost, or somebody deleted it.
             await self._claim(lease, ours.acquire_time, ours.lease_transitions)
 
@@ -160,7 +165,8 @@ class Election:
             lease_transitions=number,
         )
         await self._write(lease, terms)
-        self._renewed_at = sent_at
+        self.term += not self.leads()
+        self._renewed_at, self._failure = sent_at, None
 
     async def _read(self) -> _Lease | None:
         try:
@@ -186,9 +192,18 @@ class Election:
 
     def _complain(self, error: RequestFailed) -> None:
         """An outage is told of by others, and a conflict is a race that was lost."""
-        is_news = error.status and not (error.is_conflict or self._complaint)
-        self._complaint = str(error)
-        if is_news:
+        is_news = error.status != (self._failure and self._failure.status)
+        self._failure = error
+        if is_news and error.is_forbidden:
+            log.error(
+                "gpuyard decides nothing without the Lease %s, and will keep asking for it. "
+                "It needs the rights to get, create and update leases.coordination.k8s.io in that "
+                "namespace. Grant them, name another Lease with --lease, or run a single process "
+                "with --no-leader-election. The API server said: %s",
+                self._name,
+                error,
+            )
+        elif is_news and error.status and not error.is_conflict:
             log.warning("Cannot have the lease %s, and will keep trying: %s", self._name, error)
 
 

@@ -1,0 +1,35 @@
+"""`gpuyard` with short timeouts, and with plans that last for as long as a file exists.
+
+Usage: slow_plans.py FILE ARGUMENTS... The file says how a plan spends that time.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+from gpuyard.cli import main
+from gpuyard.kube import controller
+from gpuyard.kube.leading import election, watchdog
+
+LASTS = 4
+_plan = controller.plan
+
+
+def slow_plan(cluster, *rest):
+    if order.exists():
+        how = order.read_text()
+        # Each way of being stuck must be found by its own limit.
+        watchdog._BLOCKED_FOR, watchdog._SPINNING_FOR = 1.5, 3600 if how == "blocked" else 1.5
+        print("The slow plan has begun", flush=True)
+        while order.exists():
+            if how == "blocked":
+                time.sleep(0.5)
+            elif how == "advancing":
+                cluster.arrivals += 1
+    return _plan(cluster, *rest)
+
+
+if __name__ == "__main__":
+    order, controller.plan = Path(sys.argv.pop(1)), slow_plan
+    election.LASTS, election._WRITES_FOR, election._RENEW_EVERY = LASTS, LASTS - 1, 0.2
+    main()
