@@ -1,9 +1,15 @@
+{{/* A limit as its flag takes it. The flag has a default, so no limit must be spelled out. */}}
+{{- define "gpuyard.limit" -}}
+{{ if or (kindIs "float64" .) (kindIs "int64" .) }}{{ toJson . }}{{ else }}{{ . | default "unlimited" }}{{ end }}
+{{- end }}
+
 {{/* The arguments of `gpuyard`, as a YAML list. */}}
 {{- define "gpuyard.arguments" -}}
 {{- $v := .Values }}
 {{- $flags := dict
   "listen" ":8420"
   "require-token" $v.requireToken
+  "no-require-token" (not $v.requireToken)
   "verbose" $v.verbose
   "node-selector" $v.scheduling.nodeSelector
   "scheduler-name" (join "," $v.scheduling.schedulerNames)
@@ -25,8 +31,8 @@
 {{- else }}
 {{- $flags = merge $flags (dict
   "lease" $v.lease
-  "max-evictions-per-hour" $v.brakes.maxEvictionsPerHour
-  "max-node-removals-per-hour" $v.brakes.maxNodeRemovalsPerHour
+  "max-evictions-per-hour" (include "gpuyard.limit" $v.brakes.maxEvictionsPerHour)
+  "max-node-removals-per-hour" (include "gpuyard.limit" $v.brakes.maxNodeRemovalsPerHour)
   "max-hourly-cost" $v.brakes.maxHourlyCost
   "mig-config" $v.hardware.migConfig
   "mig-config-delay" $v.hardware.migConfigDelay
