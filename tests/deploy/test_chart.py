@@ -25,7 +25,6 @@ scheduling:
   overrideBudgetsAfter: 1h
 brakes: {maxEvictionsPerHour: 1000000, maxNodeRemovalsPerHour: 0, maxHourlyCost: 99.5}
 webhook: {standInForKueue: true, tolerateGpuTaint: true, keepGpuNodesClear: true}
-admissionPolicy: {enabled: true}
 serving: {scrapeInterval: 10s}
 prometheus: {url: "http://prometheus.example:9090", tokenSecret: prometheus}
 pools: {clusterAPI: {enabled: true, namespaces: [infra]}, karpenter: {enabled: true}}
@@ -125,9 +124,22 @@ def test_every_flag_has_a_value_and_every_argument_is_a_flag(everything, shadow)
     assert flags - given == {"--kubeconfig", "--context", "--audit-log", "--leader-election"}
 
 
+def test_the_admission_policy_is_installed_unless_it_is_turned_off(helm):
+    kinds = "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"
+    assert len(of_kind(helm.render(), *kinds)) == 2
+    assert of_kind(helm.render({"admissionPolicy": {"enabled": False}}), *kinds) == []
+
+
 def test_limits_are_passed_as_they_were_written(everything):
     limits = {"evictions-per-hour=1000000", "node-removals-per-hour=0", "hourly-cost=99.5"}
     assert {f"--max-{each}" for each in limits} <= set(arguments_in(everything))
+
+
+def test_what_is_turned_off_is_said_since_the_command_would_turn_it_on(helm):
+    unlimited = {"maxEvictionsPerHour": "", "maxNodeRemovalsPerHour": ""}
+    given = set(arguments_in(helm.render({"brakes": unlimited, "requireToken": False})))
+    assert {f"--max-{it}-per-hour=unlimited" for it in ("evictions", "node-removals")} <= given
+    assert "--no-require-token" in given and "--require-token" not in given
 
 
 def test_no_right_is_a_wildcard_or_to_secrets(everything):

@@ -11,6 +11,7 @@ from gpuyard.errors import GpuyardError
 from gpuyard.kube.admission.registration import CONFIGURATIONS
 from gpuyard.kube.client.api import ApiError
 from gpuyard.kube.hardware import cards
+from gpuyard.kube.remit import OPT_IN
 from gpuyard.kube.resources.gpu_pool import POOLS
 from gpuyard.kube.resources.gpu_queue import QUEUES
 from gpuyard.sandbox.control_plane import answers
@@ -25,6 +26,7 @@ from tests.support.pages import fetch
 
 IMAGE = {"repository": "gpuyard", "tag": "tested"}
 WEBHOOK = f"{CONFIGURATIONS}/gpuyard"
+POLICY = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/gpuyard-no-bypass"
 
 
 class Release:
@@ -101,6 +103,7 @@ async def test_install_upgrade_and_uninstall_disturb_no_pod_hold_or_order(
     live, release, cards_cleared
 ):
     await live.sandbox.add_nodes(SimulatedNode("n0", gpus=4))
+    await live.api.patch(live.path, {"metadata": {"labels": {OPT_IN: "true"}}})
     values = {
         "pools": {"clusterAPI": {"enabled": True, "namespaces": [live.namespace]}},
         "podAnnotations": {STOP_AFTER: "0"},
@@ -150,10 +153,11 @@ async def test_install_upgrade_and_uninstall_disturb_no_pod_hold_or_order(
         assert await state() == before
         assert (await certificates()).startswith(trusted)
 
+        assert await live.get(POLICY)
         await release.uninstall()
         assert await state() == before and len(cloud.launched) == 1
     assert await live.get(f"{POOLS}/burst") and await live.get(f"{QUEUES}/owner")
-    for gone in WEBHOOK, "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpuyard-write":
+    for gone in WEBHOOK, POLICY, "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpuyard-write":
         with pytest.raises(ApiError, match="404"):
             await live.get(gone)
 

@@ -1,17 +1,23 @@
 """The webhook and the admission policy, as the real API server calls them."""
 
+import asyncio
 import json
+from contextlib import suppress
 
 import aiohttp
 import pytest
 
+from gpuyard.errors import GpuyardError
+from gpuyard.kube.admission.enforcement import enforce_policy
 from gpuyard.kube.admission.registration import CONFIGURATIONS
-from gpuyard.kube.client.api import ApiError
+from gpuyard.kube.client.api import Api, ApiError
+from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.kube.hardware import cards
 from gpuyard.kube.remit import OPT_IN
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import container, deployment, job, pod, scaler, sharer
 from gpuyard.sandbox.processes import free_ports
+from tests.support import account
 from tests.support.command import gpuyard
 from tests.support.live import FAST, eventually, nodes
 from tests.support.operators import example, make
@@ -57,7 +63,12 @@ async def is_refused(live, manifest):
 async def start(live, *machines, flags=()):
     address = f"--webhook=127.0.0.1:{free_ports(1)[0]}"
     controller = await live.start(*machines, flags=[address, *flags])
-    await eventually(lambda: scheduler_of(live, plain()), "gpuyard")
+
+    async def is_routed():
+        with suppress(ApiError):  # The policy refuses it until the webhook is registered.
+            return await scheduler_of(live, plain()) == "gpuyard"
+
+    await eventually(is_routed)
     return controller
 
 
@@ -71,6 +82,9 @@ async def test_gpu_pods_come_to_us_and_the_others_see_no_gpu(live):
     spec = await admitted(live, plain(containers=[SEES_ALL]))
     assert spec["schedulerName"] == DEFAULT and spec["containers"][0]["env"] == HIDDEN
     assert "affinity" not in spec
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "made-up", "uid": "1"}
+    (daemon := plain(gpus=0))["metadata"]["ownerReferences"] = [owner | {"controller": True}]
+    assert (await admitted(live, daemon))["containers"][0]["env"] == HIDDEN
     launcher = plain(
         gpus=0, schedulerName="volcano", annotations={"scheduling.k8s.io/group-name": "g"}
     )
@@ -187,17 +201,98 @@ async def test_pods_are_admitted_while_we_are_down_and_our_successor_takes_over(
     await start(live)
 
 
-async def test_policy_refuses_what_would_get_past_us(live):
+@pytest.fixture
+async def printed_policy(live):
     printed = gpuyard("policy", "--scheduler-name=volcano").stdout
-    await live.sandbox.kubectl("apply", "-f", "-", given=printed)
-    try:
-        refused = await eventually(lambda: is_refused(live, plain()))
-        assert "set schedulerName: gpuyard" in refused
-        assert await is_refused(live, pod("p", nodeName="somewhere"))
-        assert await is_refused(live, plain(gpus=0, initContainers=[container("init", gpus=1)]))
-        assert "may not set" in await is_refused(live, pod("p", containers=[SEES_ALL]))
-        for fine in pod("p"), plain(schedulerName="volcano"), plain(gpus=0), sharer("p", {}):
-            assert not await is_refused(live, fine)
-        assert not await is_refused(await live.other_namespace("out"), plain())
-    finally:
-        await live.sandbox.kubectl("delete", "-f", "-", given=printed)
+    yield printed
+    await live.sandbox.kubectl("delete", "--ignore-not-found", "-f", "-", given=printed)
+    await eventually(lambda: is_refused(live, pod("p", nodeName="somewhere")), None)
+
+
+@pytest.fixture
+async def policy_in_force(live, printed_policy):
+    await live.sandbox.kubectl("apply", "-f", "-", given=printed_policy)
+    await eventually(lambda: is_refused(live, plain()))
+
+
+@pytest.fixture
+async def tenant(live):
+    """Return a client that has every right in the namespace, and none outside it."""
+    role = "role", "tenant", "--verb=*", "--resource=*"
+    binding = "rolebinding", "tenant", "--role=tenant", f"--serviceaccount={live.namespace}:default"
+    for each in role, binding:
+        await live.sandbox.kubectl("create", *each, "-n", live.namespace)
+    kubeconfig = await account.kubeconfig_of(live.sandbox, live.namespace, "default")
+    async with Api(load_credentials(kubeconfig)) as api:
+        yield api
+
+
+async def test_policy_refuses_what_would_get_past_us(live, policy_in_force):
+    assert "set schedulerName: gpuyard" in await is_refused(live, plain())
+    assert await is_refused(live, pod("p", nodeName="somewhere"))
+    assert await is_refused(live, plain(gpus=0, initContainers=[container("init", gpus=1)]))
+    for greedy in SEES_ALL, SEES_ALL | container(gpus=1):
+        assert "may not set" in await is_refused(live, pod("p", containers=[greedy]))
+    for fine in pod("p"), plain(schedulerName="volcano"), plain(gpus=0), sharer("p", {}):
+        assert not await is_refused(live, fine)
+    assert not await is_refused(await live.other_namespace("out"), plain())
+
+
+async def test_tenant_can_neither_bind_its_pod_nor_give_it_a_card(live, policy_in_force, tenant):
+    await tenant.post(f"{live.path}/pods", sharer("half", {"gpu-fraction": "0.5"}))
+    path, card = f"{live.path}/pods/half", {cards.GPU_UUID: "all"}
+    binding = {"metadata": {"name": "half"}, "target": {"name": "n0"}}
+    debugger = {"spec": {"ephemeralContainers": [{"name": "debug", "image": "any"}]}}
+    greedy = {
+        "spec": {
+            "ephemeralContainers": [{"name": "greedy", "image": "any", "env": SEES_ALL["env"]}]
+        }
+    }
+    for call, *arguments in [
+        (tenant.post, f"{path}/binding", binding),
+        (tenant.post, f"{live.path}/bindings", binding),
+        (tenant.post, f"{live.path}/pods", pod("p", annotations=card)),
+        (tenant.patch, path, {"metadata": {"annotations": card}}),
+        (tenant.patch, f"{path}/status", {"metadata": {"annotations": card}}),
+        (tenant.patch, f"{path}/ephemeralcontainers", greedy),
+    ]:
+        with pytest.raises(ApiError, match=r"gpuyard-no-bypass.*denied request: (Only|gpuyard|A )"):
+            await call(*arguments)
+    await tenant.patch(f"{path}/ephemeralcontainers", debugger)
+    await tenant.patch(path, {"metadata": {"labels": {"a": "b"}}})
+
+
+async def test_schedulers_bind_as_ever_under_the_policy(
+    live, policy_in_force, kube_scheduler, cards_cleared
+):
+    await start(live, *nodes(1))
+    kube_scheduler()
+    greedy = plain("greedy", containers=[SEES_ALL | container(gpus=1)])
+    for _ in range(2):
+        await live.sandbox.kubectl(
+            "apply", "-n", live.namespace, "-f", "-", given=json.dumps(greedy)
+        )
+    await live.create(plain("web", gpus=0), sharer("half", {"gpu-fraction": "0.5"}))
+    await live.until_running("", 3)
+    assert "env" not in (await live.get(f"{live.path}/pods/greedy"))["spec"]["containers"][0]
+
+
+async def test_leave_hands_pods_over_with_the_policy_in_force(live, policy_in_force):
+    await live.create(pod("bare"))
+    arguments = "leave", "-n", live.namespace, "--kubeconfig", live.sandbox.kubeconfig
+    assert (await asyncio.to_thread(gpuyard, *arguments)).returncode == 0
+    assert [each.spec.scheduler_name for each in await live.pods()] == [DEFAULT]
+
+
+async def test_without_the_chart_the_policy_comes_with_the_webhook(live, printed_policy):
+    address = f"--webhook=127.0.0.1:{free_ports(1)[0]}"
+    await live.start(flags=[address], kubeconfig=live.sandbox.kubeconfig)
+    await eventually(lambda: is_refused(live, pod("p", nodeName="somewhere")))
+
+
+async def test_under_the_chart_the_policy_is_left_to_helm(live, printed_policy):
+    helms = {"metadata": {"labels": {"app.kubernetes.io/managed-by": "Helm"}}}
+    await live.api.patch(f"{CONFIGURATIONS}/gpuyard", helms)
+    await enforce_policy(live.api, ["gpuyard"])
+    with pytest.raises(GpuyardError, match="not found"):
+        await live.sandbox.kubectl("get", "validatingadmissionpolicy", "gpuyard-no-bypass")

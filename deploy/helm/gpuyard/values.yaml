@@ -1,4 +1,4 @@
-# An empty value leaves its flag of `gpuyard run` out. An unknown key is an error.
+# An empty value leaves its flag of `gpuyard run` out, unless it says more. An unknown key is an error.
 # The comment above each value is its entry in docs/reference/chart.md.
 
 image:
@@ -32,7 +32,7 @@ scheduling:
   extraOwners: []
 
 brakes:
-  # `--max-evictions-per-hour`. `""` is no limit. Raise it on a cluster of thousands of GPUs.
+  # `--max-evictions-per-hour`, for each queue. `""` is no limit. Raise it on thousands of GPUs.
   maxEvictionsPerHour: 200
   # `--max-node-removals-per-hour`. `""` is no limit. Raise it on such a cluster too.
   maxNodeRemovalsPerHour: 20
@@ -50,8 +50,8 @@ webhook:
   keepGpuNodesClear: false
 
 admissionPolicy:
-  # The objects of `gpuyard policy`, against getting past gpuyard.
-  enabled: false
+  # The objects of `gpuyard policy`. In namespaces that opt in, they leave no way round a queue.
+  enabled: true
 
 serving:
   # The rights for InferenceScalers.

@@ -12,11 +12,34 @@ spec:
       - v1
       resources:
       - pods
+      - pods/binding
+      - bindings
       operations:
       - CREATE
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - pods
+      - pods/status
+      - pods/ephemeralcontainers
+      operations:
+      - UPDATE
   variables:
+  - name: isBind
+    expression: request.kind.kind == 'Binding'
+  - name: isNewPod
+    expression: '!variables.isBind && request.operation == ''CREATE'''
+  - name: isScheduler
+    expression: authorizer.group('').resource('pods').subresource('binding').check('create').allowed()
+      || authorizer.group('').resource('bindings').check('create').allowed()
   - name: containers
     expression: object.spec.containers + object.spec.?initContainers.orValue([])
+  - name: added
+    expression: 'variables.isNewPod ? variables.containers : request.?subResource.orValue('''')
+      != ''ephemeralcontainers'' ? [] : object.spec.?ephemeralContainers.orValue([]).filter(c,
+      !oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name))'
   - name: isOurs
     expression: object.spec.schedulerName in ["gpuyard"] && !has(object.spec.nodeName)
   - name: asksForGpus
@@ -24,20 +47,29 @@ spec:
       (name.startsWith('nvidia.com/') || name.startsWith('volcano.sh/vgpu-')) && !(name
       in ["nvidia.com/hostdev", "nvidia.com/mlnxnics"]) && string(c.resources.limits[name])
       != '0'))
+  - name: card
+    expression: object.metadata.?annotations[?'gpuyard.io/gpu-uuid'].orValue('')
+  - name: oldCard
+    expression: 'oldObject == null ? '''' : oldObject.metadata.?annotations[?''gpuyard.io/gpu-uuid''].orValue('''')'
   validations:
-  - expression: '!variables.asksForGpus || variables.isOurs'
+  - expression: '!variables.isNewPod || !variables.asksForGpus || variables.isOurs'
     message: 'GPU pods in this namespace are placed by gpuyard: set schedulerName:
       gpuyard, and no nodeName. Its webhook does that while it is up, except for a
       DaemonSet.'
-  - expression: 'variables.asksForGpus || variables.containers.all(c, c.?env.orValue([]).all(e,
-      e.name != ''NVIDIA_VISIBLE_DEVICES'' || (has(e.valueFrom) ? variables.isOurs
-      && e.valueFrom.?fieldRef.?fieldPath.orValue('''') == "metadata.annotations[''gpuyard.io/gpu-uuid'']"
-      : e.?value.orValue('''') in ["", "void", "none"])))'
-    message: A pod that asks for no GPU may not set NVIDIA_VISIBLE_DEVICES in this
-      namespace.
-  - expression: '!has(object.spec.resourceClaims)'
+  - expression: 'variables.added.all(c, c.?env.orValue([]).all(e, e.name != ''NVIDIA_VISIBLE_DEVICES''
+      || (has(e.valueFrom) ? variables.isOurs && e.valueFrom.?fieldRef.?fieldPath.orValue('''')
+      == "metadata.annotations[''gpuyard.io/gpu-uuid'']" : e.?value.orValue('''')
+      in ["", "void", "none"])))'
+    message: A container may not set NVIDIA_VISIBLE_DEVICES in this namespace.
+  - expression: '!variables.isNewPod || !has(object.spec.resourceClaims)'
     message: A DRA claim could take a GPU past gpuyard, which places this namespace's
       GPU pods.
+  - expression: '!variables.isBind || variables.isScheduler'
+    message: Only a scheduler, which may bind pods in every namespace, may bind them
+      in this one.
+  - expression: variables.card in ['', variables.oldCard] || variables.isScheduler
+    message: gpuyard.io/gpu-uuid names the card that a pod may use, and only gpuyard
+      may set it.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -29,7 +29,10 @@ def admit_pod(manifest: Manifest, pod: PodObject, owners: Sequence[Source], remi
         spec["schedulingGates"] = [
             it for it in spec["schedulingGates"] if it["name"] not in _KUEUE_GATES
         ]
-    if is_daemon(pod) or pod.spec.resource_claims:
+    if pod.spec.resource_claims:
+        return
+    if is_daemon(pod):  # Anybody can name a DaemonSet as a pod's owner.
+        _set_visible_devices(spec, pod, None)
         return
     sharer = None if pod.spec.node_name else _sharing_container(manifest, pod, owners)
     wants_gpus = sharer is not None or words.is_gpu_pod(pod)
@@ -73,8 +76,9 @@ def keep_earlier_changes(manifest: Manifest, before: Manifest) -> None:
         if spec["schedulerName"] == routed_from:
             spec["schedulerName"] = old["schedulerName"]
         for container, earlier in zip(_containers(spec), _containers(old), strict=False):
-            if _other_variables(container) == _other_variables(earlier) and "env" in earlier:
-                container["env"] = earlier["env"]
+            if _other_variables(container) == _other_variables(earlier):
+                container.pop("env", None)
+                container |= {"env": earlier["env"]} if "env" in earlier else {}
     elif old.get("podFailurePolicy", {}).get("rules") == [_SPARING, *_failure_rules(spec)]:
         spec |= {key: old[key] for key in ("podFailurePolicy", "podReplacementPolicy")}
 
@@ -120,6 +124,8 @@ def _set_visible_devices(spec: Manifest, pod: PodObject, sharer: str | None) -> 
                 *_other_variables(container),
                 {"name": cards.VISIBLE_DEVICES, **value},
             ]
+        elif "env" in container:  # Its own value would win over the device plugin's.
+            container["env"] = _other_variables(container)
 
 
 def _keep_off_gpu_nodes(spec: Manifest, pod: PodObject) -> None:

@@ -9,8 +9,12 @@ from gpuyard.kube.declarations.words import NETWORK_CARDS, VGPU
 from gpuyard.kube.hardware import cards
 from gpuyard.model.resources import NVIDIA
 
-_NAME = "gpuyard-no-bypass"
-_API_VERSION = "admissionregistration.k8s.io/v1"
+NAME = "gpuyard-no-bypass"
+GROUP = "admissionregistration.k8s.io"
+PLURALS = {
+    "ValidatingAdmissionPolicy": "validatingadmissionpolicies",
+    "ValidatingAdmissionPolicyBinding": "validatingadmissionpolicybindings",
+}
 
 _CONTAINERS = "object.spec.containers + object.spec.?initContainers.orValue([])"
 _ASKS = f"""
@@ -18,54 +22,81 @@ variables.containers.exists(c, c.?resources.?limits.orValue({{}}).exists(name,
     (name.startsWith('{NVIDIA}') || name.startsWith('{VGPU}'))
     && !(name in {json.dumps(NETWORK_CARDS)}) && string(c.resources.limits[name]) != '0'))
 """
-_HIDES = f"""
-variables.containers.all(c, c.?env.orValue([]).all(e,
+# A container's own value wins over the device plugin's, so this holds with a GPU as well.
+_SEES_ONLY_ITS_OWN = f"""
+variables.added.all(c, c.?env.orValue([]).all(e,
     e.name != '{cards.VISIBLE_DEVICES}' || (has(e.valueFrom)
         ? variables.isOurs && e.valueFrom.?fieldRef.?fieldPath.orValue('') == "{cards.UUID_FIELD}"
         : e.?value.orValue('') in {json.dumps(cards.NO_DEVICES)})))
 """
+_ADDED = """
+variables.isNewPod ? variables.containers
+: request.?subResource.orValue('') != 'ephemeralcontainers' ? []
+: object.spec.?ephemeralContainers.orValue([]).filter(c,
+    !oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name))
+"""
+# A check that names no namespace passes only with a right to the whole cluster.
+_IS_SCHEDULER = """
+authorizer.group('').resource('pods').subresource('binding').check('create').allowed()
+|| authorizer.group('').resource('bindings').check('create').allowed()
+"""
+_CARD = f"metadata.?annotations[?'{cards.GPU_UUID}'].orValue('')"
 
 
 def policy(scheduler_names: Iterable[str]) -> list[dict[str, Any]]:
-    """With its binding. The API server holds it by itself, so it holds while gpuyard is down."""
+    """Return the policy and its binding. The API server enforces it even while gpuyard is down."""
     names = json.dumps(sorted(scheduler_names))
     variables = {
+        "isBind": "request.kind.kind == 'Binding'",
+        "isNewPod": "!variables.isBind && request.operation == 'CREATE'",
+        "isScheduler": _IS_SCHEDULER,
         "containers": _CONTAINERS,
+        "added": _ADDED,
         "isOurs": f"object.spec.schedulerName in {names} && !has(object.spec.nodeName)",
         "asksForGpus": _ASKS,
+        "card": f"object.{_CARD}",
+        "oldCard": f"oldObject == null ? '' : oldObject.{_CARD}",
     }
     validations = {
-        "!variables.asksForGpus || variables.isOurs": (
+        "!variables.isNewPod || !variables.asksForGpus || variables.isOurs": (
             "GPU pods in this namespace are placed by gpuyard: set schedulerName: gpuyard, and no "
             "nodeName. Its webhook does that while it is up, except for a DaemonSet."
         ),
-        f"variables.asksForGpus || {_HIDES}": (
-            f"A pod that asks for no GPU may not set {cards.VISIBLE_DEVICES} in this namespace."
-        ),
-        "!has(object.spec.resourceClaims)": (
+        _SEES_ONLY_ITS_OWN: f"A container may not set {cards.VISIBLE_DEVICES} in this namespace.",
+        "!variables.isNewPod || !has(object.spec.resourceClaims)": (
             "A DRA claim could take a GPU past gpuyard, which places this namespace's GPU pods."
         ),
+        "!variables.isBind || variables.isScheduler": (
+            "Only a scheduler, which may bind pods in every namespace, may bind them in this one."
+        ),
+        "variables.card in ['', variables.oldCard] || variables.isScheduler": (
+            f"{cards.GPU_UUID} names the card that a pod may use, and only gpuyard may set it."
+        ),
     }
-    pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+    operations = {
+        "CREATE": ["pods", "pods/binding", "bindings"],
+        "UPDATE": ["pods", "pods/status", "pods/ephemeralcontainers"],
+    }
+    rules = [
+        {"apiGroups": [""], "apiVersions": ["v1"], "resources": resources, "operations": [verb]}
+        for verb, resources in operations.items()
+    ]
     spec = {
         "failurePolicy": "Fail",
-        "matchConstraints": {"resourceRules": [pods | {"operations": ["CREATE"]}]},
+        "matchConstraints": {"resourceRules": rules},
         "variables": [{"name": name, "expression": _flat(it)} for name, it in variables.items()],
         "validations": [
             {"expression": _flat(it), "message": why} for it, why in validations.items()
         ],
     }
     binding = {
-        "policyName": _NAME,
+        "policyName": NAME,
         "validationActions": ["Deny"],
         "matchResources": {"namespaceSelector": OPTED_IN},
     }
     return [
-        {"apiVersion": _API_VERSION, "kind": kind, "metadata": {"name": _NAME}, "spec": each}
-        for kind, each in [
-            ("ValidatingAdmissionPolicy", spec),
-            ("ValidatingAdmissionPolicyBinding", binding),
-        ]
+        {"apiVersion": f"{GROUP}/v1", "kind": kind, "metadata": {"name": NAME}, "spec": each}
+        for kind, each in zip(PLURALS, [spec, binding], strict=True)
     ]
 
 

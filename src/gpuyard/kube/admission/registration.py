@@ -62,20 +62,21 @@ class Registration:
         self._api, self._address, self._certificate = api, address, certificate
         kinds = [("", "Pod"), *(_SUSPENDED_KINDS if lifts_suspend else [("batch", "Job")])]
         self._rules = [_rule(*kind) for kind in kinds if kind[1] != "CronJob"]
-        self._is_done = False
+        self.is_done = asyncio.Event()
 
     async def keep_forever(self) -> NoReturn:
         complaint = ""
         while True:
             try:
                 await self._register()
-                self._is_done, complaint = True, ""
+                self.is_done.set()
+                complaint = ""
             except RequestFailed as error:
                 if error.is_conflict:
                     continue  # Another replica has just added itself.
                 if complaint != (complaint := str(error)):
                     log.warning("The webhook cannot be registered: %s", error)
-            await asyncio.sleep(_LOOK_EVERY if self._is_done else 1)
+            await asyncio.sleep(_LOOK_EVERY if self.is_done.is_set() else 1)
 
     async def _register(self) -> None:
         try:
@@ -88,7 +89,7 @@ class Registration:
         trusted = _CERTIFICATE.findall(
             b"".join(it.client_config.ca_bundle for it in found.webhooks)
         )
-        if not (self._is_done and self._certificate in trusted):
+        if not (self.is_done.is_set() and self._certificate in trusted):
             version = {"metadata": {"resourceVersion": found.metadata.resource_version}}
             await self._api.patch(f"{CONFIGURATIONS}/{NAME}", version | self._trusting(trusted))
 

@@ -1,10 +1,11 @@
-"""Serving the webhook, and keeping it registered."""
+"""Serving the webhook, keeping it registered, and applying the admission policy."""
 
 from asyncio import TaskGroup
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from gpuyard.kube.admission.certificate import self_signed
+from gpuyard.kube.admission.enforcement import enforce_policy
 from gpuyard.kube.admission.registration import Address, Registration
 from gpuyard.kube.admission.server import Admitter
 from gpuyard.kube.client.api import Api
@@ -15,16 +16,23 @@ from gpuyard.listening import listening
 
 @asynccontextmanager
 async def serve_webhook(
-    api: Api, view: View, address: Address, listen: tuple[str, int]
+    api: Api, view: View, address: Address, listen: tuple[str, int], with_policy: bool = True
 ) -> AsyncIterator[None]:
     """The registration is left when it ends: another replica, or our successor, goes on."""
     assert view.remit.webhook is not None
     tls, certificate = self_signed(address.host)
     registration = Registration(api, address, certificate, view.remit.webhook.stands_in_for_kueue)
     application = Admitter(view.remit, view.reader.owners).application
+
+    async def enforce() -> None:
+        await registration.is_done.wait()  # Before that it would refuse pods that we would route.
+        await enforce_policy(api, view.remit.scheduler_names)
+
     async with (
         listening(application, "--webhook-listen", *listen, tls),
         in_background(tasks := TaskGroup()),
     ):
         tasks.create_task(registration.keep_forever())
+        if with_policy:
+            tasks.create_task(enforce())
         yield
