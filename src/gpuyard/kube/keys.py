@@ -16,6 +16,7 @@ PREFIX = "gpuyard.io/"
 
 T = TypeVar("T")
 
+_MANY_KEYS = 100
 _LABEL_KEY = re.compile(r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
 _VERSION = re.compile(r"(\d{1,3})(?:\.(\d{1,3})(?:\.\d{1,4})?)?", re.ASCII)
 
@@ -38,9 +39,11 @@ class Keys:
         self._spellings: dict[str, str] = {}
         for source in sources:
             for pairs in source.metadata.annotations, source.metadata.labels:
-                for key, value in pairs.items():
-                    if key.startswith(PREFIX):
-                        self._stated.setdefault(key.removeprefix(PREFIX), (value.strip(), source))
+                # Every pod reads its owners' keys, so an owner with thousands is not gone through.
+                for key in pairs if len(pairs) < _MANY_KEYS else (PREFIX + it for it in POD_KEYS):
+                    if key.startswith(PREFIX) and key in pairs:
+                        stated = pairs[key].strip(), source
+                        self._stated.setdefault(key.removeprefix(PREFIX), stated)
 
     def add_defaults(self, queue: str | None, defaults: Mapping[str, str]) -> None:
         for key, value in defaults.items():

@@ -1,5 +1,8 @@
 """Where a pod may run, and where it would rather run."""
 
+from functools import cached_property
+from itertools import product
+
 from msgspec import Struct
 
 from gpuyard.model.gpus import Version
@@ -14,13 +17,6 @@ class Toleration(Struct, frozen=True):
     key: str | None = None
     value: str | None = None
     effect: str | None = None
-
-    def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.key in (None, taint.key)
-            and self.value in (None, taint.value)
-            and self.effect in (None, taint.effect)
-        )
 
 
 class Peers(Struct, frozen=True, cache_hash=True):
@@ -73,7 +69,7 @@ class GpuFloor(Struct, frozen=True, kw_only=True):
     memory: int | None = None
 
 
-class Rules(Struct, frozen=True, cache_hash=True, kw_only=True):
+class Rules(Struct, frozen=True, cache_hash=True, dict=True, kw_only=True):
     nodes: tuple[AnyOf, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     affinity: tuple[PodTerm, ...] = ()
@@ -89,7 +85,12 @@ class Rules(Struct, frozen=True, cache_hash=True, kw_only=True):
     preferred_spread: tuple[Spread, ...] = ()
 
     def tolerates(self, taint: Taint) -> bool:
-        return any(toleration.tolerates(taint) for toleration in self.tolerations)
+        would_do = product((None, taint.key), (None, taint.value), (None, taint.effect))
+        return not self._tolerated.isdisjoint(would_do)
+
+    @cached_property
+    def _tolerated(self) -> frozenset[tuple[str | None, ...]]:
+        return frozenset((each.key, each.value, each.effect) for each in self.tolerations)
 
     @property
     def peer_terms(self) -> tuple[PodTerm | Spread, ...]:

@@ -1,8 +1,10 @@
 """Label selectors, with the meaning that Kubernetes gives them."""
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -13,6 +15,13 @@ NODE_NAME = "node name"
 """The key under which a selector sees a node's name. No label key can hold a space."""
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+# Past so many parts, a selector is worth indexing, and is shortened in messages.
+_FEW = 12
+
+
+def integer_in(text: str | None) -> int | None:
+    """Return the number that `Gt` and `Lt` see in a value, if it is one."""
+    return int(text) if text is not None and _INTEGER.fullmatch(text) else None
 
 
 class Operator(StrEnum):
@@ -24,28 +33,35 @@ class Operator(StrEnum):
     LESS = "Lt"
 
 
-class Requirement(Struct, frozen=True, cache_hash=True):
+class Requirement(Struct, frozen=True, cache_hash=True, dict=True):
     key: str
     operator: Operator
     values: tuple[str, ...] = ()
+
+    @cached_property
+    def value_set(self) -> frozenset[str]:
+        return frozenset(self.values)
+
+    @property
+    def bound(self) -> int | None:
+        """The number that `Gt` or `Lt` compares with. Without one, they accept nothing."""
+        return integer_in(self.values[0]) if len(self.values) == 1 else None
 
     def accepts(self, value: str | None) -> bool:
         """Whether a label's value, or None for its absence, meets the requirement."""
         match self.operator:
             case Operator.IN:
-                return value in self.values
+                return value in self.value_set
             case Operator.NOT_IN:
-                return value not in self.values
+                return value not in self.value_set
             case Operator.EXISTS:
                 return value is not None
             case Operator.DOES_NOT_EXIST:
                 return value is None
-        bound = self.values[0] if len(self.values) == 1 else ""
-        if value is None or not (_INTEGER.fullmatch(value) and _INTEGER.fullmatch(bound)):
+        number, bound = integer_in(value), self.bound
+        if number is None or bound is None:
             return False
-        if self.operator is Operator.GREATER:
-            return int(value) > int(bound)
-        return int(value) < int(bound)
+        return number > bound if self.operator is Operator.GREATER else number < bound
 
     def __str__(self) -> str:
         match self.operator, self.values:
@@ -55,10 +71,10 @@ class Requirement(Struct, frozen=True, cache_hash=True):
                 return self.key
             case Operator.DOES_NOT_EXIST, _:
                 return f"!{self.key}"
-        return f"{self.key} {self.operator.lower()} ({', '.join(self.values)})"
+        return f"{self.key} {self.operator.lower()} ({_joined(self.values, ', ')})"
 
 
-class Selector(Struct, frozen=True, cache_hash=True):
+class Selector(Struct, frozen=True, cache_hash=True, dict=True):
     """Requirements that must all hold. With none, it matches everything."""
 
     requirements: tuple[Requirement, ...] = ()
@@ -67,7 +83,7 @@ class Selector(Struct, frozen=True, cache_hash=True):
     def of(cls, labels: Labels) -> "Selector":
         return cls(tuple(Requirement(key, Operator.IN, (labels[key],)) for key in sorted(labels)))
 
-    @property
+    @cached_property
     def first_listing(self) -> Requirement | None:
         """One that lists the values that will do, by which matches can be looked up."""
         return next(
@@ -75,10 +91,31 @@ class Selector(Struct, frozen=True, cache_hash=True):
         )
 
     def matches(self, labels: Labels) -> bool:
-        return all(each.accepts(labels.get(each.key)) for each in self.requirements)
+        """Return whether labels meet it. A long selector costs no more than the labels do."""
+        if len(self.requirements) <= _FEW:
+            return all(each.accepts(labels.get(each.key)) for each in self.requirements)
+        by_key = self._by_key
+        return self._needed_keys <= labels.keys() and all(
+            each.accepts(labels[key]) for key in labels if key in by_key for each in by_key[key]
+        )
+
+    @cached_property
+    def _needed_keys(self) -> frozenset[str]:
+        return frozenset(each.key for each in self.requirements if not each.accepts(None))
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[Requirement]]:
+        by_key = defaultdict(list)
+        for each in self.requirements:
+            by_key[each.key].append(each)
+        return {key: _merged(key, some) for key, some in by_key.items()}
+
+    @cached_property
+    def _text(self) -> str:
+        return _joined(self.requirements, ", ")
 
     def __str__(self) -> str:
-        return ", ".join(map(str, self.requirements))
+        return self._text
 
 
 class AnyOf(Struct, frozen=True, cache_hash=True):
@@ -102,4 +139,21 @@ class AnyOf(Struct, frozen=True, cache_hash=True):
         )
 
     def __str__(self) -> str:
-        return " or ".join(map(str, self.selectors)) or "an empty node affinity"
+        return _joined(self.selectors, " or ") or "an empty node affinity"
+
+
+def _merged(key: str, requirements: Iterable[Requirement]) -> list[Requirement]:
+    """Return requirements that mean the same of one key, with at most one `In` and one `NotIn`."""
+    distinct, lists = dict.fromkeys(requirements), (Operator.IN, Operator.NOT_IN)
+    merged = [each for each in distinct if each.operator not in lists]
+    allowed, barred = ([it.value_set for it in distinct if it.operator is op] for op in lists)
+    if allowed:
+        merged.append(Requirement(key, Operator.IN, tuple(frozenset.intersection(*allowed))))
+    if barred:
+        merged.append(Requirement(key, Operator.NOT_IN, tuple(frozenset().union(*barred))))
+    return merged
+
+
+def _joined(parts: Sequence[object], separator: str) -> str:
+    more = [f"{len(parts) - _FEW:,} more"] if len(parts) > _FEW else []
+    return separator.join([*map(str, parts[:_FEW]), *more])

@@ -1,24 +1,27 @@
 """Where the pods are that other pods' rules speak of, and whose rules speak of a new pod."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from functools import lru_cache
 
 import numpy as np
 
-from gpuyard.engine.arrays import ByRow, Ints, column_of, tally, tally_row
+from gpuyard.engine.arrays import Ints, Mask
 from gpuyard.engine.placing.fleet import Fleet
-from gpuyard.engine.placing.tallies import Tallies
+from gpuyard.engine.placing.pod_index import NAMESPACE, PodIndex
+from gpuyard.engine.placing.tallies import Tallies, Tally
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.rules import Lock, Peers, PodTerm
-from gpuyard.model.selectors import Labels
+from gpuyard.model.selectors import Labels, Selector
 
-# A placement is tested against every count whose selector lists no values, so fewer of those are.
-_COUNTS_KEPT, _UNLISTED_KEPT = 1024, 32
+_SELECTORS_CACHED = 1024
+# A reason names each term that keeps a pod away, unless there are more than this.
+_TERMS_NAMED = 8
 
 # kube-scheduler's pull toward a pod that requires to be near the one being placed.
 _REQUIRED_AFFINITY_WEIGHT = 1
 
 Phases = frozenset[Phase]
-Query = tuple[tuple[Peers, ...], Phases]
 
 STAYING = frozenset([Phase.ACTIVE])
 STAYING_OR_COMING = frozenset([Phase.ACTIVE, Phase.HELD, Phase.RESERVED])
@@ -32,12 +35,15 @@ class Census:
         self._fleet = fleet
         self.namespaces: dict[str, Labels] = {}
         self._pods: dict[str, tuple[Pod, int]] = {}
-        self._by_label: dict[str, dict[str, set[str]]] = {}
-        self._forget_counts()
+        self._index: PodIndex | None = None
+        """It is built when a rule first needs pods counted."""
+        self._inhabited: set[str] = set()
+        """Every namespace that has had a placed pod. Its own watch may be behind."""
+        self._selected = lru_cache(_SELECTORS_CACHED)(self._namespaces_matching)
         self._repelling = Tallies[PodTerm]()
         self._leaning = Tallies[tuple[int, PodTerm]]()
-        self.locks: dict[Lock, ByRow] = {}
-        self.telling_keys: tuple[str, ...] | None = None
+        self._locks: dict[str, dict[Lock, Tally]] = {}
+        self._telling_keys: set[str] | None = None
         """The label keys that pods' hard rules have looked at. None until one has such rules."""
 
     def set_namespace(self, name: str, labels: Labels | None) -> None:
@@ -45,43 +51,49 @@ class Census:
             self.namespaces.pop(name, None)
         else:
             self.namespaces[name] = labels
-        self._forget_counts()
+        self._selected.cache_clear()
 
     def learn_keys(self, pod: Pod) -> bool:
         """Note what a pod's rules look at. True if that tells apart pods that were alike."""
         if not (terms := pod.shape.rules.peer_terms):
             return False
-        known = self.telling_keys
         keys = {each.key for term in terms for each in term.peers.selector.requirements}
-        self.telling_keys = tuple(sorted(keys.union(known or ())))
-        return self.telling_keys != known
+        if self._telling_keys is None:
+            self._telling_keys = keys
+            return True
+        is_news = not keys <= self._telling_keys
+        self._telling_keys |= keys
+        return is_news
 
     def likeness(self, pod: Pod) -> Hashable:
         """Equal for pods that fit in just the same places, and rule out the same for others."""
-        if self.telling_keys is None:
+        if (keys := self._telling_keys) is None:
             return pod.shape, pod.claims
-        return pod.shape, pod.claims, pod.namespace, *map(pod.labels.get, self.telling_keys)
+        telling = frozenset([label for label in pod.labels.items() if label[0] in keys])
+        return pod.shape, pod.claims, pod.namespace, telling
 
     def record(self, pod: Pod, row: int, sign: int) -> None:
         """Count a pod in (1) or out (-1)."""
         if sign > 0:
             self._pods[pod.uid] = pod, row
+            if self._index:
+                self._index.add(pod, row)
+            if pod.namespace not in self._inhabited:
+                self._inhabited.add(pod.namespace)
+                self._selected.cache_clear()
         else:
-            del self._pods[pod.uid]
-        for key in self._by_label:
-            self._index(key, pod, sign)
-        for query, counts in self._counts.about(pod.labels) if self._counts else ():
-            if self._answers(query, pod):
-                tally(counts, row, sign)
-        rules = pod.shape.rules
+            indexed, _ = self._pods.pop(pod.uid)
+            if self._index:
+                self._index.remove(indexed)
+        rules, author = pod.shape.rules, pod.namespace
         for term in rules.anti_affinity:
-            self._repelling.add(term, term.peers, row, sign)
+            self._repelling.add(term, term.peers, author, row, sign)
         for term in rules.affinity:
-            self._leaning.add((_REQUIRED_AFFINITY_WEIGHT, term), term.peers, row, sign)
+            self._leaning.add((_REQUIRED_AFFINITY_WEIGHT, term), term.peers, author, row, sign)
         for weight, term in rules.preferred_pods:
-            self._leaning.add((weight, term), term.peers, row, sign)
+            self._leaning.add((weight, term), term.peers, author, row, sign)
         for lock in rules.locks:
-            tally_row(self.locks, lock, row, sign)
+            self._record_lock(lock, row, sign)
 
     def includes(self, peers: Peers, pod: Pod) -> bool:
         if pod.namespace not in peers.namespaces:
@@ -92,77 +104,94 @@ class Census:
 
     def count(self, *groups: Peers, phases: Phases = PRESENT) -> Ints:
         """How many pods on each node belong to all of these groups."""
-        query, is_listed = (groups, phases), groups[0].selector.first_listing is not None
-        latest = self._latest[is_listed]
-        counts = latest.pop(query, None)
-        if counts is None:
-            counts = {}
-            for pod, row in self._candidates(groups[0]):
-                if self._answers(query, pod):
-                    tally(counts, row, 1)
-            self._counts.put(query, groups[0], counts)
-            if len(latest) >= (_COUNTS_KEPT if is_listed else _UNLISTED_KEPT):
-                del latest[oldest := next(iter(latest))]
-                self._counts.remove(oldest, oldest[0][0])
-        latest[query] = counts
-        return self.column(counts)
+        index = self._pod_index()
+        pods = index.in_phases(phases)
+        for peers in groups:
+            if (namespaces := self._in_namespaces_of(peers)) is not None:
+                pods &= namespaces
+            for requirement in peers.selector.requirements:
+                pods &= index.meeting(requirement)
+        return index.by_node(pods, len(self._fleet))
 
     def near(self, topology: str, counts: Ints) -> Ints:
         """For each node, the sum of `counts` over its domain."""
         return self._fleet.directory.label(topology).totals(counts)
 
-    def column(self, counts: ByRow) -> Ints:
-        return column_of(counts, len(self._fleet))
+    def blank(self) -> Ints:
+        """Return a new column with a zero for each node."""
+        return np.zeros(len(self._fleet), np.int64)
 
-    def terms_against(self, pod: Pod) -> Iterator[tuple[PodTerm, Ints]]:
-        """Placed pods' anti-affinities that this pod falls under, and where those pods are."""
-        for term, counts in self._repelling.about(pod.labels):
-            if self.includes(term.peers, pod):
-                yield term, self.column(counts)
+    def terms_against(self, pod: Pod) -> Iterator[tuple[str, str, Ints]]:
+        """Yield placed pods' anti-affinities to this pod: in words, their topology, and where."""
+        terms = self._repelling.about(pod) if self._repelling else ()
+        found = [(term, holders) for term, holders in terms if self.includes(term.peers, pod)]
+        if len(found) <= _TERMS_NAMED:
+            for term, holders in found:
+                holders.add_to(column := self.blank())
+                yield str(term), term.topology, column
+            return
+        for topology, column in self._by_topology((1, *each) for each in found):
+            yield f"it by {topology}", topology, column
 
-    def leanings_toward(self, pod: Pod) -> Iterator[tuple[int, PodTerm, Ints]]:
-        """Placed pods' weighted terms that this pod falls under, and where those pods are."""
-        for (weight, term), counts in self._leaning.about(pod.labels):
-            if self.includes(term.peers, pod):
-                yield weight, term, self.column(counts)
+    def has_too_many_terms_against(self, pod: Pod) -> bool:
+        """Return whether the pod's own namespace has more anti-affinities than are tested."""
+        return bool(self._repelling) and self._repelling.has_too_many_for(pod)
 
-    def holders(self, wanted: Lock) -> Ints:
-        counts = np.zeros(len(self._fleet), np.int64)
-        for lock, by_row in self.locks.items():
+    def leanings_toward(self, pod: Pod) -> Iterable[tuple[str, Ints]]:
+        """Return each topology with the weight, by node, of placed pods' terms about this pod."""
+        if not self._leaning:
+            return ()
+        return self._by_topology(
+            (weight, term, holders)
+            for (weight, term), holders in self._leaning.about(pod)
+            if self.includes(term.peers, pod)
+        )
+
+    def holders(self, wanted: Lock) -> Ints | None:
+        """Return how many pods on each node conflict with a lock, or None if no pod has one."""
+        if wanted.name not in self._locks:
+            return None
+        counts = self.blank()
+        for lock, holders in self._locks[wanted.name].items():
             if lock.conflicts(wanted):
-                counts += self.column(by_row)
+                holders.add_to(counts)
         return counts
 
-    def _forget_counts(self) -> None:
-        self._counts = Tallies[Query]()
-        self._latest: dict[bool, dict[Query, ByRow]] = {False: {}, True: {}}
-        """The same in their order of use, by whether their selector lists values."""
+    def _record_lock(self, lock: Lock, row: int, sign: int) -> None:
+        alike = self._locks.setdefault(lock.name, {})
+        holders = alike.setdefault(lock, Tally())
+        holders.change(row, sign)
+        if not holders:
+            del alike[lock]
+        if not alike:
+            del self._locks[lock.name]
 
-    def _answers(self, query: Query, pod: Pod) -> bool:
-        groups, phases = query
-        return pod.phase in phases and all(self.includes(peers, pod) for peers in groups)
+    def _by_topology(
+        self, terms: Iterable[tuple[int, PodTerm, Tally]]
+    ) -> Iterable[tuple[str, Ints]]:
+        sums: dict[str, Ints] = defaultdict(self.blank)
+        for weight, term, holders in terms:
+            if term.topology in sums or self._fleet.directory.label(term.topology).is_used:
+                holders.add_to(sums[term.topology], weight)
+        return sums.items()
 
-    def _candidates(self, peers: Peers) -> Iterable[tuple[Pod, int]]:
-        if listed := peers.selector.first_listing:
-            index = self._index_of(listed.key)
-            uids = {uid for value in listed.values for uid in index.get(value, ())}
-            return [self._pods[uid] for uid in uids]
-        return self._pods.values()
+    def _pod_index(self) -> PodIndex:
+        if self._index is None:
+            self._index = PodIndex()
+            for pod, row in self._pods.values():
+                self._index.add(pod, row)
+        return self._index
 
-    def _index_of(self, key: str) -> dict[str, set[str]]:
-        if key not in self._by_label:
-            self._by_label[key] = {}
-            for pod, _ in self._pods.values():
-                self._index(key, pod, 1)
-        return self._by_label[key]
+    def _in_namespaces_of(self, peers: Peers) -> Mask | None:
+        """Return the pods in a group's namespaces, or None if it has every namespace."""
+        selector = peers.namespace_selector
+        if selector is not None and not selector.requirements:
+            return None
+        names = (
+            peers.namespaces if selector is None else peers.namespaces | self._selected(selector)
+        )
+        return self._pod_index().having(NAMESPACE, names)
 
-    def _index(self, key: str, pod: Pod, sign: int) -> None:
-        if (value := pod.labels.get(key)) is None:
-            return
-        uids = self._by_label[key].setdefault(value, set())
-        if sign > 0:
-            uids.add(pod.uid)
-            return
-        uids.remove(pod.uid)
-        if not uids:
-            del self._by_label[key][value]
+    def _namespaces_matching(self, selector: Selector) -> frozenset[str]:
+        labelled = ((name, self.namespaces.get(name, {})) for name in self._inhabited)
+        return frozenset(name for name, labels in labelled if selector.matches(labels))

@@ -22,6 +22,11 @@ class Column(Generic[Value]):
         return len(self._codes)
 
     @property
+    def is_used(self) -> bool:
+        """Whether any node has a value."""
+        return len(self._codes) > 1
+
+    @property
     def values(self) -> list[Value]:
         return [value for value in self._codes if value is not None]
 

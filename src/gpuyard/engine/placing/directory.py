@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from gpuyard.model.gpus import Hardware, compute_capability, cuda_version
 from gpuyard.model.nodes import CARD_MODEL, CORDON, Autoscaler, Effect, Node, Taint
 from gpuyard.model.resources import CARD, GPU, Request
 from gpuyard.model.rules import GpuFloor, Rules
-from gpuyard.model.selectors import AnyOf, Operator, Requirement, Selector
+from gpuyard.model.selectors import NODE_NAME, AnyOf, Operator, Requirement, Selector, integer_in
 from gpuyard.model.topology import LEVELS, Level
 from gpuyard.model.units import format_bytes
 
 _CACHED = 2048
+# Listing every key costs about as much as reading so many labels from every node.
+_LABELS_READ_BLIND = 16
 _LEVEL_KEYS = [level[0] for level in LEVELS]
 
 Check = tuple[str, Mask]
@@ -27,6 +30,8 @@ Check = tuple[str, Mask]
 def passing_all(nodes: Mask, checks: Iterable[Check]) -> Mask:
     for _, passing in checks:
         nodes = nodes & passing
+        if not nodes.any():
+            break
     return nodes
 
 
@@ -35,8 +40,10 @@ class Directory:
 
     def __init__(self, nodes: Sequence[Node | None]) -> None:
         self._nodes = nodes
-        self.label = lru_cache(_CACHED)(self._label)
+        self._labels: dict[str, Column[str]] = {}
+        self._numbers = lru_cache(_CACHED)(self._numbers_in)
         self.selected = lru_cache(_CACHED)(self._selected)
+        self.liked = lru_cache(_CACHED)(self._liked)
         self.eligible = lru_cache(_CACHED)(self._eligible)
         self.domains = lru_cache(_CACHED)(self._domains)
         self.forms = lru_cache(_CACHED)(self._forms)
@@ -123,6 +130,14 @@ class Directory:
         names = [node.name if node else "" for node in self._nodes]
         return np.argsort(np.argsort(names)).astype(np.int64)
 
+    def label(self, key: str) -> Column[str]:
+        """Return each node's value of a label. Keys that no node has cost next to nothing."""
+        if key not in self._labels:
+            if len(self._labels) >= _LABELS_READ_BLIND and key not in self._keys:
+                return self._unlabelled
+            self._labels[key] = Column(node.label(key) if node else None for node in self._nodes)
+        return self._labels[key]
+
     def matching(self, clauses: Iterable[AnyOf]) -> Mask:
         mask = self.present
         for clause in clauses:
@@ -169,6 +184,14 @@ class Directory:
                     masks[taint] = np.zeros_like(self.present)
                 masks[taint][row] = True
         return sorted(masks.items(), key=lambda each: str(each[0]))
+
+    @cached_property
+    def _keys(self) -> set[str]:
+        return {NODE_NAME, CARD_MODEL}.union(*(node.labels for node in self._nodes if node))
+
+    @cached_property
+    def _unlabelled(self) -> Column[Any]:
+        return Column(None for _ in self._nodes)
 
     @cached_property
     def _given(self) -> Mask:
@@ -227,8 +250,11 @@ class Directory:
         return [*(each for each in hindered if not each[1].all()), *checks]
 
     def _domains(self, levels: tuple[Level, ...]) -> Column[Hashable]:
+        needed = [key for key, *_ in levels if key != CARD_MODEL]
+        if not all(self.label(key).is_used for key in needed):
+            return self._unlabelled
+
         def domain_of(node: Node | None) -> Hashable:
-            needed = (key for key, *_ in levels if key != CARD_MODEL)
             if node is None or any(node.label(key) is None for key in needed):
                 return None
             return tuple(node.label(key) for level in levels for key in level)
@@ -248,21 +274,41 @@ class Directory:
             ("joining or leaving a pool", ~self._where(lambda node: node.is_barred)),
         ]
 
-    def _label(self, key: str) -> Column[str]:
-        return Column(node.label(key) if node else None for node in self._nodes)
-
     def _selected(self, selector: Selector) -> Mask:
         mask = self.present
         for requirement in selector.requirements:
             mask = mask & self._meeting(requirement)
         return mask
 
+    def _liked(self, preferred: tuple[tuple[int, Selector], ...]) -> Ints:
+        """Return, for each node, the total weight of the terms that it meets."""
+        met = (weight * self.selected(term) for weight, term in preferred)
+        return sum(met, np.zeros(len(self._nodes), np.int64))
+
     def _meeting(self, requirement: Requirement) -> Mask:
         column = self.label(requirement.key)
-        if requirement.operator is Operator.IN:
-            # A lookup, since a label such as the hostname has as many values as there are nodes.
-            return column.among(requirement.values)
-        return column.where(requirement.accepts)
+        match requirement.operator:
+            case Operator.IN:
+                return column.among(requirement.values)
+            case Operator.NOT_IN:
+                return ~column.among(requirement.values)
+            case Operator.EXISTS:
+                return column.present
+            case Operator.DOES_NOT_EXIST:
+                return ~column.present
+        if (bound := requirement.bound) is None or not column.is_used:
+            return np.zeros_like(self.present)
+        is_number, numbers = self._numbers(requirement.key)
+        is_greater = requirement.operator is Operator.GREATER
+        return is_number & (numbers > bound if is_greater else numbers < bound)
+
+    def _numbers_in(self, key: str) -> tuple[Mask, Ints]:
+        """Return the nodes on which a label is a whole number, and those numbers."""
+        column = self.label(key)
+        numbers = [None, *map(integer_in, column.values)]
+        is_number = np.array([each is not None for each in numbers], np.bool_)
+        values = np.array([each or 0 for each in numbers], np.int64)
+        return is_number[column.codes], values[column.codes]
 
     def _eligible(self, rules: Rules) -> Mask:
         return passing_all(self.present, self.checks(rules))

@@ -7,31 +7,41 @@ import numpy as np
 from gpuyard.engine.arrays import Ints, Mask
 from gpuyard.engine.placing.census import PRESENT_OR_COMING, STAYING, Census, Phases
 from gpuyard.engine.placing.directory import Check, Directory
+from gpuyard.limits import MOST_TERMS_AGAINST_A_POD
 from gpuyard.model.pods import Pod
 from gpuyard.model.rules import Rules, Spread
+
+_TOO_MANY_TERMS = (
+    f"ruled out since its namespace's running pods have over {MOST_TERMS_AGAINST_A_POD:,} "
+    "anti-affinity terms that could match it"
+)
 
 
 def exclusions(census: Census, pod: Pod) -> Iterator[Check]:
     """The tests that no further pod can turn from failing to passing."""
     rules = pod.shape.rules
     for lock in rules.locks:
-        yield f"with {lock.name} in use", census.holders(lock) == 0
+        if (holders := census.holders(lock)) is not None:
+            yield f"with {lock.name} in use", holders == 0
     for term in rules.anti_affinity:
         passing = (
             census.near(term.topology, census.count(term.peers, phases=PRESENT_OR_COMING)) == 0
         )
         yield f"ruled out by its anti-affinity to {term}", passing
-    for term, holders in census.terms_against(pod):
-        passing = census.near(term.topology, holders) == 0
-        yield f"ruled out by another pod's anti-affinity to {term}", passing
+    if census.has_too_many_terms_against(pod):
+        yield _TOO_MANY_TERMS, census.blank() > 0
+    for whom, topology, holders in census.terms_against(pod):
+        passing = census.near(topology, holders) == 0
+        yield f"ruled out by another pod's anti-affinity to {whom}", passing
 
 
 def hosts_of_peers(census: Census, pod: Pod) -> Mask:
     """The nodes with a pod on them that bears on where this one may go."""
     rules = pod.shape.rules
     counts = [census.count(term.peers, phases=PRESENT_OR_COMING) for term in rules.peer_terms]
-    counts += [holders for _, holders in census.terms_against(pod)]
-    hosts: Mask = np.any([*counts, *map(census.holders, rules.locks)], axis=0)
+    counts += [holders for *_, holders in census.terms_against(pod)]
+    counts += [each for each in map(census.holders, rules.locks) if each is not None]
+    hosts: Mask = np.any([census.blank(), *counts], axis=0)
     return hosts
 
 
@@ -57,10 +67,9 @@ def is_own_peer(census: Census, pod: Pod) -> bool:
 
 def spreads(census: Census, directory: Directory, pod: Pod) -> Iterator[Check]:
     rules = pod.shape.rules
-    for spread in rules.spread:
+    for spread, counted in counted_nodes(directory, rules, rules.spread):
         domains = directory.label(spread.topology)
         yield f"without the label {spread.topology}", domains.present
-        counted = counted_nodes(directory, rules, spread, rules.spread)
         crowds = crowding(census, spread, counted)
         enough_domains = domains.distinct(counted) >= spread.min_domains
         least = crowds[counted].min() if enough_domains else 0
@@ -69,15 +78,17 @@ def spreads(census: Census, directory: Directory, pod: Pod) -> Iterator[Check]:
 
 
 def counted_nodes(
-    directory: Directory, rules: Rules, spread: Spread, siblings: Sequence[Spread]
-) -> Mask:
-    """The nodes whose pods count toward a spread."""
-    counted = directory.matching(rules.nodes) if spread.honours_affinity else directory.present
-    if spread.honours_taints:
-        counted = counted & directory.tolerated(rules)
-    for sibling in siblings:
-        counted = counted & directory.label(sibling.topology).present
-    return counted
+    directory: Directory, rules: Rules, spreads: Sequence[Spread]
+) -> Iterator[tuple[Spread, Mask]]:
+    """Yield each of a pod's spreads with the nodes whose pods count toward it."""
+    labelled = directory.present
+    for spread in spreads:
+        labelled = labelled & directory.label(spread.topology).present
+    matching = directory.matching(rules.nodes) if spreads else labelled
+    tolerated = directory.tolerated(rules) if any(it.honours_taints for it in spreads) else labelled
+    for spread in spreads:
+        counted = labelled & matching if spread.honours_affinity else labelled
+        yield spread, counted & tolerated if spread.honours_taints else counted
 
 
 def crowding(census: Census, spread: Spread, counted: Mask, phases: Phases = STAYING) -> Ints:

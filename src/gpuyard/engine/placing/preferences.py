@@ -60,8 +60,7 @@ def _scores(room: Room, pod: Pod, rows: Rows) -> Iterator[Floats]:
     if taints := [on[rows] for taint, on in directory.soft_taints if not rules.tolerates(taint)]:
         yield -_TAINT_WEIGHT * _share_of_most(np.sum(taints, axis=0))
     if rules.preferred_nodes:
-        met = [weight * directory.selected(term)[rows] for weight, term in rules.preferred_nodes]
-        yield _NODE_AFFINITY_WEIGHT * _share_of_most(np.sum(met, axis=0))
+        yield _NODE_AFFINITY_WEIGHT * _share_of_most(directory.liked(rules.preferred_nodes)[rows])
     if pulls := [pull[rows] for pull in _pulls(room, pod)]:
         pull = np.sum(pulls, axis=0)
         yield _POD_AFFINITY_WEIGHT * _share_of_most(pull - pull.min())
@@ -74,17 +73,16 @@ def _pulls(room: Room, pod: Pod) -> Iterator[Ints]:
     census = room.census
     for weight, term in pod.shape.rules.preferred_pods:
         yield weight * census.near(term.topology, census.count(term.peers))
-    for weight, term, holders in census.leanings_toward(pod):
-        yield weight * census.near(term.topology, holders)
+    for topology, weights in census.leanings_toward(pod):
+        yield census.near(topology, weights)
 
 
 def evenness(room: Room, pod: Pod, rows: Rows) -> Floats:
     rules, directory = pod.shape.rules, room.fleet.directory
     crowds = np.zeros(len(rows))
     labelled = np.ones(len(rows), np.bool_)
-    for spread in rules.preferred_spread:
+    for spread, counted in neighbours.counted_nodes(directory, rules, rules.preferred_spread):
         domains = directory.label(spread.topology)
-        counted = neighbours.counted_nodes(directory, rules, spread, rules.preferred_spread)
         # A peer weighs more where there are many domains to choose from.
         weight = math.log(domains.distinct(rows) + 2)
         crowds += (

@@ -1,11 +1,12 @@
 """Which nodes can reach a pod's volumes, and which volume an unbound claim gets."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 
-from gpuyard.engine.arrays import ByRow, Ints, column_of, tally, tally_row
+from gpuyard.engine.arrays import ByRow, Ints, Mask, column_of, tally, tally_row
 from gpuyard.engine.placing.directory import Check
 from gpuyard.engine.placing.fleet import Fleet
 from gpuyard.model.pods import Pod
@@ -64,17 +65,20 @@ class Storage:
             yield f"ruled out since the claim {obstacle.claim} {obstacle.why}", nowhere
             return
         claims = [self.claims[name] for name in pod.claims]
-        reachable = ~nowhere
+        reachable, directory = ~nowhere, self._fleet.directory
+        # Like claims have the same candidates, and a cluster may have thousands of local volumes.
+        reach = cache(directory.matching)
+        in_reach: dict[tuple[Volume, ...], Mask] = {}
         for claim in claims:
-            passing = nowhere.copy()
-            for volume in self._open_to(claim):
-                passing |= self._fleet.directory.matching(volume.nodes)
+            if (passing := in_reach.get(volumes := self._open_to(claim))) is None:
+                passing = in_reach[volumes] = nowhere.copy()
+                for volume in volumes:
+                    passing |= reach(volume.nodes)
             reachable &= passing
             yield f"out of reach of a volume for the claim {claim.name}", passing
-        if sum(not claim.bound for claim in claims) > 1:
-            for row in np.flatnonzero(reachable).tolist():
-                reachable[row] = self.choose(pod, row) is not None
-            yield "with too few spare volumes for all its claims", reachable
+        if len(unbound := [claim for claim in claims if not claim.bound]) > 1:
+            enough = self._with_a_volume_for_each(unbound, reachable, reach)
+            yield "with too few spare volumes for all its claims", enough
         for driver, added in self._attachments(claims).items():
             total = self._column(self.attached, driver) + added
             passing = (added == 0) | (total <= self._fleet.directory.volume_limits(driver))
@@ -83,13 +87,16 @@ class Storage:
     def choose(self, pod: Pod, row: int) -> Choices | None:
         """A volume within the node's reach for each unbound claim, no two the same."""
         chosen: dict[str, str | None] = {}
+        taken: set[str | None] = set()
+        reach = cache(self._fleet.directory.matching)
         for claim in (self.claims[name] for name in pod.claims):
             if claim.bound:
                 continue
             for volume in self._open_to(claim):
-                is_taken = volume.name is not None and volume.name in chosen.values()
-                if not is_taken and self._fleet.directory.matching(volume.nodes)[row]:
+                is_taken = volume.name is not None and volume.name in taken
+                if not is_taken and reach(volume.nodes)[row]:
                     chosen[claim.name] = volume.name
+                    taken.add(volume.name)
                     break
             else:
                 return None
@@ -113,12 +120,32 @@ class Storage:
         volumes = (each for claim in claims if claim and claim.bound for each in claim.volumes)
         return [clause for volume in volumes for clause in volume.nodes]
 
-    def _open_to(self, claim: Claim) -> list[Volume]:
-        if claim.bound:
-            return list(claim.volumes)
+    def _with_a_volume_for_each(
+        self, claims: list[Claim], nodes: Mask, reach: Callable[[tuple[AnyOf, ...]], Mask]
+    ) -> Mask:
+        """Return those of the nodes on which `choose` would succeed, trying all of them at once."""
+        untaken: dict[str, Mask] = {}
+        for claim in claims:
+            lacking = nodes.copy()
+            for volume in self._open_to(claim) if nodes.any() else ():
+                if volume.name is None:
+                    lacking &= ~reach(volume.nodes)
+                    continue
+                offered = untaken.get(volume.name, reach(volume.nodes))
+                if (takers := lacking & offered).any():
+                    untaken[volume.name] = offered ^ takers
+                    lacking ^= takers
+                    if not lacking.any():
+                        break
+            nodes = nodes & ~lacking
+        return nodes
+
+    def _open_to(self, claim: Claim) -> tuple[Volume, ...]:
+        if claim.bound or not self._promises:
+            return claim.volumes
         promised = {volume: name for name, volume in self._promises}
-        own = [each for each in claim.volumes if promised.get(each.name or "") == claim.name]
-        return own or [each for each in claim.volumes if each.name not in promised]
+        own = tuple(each for each in claim.volumes if promised.get(each.name or "") == claim.name)
+        return own or tuple(each for each in claim.volumes if each.name not in promised)
 
     def _attachments(self, claims: list[Claim]) -> dict[str, Ints]:
         """How many more volumes of each driver each node would have to attach."""

@@ -1,6 +1,6 @@
 """What reading one pod needs to know of the cluster, and what came up in reading it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ class Context:
     look_up: Callable[[Shelf[Any], str], Any] = lambda *_: None
     tiers: Callable[[], Sequence[str]] = tuple
     """The node labels of the cluster's network, from the lowest switch up."""
+    offered: Callable[[], Collection[str]] = tuple
+    """The names of the resources that the cluster's nodes have."""
     obstacle: Reason | None = None
     remarks: list[tuple[str, str]] = field(default_factory=list)
     """The reason and message of each Event that the pod should get."""

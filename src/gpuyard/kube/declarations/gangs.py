@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.jobs import JobObject
-from gpuyard.kube.declarations.pod_groups import PodGroup
+from gpuyard.kube.declarations.pod_groups import PodGroup, has_few_roles
 from gpuyard.kube.declarations.rosters import OwnerSpec, Role, Roster
 from gpuyard.kube.keys import PREFIX, Keys, Source, a_gang_size, a_name
 from gpuyard.kube.objects import PodObject
@@ -27,7 +27,7 @@ def gang_of(
 def _declared(
     pod: PodObject, owners: Sequence[Source], keys: Keys, group: PodGroup | None, context: Context
 ) -> Gang | None:
-    owner, roster = _roster_of(pod, owners)
+    owner, roster = _roster_of(pod, owners, keys)
     ours = roster.coming_to(context.remit.scheduler_names) if roster else []
     if "gang" in keys or "gang-size" in keys:
         gang = _stated(pod, owners, keys)
@@ -46,11 +46,17 @@ def _declared(
     return _within(gang, roster, ours) if roster.own in ours else None
 
 
-def _roster_of(pod: PodObject, owners: Sequence[Source]) -> tuple[Source | None, Roster | None]:
+def _roster_of(
+    pod: PodObject, owners: Sequence[Source], keys: Keys
+) -> tuple[Source | None, Roster | None]:
     """The topmost owner that knows the pod decides: a JobSet, and not one of its Jobs."""
     for owner in reversed(owners):
         spec = owner.body.spec if isinstance(owner.body, JobObject) else owner.body
-        roster = spec.roster(pod, owner.metadata) if isinstance(spec, OwnerSpec) else None
+        if not isinstance(spec, OwnerSpec):
+            continue
+        if not has_few_roles(f"{owner.kind} {owner.metadata.name}", spec.role_count, keys):
+            break
+        roster = spec.roster(pod, owner.metadata)
         if roster and roster.own:
             return owner, roster
     return None, None

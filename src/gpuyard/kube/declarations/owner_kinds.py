@@ -41,6 +41,10 @@ class _JobSet(OwnerSpec):
     replicated_jobs: list[_ReplicatedJob] = []
     startup_policy: _Startup = field(default_factory=_Startup)
 
+    @property
+    def role_count(self) -> int:
+        return len(self.replicated_jobs)
+
     def roster(self, pod: PodObject, owner: Metadata) -> Roster | None:
         own = pod.metadata.labels.get("jobset.sigs.k8s.io/replicatedjob-name", "")
         stages = {job.name: self._stage_of(job) for job in self.replicated_jobs}
@@ -122,12 +126,19 @@ class _TrainingJob(OwnerSpec):
     elastic_policy: _Elastic = field(default_factory=_Elastic)
     run_policy: _RunPolicy = field(default_factory=_RunPolicy)
 
-    def roster(self, pod: PodObject, owner: Metadata) -> Roster | None:
+    @property
+    def _specs(self) -> dict[str, _Replicas]:
         specs = self.pytorch_replica_specs or self.tf_replica_specs or self.jax_replica_specs
-        specs = specs or self.xgb_replica_specs or self.paddle_replica_specs
+        return specs or self.xgb_replica_specs or self.paddle_replica_specs
+
+    @property
+    def role_count(self) -> int:
+        return len(self._specs)
+
+    def roster(self, pod: PodObject, owner: Metadata) -> Roster | None:
         roles = [
             Role(name.lower(), 1 if each.replicas is None else each.replicas, each.template)
-            for name, each in specs.items()
+            for name, each in self._specs.items()
         ]
         own = pod.metadata.labels.get(f"{_KUBEFLOW}replica-type", "").lower()
         minimum = self.run_policy.minimum or self.elastic_policy.min_replicas
@@ -179,6 +190,10 @@ class _RayCluster(OwnerSpec):
     head_group_spec: _RayGroup = field(default_factory=_RayGroup)
     worker_group_specs: list[_RayGroup] | None = None
     enable_in_tree_autoscaling: bool = False
+
+    @property
+    def role_count(self) -> int:
+        return len(self.worker_group_specs or ())
 
     def roster(self, pod: PodObject, owner: Metadata) -> Roster | None:
         labels = pod.metadata.labels

@@ -12,6 +12,7 @@ from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.jobs import SchedulingPolicy
 from gpuyard.kube.keys import Keys
 from gpuyard.kube.objects import Fields, Metadata, Object, PodObject
+from gpuyard.limits import MOST_ROLES
 from gpuyard.model.reasons import GangSizesDiffer, NoPodGroup
 
 _DEEPEST = 8
@@ -185,12 +186,26 @@ def group_of(pod: PodObject, keys: Keys, context: Context) -> PodGroup | None:
     hold_up = (lambda _: None) if "gang-size" in keys else context.hold_up
     for shelf, name in _named_by(pod):
         if found := context.look_up(shelf, f"{pod.metadata.namespace}/{name}"):
-            groups.append(found.read(pod))
+            is_read = has_few_roles(f"PodGroup {name}", _role_count(found), keys)
+            groups.append(found.read(pod) if is_read else PodGroup(found.metadata, 0))
         else:
             hold_up(NoPodGroup(name, shelf.group))
     if len(sizes := sorted({each.size for each in groups if each.size > 1})) > 1:
         hold_up(GangSizesDiffer(groups[0].metadata.name, tuple(sizes)))
     return max(groups, key=lambda each: each.size, default=None)
+
+
+def has_few_roles(what: str, roles: int, keys: Keys) -> bool:
+    """Return whether a PodGroup or an owner is within the limit, and refuse the pod if not."""
+    if roles > MOST_ROLES:
+        keys.refuse(f"Its {what} has {roles:,} roles, and the limit is {MOST_ROLES:,}")
+    return roles <= MOST_ROLES
+
+
+def _role_count(group: Object) -> int:
+    if isinstance(group, _Kai):
+        return len(group.spec.sub_groups)
+    return len(group.spec.min_task_member) if isinstance(group, _Volcano) else 0
 
 
 def _named_by(pod: PodObject) -> Iterator[tuple[_Shelf, str]]:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Container, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import field
@@ -29,11 +30,11 @@ class _Marks(Fields):
     annotations: dict[str, object] | None = None
 
 
-class Template(Fields):
+class Template(Fields, dict=True, gc=True):
     metadata: _Marks | None = None
     spec: _PodSpec = field(default_factory=_PodSpec)
 
-    @property
+    @cached_property
     def wants_gpus(self) -> bool:
         limits = (it.resources.limits or {} for it in self.spec.containers if it.resources)
         marks = self.metadata or _Marks()
@@ -95,6 +96,11 @@ class Roster(NamedTuple):
 
 class OwnerSpec(Fields):
     """What we read of one kind of owner."""
+
+    @property
+    def role_count(self) -> int:
+        """How many roles its author has listed."""
+        return 1
 
     @abstractmethod
     def roster(self, pod: PodObject, owner: Metadata) -> Roster | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpuyard.kube import objects
 from gpuyard.kube.objects import Metadata, PodObject, PodSpec
+from gpuyard.kube.reading.sizes import excess_in_rules
 from gpuyard.model.rules import Lock, Peers, PodTerm, Rules, Spread, Toleration
 from gpuyard.model.selectors import NODE_NAME, AnyOf, Operator, Requirement, Selector
 
@@ -12,7 +13,11 @@ _NOBODY = Peers(Selector(), frozenset())
 
 
 def rules_of(pod: PodObject) -> Rules:
+    """Return a pod's rules. Past a limit only its locks are read, since the kubelet holds those."""
     spec, metadata = pod.spec, pod.metadata
+    locks = *_ports(spec), *_disks(spec)
+    if excess_in_rules(spec):
+        return Rules(locks=locks)
     affinity = spec.affinity or _NO_AFFINITY
     nodes = [AnyOf((Selector.of(spec.node_selector),))] if spec.node_selector else []
     if required := affinity.node_affinity.required:
@@ -24,7 +29,7 @@ def rules_of(pod: PodObject) -> Rules:
         affinity=tuple(_term(each, metadata) for each in affinity.pod_affinity.required),
         anti_affinity=tuple(_term(each, metadata) for each in affinity.pod_anti_affinity.required),
         spread=tuple(rule for each, rule in spreads if each.when_unsatisfiable == "DoNotSchedule"),
-        locks=(*_ports(spec), *_disks(spec)),
+        locks=locks,
         preferred_nodes=tuple(
             (each.weight, selector)
             for each in affinity.node_affinity.preferred

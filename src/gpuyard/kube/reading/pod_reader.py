@@ -13,6 +13,7 @@ from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.owners import Owners
 from gpuyard.kube.events import Events
 from gpuyard.kube.objects import PodObject
+from gpuyard.kube.reading.sizes import excess_in_rules
 from gpuyard.kube.reading.translate import to_pod
 from gpuyard.kube.remit import Remit
 from gpuyard.model.pods import Pod
@@ -45,8 +46,10 @@ class PodReader:
 
     def read(self, given: PodObject) -> Pod:
         metadata, tree = given.metadata, self._cluster.room.accounts.tree
+        if given.spec.node_name and given.spec.affinity:
+            self._remark_on_excess(given)
         if not self._remit.covers(given):
-            return to_pod(given, [], tree, Context(self._remit))
+            return to_pod(given, [], tree, Context(self._remit, offered=self._offered))
         owners, unknown = self.owners.of(metadata)
         context = self.context_for(metadata.uid)
         pod = to_pod(given, owners, tree, context)
@@ -63,7 +66,7 @@ class PodReader:
     def context_for(self, uid: str) -> Context:
         self._catalogue.forget(uid)
         look_up = partial(self._catalogue.find, uid)
-        return Context(self._remit, look_up, partial(self._tiers_for, uid))
+        return Context(self._remit, look_up, partial(self._tiers_for, uid), self._offered)
 
     def forget(self, uid: str) -> None:
         self.owners.forget(uid)
@@ -77,6 +80,15 @@ class PodReader:
             self._tiers = self._current_tiers()
             return self._within_tiers
         return set()
+
+    def _remark_on_excess(self, given: PodObject) -> None:
+        if given.metadata.uid not in self._remarked and (excess := excess_in_rules(given.spec)):
+            self._remarked.add(given.metadata.uid)
+            message = f"It has {excess}, so gpuyard places other pods with no regard to its terms."
+            self._events.warn("Pod", given.metadata, "NotHonoured", message)
+
+    def _offered(self) -> set[str]:
+        return {name for name, column in self._cluster.room.fleet.capacity.items() if column.any()}
 
     def _tiers_for(self, uid: str) -> tuple[str, ...]:
         self._tiers = self._tiers if self._within_tiers else self._current_tiers()

@@ -1,5 +1,6 @@
 """Pods and nodes of the API, as the model's."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -20,10 +21,11 @@ from gpuyard.kube.declarations.shares import adopt_share
 from gpuyard.kube.hardware import cards
 from gpuyard.kube.keys import PREFIX, Keys, Source
 from gpuyard.kube.objects import NodeObject, PodObject
-from gpuyard.kube.reading.amounts import pod_amounts, read_amounts
+from gpuyard.kube.reading.amounts import pod_amounts, read_amounts, within_limit
 from gpuyard.kube.reading.constraints import rules_of
 from gpuyard.kube.reading.gpu_keys import SHARE_KEYS, with_gpu_keys
 from gpuyard.kube.reading.node_faults import faults_in
+from gpuyard.kube.reading.sizes import excess_in
 from gpuyard.kube.reading.terms import choose_queue, stated_terms, within_queue
 from gpuyard.kube.remit import is_daemon
 from gpuyard.model.health import Quarantine
@@ -50,6 +52,7 @@ _INDEX_KEYS = (
 )
 _JOBSET_INDEX = "jobset.sigs.k8s.io/job-global-index"
 _REFUSALS = "UnexpectedAdmissionError", "TopologyAffinityError", "OutOfnvidia.com/"
+_FAULTS_TOLD = 10
 
 T = TypeVar("T")
 
@@ -71,7 +74,10 @@ def to_pod(
         priority = peers.priority
         named_queue = peers.named_queue() if context.remit.is_onlooker else None
     queue, no_queue = choose_queue(tree, metadata.namespace, keys)
-    shape = Shape(Request.of(amounts), rules_of(pod))
+    excess = excess_in(pod)
+    shape = _shape(pod, amounts, context, is_refused=bool(excess) and not spec.node_name)
+    if excess and is_ours:
+        faults.insert(0, f"It has {excess}")
     if is_ours:
         keys.add_defaults(queue, tree.pod_defaults(queue))
         _drop_shares_not_meant(pod, shape.request, keys, context.remit.is_onlooker)
@@ -83,7 +89,7 @@ def to_pod(
         uid=metadata.uid,
         name=metadata.name,
         namespace=metadata.namespace,
-        shape=_shared(shape),
+        shape=shape if excess else _shared(shape),
         created=_seconds(metadata.creation_timestamp) or 0.0,
         labels=metadata.labels,
         claims=_claims(pod),
@@ -141,6 +147,13 @@ def ready_since(pod: PodObject) -> float | None:
     if not (ready := pod.condition("Ready")) or ready.status != "True":
         return None
     return _seconds(ready.last_transition_time or pod.metadata.creation_timestamp)
+
+
+def _shape(pod: PodObject, amounts: Counter[str], context: Context, is_refused: bool) -> Shape:
+    """Return what a pod needs. The engine sees only the CPU, memory and GPUs of a refused one."""
+    if is_refused:
+        return Shape(replace(Request.of(amounts), other=()))
+    return Shape(Request.of(within_limit(amounts, context.offered)), rules_of(pod))
 
 
 def _is_ready(pod: PodObject) -> bool:
@@ -256,7 +269,7 @@ def _obstacle(
     if gates := pod.spec.scheduling_gates:
         return Gated(f"It is held by the scheduling gate {gates[0].name}.")
     if faults:
-        return Invalid("; ".join(faults) + ".")
+        return Invalid("; ".join(faults[:_FAULTS_TOLD]) + ".")
     if claims := pod.spec.resource_claims:
         return Unsupported(
             f"It has the DRA claim {claims[0].name}, and gpuyard cannot allocate those. "

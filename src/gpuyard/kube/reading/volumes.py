@@ -1,7 +1,7 @@
 """Claims, volumes and storage classes, reduced to the model's claims."""
 
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import field
 
@@ -133,6 +133,12 @@ class ByKey(dict[str, T], Generic[T]):
             del self[old.metadata.key]
 
 
+class _Offer(NamedTuple):
+    size: int
+    given: VolumeObject
+    volume: Volume
+
+
 class Volumes:
     def __init__(self) -> None:
         self.claims = ByKey[ClaimObject]()
@@ -144,6 +150,7 @@ class Volumes:
         """Claims that a change to any volume or class could affect."""
         self._stale: set[str] = set()
         self._supply_changed = False
+        self._supply: list[_Offer] | None = None
 
     def note(self, changed: Object) -> None:
         if isinstance(changed, ClaimObject):
@@ -155,6 +162,8 @@ class Volumes:
 
     def changes(self) -> Iterator[tuple[str, Claim | None]]:
         stale = self._stale | self._unsettled if self._supply_changed else self._stale
+        if self._supply_changed:
+            self._supply = None
         self._stale, self._supply_changed = set(), False
         for key in sorted(stale):
             claim = self._resolve(self.claims[key]) if key in self.claims else None
@@ -183,14 +192,25 @@ class Volumes:
     def _candidates(self, claim: ClaimObject, kind: StorageClassObject) -> list[Volume]:
         if node := claim.metadata.annotations.get(SELECTED_NODE):
             return [Volume(None, (AnyOf.labelled(NODE_NAME, node),))]
-        suitable = [each for each in self.volumes.values() if _suits(each, claim)]
-        if promised := [each for each in suitable if each.spec.claim_ref]:
-            return [_reach(promised[0])]
-        suitable.sort(key=lambda each: (_storage(each.spec.capacity), each.metadata.name))
-        volumes = list(map(_reach, suitable))
+        size = _storage(claim.spec.resources.requests)
+        selector = selector_of(claim.spec.selector or LabelSelector())
+        large_enough = (each for each in self._offers() if each.size >= size)
+        suitable = [each for each in large_enough if _suits(each.given, claim, selector)]
+        if promised := [each for each in suitable if each.given.spec.claim_ref]:
+            return [promised[0].volume]
+        volumes = [each.volume for each in suitable]
         if kind.provisioner != _NO_PROVISIONER:
             volumes.append(Volume(None, tuple(self._provisionable(claim, kind))))
         return volumes
+
+    def _offers(self) -> list[_Offer]:
+        """Return every volume, the smallest first. They are read once for all the claims."""
+        if self._supply is None:
+            offers = (
+                _Offer(_storage(it.spec.capacity), it, _reach(it)) for it in self.volumes.values()
+            )
+            self._supply = sorted(offers, key=lambda each: (each.size, each.given.metadata.name))
+        return self._supply
 
     def _provisionable(self, claim: ClaimObject, kind: StorageClassObject) -> Iterator[AnyOf]:
         if kind.allowed_topologies:
@@ -212,13 +232,12 @@ class Volumes:
             yield AnyOf(tuple(roomy))
 
 
-def _suits(volume: VolumeObject, claim: ClaimObject) -> bool:
+def _suits(volume: VolumeObject, claim: ClaimObject, selector: Selector) -> bool:
     offered, wanted, promised = volume.spec, claim.spec, volume.spec.claim_ref
     if (
         volume.metadata.deletion_timestamp
         or offered.storage_class_name != wanted.storage_class_name
         or offered.volume_mode != wanted.volume_mode
-        or _storage(offered.capacity) < _storage(wanted.resources.requests)
     ):
         return False
     if promised:
@@ -227,7 +246,7 @@ def _suits(volume: VolumeObject, claim: ClaimObject) -> bool:
     return (
         volume.status.phase == "Available"
         and set(wanted.access_modes) <= set(offered.access_modes)
-        and selector_of(wanted.selector or LabelSelector()).matches(volume.metadata.labels)
+        and selector.matches(volume.metadata.labels)
     )
 
 

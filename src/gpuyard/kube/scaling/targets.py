@@ -1,6 +1,7 @@
 """The workloads that a scaler can set, and the pods that they own."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote
 
@@ -25,14 +26,15 @@ from gpuyard.kube.keys import Source
 from gpuyard.kube.objects import Fields, LabelSelector, Metadata, Object, PodObject, PodSpec
 from gpuyard.kube.reading.amounts import default_requests
 from gpuyard.kube.reading.constraints import selector_of
+from gpuyard.kube.reading.sizes import excess_in_selector
 from gpuyard.kube.reading.translate import ready_since, to_pod
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.resources.inference_scaler import API_VERSIONS, TargetReference
+from gpuyard.limits import KIB, LARGEST_TARGET, MOST_PODS_A_REPLICA
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.reasons import Invalid
 from gpuyard.model.selectors import Selector
 
-_LARGEST_GROUP = 1024
 _PLACING = "nodeSelector", "affinity", "tolerations", "runtimeClassName"
 _QUANTITIES = "requests", "limits", "overhead"
 _REVISION_LABELS = {
@@ -67,12 +69,20 @@ class _Status(Fields):
     updated_replicas: int = 0
 
 
-class TargetObject(Object):
+class _Stored(Object):
+    """A target whose spec has been measured but not decoded."""
+
+    kind: str
+    spec: msgspec.Raw
+    status: _Status = field(default_factory=_Status)
+
+
+class TargetObject(Object, dict=True, gc=True):
     kind: str
     spec: _Spec
     status: _Status = field(default_factory=_Status)
 
-    @property
+    @cached_property
     def selector(self) -> Selector:
         stated = self.spec.selector
         return selector_of(stated) if stated else Selector.of({f"{LWS}name": self.metadata.name})
@@ -87,9 +97,17 @@ class TargetObject(Object):
         return self.status.updated_replicas < self.status.replicas
 
     @property
+    def size(self) -> int:
+        """How many pods one replica has."""
+        group = self.spec.leader_worker_template
+        return group.size if group else 1
+
+    @cached_property
     def templates(self) -> list[_Template]:
+        """One for each pod of a replica. Past the limit, the leader's and one worker's."""
         if group := self.spec.leader_worker_template:
-            workers = [group.worker_template] * (min(group.size, _LARGEST_GROUP) - 1)
+            count = group.size - 1 if group.size <= MOST_PODS_A_REPLICA else 1
+            workers = [group.worker_template] * count
             return [group.leader_template or group.worker_template, *workers]
         return [self.spec.template] if self.spec.template else []
 
@@ -118,19 +136,25 @@ async def read_target(
     api: Api, reference: TargetReference, namespace: str, admitter: Remit | None
 ) -> TargetObject:
     """`admitter` is given where our webhook will change its pods."""
-    data = await api.get(path_of(reference, namespace), dict[str, Any])
+    stored = await api.get(path_of(reference, namespace), _Stored)
+    if (size := len(stored.spec)) > LARGEST_TARGET:
+        most = f"the limit is {LARGEST_TARGET // KIB} KiB"
+        raise RequestFailed(f"its spec is {size / KIB:,.0f} KiB of JSON, and {most}")
 
     def prepare(template: dict[str, Any]) -> None:
         if admitter:
-            owner = Source(reference.kind, msgspec.convert(data, Object).metadata)
+            owner = Source(reference.kind, stored.metadata)
             pod = msgspec.convert({"metadata": {}} | template, PodObject)
             admit_pod(template, pod, [owner], admitter)
         template["placing"] = {key: it for key, it in template["spec"].items() if key in _PLACING}
 
     try:
-        return msgspec.convert(_prepared(data, prepare), TargetObject)
+        spec = msgspec.convert(_prepared(msgspec.json.decode(stored.spec), prepare), _Spec)
     except msgspec.ValidationError as error:
         raise RequestFailed(str(error)) from None
+    if spec.selector and (excess := excess_in_selector(spec.selector)):
+        raise RequestFailed(f"it has {excess}")
+    return TargetObject(metadata=stored.metadata, kind=stored.kind, spec=spec, status=stored.status)
 
 
 def _prepared(
@@ -168,6 +192,10 @@ async def next_replica(
         )
     templates, newest = target.templates, max(pods, key=lambda pod: pod.created, default=None)
     distinct = [_admitted(target, each, classes, tree, context) for each in templates[:2]]
+    if target.size > MOST_PODS_A_REPLICA:
+        most = f"a scaler's limit is {MOST_PODS_A_REPLICA:,}"
+        too_large = Invalid(f"A replica has {target.size:,} pods, and {most}.")
+        return tuple(replace(each, obstacle=too_large) for each in distinct)
     if newest is None or len(templates) > 1:
         return *distinct, *distinct[1:] * (len(templates) - 2)
     # The newest pod shows what other webhooks make of the template.
