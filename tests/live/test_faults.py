@@ -3,43 +3,69 @@
 import asyncio
 import os
 import random
+import signal
 from collections import Counter, deque
 from contextlib import suppress
 
+import pytest
+
 from gpuyard.kube.resources.gpu_pool import POOLS
 from gpuyard.sandbox.callers import calling
+from gpuyard.sandbox.control_plane import answers
 from gpuyard.sandbox.manifests import deployment, job, pod, pool, scaler
 from gpuyard.sandbox.model_server import SERVE
-from tests.support import clouds
+from tests.support import account, clouds
 from tests.support.live import FAST, eventually, gang, nodes
-from tests.support.proxy import LOSE_REPLY, refusal
+from tests.support.proxy import LOSE_REPLY, open_proxy, refusal
 
-FAULTS = int(os.environ.get("GPUYARD_FAULTS", 24))
+FAULTS = int(os.environ.get("GPUYARD_FAULTS", 26))
 SEED = int(os.environ.get("GPUYARD_SEED", 1))
-KINDS = ["drop", 409, 410, 429, 500, "lose"] * 3 + [
-    "lose",
-    "kill",
-    "kill",
-    "kill",
-    "kill",
-    "restart",
-]
+KINDS = ["drop", 409, 410, 429, 500, "lose"] * 3 + ["lose", "restart"] + ["kill"] * 4 + ["lag"] * 2
 TO_SETTLE = 240
+FLAGS = *FAST, "--max-evictions-per-hour=unlimited", "--max-node-removals-per-hour=unlimited"
+
+
+def has_led(controller):
+    return "Ready: managing" in controller.log.read_text()
 
 
 class Saboteur:
     """A fault that needs a call lies in wait for one that changes something."""
 
-    def __init__(self, live, proxy):
-        self._live, self._proxy, self._armed = live, proxy, deque()
+    def __init__(self, live, proxy, spare_proxy, chance):
+        self._live, self._chance, self._armed = live, chance, deque()
+        self._proxy, self._spare_proxy = proxy, spare_proxy
+        """The leader's, and the one for the next standby."""
         self.struck, self._has_struck = Counter(), asyncio.Event()
-        proxy.intercept = self._intercept
+        proxy.intercept = spare_proxy.intercept = self._intercept
 
-    def start_controller(self):
-        launched, _ = self._live.sandbox.launch_controller(*FAST, kubeconfig=self._proxy.kubeconfig)
+    def start_controller(self, proxy=None):
+        kubeconfig = (proxy or self._proxy).kubeconfig
+        launched, address = self._live.sandbox.launch_controller(*FLAGS, kubeconfig=kubeconfig)
         self._live.controllers.append(launched)
+        return launched, address
+
+    async def _hand_over_to_a_lagging_standby(self, provoke):
+        """It misses a bind of the leader's, and its watches still lag when it first plans."""
+        leader, leaders_calls = self._live.controllers[-1], self._proxy.calls
+        await eventually(lambda: has_led(leader))
+        standby, address = self.start_controller(self._spare_proxy)
+        await standby.until(lambda: answers(f"{address}/readyz"))
+        with self._spare_proxy.lagging(*self._chance.choice([["pods"], ["pods", "jobs"], []])):
+            before = len(leaders_calls)
+            while not any(call.is_bind for call in leaders_calls[before:]):
+                await provoke()
+                await asyncio.sleep(0.5)
+            leader.handle.send_signal(self._chance.choice([signal.SIGTERM, signal.SIGKILL]))
+            await leader.ended()
+            await provoke()
+            await eventually(lambda: has_led(standby))
+        self._proxy, self._spare_proxy = self._spare_proxy, self._proxy
+        self._note("lag")
 
     async def strike(self, kind, provoke):
+        if kind == "lag":
+            return await self._hand_over_to_a_lagging_standby(provoke)
         self._has_struck.clear()
         if kind == "restart":
             plane = self._live.sandbox.control_plane
@@ -124,12 +150,15 @@ class Tenants:
         return {trouble: what for trouble, what in found.items() if what}
 
 
-async def test_faults_cost_no_work_and_no_money_and_it_settles(live, proxy):
-    chance, cloud, saboteur = (
-        random.Random(SEED),
-        clouds.ClusterApiCloud(live),
-        Saboteur(live, proxy),
-    )
+@pytest.fixture
+async def spare_proxy(sandbox, tmp_path):
+    async with open_proxy(sandbox.control_plane, tmp_path / "spare", account.USER) as opened:
+        yield opened
+
+
+async def test_faults_cost_no_work_and_no_money_and_it_settles(live, proxy, spare_proxy):
+    chance, cloud = random.Random(SEED), clouds.ClusterApiCloud(live)
+    saboteur = Saboteur(live, proxy, spare_proxy, chance)
     await live.sandbox.add_nodes(*nodes(3, gpus=6))
     for name, gpus in {"vision": 12, "speech": 5, "burst": 0}.items():
         await live.add_queue(name, guarantee={"gpu": gpus})
@@ -156,10 +185,11 @@ async def test_faults_cost_no_work_and_no_money_and_it_settles(live, proxy):
             callers.rate = 0.5
             await eventually(tenants.unsettled, {}, patience=TO_SETTLE)
 
-    print(f"{saboteur.struck}, {tenants.bursts} bursts, {len(proxy.calls):,} calls")
+    calls = proxy.calls + spare_proxy.calls
+    print(f"{saboteur.struck}, {tenants.bursts} bursts, {len(calls):,} calls")
     assert saboteur.struck.total() == FAULTS
     assert live.sandbox.kubelet.refusals == []
     assert len(cloud.launched) == 2 * tenants.bursts > 0
-    evicted = {call.pod for call in proxy.calls if call.path.endswith("/eviction")}
+    evicted = {call.pod for call in calls if call.path.endswith("/eviction")}
     (still,) = await live.pods("protected")
     assert evicted and "protected" not in evicted and still.metadata.uid == protected.metadata.uid

@@ -67,7 +67,8 @@ class Processes:
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def start(self, name: str, *command: str | Path) -> Process:
-        log = self.directory / f"{name}.log"
+        earlier = sum(each.name == name for each in self.started)
+        log = self.directory / (f"{name}-{earlier + 1}.log" if earlier else f"{name}.log")
         with log.open("wb") as output:
             handle = subprocess.Popen(
                 command,
