@@ -16,7 +16,7 @@ from gpuyard.sandbox.manifests import job, pod
 from gpuyard.sandbox.processes import Process, free_ports
 from tests.support import slow_plans
 from tests.support.command import environment
-from tests.support.live import eventually, nodes
+from tests.support.live import PATIENCE, eventually, nodes
 from tests.support.operators import make, resource
 from tests.support.pages import fetch, scrape
 from tests.support.proxy import refusal
@@ -145,6 +145,10 @@ async def test_a_kind_that_cannot_be_listed_anew_holds_up_only_its_own_pods(live
     await live.until_waiting("grouped", "GangIncomplete")
 
 
+async def status_of(url):
+    return (await asyncio.wait_for(fetch(url), PATIENCE))[0]
+
+
 @pytest.fixture
 async def slow_leader(live, proxy, tmp_path):
     """A function that starts a leader and a slow plan in it. It returns what ends that plan."""
@@ -173,7 +177,7 @@ async def test_a_plan_that_makes_progress_keeps_the_lease_and_its_health(live, p
     leader, health, end_plan = await slow_leader("advancing")
 
     async def renewals():
-        assert (await fetch(health))[0] == 200
+        assert await status_of(health) == 200
         return sum(call.method == "PUT" for call in proxy.calls)
 
     async def has_outlasted_the_lease():
@@ -190,13 +194,9 @@ async def test_a_stuck_leader_fails_its_probe_is_replaced_and_writes_nothing(
     live, proxy, slow_leader, how
 ):
     leader, health, end_plan = await slow_leader(how)
-
-    async def status():
-        return (await fetch(health))[0]
-
-    await eventually(status, 503)
+    await eventually(lambda: status_of(health), 503)
     async with Election(live.api, USUAL_LEASE) as successor:
-        await asyncio.wait_for(successor.win(), 30)
+        await asyncio.wait_for(successor.win(), PATIENCE)
         proxy.calls.clear()
         end_plan()
         assert await leader.ended() == 1

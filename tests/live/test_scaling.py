@@ -194,9 +194,56 @@ async def test_leader_worker_set_grows_by_whole_groups_with_room_held_for_them(l
 async def test_support_example_runs_in_three_zones_on_mixed_gpus(live):
     models = "NVIDIA-L4", "NVIDIA-L40S", "NVIDIA-A10G"
     machines = [SimulatedNode(it[7:].lower(), 4, it, {ZONE: it}) for it in models]
-    await live.sandbox.kubectl("apply", "-n", live.namespace, "-f", str(EXAMPLES / "support"))
     await live.start(*machines, flags=FAST)
+    await live.sandbox.kubectl("apply", "-n", live.namespace, "-f", str(EXAMPLES / "support"))
     for name in "intent", "retriever", "guard":
         await live.until_scaler(name, "readyReplicas", 3)
         await live.until_trouble(name, None)
         assert len(set(await live.where(name))) == 3
+
+
+def zones():
+    return [SimulatedNode(zone, labels={ZONE: zone}) for zone in "abc"]
+
+
+async def test_replicas_spread_when_their_scaler_is_applied_first(live):
+    await live.start(*zones(), flags=["--scrape-interval=1m"])
+    await live.create(scaler("chat", **SLO, minReplicas=3))
+    await live.until_trouble("chat", "TargetNotFound")
+    await live.create(server(replicas=3))
+    assert await live.until_bound("chat", 3) == list("abc")
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+async def test_replicas_spread_when_their_scaler_is_applied_last(live, replicas):
+    await live.start(*zones(), flags=FAST)
+    await live.create(server(replicas=replicas))
+    await eventually(live.pods)
+    await live.api.post(live.scalers, scaler("chat", **SLO, minReplicas=3))
+    assert await live.until_bound("chat", 3) == list("abc")
+    assert not await live.events("FailedScheduling")
+
+
+async def test_replicas_wait_for_a_scaler_that_the_watch_has_not_shown(live, proxy):
+    await live.start(*zones(), flags=FAST, kubeconfig=proxy.kubeconfig)
+    with proxy.lagging("inferencescalers"):
+        await live.create(scaler("chat", **SLO, minReplicas=3), server(replicas=3))
+        await live.create(server("plain"))
+        await live.until_bound("plain")
+        assert await live.bound("chat") == 0
+    assert await live.until_bound("chat", 3) == list("abc")
+
+
+async def test_a_new_leader_does_not_evict_replicas_whose_target_it_cannot_read_yet(live, proxy):
+    async def fail_target(call):
+        return refusal(500) if call.path.endswith("/horizontalpodautoscalers") else None
+
+    first = await live.start(*nodes(1, gpus=1), flags=FAST)
+    await live.create(server(keys={"preemptible": "true"}), scaler("chat", **SLO))
+    await live.until_scaler("chat", "readyReplicas", 1)
+    first.kill()
+    await live.create(pod("urgent", priorityClassName="system-cluster-critical"))
+    proxy.intercept = fail_target
+    await live.start(flags=FAST, kubeconfig=proxy.kubeconfig)
+    await live.until_waiting("urgent")
+    assert not any(call.path.endswith("/eviction") for call in proxy.calls)

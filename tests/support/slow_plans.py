@@ -3,6 +3,7 @@
 Usage: slow_plans.py FILE ARGUMENTS... The file says how a plan spends that time.
 """
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ from gpuyard.kube import controller
 from gpuyard.kube.leading import election, watchdog
 
 LASTS = 4
-_plan = controller.plan
+_plan, _TEST = controller.plan, os.getppid()
 
 
 def slow_plan(cluster, *rest):
@@ -22,6 +23,8 @@ def slow_plan(cluster, *rest):
         watchdog._BLOCKED_FOR, watchdog._SPINNING_FOR = 1.5, 3600 if how == "blocked" else 1.5
         print("The slow plan has begun", flush=True)
         while order.exists():
+            if os.getppid() != _TEST:
+                os._exit(1)
             if how == "blocked":
                 time.sleep(0.5)
             elif how == "advancing":

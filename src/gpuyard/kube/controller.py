@@ -25,6 +25,7 @@ from gpuyard.kube.leading.election import TIME_TO_LAND
 from gpuyard.kube.leading.succession import Succession
 from gpuyard.kube.remit import Remit
 from gpuyard.kube.scaling.endpoints import SignalSettings
+from gpuyard.kube.scaling.replica_gate import ReplicaGate
 from gpuyard.kube.scaling.scalers import Scalers
 from gpuyard.kube.scaling.tender import Means
 from gpuyard.kube.scheduling.binder import Binder
@@ -35,6 +36,7 @@ from gpuyard.kube.scheduling.volcano_usher import let_in_forever
 from gpuyard.kube.tasks import in_background
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Action, Alert, Evict, Reshape, Scale, SetQuarantine, Start
+from gpuyard.model.reasons import OwnerUnknown
 from gpuyard.model.settings import Settings
 from gpuyard.model.waits import Wait
 from gpuyard.signals.collector import Collector
@@ -85,6 +87,8 @@ class Controller:
             api, self.view, self._events, journal, collector, signal_settings, self._plan_for
         )
         self.scalers = Scalers(means, self._tasks)
+        self._gate = ReplicaGate(api, self.view, self.scalers, self._tasks)
+        self.view.gate = self._gate.obstacle
         self._explained: tuple[float, dict[str, Wait]] = 0.0, {}
         self._under_way: set[asyncio.Task[None]] = set()
         self._alarm: asyncio.TimerHandle | None = None
@@ -197,8 +201,16 @@ class Controller:
         if not self._cycle():
             return {}
         binding = {uid: Wait(reason) for uid, reason in self._binder.waits.items()}
-        self._explained = time.monotonic(), waits(self.view.cluster, time.time()) | binding
-        return self._explained[1]
+        found = waits(self.view.cluster, time.time()) | binding
+        # A wait that lasts a moment is not worth a warning.
+        for uid in self._gate.settling:
+            found.pop(uid, None)
+        if self.view.reader.is_waiting or self.scalers.are_reading:
+            found = {
+                uid: it for uid, it in found.items() if not isinstance(it.reason, OwnerUnknown)
+            }
+        self._explained = time.monotonic(), found
+        return found
 
     def _plan_for(self, service: Service) -> dict[str, Wait]:
         """Explaining is dear, so many services share the latest reasons."""

@@ -68,6 +68,10 @@ class View:
         self.queues = ByKey[QueueObject]()
         self._queues_changed = False
         self.scalers = ByKey[ScalerObject]()
+        self.scalers_by_target: dict[tuple[str, str, str], set[str]] = {}
+        """The keys of the scalers that set each target. See `target_set_by`."""
+        self.gate: Callable[[Pod, PodObject], Reason | None] = lambda *_: None
+        """It may put an obstacle on a pod of ours that is no service's replica."""
         self._changed_scalers: dict[str, None] = {}
         self._targets: dict[str, dict[str, TargetObject]] = defaultdict(dict)
         """By namespace, and then by their scaler's key."""
@@ -81,7 +85,7 @@ class View:
         self.nodes = ByKey[NodeObject]()
         self._csi_nodes = ByKey[volumes.CsiNodeObject]()
         self._node_faults: dict[str, list[tuple[str, str]]] = {}
-        self.reader = PodReader(api, tasks, events, remit, self.cluster, self.pods, self._touch)
+        self.reader = PodReader(api, tasks, events, remit, self.cluster, self.pods, self.touch)
         self._stale: dict[str, None] = {}
         self._unsynced: set[str] = set()
         self._has_synced = False
@@ -180,7 +184,7 @@ class View:
             self._targets[scaler.namespace][scaler.key] = found
         is_same = before is not None and before.scaler.only_recommends == scaler.only_recommends
         if not (is_same and (old and old.identity) == (found and found.identity)):
-            self._touch_namespace(scaler.namespace)
+            self.touch_namespace(scaler.namespace)
         return self.cluster.set_service(scaler, target)
 
     def remove_service(self, key: str) -> None:
@@ -188,25 +192,25 @@ class View:
         self.cluster.remove_service(key)
         self._targets[namespace].pop(key, None)
         self.reader.forget(key)
-        self._touch_namespace(namespace)
+        self.touch_namespace(namespace)
 
     def unseat(self, uid: str) -> None:
         if self.seating.pop(uid, None):
-            self._touch(uid)
+            self.touch(uid)
 
     def spare(self, uid: str) -> None:
         if self.evicting.pop(uid, None):
-            self._touch(uid)
+            self.touch(uid)
 
     def obstruct(self, uid: str, obstacle: Reason, seconds: float) -> None:
         def lift() -> None:
             if self._obstacles.get(uid) is obstacle:
                 del self._obstacles[uid]
-                self._touch(uid)
+                self.touch(uid)
 
         self._obstacles[uid] = obstacle
         asyncio.get_running_loop().call_later(seconds, lift)
-        self._touch(uid)
+        self.touch(uid)
 
     def _apply(self, uid: str, now: float) -> None:
         if (known := self.cluster.pods.get(uid)) and place_of(known):
@@ -225,6 +229,9 @@ class View:
         for key, target in self._targets.get(pod.namespace, {}).items():
             if target.owns(given.metadata):
                 pod = self.cluster.services[key].enlist(target.as_replica(pod, given))
+        is_free = pod.managed and not (placed or pod.service or pod.obstacle)
+        if is_free and (obstacle := self.gate(pod, given)):
+            pod = replace(pod, obstacle=obstacle)
         self.cluster.put_pod(self._as_sharing(pod, given, now), now)
 
     def _as_sharing(self, pod: Pod, given: PodObject, now: float) -> Pod:
@@ -265,7 +272,7 @@ class View:
             del self.pods[uid]
         else:
             self.pods[uid] = new
-        self._touch(uid)
+        self.touch(uid)
 
     def _node_changed(self, changed: Object) -> None:
         name = changed.metadata.name
@@ -298,6 +305,16 @@ class View:
             return
         self.scalers.apply(old, new)
         self._changed_scalers |= {each.metadata.key: None for each in (old, new) if each}
+        before, after = old and target_set_by(old), new and target_set_by(new)
+        if before == after:
+            return
+        if old and before and (keys := self.scalers_by_target.pop(before, None)):
+            keys.discard(old.metadata.key)
+            self.scalers_by_target |= {before: keys} if keys else {}
+        if new and after:
+            self.scalers_by_target.setdefault(after, set()).add(new.metadata.key)
+        if old and new:  # A scaler that comes or goes does this through its service.
+            self.touch_namespace(new.metadata.namespace)
 
     def _pool_changed(self, old: PoolObject | None, new: PoolObject | None) -> None:
         self.pools.apply(old, new)
@@ -355,19 +372,26 @@ class View:
             follow(self._api, path, kind, on_change, on_synced, None, optional, if_allowed)
         )
 
-    def _touch_namespace(self, name: str) -> None:
+    def touch_namespace(self, name: str) -> None:
         self._stale |= {
             uid: None for uid, pod in self.pods.items() if pod.metadata.namespace == name
         }
         self.announce()
 
-    def _touch(self, uid: str) -> None:
+    def touch(self, uid: str) -> None:
+        """Have the pod read again."""
         self._stale[uid] = None
         self.announce()
 
     def announce(self) -> None:
         for listener in self._listeners:
             listener.set()
+
+
+def target_set_by(scaler: ScalerObject) -> tuple[str, str, str] | None:
+    """Return the namespace, kind and name of a scaler's target, or None if it only recommends."""
+    about, target = scaler.metadata, scaler.spec.scale_target_ref
+    return (about.namespace, target.kind, target.name) if scaler.spec.mode == "Scale" else None
 
 
 def _is_shadowed(old: T | None, new: T | None, drafts: Mapping[str, T]) -> bool:

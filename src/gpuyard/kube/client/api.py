@@ -58,6 +58,11 @@ class RequestFailed(GpuyardError):
             return True
         return self.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS)
 
+    @property
+    def is_outage(self) -> bool:
+        """Whether it may pass and lies with the server, and not with an object that is unusable."""
+        return self.may_pass and isinstance(self, Unreachable | ApiError)
+
 
 class Unreachable(RequestFailed):
     """No usable answer came. A write may have been carried out all the same."""

@@ -5,7 +5,7 @@ import logging
 from msgspec import field
 
 from gpuyard.engine.memory import Memory
-from gpuyard.kube.client.api import Api, ApiError, Backoff, RequestFailed, Unreachable
+from gpuyard.kube.client.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.objects import Object
 from gpuyard.kube.resources.specs import API_VERSION
 
@@ -30,8 +30,7 @@ class Ledger:
             try:
                 return (await self._api.get(f"{LEDGERS}/{NAME}", _LedgerObject)).memory
             except RequestFailed as error:
-                is_garbled = not isinstance(error, Unreachable | ApiError)
-                if error.may_pass and not is_garbled:
+                if error.is_outage:
                     await backoff.wait()
                     continue
                 if not error.is_missing:

@@ -40,6 +40,25 @@ class Scalers:
         for tender, _ in list(self._tenders.values()):
             await tender.has_looked.wait()
 
+    @property
+    def are_reading(self) -> bool:
+        """Whether pods wait for a target to be read, and an answer can be expected."""
+        return any(tender.is_reading for tender, _ in self._tenders.values())
+
+    def has_read_target(self, key: str, since: float) -> bool:
+        """Return whether a scaler has looked for its present target since this monotonic time."""
+        tender, _ = self._tenders.get(key, (None, None))
+        return tender is not None and tender.has_read_target(self._means.view.scalers[key], since)
+
+    def is_taking_over(self, key: str) -> bool:
+        """Return whether a scaler that is older than our first plan has yet to read its target."""
+        return key in self._tenders and self._tenders[key][0].is_taking_over
+
+    def ask_for_target(self, key: str) -> None:
+        """Have a scaler read its target soon, and the pods of its namespace be read after that."""
+        if key in self._tenders:
+            self._tenders[key][0].hurry()
+
     def scale(self, change: Scale) -> Coroutine[object, object, None]:
         tender, _ = self._tenders[change.service]
         tender.expect_change()

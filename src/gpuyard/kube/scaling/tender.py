@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,7 +20,12 @@ from gpuyard.kube.events import Events, moment_in_words, timestamp
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.remit import OPT_IN, Remit
 from gpuyard.kube.resources import scaler_status
-from gpuyard.kube.resources.inference_scaler import API_VERSIONS, ScalerObject, to_scaler
+from gpuyard.kube.resources.inference_scaler import (
+    API_VERSIONS,
+    ScalerObject,
+    TargetReference,
+    to_scaler,
+)
 from gpuyard.kube.resources.specs import Fault, in_words
 from gpuyard.kube.resources.statuses import Status, new_failures, write_status
 from gpuyard.kube.scaling.endpoints import SignalSettings, endpoint_of, exporters_among, wishes_of
@@ -67,19 +73,37 @@ class Tender:
         self._found: TargetObject | None = None
         self._writing = asyncio.Lock()
         self._asked = self._answered = 0
+        self.is_taking_over = not self._view.cluster.has_planned
+        """Its replicas may be running, and it has yet to find out which pods they are."""
+        self._read_for, self._read_at = given.spec.scale_target_ref, -math.inf
+        self._is_awaited, self._is_current = False, True
 
     async def tend_forever(self) -> NoReturn:
         interval = self._means.settings.scrape_interval
         while True:
             began = time.monotonic()
             self.due.clear()
-            is_current = await self._look()
+            is_current = self._is_current = await self._look()
             self.has_looked.set()
             await self._read(is_current)
             await self._write_status()
             # Rounds that come too close together would show only noise.
-            await asyncio.sleep(began + interval / 2 - time.monotonic())
+            if self._service.target or not is_current:
+                await asyncio.sleep(began + interval / 2 - time.monotonic())
             await wait_at_most(began + interval - time.monotonic(), self.due)
+
+    @property
+    def is_reading(self) -> bool:
+        return self._is_awaited and self._is_current
+
+    def has_read_target(self, scaler: ScalerObject, since: float) -> bool:
+        """Return whether the API server has said since then how `scaler`'s target stands."""
+        return self._read_for == scaler.spec.scale_target_ref and self._read_at >= since
+
+    def hurry(self) -> None:
+        """Read the target soon, and then the pods that wait for that."""
+        self._is_awaited = True
+        self.due.set()
 
     def expect_change(self) -> None:
         """Until it has been made, the target as it is read is older than the engine's picture."""
@@ -124,6 +148,7 @@ class Tender:
         answered, reference = self._answered, self.given.spec.scale_target_ref
         scaler, target = self._scaler(faults), self._service.target
         named, fault = f"{reference.kind} {reference.name}", _fault_among(faults)
+        began = time.monotonic()
         try:
             if reference.kind in API_VERSIONS:
                 found = await read_target(self._api, reference, scaler.namespace, self._admitter)
@@ -132,6 +157,8 @@ class Tender:
             fault = fault or Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
             if error.may_pass:
                 self._fault = fault
+                if not error.is_outage:
+                    self._note_read(reference, began)
                 return False
             if error.is_missing:
                 missing = Trouble("TargetNotFound", f"There is no {named} in its namespace.")
@@ -143,7 +170,14 @@ class Tender:
             target = replace(target, replicas=self._service.target.replicas)
         target = target and replace(target, is_halted=self._fault is not None)
         self._view.set_service(scaler, target, self._found)
+        self._note_read(reference, began)
         return True
+
+    def _note_read(self, reference: TargetReference, began: float) -> None:
+        self._read_for, self._read_at, self.is_taking_over = reference, began, False
+        if self._is_awaited:
+            self._is_awaited = False
+            self._view.touch_namespace(self.given.metadata.namespace)
 
     async def _try_again(self, replicas: int) -> None:
         """As a dry run, since nobody should be evicted for replicas that cannot be asked for."""
