@@ -5,10 +5,12 @@ from gpuyard.engine.memory import recall, remember
 from gpuyard.model.brakes import Brake, Rations
 from gpuyard.model.health import HEALTH
 from gpuyard.model.nodes import Taint
+from gpuyard.model.pods import Phase
+from gpuyard.model.reasons import EvictionRefused
 from tests.support.hardware import HardwareYard, gpu_node, slices
 from tests.support.pools import START, PoolYard, group
 from tests.support.serving import Deployed
-from tests.support.yard import Yard, gang, nodes, pod, pods, queue
+from tests.support.yard import Yard, as_gang, gang, node, nodes, pod, pods, queue
 
 HOUR = 3600
 NOTICE = "aws-node-termination-handler/spot-itn"
@@ -50,8 +52,58 @@ def test_evictions_keep_to_their_ration_in_every_hour():
 
 def test_nobody_is_evicted_for_a_start_that_the_ration_cannot_complete():
     yard = lent_out(evictions=7)
-    claim = yard.submit(pod(8, queue="owner"))
+    claim = yard.submit(pod(8, queue="borrower", priority=1))
     assert yard.run(2 * HOUR).evicted() == [] and "7 of 7 evictions" in yard.told(claim)
+
+
+def test_a_reclaim_may_overdraw_the_ration_and_the_next_one_waits_and_says_so():
+    yard = lent_out(evictions=7)
+    claims = yard.submit(pods(2, gpus=8, queue="owner"))
+    assert yard.run(HOUR - 1).bound(claims) == 1
+    assert [each.reason for each in yard.standing("owner").holdups] == ["EvictionLimit"]
+    assert yard.run(2).bound(claims) == 2
+
+
+@pytest.mark.parametrize("spender", ["borrower", "owner"])
+def test_preempting_its_own_pods_spends_nothing_that_a_guarantee_needs(spender):
+    yard = Yard(nodes(2), queues=QUEUES, rations=Rations(evictions=20))
+    yard.add(node("plain", gpus=0, cpu=30))
+    yard.started(pods(2, gpus=8, cpu=96, queue="borrower"))
+    yard.started(pods(30, gpus=0, cpu=1, queue=spender))
+    urgent = yard.submit(pods(30, gpus=0, cpu=1, queue=spender, priority=1))
+    assert yard.run(60).bound(urgent) >= 10 and len(yard.evicted()) == 20
+    owner = yard.submit(pod(8, queue="owner"))
+    assert yard.stop_victims().bound(owner) == 1
+
+
+def test_a_borrowing_gang_with_more_pods_than_the_ration_is_reclaimed():
+    yard = Yard(node("n", pods=250), queues=QUEUES, rations=Rations(evictions=200))
+    yard.started(as_gang([pod(8, queue="borrower"), *pods(200, gpus=0, queue="borrower")]))
+    owner = yard.submit(pod(queue="owner"))
+    assert (yard.stop_victims().bound(owner), len(yard.evicted())) == (1, 201)
+
+
+def test_a_borrower_cannot_run_up_the_owners_count_with_many_small_pods():
+    yard = Yard(nodes(2, pods=250), queues=QUEUES, rations=Rations(evictions=20))
+    yard.started(pods(160, gpus=0.1, queue="borrower"))
+    owners = yard.submit(pods(16, queue="owner"))
+    assert yard.stop_victims().bound(owners) == 16
+
+
+def test_an_eviction_that_is_refused_is_not_counted():
+    yard = lent_out(evictions=1)
+    owner = yard.submit(pod(queue="owner"))
+    (refused,) = yard.settle().evictions[0].pods
+    yard.change(refused, phase=Phase.ACTIVE, leaves_by=None, obstacle=EvictionRefused("no"))
+    assert len(yard.settle().evicted()) == 2
+    yard.delete(yard.evictions[1].pods)
+    assert yard.settle().bound(owner) == 1
+
+
+def test_a_broken_gang_with_more_pods_than_the_ration_is_rolled_back():
+    yard = Yard(nodes(1), rations=Rations(evictions=3))
+    yard.fail(yard.started(gang(8))[0])
+    assert len(yard.wait(61).evicted()) == 7
 
 
 def test_a_restart_does_not_renew_the_ration():

@@ -107,11 +107,11 @@ def test_queue_that_stays_far_below_its_share_evicts_gently_and_shares_only_get_
     [
         ([], SAVES),
         ([queue("a"), queue("b")], {}),
-        ([queue("a"), queue("b")], SAVES | {"priority": 1}),
+        ([queue("a", max_priority=1), queue("b")], SAVES | {"priority": 1}),
         ([queue("a", 16), queue("b")], SAVES),
         ([queue("a", min_runtime=99 * HOUR), queue("b")], SAVES),
     ],
-    ids=["no queue exists", "unwilling", "higher priority", "guaranteed", "minimum runtime"],
+    ids=["no queue exists", "unwilling", "granted priority", "guaranteed", "minimum runtime"],
 )
 def test_fairness_evicts_only_willing_borrowed_work_that_has_had_its_turn(queues, terms):
     yard = Yard(nodes(2), queues=queues)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from gpuyard.engine.demands.gangs import GRACE
 from gpuyard.engine.memory import recall, remember
+from gpuyard.model.nodes import Taint
 from gpuyard.model.pods import Gang, Phase, Seat
 from gpuyard.model.reasons import (
     GangDoesNotFit,
@@ -15,7 +16,7 @@ from gpuyard.model.reasons import (
 )
 from gpuyard.model.rules import Rules
 from gpuyard.model.selectors import HOSTNAME, AnyOf
-from tests.support.yard import Yard, as_gang, gang, near, node, nodes, pod, pods
+from tests.support.yard import Yard, as_gang, gang, near, node, nodes, pod, pods, queue
 
 
 def test_gang_waits_whole_until_every_member_fits():
@@ -286,3 +287,58 @@ def test_gang_that_was_asked_to_grow_is_known_as_such_after_a_restart():
         reborn.cluster.put_pod(each, reborn.now)
     recall(reborn.cluster, remember(yard.cluster), reborn.now)
     assert reborn.wait(10 * GRACE).evicted() == []
+
+
+def with_a_lost_rank(**fields):
+    queues = fields.pop("queues", ())
+    yard = Yard(nodes(4), queues=queues)
+    ranks = yard.started(gang(4, gpus=8, name="train", **fields))
+    return yard, ranks, gang(1, size=4, gpus=8, name="train", **fields)
+
+
+@pytest.mark.parametrize("lose", [Yard.fail, Yard.delete])
+@pytest.mark.parametrize("keys", [{}, {"checkpoint_interval": 60}, {"serving": True}])
+def test_gang_keeps_a_lost_ranks_gpus_while_its_owner_replaces_it(lose, keys):
+    yard, ranks, replacement = with_a_lost_rank()
+    small = yard.submit(pod(**keys))
+    lose(yard.wait(600), ranks[2])
+    assert yard.wait(10).bound(small) == 0
+    yard.started(replacement)
+    assert yard.wait(600).evictions == []
+
+
+def test_gang_keeps_them_for_as_long_as_a_job_backs_off_after_many_failures():
+    yard, ranks, _ = with_a_lost_rank()
+    rank, small = ranks[0], yard.submit(pod())
+    for backoff in 10, 20, 40, 80, 160, 320:
+        yard.wait(600).fail(rank)
+        rank = yard.wait(backoff).started(gang(1, size=4, gpus=8, name="train"))
+    assert (yard.bound(small), yard.evictions) == (0, [])
+
+
+@pytest.mark.parametrize("preemptible", [None, False])
+def test_gpus_of_a_rank_that_is_never_replaced_go_back(preemptible):
+    yard, ranks, _ = with_a_lost_rank(preemptible=preemptible)
+    small = yard.submit(pod())
+    yard.wait(600).fail(ranks[0])
+    assert yard.wait(59).bound(small) == 0 and yard.wait(400).bound(small) == 1
+
+
+def test_gang_keeps_room_elsewhere_for_a_rank_whose_node_is_gone():
+    yard, ranks, replacement = with_a_lost_rank()
+    yard.add(node("standby"))
+    yard.cluster.remove_node(yard.current(ranks)[0].node)
+    yard.delete(ranks[0])
+    small = yard.submit(pod())
+    assert yard.settle().bound(small) == 0
+    assert yard.where(yard.started(replacement)) == ["standby"]
+
+
+@pytest.mark.parametrize(("guarantee", "is_taken"), [(0, True), (32, False)])
+def test_a_lost_ranks_gpus_go_to_a_guarantee_only_if_they_were_borrowed(guarantee, is_taken):
+    queues = [queue("a", guarantee), queue("b", 8)]
+    yard, ranks, _ = with_a_lost_rank(queue="a", queues=queues)
+    yard.add(node("tainted", taints=(Taint("dedicated"),)))
+    yard.wait(600).fail(ranks[0])
+    owner = yard.submit(pod(queue="b"))
+    assert yard.settle().bound(owner) == is_taken

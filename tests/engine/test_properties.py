@@ -101,7 +101,10 @@ def test_no_pod_is_left_waiting_beside_a_node_that_would_take_it(seed):
     for yard in random_history(seed):
         known = yard.cluster.pods.values()
         nodes = {each.name: each for each in yard.cluster.room.fleet.nodes if each}
-        placed = [each for each in known if each.holds_room]
+        lost_ranks = yard.cluster.reserved()
+        running = {each.gang.key for each in known if each.gang and each.is_running}
+        assert all(each.gang.key in running for each in lost_ranks)
+        placed = [*lost_ranks, *(each for each in known if each.holds_room)]
         for waiting in (each for each in known if each.is_waiting and not each.gang):
             assert all(refusal(waiting, each, nodes, placed) for each in nodes.values())
 
@@ -113,6 +116,8 @@ def test_incremental_state_equals_one_rebuilt_from_scratch(seed):
         for each in reversed(yard.cluster.pods.values()):
             if each.holds_room:
                 rebuilt.occupy(each)
+        for each in yard.cluster.reserved():
+            rebuilt.occupy(each)
         for each in filter(None, kept.fleet.nodes):
             rebuilt.fleet.set_node(each.name, each)
         for resource in list(kept.fleet.free):

@@ -14,6 +14,7 @@ from gpuyard.model.layouts import (
     Sharing,
     Stage,
 )
+from gpuyard.model.nodes import Taint
 from gpuyard.model.reasons import NodeReshaping
 from gpuyard.model.resources import GPU, MIG
 from gpuyard.model.rules import Rules
@@ -309,7 +310,7 @@ def test_two_queues_that_cannot_pay_for_a_whole_node_do_not_take_it_from_each_ot
 
 def test_cut_cards_that_their_tenants_guarantees_cover_together_are_not_borrowed():
     yard = shared_by(2, a=4, b=4, c=8)
-    yard.change_node("n1", cordoned=True)
+    yard.change_node("n1", taints=(Taint("dedicated"),))
     small = yard.submit(slices(1, queue="a") + slices(1, queue="b"))
     yard.run(300).submit(pod(queue="c"))
     assert yard.run(7200).evicted() == [] and yard.bound(small) == 2

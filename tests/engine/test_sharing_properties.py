@@ -67,16 +67,25 @@ def test_limits_and_protection_hold_and_the_books_match_the_pods(seed):
 @for_seeds(30)
 @example(200)  # Two guarantees and a priority chase each other.
 @example(2119)
+@example(166)  # A claimant's own queue has larger work of a higher priority waiting.
+@example(253)  # The victim of another claim comes back with a guarantee.
 @example(659301964)  # A victim on one model has a guarantee of another.
 def test_no_eviction_is_in_vain(seed):
-    """Once its victims have stopped, a claimant starts, or a better claim takes their room."""
+    """Once its victims have stopped, a claimant starts."""
     for yard in random_history(seed):
         seen, starts = len(yard.evictions), len(yard.starters)
         evictions = yard.stop_victims().evictions[seen:]
-        started = yard.starters[starts:]
-        for eviction in (each for each in evictions if each.claimant):
-            freed = {victim.node for victim in eviction.pods}
-            assert any(key == eviction.claimant or node in freed for key, node in started)
+        started = {key for key, _ in yard.starters[starts:]}
+        assert {each.claimant for each in evictions if each.claimant} <= started
+
+
+@for_seeds(30)
+def test_no_right_to_evict_is_left_unused(seed):
+    """A plan that tries every waiting workload afresh finds nothing more to do."""
+    for yard in random_history(seed):
+        for line in yard.settle().cluster.lines:
+            line.failed_at = None
+        assert yard.settle().actions == []
 
 
 @for_seeds(30)
@@ -145,14 +154,14 @@ def random_scenario(seed):
 
 
 @for_seeds(10)
+@example(10)  # A victim comes back with a higher priority than work that has just started.
+@example(225)
 def test_every_job_ends_and_evictions_do_not_loop(seed):
     stories = replay(random_scenario(seed), "gpuyard").stories
     assert {story.state for story in stories} == {"finished"}
     assert sum(len(story.runs) - 1 for story in stories) <= 2 * len(stories)
     for story in stories:
-        # Once can happen: a victim of higher priority is recreated, and claims in its turn.
-        undone = [run.end for run in story.runs if run.outcome is Outcome.EVICTED]
-        assert len(undone) == len(set(undone))
+        assert all(run.end > run.start for run in story.runs if run.outcome is Outcome.EVICTED)
 
 
 @given(st.sampled_from(["aa", "ab"]), st.sampled_from([0, 4, 8]), st.sampled_from([60, 5 * HOUR]))

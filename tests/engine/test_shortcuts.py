@@ -61,11 +61,12 @@ def test_pod_that_waits_for_its_victim_starts_beside_a_new_peer_at_once():
 
 
 def test_spare_room_yields_once_its_queues_priority_is_capped():
-    yard = Yard(nodes(1, gpus=3), queues=[queue("nlp"), queue("vision")])
+    grant = {"serving_limit": {"gpu": 3000}}
+    yard = Yard(nodes(1, gpus=3), queues=[queue("nlp", **grant), queue("vision")])
     Deployed(yard, spare_replicas=2, template={"queue": "nlp", "priority": 5}).run(10)
     batch = yard.submit(pod(queue="vision", priority=1))
     assert yard.settle().bound(batch) == 0
-    yard.cluster.set_queues([queue("nlp", max_priority=0), queue("vision")])
+    yard.cluster.set_queues([queue("nlp", max_priority=0, **grant), queue("vision")])
     assert yard.settle().bound(batch) == 1
 
 

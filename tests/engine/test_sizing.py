@@ -184,7 +184,7 @@ def test_shrinking_waits_and_takes_the_idlest_with_zones_kept_even():
         chat.run(5)
     assert chat.zones == ["a", "b", "c"]
     assert {each.uid for each in chat.pods} == {each.uid for each in busiest[2:]}
-    assert chat.yard.standing("namespace/team").used["gpu"] == 3000
+    assert chat.yard.standing("namespace/team").used["gpu"] == 9000  # Until they are gone.
     assert chat.yard.cluster.room.fleet.free_gpu == (24 - 9) * 1000
 
 

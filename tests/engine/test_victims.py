@@ -1,10 +1,10 @@
 import pytest
 
-from gpuyard.engine.tuning import OVERDUE_AFTER
+from gpuyard.engine.tuning import MIN_RUNTIME, OVERDUE_AFTER
 from gpuyard.model.pods import Phase
-from gpuyard.model.reasons import EvictionRefused
+from gpuyard.model.reasons import EvictionRefused, NotPrepared
 from gpuyard.model.rules import Lock, Rules
-from gpuyard.model.selectors import Selector
+from gpuyard.model.selectors import AnyOf, Selector
 from gpuyard.model.terms import Budget
 from tests.support.yard import Yard, gang, near, node, nodes, pod, pods, queue
 
@@ -17,8 +17,8 @@ def allow(yard, disruptions):
     yard.cluster.set_budget("team", "web", budget)
 
 
-def test_priority_takes_gpus_from_its_own_queue_and_from_borrowers_only():
-    yard = Yard(nodes(1, gpus=3), queues=[queue("a"), queue("b", 1), queue("c")])
+def test_granted_priority_takes_gpus_from_its_own_queue_and_from_borrowers_only():
+    yard = Yard(nodes(1, gpus=3), queues=[queue("a", max_priority=1), queue("b", 1), queue("c")])
     own, _, borrowed = yard.started([pod(queue=name) for name in "abc"])
     yard.submit(pods(3, queue="a", priority=1))
     assert sorted(yard.settle().evicted()) == sorted([own.name, borrowed.name])
@@ -197,9 +197,10 @@ def blocked_guarantee(**settings):
 
 def test_budget_that_blocks_a_guarantee_is_reported_and_waited_for():
     yard, owner = blocked_guarantee()
-    assert yard.wait(24 * HOUR).evicted() == []
-    assert "The disruption budget team/web keeps it from its guarantee." in yard.told(owner)
-    assert yard.standing("b").blocking_budgets == ("team/web",)
+    assert yard.wait(HOUR - 1).evicted() == []
+    assert "budget team/web keeps it from its guarantee until 3600 s." in yard.told(owner)
+    (holdup,) = yard.standing("b").holdups
+    assert holdup.reason == "BlockedByBudget" and "team/web" in holdup.message
 
     allow(yard, 2)
     assert len(yard.settle().evicted()) == 2
@@ -273,3 +274,40 @@ def test_pods_that_were_blocked_together_override_the_budget_together():
     allow(yard, 0)
     owners = yard.submit(pods(8, queue="b"))
     assert yard.run(HOUR).bound(owners) == 8
+
+
+def test_pod_whose_volume_or_card_could_not_be_had_evicts_ever_more_seldom():
+    yard = Yard(nodes(1))
+    doomed, ordinary = yard.submit(pod(8, priority=1)), pod(8)
+    yard.change(doomed, obstacle=NotPrepared("no volume"))
+    yard.started(ordinary)
+    yard.wait(2).change(doomed, obstacle=None)
+    assert yard.wait(590).evictions == [] and len(yard.wait(10).evictions) == 1
+
+
+def test_eviction_that_was_refused_does_not_count_the_time_run_twice():
+    yard = Yard(nodes(1))
+    running = yard.started(pod(8))
+    claimant = yard.wait(HOUR).submit(pod(priority=1))
+    yard.settle().delete(claimant)
+    yard.change(running, phase=Phase.ACTIVE, leaves_by=None)
+    assert yard.settle().cluster.workloads.of_pod[running.uid].ran(yard.now) == HOUR
+
+
+def test_nothing_is_started_that_a_victim_of_the_same_plan_would_preempt_on_its_return():
+    yard = Yard(node("big", labels={"size": "big"}), queues=[queue("a"), queue("b", 8)])
+    victim = yard.started(pod(8, queue="a", priority=1))
+    yard.add(node("other"))
+    lesser = yard.submit(pod(8, queue="a"))
+    yard.submit(pod(8, queue="b", rules=Rules(nodes=(AnyOf.labelled("size", "big"),))))
+    assert (yard.stop_victims().where(victim), yard.bound(lesser)) == (["other"], 0)
+    assert yard.evicted() == [victim.name]
+
+
+def test_work_that_others_were_evicted_for_is_not_at_once_preempted_by_its_own_queue():
+    yard = Yard(nodes(1), queues=[queue("a", 4), queue("b")])
+    yard.started(pod(8, queue="b", priority=1))
+    urgent = yard.submit(pod(8, queue="a", priority=1))
+    guaranteed = yard.settle().submit(pod(4, queue="a"))
+    assert (yard.run(MIN_RUNTIME - 1).bound(guaranteed), yard.bound(urgent)) == (1, 0)
+    assert yard.run(HOUR).evicted().count(guaranteed.name) >= 1

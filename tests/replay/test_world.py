@@ -121,7 +121,7 @@ def test_evicted_job_resumes_from_its_checkpoint_after_the_restart_cost(interval
 
 
 def test_queues_pod_defaults_protect_its_jobs_unless_they_say_otherwise():
-    queues = [team("a", 2, pod_defaults={"preemptible": "false"}), team("b", 0)]
+    queues = [team("a", 2, pod_defaults={"preemptible": "false"}), team("b", 0, max_priority=1)]
     urgent = job("urgent", 10, 10, 4, queue="b", priority=1)
     usual = job("usual", 0, 100, 3, queue="a")
     assert starts(shared(usual, urgent, queues=queues))["urgent"] == 100

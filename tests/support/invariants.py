@@ -3,6 +3,7 @@
 from collections import Counter
 
 from gpuyard.engine.explaining.explain import waits
+from gpuyard.engine.tuning import OVERDUE_AFTER
 from gpuyard.model.actions import Evict, Start
 from gpuyard.model.nodes import CORDON, Effect
 from gpuyard.model.pods import Phase
@@ -20,6 +21,7 @@ def check_plan(cluster, before, decided):
             for pod in action.pods:
                 assert before[pod.uid].is_waiting and pod.managed and not pod.obstacle
                 assert refusal(pod, nodes[pod.seat.node], nodes, placed) is None
+                _check_isolation(cluster, pod, placed)
                 placed.append(pod)
             _check_whole(cluster, action.pods[0])
             _check_limits(cluster, action.pods, nodes, placed)
@@ -29,6 +31,14 @@ def check_plan(cluster, before, decided):
             placed = [cluster.pods[pod.uid] if pod.uid in leaving else pod for pod in placed]
     waiting = {uid for uid, pod in cluster.pods.items() if pod.managed and pod.is_waiting}
     assert waits(cluster, cluster.now).keys() == waiting
+
+
+def _check_isolation(cluster, pod, placed):
+    queues = cluster.room.accounts.tree.queues
+    for other in placed if pod.request.fraction else ():
+        if other.seat.node == pod.node and other.seat.card == pod.seat.card:
+            for host, guest in (pod.queue, other.queue), (other.queue, pod.queue):
+                assert host == guest or host not in queues or queues[host].share_cards_with
 
 
 def _check_whole(cluster, member):
@@ -50,16 +60,25 @@ def _check_limits(cluster, started, nodes, placed):
             request, node = pod.request, nodes.get(pod.seat.node)
             model = node.gpu_model if node else None
             total.update({"gpu": request.milli_gpu, f"gpu/{model}": request.milli_gpu})
-            total.update(cpu=request.cpu, memory=request.memory)
+            total.update(dict(request.other), cpu=request.cpu, memory=request.memory)
         return total
 
+    def counts(pod):
+        """A pod that outstays its grace period must not keep its replacement out for ever."""
+        node = nodes.get(pod.seat.node)
+        slack = OVERDUE_AFTER if node and node.is_ready else 0
+        return pod.leaves_by is None or cluster.now < pod.leaves_by + slack
+
     for queue in tree.lineage(started[0].queue):
-        held = amounts(pod for pod in placed if queue in tree.lineage(pod.queue))
+        held = amounts(pod for pod in placed if counts(pod) and queue in tree.lineage(pod.queue))
         asked = amounts(started)
         assert all(held[key] <= limit for key, limit in queue.limit.items() if asked[key])
 
 
 def _check_eviction(cluster, before, eviction):
+    if eviction.code == "GracePeriodShortened":
+        assert all(pod.managed and pod.phase is Phase.TERMINATING for pod in eviction.pods)
+        return
     for pod in eviction.pods:
         assert pod.managed and before[pod.uid].is_running
         assert (

@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from gpuyard.engine.tuning import HOUR
 from gpuyard.model.brakes import Brake, Rations
 from gpuyard.model.units import counted
 
 _ROUNDING = 1e-9
+_RECLAIMS = "'s guarantee"
 
 
 class Ration:
@@ -39,33 +40,63 @@ class Ration:
         return len(self.spent) < before
 
 
+def reclaims_of(queue: str) -> str:
+    """Return the name under which the evictions that reclaim a queue's guarantee are counted."""
+    return f"{queue}{_RECLAIMS}"
+
+
 class Brakes:
+    """Evictions are counted for each queue on whose behalf they are made, and those that reclaim
+    its guarantee apart from the rest. So no tenant can spend what another needs.
+    """
+
     def __init__(self, rations: Rations, hourly_cost: Callable[[], float]) -> None:
         self.paused: frozenset[Brake] = frozenset()
-        self.evictions, self.removals = Ration(rations.evictions), Ration(rations.node_removals)
+        self.evictions: dict[str, Ration] = {}
+        self.most_evictions, self.removals = rations.evictions, Ration(rations.node_removals)
         self.most_cost, self._hourly_cost = rations.cost, hourly_cost
-        self.evictions_refused = 0
+        self.last_refused: str | None = None
+        """The count that last had too few evictions left."""
+        self._payers: dict[str, str] = {}
+        """By the uid of each pod that is being evicted, the count that paid for it."""
 
     @property
     def wake_at(self) -> float:
-        return min(self.evictions.grows_at, self.removals.grows_at)
+        return min(each.grows_at for each in (self.removals, *self.evictions.values()))
 
     @property
     def restrain_evictions(self) -> bool:
-        return Brake.EVICTIONS in self.paused or self.evictions.most < math.inf
+        return Brake.EVICTIONS in self.paused or self.most_evictions < math.inf
 
     @property
     def removals_left(self) -> float:
         return 0 if Brake.NODES in self.paused else self.removals.left
 
     def pass_time(self, now: float) -> bool:
-        """Returns whether either ration has grown."""
-        return any([self.evictions.pass_time(now), self.removals.pass_time(now)])
+        """Returns whether any ration has grown."""
+        grown = [each.pass_time(now) for each in (self.removals, *self.evictions.values())]
+        self.evictions = {payer: each for payer, each in self.evictions.items() if each.spent}
+        return any(grown)
 
-    def may_evict(self, pods: int) -> bool:
-        is_allowed = pods <= (0 if Brake.EVICTIONS in self.paused else self.evictions.left)
-        self.evictions_refused += not is_allowed
+    def may_evict(self, count: int = 1, payer: str = "") -> bool:
+        is_allowed = Brake.EVICTIONS not in self.paused and count <= self._evictions_left(payer)
+        if not is_allowed:
+            self.last_refused = payer
         return is_allowed
+
+    def spend_evictions(self, payer: str, moments: Iterable[float]) -> None:
+        if self.most_evictions < math.inf:
+            self.evictions.setdefault(payer, Ration(self.most_evictions)).spend(moments)
+
+    def pay_for(self, payer: str, uids: Sequence[str], now: float) -> None:
+        self.spend_evictions(payer, [now] * len(uids))
+        self._payers.update(dict.fromkeys(uids, payer))
+
+    def settle(self, uid: str, was_evicted: bool) -> None:
+        """An eviction that was refused is given back, or a victim could drain the count."""
+        ration = self.evictions.get(self._payers.pop(uid, ""))
+        if ration and ration.spent and not was_evicted:
+            ration.spent.pop()
 
     def may_buy(self, price: float) -> float:
         """How many times over."""
@@ -75,14 +106,20 @@ class Brakes:
             return math.inf
         return max(0.0, (self.most_cost - self._hourly_cost() + _ROUNDING) // price)
 
-    def why_not_evicted(self) -> str:
+    def why_not_evicted(self, payer: str) -> str:
         if Brake.EVICTIONS in self.paused:
             return "It could take room from other work, but evictions are paused."
-        ration = f"{self.evictions.left:,.0f} of {counted(int(self.evictions.most), 'eviction')}"
-        return f"It could take room from other work, but this hour has {ration} left."
+        left, most = self._evictions_left(payer), counted(int(self.most_evictions), "eviction")
+        return (
+            f"It could take room from other work, but this hour has {left:,.0f} of {most} left "
+            f"for queue {payer}."
+        )
 
     def why_not_bought(self) -> str:
         if Brake.NODES in self.paused:
             return "is not ordered from, since nodes are paused"
         spent = f"{self._hourly_cost():,.2f} of the {self.most_cost:,.2f} an hour"
         return f"is not ordered from, since the pools cost {spent} that they may"
+
+    def _evictions_left(self, payer: str) -> float:
+        return self.evictions[payer].left if payer in self.evictions else self.most_evictions

@@ -19,6 +19,7 @@ from gpuyard.engine.placing.room import Room
 from gpuyard.engine.pools.market import Market
 from gpuyard.engine.serving.service import Service
 from gpuyard.engine.sharing.queues import QueueTree
+from gpuyard.engine.tuning import OVERDUE_AFTER
 from gpuyard.model.brakes import Brake
 from gpuyard.model.forms import forms_of, guessed, held_on
 from gpuyard.model.gpus import Hardware
@@ -219,6 +220,8 @@ class Cluster:
 
     def put_pod(self, pod: Pod, now: float) -> None:
         old, pod = self.pods.get(pod.uid), self.sized(pod)
+        if pod.phase is Phase.TERMINATING and pod.seat:
+            pod = replace(pod, is_overdue=self.stops_counting_at(pod) <= now)
         if old == pod:
             return
         self.pods[pod.uid], self.now = pod, now
@@ -230,9 +233,11 @@ class Cluster:
         if pod.takes and pod.is_waiting:
             self._varying[pod.uid] = None
         self.charts.note_pod(old, pod, now)
+        if old and old.phase is Phase.TERMINATING and pod.phase is Phase.ACTIVE:
+            self.brakes.settle(pod.uid, was_evicted=False)
         if old and old.holds_room:
             self._vacate(old)
-            self.reliefs += _footprint(old) != _footprint(pod)
+            self.reliefs += _footprint(old) != _footprint(pod) or self.budgets.frees(old, pod)
         if pod.holds_room:
             self.room.occupy(pod)
             self.arrivals += 1
@@ -252,8 +257,21 @@ class Cluster:
         if old and old.scalers:
             self._tell_services(old, None)
         self._varying.pop(uid, None)
+        self.brakes.settle(uid, was_evicted=True)
         self.charts.stranded.discard(uid)
         self.workloads.remove(uid, now)
+
+    def stops_counting_at(self, stopping: Pod) -> float:
+        """Return when a pod that is shutting down no longer holds its queue's other pods back."""
+        if stopping.leaves_by is None:
+            return math.inf
+        node = self.market.nodes.get(stopping.node)
+        return stopping.leaves_by + (OVERDUE_AFTER if node and node.is_ready else 0.0)
+
+    def note_overdue_pods(self) -> None:
+        for pod in self.tenancies.stopping_pods():
+            if not pod.is_overdue and self.stops_counting_at(pod) <= self.now:
+                self.put_pod(pod, self.now)
 
     def keep_room(self, kept: Hold | Reservation) -> None:
         workload = kept.workload
@@ -265,6 +283,14 @@ class Cluster:
         else:
             self.reservations[workload.key], self._lowest_reserved = kept, None
         self.workloads.touch(workload)
+
+    def add_to_reservation(self, more: Reservation) -> None:
+        if not (kept := self.reservations.get(more.workload.key)):
+            self.keep_room(more)
+            return
+        kept.stand_ins += more.stand_ins
+        for pod in more.stand_ins:
+            self.room.occupy(pod)
 
     def release_room(self, workload: Workload) -> None:
         if kept := self.holds.pop(workload.key, None) or self.reservations.pop(workload.key, None):
@@ -301,7 +327,7 @@ class Cluster:
             key = workload.key
             if reservation := self.reservations.get(key):
                 self._lowest_reserved = None
-            if reservation and not (reservation.is_spare or workload.can_start):
+            if reservation and not reservation.is_wanted:
                 self.release_room(workload)
             self.lines.withdraw(workload)
             if workload.waiting and key not in self.holds:
@@ -317,7 +343,8 @@ class Cluster:
 
     def outlook(self, waiting: Line | Hold) -> Hashable:
         """A value that stays the same for as long as nothing could have helped it."""
-        return (self.reliefs, self.arrivals) if waiting.needs_peers else self.reliefs
+        starts_matter = waiting.needs_peers or (isinstance(waiting, Line) and waiting.has_rights)
+        return (self.reliefs, self.arrivals) if starts_matter else self.reliefs
 
     def _note_change_of(self, name: str, is_going: bool) -> None:
         if group := self.market.group_of(name):
@@ -340,7 +367,8 @@ class Cluster:
 
 
 def _footprint(pod: Pod) -> object:
-    return pod.seat, pod.shape, pod.takes, pod.labels, pod.claims, pod.phase, pod.queue, pod.terms
+    room = pod.seat, pod.shape, pod.takes, pod.labels, pod.claims
+    return room, pod.phase, pod.is_overdue, pod.queue, pod.terms, pod.obstacle
 
 
 def _list_if(listed: dict[str, Workload], workload: Workload, belongs: bool) -> None:

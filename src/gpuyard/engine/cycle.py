@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -13,10 +12,11 @@ from gpuyard.engine.demands.holds import Hold, stand_ins
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting.takeovers import Takeover
 from gpuyard.engine.evicting.tenancies import overdue_at
+from gpuyard.engine.evicting.victims import Victim, overrides_budgets, paid_for, payer_of
 from gpuyard.engine.placing.topology import in_rank_order
 from gpuyard.engine.sharing.accounts import ask_of
-from gpuyard.engine.sharing.shares import Shares, fair_shares
 from gpuyard.model.actions import Action, Evict, GiveBack, Resize, Start
+from gpuyard.model.brakes import Brake
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS
 
@@ -29,11 +29,9 @@ class Cycle:
         self.pods_left = most_pods
         """How many more it may find room for."""
         self.actions: list[Action] = []
-        self._started: set[str] = set()
-
-    @cached_property
-    def shares(self) -> Shares:
-        return fair_shares(self.cluster)
+        self.started: set[str] = set()
+        self.victims: list[Pod] = []
+        """Those evicted for other work, as they were, until it is known where they will return."""
 
     def start(self, workload: Workload, seated: list[Pod], backfills: Iterable[str] = ()) -> None:
         if seated[0].is_foreseen:
@@ -45,18 +43,25 @@ class Cycle:
                 workload.shielded_until = self.now + tuning.SHIELD
         if workload.terms.protected and (workload.is_protected or not workload.running):
             workload.protected_gpu = workload.milli_gpu + ask_of(seated)[GPUS]
-        workload.backfills, workload.blockage = workload.backfills.union(backfills), None
+        workload.backfills = workload.backfills.union(backfills)
+        workload.blockage = workload.blocked_since = None
+        workload.deferred_since = math.inf
         self.cluster.release_room(workload)
         seated = in_rank_order(self.cluster.room, seated)
         for pod in seated:
             self.cluster.put_pod(pod, self.now)
         self.pods_left -= len(seated)
-        self._started.update(pod.uid for pod in seated)
+        self.started.update(pod.uid for pod in seated)
         self.actions.append(Start(tuple(seated)))
 
     def evict(self, eviction: Evict) -> None:
-        """A pod that this very plan started is simply not started."""
-        unstarted = {pod.uid for pod in eviction.pods} & self._started
+        """Evict pods on their own queue's behalf."""
+        uids = [pod.uid for pod in self._evict(eviction)]
+        self.cluster.brakes.pay_for(eviction.pods[0].account, uids, self.now)
+
+    def _evict(self, eviction: Evict) -> list[Pod]:
+        """Return the pods that are told to stop. One that this plan started is just not started."""
+        unstarted = {pod.uid for pod in eviction.pods} & self.started
         self.cluster.workloads.of_pod[eviction.pods[0].uid].note_eviction(self.now)
         for pod in eviction.pods:
             if pod.uid in unstarted:
@@ -64,13 +69,12 @@ class Cycle:
                 continue
             self.cluster.workloads.of_pod[pod.uid].was_evicted = True
             self.cluster.budgets.spend(pod)
-            self.cluster.brakes.evictions.spend([self.now])
-            leaving = replace(pod, phase=Phase.TERMINATING, leaves_by=self.now + pod.terms.grace)
-            self.cluster.put_pod(leaving, self.now)
+            self.cluster.put_pod(_stopping(pod, eviction.grace, self.now), self.now)
         self.actions.append(eviction)
         if unstarted:
-            self._started -= unstarted
+            self.started -= unstarted
             self.actions = [it for each in self.actions if (it := _without(each, unstarted))]
+        return [pod for pod in eviction.pods if pod.uid not in unstarted]
 
     def resize(self, change: Resize) -> None:
         """Orders that one plan places with one group go as one."""
@@ -85,23 +89,56 @@ class Cycle:
                 break
         self.actions.append(change)
 
-    def take_over(
-        self, workload: Workload, takeover: Takeover, overrides_budgets: bool = False
-    ) -> None:
-        cluster = self.cluster
-        claimant = f"{takeover.seated[0].namespace}/{workload.name} of queue {workload.queue}"
-        for pods, ground, _ in takeover.victims:
+    def evict_for(self, takeover: Takeover, victims: Sequence[Victim], message: str = "") -> None:
+        """Evict some of a takeover's victims, and cut short the grace of any that would linger."""
+        cluster, claimant, evicted = self.cluster, takeover.demand.workload, list[Pod]()
+        seated = tuple(pod for pod in takeover.seated if not pod.is_foreseen)
+        whom = f"{takeover.seated[0].namespace}/{claimant.name} of queue {claimant.queue}"
+        for victim in victims:
+            pods, ground, grace = tuple(victim.pods), victim.ground, self._cap(victim, claimant)
             if ground:
-                message = f"Its room goes to {claimant}, {ground.words}."
-                self.evict(
-                    Evict(tuple(pods), ground.code, message, workload.key, overrides_budgets)
+                overrides = overrides_budgets(cluster, victim, takeover.waited)
+                overrides = overrides and any(map(cluster.budgets.covers, pods))
+                words = message or f"Its room goes to {whom}, {ground.words}."
+                evicted += self._evict(
+                    Evict(pods, ground.code, words, claimant.key, overrides, grace, seated)
                 )
                 if pause := ground.pause_for(pods[0]):
                     cluster.workloads.of_pod[pods[0].uid].may_claim_from = self.now + pause
+            elif (
+                grace is not None
+                and pods[0].managed
+                and Brake.EVICTIONS not in cluster.brakes.paused
+            ):
+                words = f"It is stopping already, and its room goes to {whom}."
+                cluster.put_pod(_stopping(pods[0], grace, self.now), self.now)
+                self.actions.append(
+                    Evict(pods, "GracePeriodShortened", words, claimant.key, False, grace, seated)
+                )
+        if evicted:
+            claimant.evicted_for_at, claimant.workloads_seen = self.now, cluster.workloads.seen
+            self.victims += evicted
+        uids = [pod.uid for pod in paid_for(takeover.demand, evicted)]
+        cluster.brakes.pay_for(payer_of(takeover.demand, victims), uids, self.now)
+
+    def _cap(self, victim: Victim, claimant: Workload) -> float | None:
+        """Return the grace period of a victim that asks another queue to wait for too long."""
+        accounts, queue = self.cluster.room.accounts, victim.pods[0].account
+        most = accounts.leaf(queue).max_grace
+        is_capped = bool(accounts.tree) and queue != claimant.queue
+        return most if is_capped and any(pod.terms.grace > most for pod in victim.pods) else None
+
+    def take_over(self, takeover: Takeover) -> None:
+        cluster, workload = self.cluster, takeover.demand.workload
+        self.evict_for(takeover, takeover.victims)
         leaving = [cluster.pods[pod.uid] for each in takeover.victims for pod in each.pods]
         leaving = [pod for pod in leaving if pod.holds_room]
         awaited = [pod.uid for pod in leaving]
         deadline = max(map(overdue_at, leaving), default=self.now + tuning.OVERDUE_AFTER)
+        if cluster.room.accounts.tree and all(pod.account == workload.queue for pod in leaving):
+            # Held room cannot be reclaimed, so it comes up for other queues now and then.
+            longest = cluster.room.accounts.leaf(workload.queue).max_grace + tuning.OVERDUE_AFTER
+            deadline = min(deadline, self.now + longest)
         if not cluster.workshop.under_way.isdisjoint(pod.node for pod in takeover.seated):
             deadline += cluster.settings.reshape_timeout
         self.hold(workload, takeover.seated, deadline, awaited)
@@ -126,6 +163,14 @@ class Cycle:
             hold.awaits_pods = True
             hold.deadline = max(deadline, self.now + tuning.TIME_TO_CREATE)
         self.cluster.keep_room(hold)
+
+
+def _stopping(pod: Pod, most: float | None, now: float) -> Pod:
+    """Return a pod that is told to stop. A grace period counts from when it was first told."""
+    grace = pod.terms.grace if most is None else min(most, pod.terms.grace)
+    told_at = now if pod.leaves_by is None else pod.leaves_by - pod.terms.grace
+    terms, leaves_by = replace(pod.terms, grace=grace), max(now, told_at + grace)
+    return replace(pod, phase=Phase.TERMINATING, terms=terms, leaves_by=leaves_by)
 
 
 def _without(action: Action, uids: set[str]) -> Action | None:

@@ -1,5 +1,7 @@
 """What the engine knows that no pod shows, and that must therefore outlive the process."""
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -8,7 +10,6 @@ from gpuyard.engine.demands.holds import Hold, stand_ins
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting.tenancies import overdue_at
 from gpuyard.model.pods import Phase, Seat
-from gpuyard.model.waits import Blockage
 
 # Enough for all that is in flight, and well inside the size of one Kubernetes object.
 _WORKLOADS_KEPT = 3000
@@ -37,7 +38,9 @@ class Memory(Struct, rename="camel", omit_defaults=True):
     """Borrowed milli-GPU by queue, as a decaying mean."""
     workloads: dict[str, Past] = {}
     evictions: list[float] = []
+    """Those of the last hour that name no queue. They count against every queue."""
     node_removals: list[float] = []
+    evictions_by_queue: dict[str, list[float]] = {}
     """Both are the moments at which their rations were spent, in the last hour."""
 
 
@@ -48,15 +51,25 @@ def remember(cluster: Cluster) -> Memory:
         for each in cluster.workloads.by_key.values()
         if _may_have_past(each) and (past := _past(each, cluster.now))
     ]
-    spent = (list(each.spent) for each in (cluster.brakes.evictions, cluster.brakes.removals))
-    return Memory(accounts.as_of, accounts.recent_use(), dict(pasts[-_WORKLOADS_KEPT:]), *spent)
+    return Memory(
+        as_of=accounts.as_of,
+        recent_use=accounts.recent_use(),
+        workloads=dict(pasts[-_WORKLOADS_KEPT:]),
+        node_removals=list(cluster.brakes.removals.spent),
+        evictions_by_queue={
+            payer: list(map(math.floor, each.spent))
+            for payer, each in cluster.brakes.evictions.items()
+        },
+    )
 
 
 def recall(cluster: Cluster, memory: Memory, now: float) -> None:
     """Call it once the cluster's pods are known, and before the first plan."""
     cluster.now, accounts = now, cluster.room.accounts
     cluster.catch_up()
-    cluster.brakes.evictions.spend(sorted(min(it, now) for it in memory.evictions))
+    of_all = dict.fromkeys(accounts.leaves, memory.evictions)
+    for payer, moments in (of_all | memory.evictions_by_queue).items():
+        cluster.brakes.spend_evictions(payer, sorted(min(it, now) for it in moments))
     cluster.brakes.removals.spend(sorted(min(it, now) for it in memory.node_removals))
     accounts.recall(
         memory.recent_use, memory.as_of, {it.name: it.borrowed for it in accounts.named()}
@@ -73,8 +86,7 @@ def recall(cluster: Cluster, memory: Memory, now: float) -> None:
             workload.was_denied_protection = past.was_denied_protection
             workload.may_claim_from = past.may_claim_from or workload.may_claim_from
             workload.whole_with = workload.whole_with or past.whole_with
-            if past.blocked_since is not None:
-                workload.blockage = Blockage((), past.blocked_since, None)
+            workload.blocked_since = past.blocked_since
             cluster.workloads.touch(workload)
     for workload in list(cluster.waiting.values()):
         _hold_nominated_room(cluster, workload)
@@ -99,7 +111,7 @@ def _may_have_past(workload: Workload) -> bool:
         or workload.backfills
         or workload.is_protected
         or workload.was_denied_protection
-        or workload.blockage
+        or workload.blocked_since is not None
         or workload.may_claim_from > 0
         or (workload.whole_with and workload.missing)
     )
@@ -114,7 +126,7 @@ def _past(workload: Workload, now: float) -> Past | None:
         tuple(sorted(workload.backfills)),
         None if workload.terms.protected else workload.protected_gpu,
         workload.was_denied_protection,
-        workload.blockage.since if workload.blockage else None,
+        workload.blocked_since,
         workload.may_claim_from if workload.may_claim_from > now else None,
         workload.whole_with if workload.missing else None,
     )

@@ -2,11 +2,12 @@
 
 import math
 
-from gpuyard.engine import remedies
+from gpuyard.engine import remedies, returning
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands import gangs, stalemates
 from gpuyard.engine.demands.hopes import Hopes
+from gpuyard.engine.demands.lines import Line
 from gpuyard.engine.demands.redeeming import redeem_holds
 from gpuyard.engine.hardware import forfeits, quarantine, reshapes
 from gpuyard.engine.pools import upkeep
@@ -42,10 +43,11 @@ def _take_a_step(cycle: Cycle) -> bool:
 
 def _begin(cycle: Cycle) -> None:
     cluster, now = cycle.cluster, cycle.now
-    cluster.now = now
+    cluster.now, cluster.room.accounts.division = now, None
     cluster.room.accounts.pass_time(now, cluster.settings.usage_half_life)
     if cluster.brakes.pass_time(now):
         cluster.loosen_brakes()
+    cluster.note_overdue_pods()
     cluster.catch_up()
     protection.grant_where_due(cluster)
 
@@ -64,8 +66,10 @@ def _meet_demands(cycle: Cycle) -> bool:
     """Room that was promised goes first. A service is scaled once its replicas have room."""
     return (
         redeem_holds(cycle)
+        or gangs.keep_room_of_lost_ranks(cycle)
         or spares.keep_spares(cycle)
         or _serve_lines(cycle)
+        or returning.make_way_for_victims(cycle)
         or gangs.release_short(cycle)
         or stalemates.break_stalemates(cycle)
         or scaling.set_replicas(cycle)
@@ -81,15 +85,23 @@ def _serve_lines(cycle: Cycle) -> bool:
     hopes = Hopes(cluster, cycle.now)
     turns = Turns(cluster, cluster.lines, is_worth_one=hopes)
     for line in turns:
+        service = line.head.pods[0].service
         was_met = remedies.meet(cycle, line)
         joined = cluster.catch_up()
         changed |= was_met or bool(joined)
-        if cycle.pods_left <= 0 or hopes.has_room_grown():
+        if cycle.pods_left <= 0 or hopes.has_room_grown() or _has_run_dry(cluster, line, service):
             return True
         hopes.renew()
         if was_met:
             turns.add(dict.fromkeys([line, *joined]))
     return changed
+
+
+def _has_run_dry(cluster: Cluster, line: Line, service: str | None) -> bool:
+    """Whether a service has more replicas to put in line, before others take their turn."""
+    return (
+        not line.demands and service in cluster.services and cluster.services[service].backlog > 0
+    )
 
 
 def _next_wake(cluster: Cluster, now: float) -> float | None:
@@ -98,6 +110,8 @@ def _next_wake(cluster: Cluster, now: float) -> float | None:
     times = [line.review_at for line in cluster.lines] if can_time_help else []
     times += [cluster.market.wake_at, cluster.workshop.wake_at, cluster.charts.wake_at]
     times += [cluster.brakes.wake_at]
+    times += map(cluster.stops_counting_at, cluster.tenancies.stopping_pods())
     times += [hold.deadline for hold in cluster.holds.values()]
+    times += map(gangs.replacements_awaited_until, cluster.short.values())
     times += [gangs.release_time(cluster, gang) for gang in cluster.short.values()]
     return min((time for time in times if now < time < math.inf), default=None)

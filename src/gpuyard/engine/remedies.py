@@ -1,32 +1,33 @@
 """The ways to meet a demand, from the cheapest to the dearest."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from gpuyard.engine import tuning
+from gpuyard.engine import reclaiming, tuning
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.demands.holds import spare_key
+from gpuyard.engine.demands.holds import Purpose, spare_key
 from gpuyard.engine.demands.hopes import rights_of
 from gpuyard.engine.demands.lines import Demand, Line
 from gpuyard.engine.demands.starting import find_seats
 from gpuyard.engine.evicting import grounds
 from gpuyard.engine.evicting.grounds import Ground
+from gpuyard.engine.evicting.obstruction import Obstruction
 from gpuyard.engine.evicting.takeovers import Takeover, find_takeover
 from gpuyard.engine.hardware import reshapes
 from gpuyard.engine.hardware.refits import find_refit
 from gpuyard.engine.pools import orders
 from gpuyard.engine.pools.buying import Purchase, find_purchase
+from gpuyard.engine.reclaiming import find_room
 from gpuyard.engine.sharing import reservations
-from gpuyard.model.pods import Pod
+from gpuyard.engine.sharing.shares import division
 from gpuyard.model.queues import GPUS
 from gpuyard.model.resources import CARD
-from gpuyard.model.waits import Blockage
 
 
 def meet(cycle: Cycle, line: Line) -> bool:
     """Start the line's first demand, or take or buy room for it. Else it may get a reservation."""
     cluster, demand, now = cycle.cluster, line.head, cycle.now
-    is_due, refused = line.review_at <= now, cluster.brakes.evictions_refused
+    is_due, cluster.brakes.last_refused = line.review_at <= now, None
     if _use_free_room(cycle, line):
         return True
     if _take_idle(cycle, demand):
@@ -39,8 +40,10 @@ def meet(cycle: Cycle, line: Line) -> bool:
         return True
     if (is_due or line.is_reserved) and _take_gently(cycle, demand, line.is_reserved, is_due):
         return True
-    line.failed_at = cluster.outlook(line)
-    line.is_braked = cluster.brakes.evictions_refused > refused
+    if demand.workload.deferred_at < now:
+        demand.workload.deferred_since = math.inf
+    line.has_rights = bool(cluster.room.accounts.tree and rights_of(cluster, demand, now))
+    line.failed_at, line.braked_by = cluster.outlook(line), cluster.brakes.last_refused
     if is_due:
         line.review_at = demand.workload.review_at = _next_review(cycle, demand)
         _reserve(cycle, line)
@@ -48,10 +51,11 @@ def meet(cycle: Cycle, line: Line) -> bool:
         line.review_at = min(line.review_at, now + purchase.wait)
     if demand.workload.may_claim_from > now:
         line.review_at = min(line.review_at, demand.workload.may_claim_from)
-    if (blockage := demand.workload.blockage) and blockage.overridden_at is not None:
+    if blockage := demand.workload.blockage:
         line.review_at = min(line.review_at, blockage.overridden_at)
-        for behind in line.demands:  # They have been blocked for as long.
-            behind.workload.blockage = behind.workload.blockage or blockage
+        for behind in (each.workload for each in line.demands):  # They have been blocked as long.
+            if behind.blocked_since is None:
+                behind.blocked_since = demand.workload.blocked_since
     return False
 
 
@@ -80,8 +84,8 @@ def _take_idle(cycle: Cycle, demand: Demand) -> bool:
         [grounds.Idle(cluster, demand, now)],
         reservations.yielding_to(cluster, demand),
     )
-    if (takeover := _find_room(cycle, demand, stage, yielding)) and takeover.loss:
-        _take_over(cycle, demand, takeover)
+    if (takeover := find_room(cycle, demand, stage, yielding)) and takeover.loss:
+        _take_over(cycle, takeover)
         return True
     return False
 
@@ -94,51 +98,38 @@ def _refit(cycle: Cycle, line: Line, refit: Takeover) -> bool:
     if refit.layouts and now < (gathered := demand.workload.waiting_since + tuning.GATHER_FOR):
         line.failed_at, line.review_at = cluster.outlook(line), gathered
         return False
-    _take_over(cycle, demand, find_takeover(cluster, demand, [], now) or refit)
+    _take_over(cycle, find_takeover(cluster, demand, [], now) or refit)
     return True
 
 
-def _find_room(
-    cycle: Cycle, demand: Demand, stage: Sequence[Ground], without: Sequence[Pod]
-) -> Takeover | None:
-    """By eviction alone, or else by emptying nodes to reshape them."""
-    given = cycle.cluster, demand, stage, cycle.now, without
-    return find_takeover(*given) or find_refit(*given)
-
-
-def _take_over(cycle: Cycle, demand: Demand, takeover: Takeover) -> None:
+def _take_over(cycle: Cycle, takeover: Takeover) -> None:
     reshapes.begin(cycle, takeover.layouts)
-    cycle.take_over(demand.workload, takeover)
+    cycle.take_over(takeover)
 
 
 def _take_by_right(cycle: Cycle, demand: Demand, patience: float | None) -> bool:
     """`patience` is what it would cost to wait for room that can be had without evictions."""
     cluster, workload, now = cycle.cluster, demand.workload, cycle.now
-    blockage, workload.blockage = workload.blockage, None
+    workload.blockage = None
     if not (rights := [right(cluster, demand, now) for right in rights_of(cluster, demand, now)]):
         return False
     yielding = reservations.yielding_to(cluster, demand)
     for stage in _stages(cycle, demand, rights):
-        if takeover := _find_room(cycle, demand, stage, yielding):
+        if takeover := find_room(cycle, demand, stage, yielding):
             # Serving does not wait, unless it would have to in any case.
             is_urgent = workload.terms.serving and not takeover.layouts
             if patience is not None and not is_urgent and patience < takeover.loss:
                 return False
             if takeover.layouts and not takeover.loss:  # An idle node: that is `_refit`'s to weigh.
                 return False
-            _take_over(cycle, demand, takeover)
+            _take_over(cycle, reclaiming.heeding_past_refusals(cycle, takeover))
             return True
-    if patience is not None or not (cluster.budgets and isinstance(rights[0], grounds.Guarantee)):
+    guarantee = rights[0]
+    if patience is not None or not (cluster.budgets and isinstance(guarantee, grounds.Guarantee)):
         return False
-    if takeover := find_takeover(cluster, demand, rights[:1], now, yielding, heeds_budgets=False):
-        evicted = (pod for victim in takeover.victims if victim.ground for pod in victim.pods)
-        since, after = blockage.since if blockage else now, cluster.settings.override_budgets_after
-        deadline = None if after is None else since + after
-        if deadline is not None and deadline <= now:
-            cycle.take_over(workload, takeover, overrides_budgets=True)
-            return True
-        workload.blockage = Blockage(tuple(cluster.budgets.broken_by(evicted)), since, deadline)
-    return False
+    if takeover := reclaiming.wait_out_budgets(cycle, guarantee, yielding):
+        _take_over(cycle, takeover)
+    return takeover is not None
 
 
 def _buy(cycle: Cycle, line: Line, purchase: Purchase) -> bool:
@@ -146,7 +137,7 @@ def _buy(cycle: Cycle, line: Line, purchase: Purchase) -> bool:
     cluster, demand, now = cycle.cluster, line.head, cycle.now
     if purchase.nodes:
         if takeover := find_takeover(cluster, demand, [], now):
-            cycle.take_over(demand.workload, takeover)
+            cycle.take_over(takeover)
             return True
         is_alone = len(line.demands) == 1 and now - demand.workload.waiting_since < purchase.wait
         estimate = reservations.estimate_start(cluster, demand, now) if is_alone else None
@@ -170,9 +161,12 @@ def _stages(cycle: Cycle, demand: Demand, rights: list[Ground]) -> Iterator[list
     yield rights[:1]
     if rights[1:]:
         yield rights
-    yield [*rights, grounds.MoveForGuarantee(cycle.cluster, demand, cycle.now)]
+    move = grounds.MoveForGuarantee(cycle.cluster, demand, cycle.now)
+    yield [*rights, move]
     if rights[1:] and not rights[0].nodes().all():
         yield rights[1:]
+    if len((obstruction := Obstruction(rights[0])).slots):
+        yield [*rights, obstruction, move]
 
 
 def _take_gently(cycle: Cycle, demand: Demand, is_reserved: bool, is_due: bool) -> bool:
@@ -187,8 +181,8 @@ def _take_gently(cycle: Cycle, demand: Demand, is_reserved: bool, is_due: bool) 
         stages.append(fair)
     for stage in stages:
         own = cluster.reservations[workload.key].stand_ins if is_reserved else []
-        if takeover := _find_room(cycle, demand, stage, own):
-            _take_over(cycle, demand, takeover)
+        if takeover := find_room(cycle, demand, stage, own):
+            _take_over(cycle, takeover)
             return True
     return False
 
@@ -201,9 +195,11 @@ def _fair_grounds(cycle: Cycle, demand: Demand, is_reserved: bool) -> Iterator[G
     if demand.run_step < len(tuning.RUN_STEPS) and account.borrowed:
         yield grounds.LeastRun(cluster, demand, now)
     if now - demand.workload.waiting_since >= tuning.SHARE_PATIENCE:
-        share, used = cycle.shares.get(account, 0), account.used[GPUS]
+        share, used = division(cluster).fair.get(account, 0), account.used[GPUS]
         if used < tuning.FAR_BELOW_SHARE * share and used + demand.ask[GPUS] <= share:
-            yield grounds.FairShare(cluster, demand, now, cycle.shares)
+            yield grounds.FairShare(cluster, demand, now)
+        if len((excess := grounds.ExcessServing(cluster, demand, now)).slots):
+            yield excess
     if _is_starving(cycle, demand):
         demand.workload.has_starved = True
         yield grounds.LongWait(cluster, demand, now)
@@ -213,15 +209,16 @@ def _is_starving(cycle: Cycle, demand: Demand) -> bool:
     has_waited = cycle.now - demand.workload.waiting_since >= tuning.LARGE_PATIENCE
     if not (has_waited and reservations.is_large(demand)):
         return False
-    return reservations.is_starving(cycle.cluster, demand, cycle.now, cycle.shares)
+    return reservations.is_starving(cycle.cluster, demand, cycle.now)
 
 
 def _reserve(cycle: Cycle, line: Line) -> None:
     cluster, demand = cycle.cluster, line.head
-    reservation = None
+    reservation, old = None, cluster.reservations.get(demand.workload.key)
+    if old and old.purpose is Purpose.LOST_RANKS:
+        return
     if _is_starving(cycle, demand) and reservations.may_reserve(cluster, demand):
         reservation = reservations.find_reservation(cluster, demand, cycle.now)
-    old = cluster.reservations.get(demand.workload.key)
     if reservation is None:
         cluster.release_room(demand.workload)
     elif old and [pod.node for pod in old.stand_ins] == [pod.node for pod in reservation.stand_ins]:

@@ -5,6 +5,12 @@ HOUR = 3600.0
 MIN_RUNTIME = 600.0
 """For a queue that states none."""
 
+MAX_GRACE_PERIOD = 600.0
+"""For a queue that states none."""
+
+APPETITE = 2
+"""A pod that takes up to this many times its GPUs' part of a node's CPU or memory strands none."""
+
 RUN_STEPS = 4 * HOUR, 16 * HOUR, 64 * HOUR
 """Work that has run less goes first, but only across these, so that like work takes no turns."""
 

@@ -20,6 +20,10 @@ class Evict(Struct, frozen=True):
     claimant: str | None = None
     """The key of the workload that gets the room."""
     overrides_budgets: bool = False
+    grace: float | None = None
+    """The longest grace period that the pods get, in seconds. Some may be stopping already."""
+    for_pods: tuple[Pod, ...] = ()
+    """The claimant's, on their seats. Nobody is evicted if one of them could not be bound."""
 
 
 class Scale(Struct, frozen=True):

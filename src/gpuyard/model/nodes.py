@@ -32,6 +32,15 @@ _NOTICES = (
 )
 
 
+# Kubernetes and the node autoscalers put these on a node that should get no more pods.
+_OUT_OF_SERVICE = (
+    "node.kubernetes.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "ToBeDeletedByClusterAutoscaler",
+    *_NOTICES,
+)
+
+
 class Autoscaler(StrEnum):
     """Somebody else's, which adds a node for a Pending pod."""
 
@@ -111,6 +120,13 @@ class Node(Struct, frozen=True, dict=True, kw_only=True):
         """The physical ones behind all that it offers."""
         sliced = sum(it.milli_gpu * self.offered[it.resource] for it in self.hardware.slices)
         return self.offered.get(GPU, 0) - (-sliced // CARD)
+
+    @cached_property
+    def is_in_service(self) -> bool:
+        """Whether new GPU work can start on it, so that its GPUs can back a guarantee."""
+        barring = (it for it in self.taints if it.effect is not Effect.PREFER_NO_SCHEDULE)
+        is_tainted = any(taint.key.startswith(_OUT_OF_SERVICE) for taint in barring)
+        return self.is_ready and not (self.cordoned or self.quarantine or is_tainted)
 
     @property
     def may_be_reshaped(self) -> bool:

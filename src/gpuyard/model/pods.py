@@ -113,6 +113,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     ended: float | None = None
     leaves_by: float | None = None
     """The end of its grace period, once it is shutting down."""
+    is_overdue: bool = False
+    """The engine's own: its grace period is over and it is still there, as on a dead node."""
     obstacle: Reason | None = None
     """Why it cannot be placed or, once it runs, evicted."""
     was_refused: bool = False

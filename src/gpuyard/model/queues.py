@@ -22,6 +22,10 @@ def model_of(key: str) -> str | None:
     return key.removeprefix(model_key(None)) if key.startswith(model_key(None)) else None
 
 
+def is_gpu_key(key: str) -> bool:
+    return key == GPUS or model_of(key) is not None
+
+
 def describe_quota(key: str, amount: int) -> str:
     if model := model_of(key):
         return describe_gpus(amount).replace(" ", f" {model} ")

@@ -394,7 +394,13 @@ class Gated(Obstacle, frozen=True):
 
 
 class BindRefused(Obstacle, frozen=True):
-    """The API server or a provisioner refused."""
+    """The API server refused to bind it."""
+
+    code = "BindRefused"
+
+
+class NotPrepared(Obstacle, frozen=True):
+    """Its volume could not be provisioned, or its shared card could not be reserved."""
 
     code = "BindRefused"
 

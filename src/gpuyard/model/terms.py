@@ -49,3 +49,5 @@ class Budget(Struct, frozen=True, kw_only=True):
     namespace: str
     selector: Selector
     allowed: int
+    guards_unready: bool = True
+    """False while the API server would evict a pod that is not Ready, whatever is allowed."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from gpuyard.model.queues import GPUS, Quota
+from gpuyard.model.readings import Trouble
 from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import describe_gpus
 from gpuyard.model.units import format_milli
@@ -31,7 +32,12 @@ class Standing(Struct, frozen=True, kw_only=True):
     waiting_pods: int
     waiting_gpu: int
     parent_fault: str | None
-    blocking_budgets: tuple[str, ...]
+    holdups: tuple[Trouble, ...]
+    """What keeps it from its guarantee."""
+    beyond_limit: Quota
+    """What it runs of each resource of which that is more than its limit."""
+    out_of_service: int
+    """The cluster's milli-GPU that back no guarantee, since their nodes take no work."""
 
 
 class NotBought(Struct, frozen=True):
@@ -46,8 +52,7 @@ class Blockage(Struct, frozen=True):
     """Disruption budgets that keep a queue from its guarantee."""
 
     budgets: tuple[str, ...]
-    since: float
-    overridden_at: float | None
+    overridden_at: float
 
 
 class Estimate(Struct, frozen=True):
@@ -68,6 +73,8 @@ class Wait(Struct, frozen=True):
     not_bought: NotBought | None = None
     braked: str | None = None
     """Why nothing is evicted for it."""
+    not_granted: str | None = None
+    """Which field of its queue would let it take other queues' borrowed GPUs."""
 
     def describe(self, clock: Callable[[float], str]) -> str:
         """`clock` words a moment, as in `14:05 UTC`."""
@@ -78,9 +85,12 @@ class Wait(Struct, frozen=True):
         if self.is_reserved:
             sentences.append("Room is reserved for it as it comes free.")
         if blockage := self.blockage:
-            until = f" until {clock(blockage.overridden_at)}" if blockage.overridden_at else ""
-            budgets = ", ".join(blockage.budgets)
-            sentences.append(f"The disruption budget {budgets} keeps it from its guarantee{until}.")
+            budgets, until = ", ".join(blockage.budgets), clock(blockage.overridden_at)
+            sentences.append(
+                f"The disruption budget {budgets} keeps it from its guarantee until {until}."
+            )
+        if self.not_granted:
+            sentences.append(self.not_granted)
         if self.braked:
             sentences.append(self.braked)
         if self.not_bought:

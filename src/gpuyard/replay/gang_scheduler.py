@@ -1,5 +1,7 @@
 """A model of today's gang schedulers with quotas, such as KAI, Volcano and Kueue."""
 
+from msgspec.structs import replace
+
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands.lines import Line
@@ -10,6 +12,7 @@ from gpuyard.engine.evicting.takeovers import find_takeover
 from gpuyard.engine.explaining import explain
 from gpuyard.engine.sharing.order import Turns
 from gpuyard.model.actions import Plan
+from gpuyard.model.queues import Queue
 from gpuyard.model.waits import Wait
 from gpuyard.replay.trace import Scenario
 
@@ -22,11 +25,11 @@ class GangScheduler:
 
     def __init__(self, cluster: Cluster, scenario: Scenario) -> None:
         self._cluster = cluster
-        cluster.set_queues(scenario.queues)
+        cluster.set_queues(map(_with_every_grant, scenario.queues))
 
     def plan(self, now: float) -> Plan:
         cluster, cycle = self._cluster, Cycle(self._cluster, now)
-        cluster.now = now
+        cluster.now, cluster.room.accounts.division = now, None
         cluster.catch_up()
         while redeem_holds(cycle) or self._serve(cycle):
             cluster.catch_up()
@@ -59,5 +62,10 @@ class GangScheduler:
             rights.append(grounds.Priority(cluster, demand, now))
         may_evict = rights and demand.workload.may_claim(now)
         if takeover := find_takeover(cluster, demand, rights, now) if may_evict else None:
-            cycle.take_over(demand.workload, takeover)
+            cycle.take_over(takeover)
         return takeover is not None
+
+
+def _with_every_grant(queue: Queue) -> Queue:
+    """Under these schedulers a priority counts in full, unless the scenario caps it."""
+    return replace(queue, max_priority=2**31 - 1) if queue.max_priority is None else queue

@@ -21,7 +21,7 @@ class Meter:
         for queue, milli_gpu in self._held.items():
             self._hours[self._labels.of(queue, now)] += elapsed * milli_gpu / CARD
         leaves = self._cluster.room.accounts.leaves
-        held = Counter({name: account.used[GPUS] for name, account in leaves.items()})
+        held = Counter({name: account.holdings().get(GPUS, 0) for name, account in leaves.items()})
         # Held room counts toward a queue's share, but nothing runs in it yet.
         for hold in self._cluster.holds.values():
             for stand_in in hold.stand_ins:

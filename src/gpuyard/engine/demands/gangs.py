@@ -1,17 +1,76 @@
-"""When a gang that runs with pods missing must give its GPUs back."""
+"""A gang that runs with pods missing keeps their room for a while, and is then rolled back."""
 
 import math
 
+from msgspec.structs import replace
+
+from gpuyard.engine import tuning
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.demands.holds import Purpose, Reservation, stand_ins, stood_for
 from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.placing.placement import place
+from gpuyard.engine.placing.trial import Trial
 from gpuyard.model.actions import Evict
+from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.units import counted
 
 # Time for the owner to replace a lost pod, and for room to come free for it.
 GRACE = 60.0
+# A Job waits this long after its first failed pod, and twice as long after each further one.
+_JOB_BACKOFF, _TIME_TO_PLACE = 10.0, 20.0
 # A gang that is found short after running for longer than this did start whole.
 _START_TAKES = 300.0
+
+
+def keep_room_of_lost_ranks(cycle: Cycle) -> bool:
+    """Else other work takes a lost rank's GPUs, and the sound ranks go for want of them."""
+    cluster, changed = cycle.cluster, False
+    for gang in list(cluster.short.values()):
+        kept = cluster.reservations.get(gang.key)
+        if gang.key in cluster.holds or (kept and kept.purpose is not Purpose.LOST_RANKS):
+            continue
+        is_awaited = cycle.now < replacements_awaited_until(gang)
+        lost = list(gang.lost.values())[-gang.missing :] if is_awaited else []
+        before = kept.stand_ins if kept else []
+        if (seats := _seats_for(cycle, lost, before)) == before:
+            continue
+        changed = True
+        if seats:
+            cluster.keep_room(Reservation(gang, seats, None, Purpose.LOST_RANKS))
+        else:
+            cluster.release_room(gang)
+    return changed
+
+
+def replacements_awaited_until(gang: Workload) -> float:
+    assert gang.short_since is not None
+    if gang.gang and gang.gang.has_failed_rank:
+        return gang.short_since
+    if gang.is_protected:  # It is never rolled back, so a replacement is its only hope.
+        return gang.short_since + tuning.TIME_TO_RECREATE
+    backoff = _JOB_BACKOFF * 2 ** min(gang.failures - 1, 6)
+    return gang.short_since + min(max(GRACE, backoff + _TIME_TO_PLACE), tuning.TIME_TO_RECREATE)
+
+
+def _seats_for(cycle: Cycle, lost: list[Pod], kept: list[Pod]) -> list[Pod]:
+    """Return stand-ins where the lost pods ran, or else wherever there is room."""
+    if not lost:
+        return []
+    cluster, room = cycle.cluster, cycle.cluster.room
+    stopping = [it for pod in lost if (it := cluster.pods.get(pod.uid)) and it.holds_room]
+    known = {stood_for(pod): pod for pod in kept}
+    with Trial(room, cycle.now, [*kept, *stopping]) as trial:
+        for pod in (replace(each, phase=Phase.ACTIVE) for each in lost):
+            row = room.fleet.rows.get(known.get(pod.uid, pod).node)
+            if row is not None and room.feasible(pod)[row]:
+                trial.seat(pod, row)
+            else:
+                place(trial, [pod])
+        seats = stand_ins(trial.seated, Phase.RESERVED)
+    return (
+        kept if [(it.uid, it.node) for it in seats] == [(it.uid, it.node) for it in kept] else seats
+    )
 
 
 def release_short(cycle: Cycle) -> bool:
@@ -19,7 +78,7 @@ def release_short(cycle: Cycle) -> bool:
     has_released = False
     for gang in list(cluster.short.values()):
         is_due = release_time(cluster, gang) <= cycle.now
-        if is_due and cluster.brakes.may_evict(len(gang.running)):
+        if is_due and cluster.brakes.may_evict(1, gang.queue):
             cycle.evict(_rollback(gang))
             has_released = True
     return has_released
@@ -42,8 +101,7 @@ def _due_at(gang: Workload) -> float:
     if is_starting and any(pod.created <= since for pod in gang.waiting):
         return short_since  # It never started whole, so it has no work to lose.
     is_broken = has_lost_a_pod or bool(gang.waiting)
-    grace = 0.0 if gang.gang and gang.gang.has_failed_rank else GRACE
-    return short_since + grace if is_broken and not gang.is_protected else math.inf
+    return replacements_awaited_until(gang) if is_broken and not gang.is_protected else math.inf
 
 
 def _rollback(gang: Workload) -> Evict:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -29,6 +30,15 @@ class Hold:
         return any(pod.shape.rules.needs_peers for pod in self.stand_ins)
 
 
+class Purpose(Enum):
+    STARVING = auto()
+    """For large work that has waited long."""
+    SPARE = auto()
+    """A service's warm room, which lasts and is lent only to work that leaves at once."""
+    LOST_RANKS = auto()
+    """The room of a running gang's lost pods, while their owner replaces them. It is not lent."""
+
+
 @dataclass(slots=True, eq=False)
 class Reservation:
     """Room that will come free as work ends. Work that can be evicted may use it meanwhile."""
@@ -36,8 +46,13 @@ class Reservation:
     workload: Workload
     stand_ins: list[Pod]
     estimate: Estimate | None
-    is_spare: bool = False
-    """It is a service's warm room, which lasts and is lent only to work that leaves at once."""
+    purpose: Purpose = Purpose.STARVING
+
+    @property
+    def is_wanted(self) -> bool:
+        if self.purpose is Purpose.LOST_RANKS:
+            return self.workload.short_since is not None
+        return self.purpose is Purpose.SPARE or self.workload.can_start
 
 
 def spare_key(service: str | None) -> str:

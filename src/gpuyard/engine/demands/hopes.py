@@ -2,6 +2,7 @@
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.lines import Demand, Line
+from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting import grounds
 from gpuyard.engine.evicting.grounds import Ground
 from gpuyard.engine.hardware.refits import may_refit
@@ -58,7 +59,7 @@ class Hopes:
             account = self._cluster.room.accounts.leaf(line.queue)
             unused = self._unused[line.queue] = account.most_covered()
         workload = line.demands[0].workload
-        is_above_some = workload.priority > self._lowest_rank
+        is_above_some = _may_outrank_some(self._cluster, workload, self._lowest_rank)
         return line.least_gpu <= unused or is_above_some or workload.terms.serving
 
 
@@ -70,8 +71,19 @@ def rights_of(cluster: Cluster, demand: Demand, now: float) -> list[type[Ground]
     rights: list[type[Ground]] = []
     if grounds.is_guaranteed(cluster.room.accounts.leaf(workload.queue), demand):
         rights.append(grounds.Guarantee)
-    if workload.priority > cluster.tenancies.lowest_rank:
+    if is_above_some := _may_outrank_some(cluster, workload, cluster.tenancies.lowest_rank):
         rights.append(grounds.Priority)
     if workload.terms.serving:
         rights.append(grounds.Serving)
+    if cluster.room.accounts.tree and (is_above_some or workload.terms.serving):
+        rights.append(grounds.ExcessServing)
     return rights
+
+
+def _may_outrank_some(cluster: Cluster, workload: Workload, lowest_rank: float) -> bool:
+    """A priority that is granted also outranks higher ones that are not."""
+    if workload.priority > lowest_rank:
+        return True
+    accounts = cluster.room.accounts
+    is_granted = workload.priority > 0 and accounts.leaf(workload.queue).has_priority_grant
+    return is_granted and not all(each.has_priority_grant for each in accounts.leaves.values())

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from gpuyard.engine import tuning
+from gpuyard.engine.demands.holds import spare_key
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.placing.census import Census
 from gpuyard.engine.sharing.accounts import ask_of
@@ -36,6 +37,11 @@ class Demand:
         """Its gang runs short, and so wastes all that it holds."""
         return bool(self.workload.running) and not self.is_extra
 
+    @property
+    def is_spare(self) -> bool:
+        """It is for a service's spare room, and no pod will start for it."""
+        return self.workload.key == spare_key(self.pods[0].service)
+
     @classmethod
     def of(
         cls, workload: Workload, pods: list[Pod], count: int, is_extra: bool = False
@@ -58,8 +64,10 @@ class Line:
     demands: list[Demand] = field(default_factory=list)
     failed_at: Hashable = None
     """The state of the cluster when its first demand last could not be met."""
-    is_braked: bool = False
-    """An eviction for it was then refused, by a pause or a ration."""
+    braked_by: str | None = None
+    """The count of evictions that then had none left for it, if one did or they were paused."""
+    has_rights: bool = False
+    """It may evict, so any start could help it: that can turn a queue into a borrower."""
 
     @property
     def head(self) -> Demand:

@@ -2,7 +2,6 @@
 
 import math
 from collections import OrderedDict
-from itertools import count
 
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.model.pods import Phase, Pod
@@ -16,7 +15,8 @@ class Workloads:
     def __init__(self) -> None:
         self.by_key: dict[str, Workload] = {}
         self.of_pod: dict[str, Workload] = {}
-        self._serials = count()
+        self.seen = 0
+        """How many workloads there have been, and so the serial of the next."""
         self._members: dict[str, int] = {}
         self._changed: dict[str, Workload] = {}
         self._vacancies: dict[str, dict[str, Workload]] = {}
@@ -77,7 +77,8 @@ class Workloads:
             return workload
         key = key or f"pod/{pod.uid}"
         if key not in self.by_key:
-            self.by_key[key] = Workload(key, next(self._serials), pod)
+            self.by_key[key] = Workload(key, self.seen, pod)
+            self.seen += 1
         return self.by_key[key]
 
     def _offer(self, workload: Workload, pod: Pod) -> None:

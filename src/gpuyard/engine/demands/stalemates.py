@@ -24,7 +24,7 @@ def break_stalemates(cycle: Cycle) -> bool:
                 it for it in rivals if any(pod.node in nodes for pod in it.running)
             ] or rivals
             awaited = [pod for each in leaving for pod in each.running]
-            if not cluster.brakes.may_evict(len(awaited)):
+            if not cluster.brakes.may_evict(len(leaving), gang.queue):
                 continue
             for each in leaving:
                 message = f"Its gang lacks room to be whole, and gives way to {gang.name}."

@@ -6,6 +6,7 @@ from collections.abc import Container
 from gpuyard.engine import tuning
 from gpuyard.engine.demands import roles
 from gpuyard.model.pods import Gang, Phase, Pod
+from gpuyard.model.reasons import NotPrepared
 from gpuyard.model.terms import Terms
 from gpuyard.model.waits import Blockage
 
@@ -39,6 +40,8 @@ class Workload:
         """Those that its waiting pods state, if they disagree."""
         self.whole_with: int | None = None
         """How many pods ran when it last lacked none."""
+        self.whole_gpu: int | None = None
+        """And their milli-GPU."""
         self.milli_gpu = 0
         self.waiting_since = first.created
         self.running_since: float | None = None
@@ -47,6 +50,10 @@ class Workload:
         self.short_since: float | None = None
         """Since when it has been running with pods missing."""
         self.last_loss: float | None = None
+        self.lost: dict[str, Pod] = {}
+        """The pods that it has lost since it last ran whole."""
+        self.failures = 0
+        """How many of its pods have failed in this run. A Job backs off for longer after each."""
         self.protected_gpu: int | None = None
         """The size at which its queue's cap allowed it to be protected."""
         self.was_denied_protection = False
@@ -57,8 +64,17 @@ class Workload:
         self.has_starved = False
         self.shielded_until = 0.0
         self.review_at = self.claimed_at = self.may_claim_from = -math.inf
-        self._claims_undone = 0
+        self.evicted_for_at, self.workloads_seen = -math.inf, 0
+        """When other work was last evicted for it, and how many workloads had come by then."""
+        self.deferred_since, self.deferred_at = math.inf, -math.inf
+        """Since when, and until when, it has left such work alone."""
+        self._claims_undone = self._failed_starts = 0
+        self._last_run: tuple[float, float] | None = None
+        """When it began, and how long it lasted."""
         self.blockage: Blockage | None = None
+        self.blocked_since: float | None = None
+        """Since when disruption budgets have stood between it and its guarantee."""
+        self.budgets_told_of: frozenset[str] = frozenset()
         self._succeeded: dict[str, Pod] = {}
         self._ended_well = False
 
@@ -106,13 +122,18 @@ class Workload:
         if pod.phase is Phase.SUCCEEDED:
             self._remember_success(pod)
         elif pod.seat and pod.phase is not Phase.ACTIVE and (old is None or old.is_running):
-            self._note_loss(pod.ended or now)
+            self._note_loss(old or pod, pod.ended or now)
+            self.failures += pod.phase is Phase.FAILED
+        if old and old.is_running and pod.terms.protected and _has_grown(old, pod):
+            self.protected_gpu = None  # It was resized in place, so its cap is checked anew.
+        if isinstance(pod.obstacle, NotPrepared) and not (old and old.obstacle):
+            self._note_failed_start(now)
         if old is not None:
             self._ended_well = pod.phase is Phase.SUCCEEDED
 
     def remove(self, uid: str, now: float) -> None:
         if (old := self.pods.pop(uid, None)) and old.is_running:
-            self._note_loss(now)
+            self._note_loss(old, now)
 
     def refresh(self, now: float) -> None:
         """Bring the derived fields up to date: once, after any number of changes."""
@@ -176,18 +197,31 @@ class Workload:
             starts = [now if pod.started is None else pod.started for pod in self.running]
             if self.running_since is not None:
                 starts.append(self.running_since)
+            elif self._last_run and self._last_run[0] == min(starts):  # Its eviction was refused.
+                self.ran_before -= self._last_run[1]
             self.running_since = min(starts)
         elif self.running_since is not None:
             if now > self.running_since:
                 self.waiting_since, self.has_starved, self.review_at = now, False, -math.inf
-            self.ran_before, self.running_since = self.ran(now), None
+            self._last_run = self.running_since, now - self.running_since
+            self.ran_before, self.running_since, self.failures = self.ran(now), None, 0
         if not (self.running and self.missing):
             self.whole_with = len(self.running) or None
+            self.whole_gpu = self.milli_gpu if self.running else None
             self.short_since = self.last_loss = None
+            self.lost.clear()
         elif self.short_since is None:
             self.short_since = now
 
-    def _note_loss(self, when: float) -> None:
+    def _note_failed_start(self, now: float) -> None:
+        """No dry run can show that this will not happen again, so it evicts ever more seldom."""
+        if self.may_claim_from <= now:
+            self.may_claim_from = now + tuning.MIN_RUNTIME * 2 ** min(self._failed_starts, 7)
+            self._failed_starts += 1
+
+    def _note_loss(self, pod: Pod, when: float) -> None:
+        if pod.gang:
+            self.lost[pod.uid] = pod
         self.last_loss = when if self.last_loss is None else max(self.last_loss, when)
 
     def _remember_success(self, pod: Pod) -> None:
@@ -203,6 +237,11 @@ class Workload:
             self.owner, self.submitted, self._ended_well = pod.owner, pod.created, False
             self.ran_before, self.running_since, self.waiting_since = 0.0, None, pod.created
             self.was_evicted = self.has_starved = False
+            self._last_run = None
+
+
+def _has_grown(old: Pod, new: Pod) -> bool:
+    return new.request.cpu > old.request.cpu or new.request.memory > old.request.memory
 
 
 def _most_cautious(stated: set[Terms]) -> Terms:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from gpuyard.model.pods import Pod
+from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.terms import Budget
 
 
@@ -31,7 +31,7 @@ class Budgets:
         """The budgets that would refuse the eviction of all of these pods."""
         spent: Counter[Budget] = Counter()
         for pod in pods:
-            covering = self._covering(pod)
+            covering = self._guarding(pod)
             for budget in covering:
                 # The API server will not evict a pod that more than one budget covers.
                 spent[budget] += 1 if len(covering) == 1 else budget.allowed + 1
@@ -39,9 +39,27 @@ class Budgets:
 
     def spend(self, pod: Pod) -> None:
         """Until the budget's own status tells of the eviction."""
-        for budget in self._covering(pod):
+        for budget in self._guarding(pod):
             less = replace(budget, allowed=max(0, budget.allowed - 1))
             self._by_namespace[budget.namespace][budget.name] = less
+
+    def covers(self, pod: Pod) -> bool:
+        return bool(self._covering(pod))
+
+    def frees(self, old: Pod, new: Pod) -> bool:
+        """Whether a change of a pod's state has taken it out from under its budget."""
+        has_changed = (old.is_ready, old.is_pending) != (new.is_ready, new.is_pending)
+        return has_changed and bool(self._guarding(old)) and not self._guarding(new)
+
+    def _guarding(self, pod: Pod) -> list[Budget]:
+        """Return the budgets that the API server would consult. A waiting pod is taken to run."""
+        covering = self._covering(pod)
+        if pod.seat is None:
+            return covering
+        if pod.is_pending or pod.phase is Phase.TERMINATING:
+            return []
+        is_let_go = not pod.is_ready and len(covering) == 1 and not covering[0].guards_unready
+        return [] if is_let_go else covering
 
     def _covering(self, pod: Pod) -> list[Budget]:
         budgets = self._by_namespace.get(pod.namespace, {}).values()

@@ -33,7 +33,8 @@ class Candidates:
         self._room, self._trial, self._slots = cluster.room, trial, cluster.tenancies.slots
         self._pods, self._workload_of = cluster.tenancies.pods, cluster.workloads.of_pod
         self._grounds, self._costs = grounds, costs
-        self.leaving = cluster.tenancies.leaving(trial.now)
+        claimant = grounds[0].account.name if grounds and cluster.room.accounts.tree else None
+        self.leaving = cluster.tenancies.leaving(trial.now, claimant)
         self.allowed_by = [np.zeros_like(self.leaving) for _ in grounds]
         """For each ground, its candidates by slot, as of when each was last looked at."""
         is_any = self.leaving.copy()

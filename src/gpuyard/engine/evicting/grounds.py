@@ -1,6 +1,8 @@
 """The rights by which waiting work may take the place of running work."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import ClassVar
 
@@ -15,8 +17,9 @@ from gpuyard.engine.evicting.table import Table
 from gpuyard.engine.evicting.tenancies import end_is_known
 from gpuyard.engine.placing.placement import size_of
 from gpuyard.engine.placing.trial import Trial
+from gpuyard.engine.sharing import entitlements
 from gpuyard.engine.sharing.accounts import Account, ask_of
-from gpuyard.engine.sharing.shares import Shares
+from gpuyard.engine.sharing.shares import division
 from gpuyard.model.nodes import CARD_MODEL
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
@@ -32,12 +35,18 @@ class Ground(ABC):
     """To follow `Its room goes to <claimant>`."""
     moves: ClassVar[bool] = False
     """The victim must be given a place elsewhere."""
+    reclaims: ClassVar[bool] = False
+    """It gets a guarantee back, which a disruption budget can only delay."""
 
     def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
         self.cluster, self.demand, self.now = cluster, demand, now
         self.account = cluster.room.accounts.leaf(demand.workload.queue)
         self.priority = demand.workload.priority
         self.rank = self.account.rank(self.priority)
+
+    @property
+    def is_for_guarantee(self) -> bool:
+        return self.reclaims
 
     @cached_property
     def slots(self) -> Rows:
@@ -76,7 +85,22 @@ class Ground(ABC):
         """Against another queue, both sides' priorities are capped."""
         own = tenants["priority"] < self.priority + or_equal
         other, is_own = tenants["rank"] < self.rank + or_equal, self._is_own(tenants)
+        is_granted = self.account.has_priority_grant and self.rank > 0
+        if (or_equal or is_granted) and (tenants["is_evictable"] & ~other & ~is_own).any():
+            other |= self._of_queues(tenants, self._has_lost_its_priority)
         return (own & is_own) | (other & ~is_own)
+
+    def _has_lost_its_priority(self, account: Account) -> bool:
+        """A priority that nobody has granted does not defend what is held above a fair share."""
+        is_ungranted = bool(self.cluster.room.accounts.tree) and not account.has_priority_grant
+        return is_ungranted and self._is_above_share(account)
+
+    def _is_above_share(self, account: Account) -> bool:
+        return entitlements.is_above_share(self.cluster, account)
+
+    def _of_queues(self, tenants: Table, test: Callable[[Account], bool]) -> Mask:
+        leaves = list(self.cluster.room.accounts.leaves.values())  # A test may open an account.
+        return np.isin(tenants["account"], [each.number for each in leaves if test(each)])
 
     def _may_borrow(self, tenants: Table) -> Mask:
         return self.cluster.room.accounts.borrowers()[tenants["account"]] | (tenants["gpu"] == 0)
@@ -111,6 +135,7 @@ def is_guaranteed(account: Account, demand: Demand) -> bool:
 class Guarantee(Ground):
     code = "Reclaimed"
     words = "which is inside its guarantee, while this pod's queue is above its own"
+    reclaims = True
 
     def __init__(
         self, cluster: Cluster, demand: Demand, now: float, on_behalf_of: "Guarantee | None" = None
@@ -149,20 +174,62 @@ class Guarantee(Ground):
         return by_name or self._is_borrowed(pod)
 
 
-class Priority(Ground):
+class _TenantsClaim(Ground):
+    """A right that rests on what a tenant wrote, and so reaches only as far as the fair shares."""
+
+    @cached_property
+    def _levels_in_share(self) -> set[Account]:
+        """It is first read before a search seats the claimant, which charges its queue."""
+        cluster, demand = self.cluster, self.demand
+        return {it for it in self.account.path if entitlements.fits_share(cluster, demand, [it])}
+
+    def _within_reach(self, tenants: Table, candidates: Mask, is_granted: bool) -> Mask:
+        """Return those of its own queue, and of the others those that it could be allowed."""
+        is_own = self._is_own(tenants)
+        others = candidates & ~is_own & self._may_borrow(tenants)
+        if self.cluster.room.accounts.tree and others.any():
+            is_in_share = self.account in self._levels_in_share
+            if not is_granted:
+                others &= is_in_share and self._of_queues(tenants, self._is_above_share)
+        return (candidates & is_own) | others
+
+    def _evens_shares(self, victim: Pod) -> bool:
+        """Below the queue that the two have in common, one is within its share and one above."""
+        theirs = self._account_of(victim).path
+        ours = {each for each in self.account.path if each not in theirs}
+        return ours <= self._levels_in_share and all(map(self._is_above_share, self._apart(victim)))
+
+
+class Priority(_TenantsClaim):
     code = "Preempted"
     words = "which has a higher priority"
 
     def candidates(self, tenants: Table) -> Mask:
-        lower = (
-            tenants["is_evictable"]
-            & ~tenants["is_serving"]
-            & self._outranked(tenants, or_equal=False)
-        )
-        return lower & (self._is_own(tenants) | self._may_borrow(tenants))
+        is_batch = tenants["is_evictable"] & ~tenants["is_serving"]
+        lower = is_batch & self._outranked(tenants, or_equal=False)
+        return self._within_reach(tenants, lower, self.account.has_priority_grant)
+
+    def allows(self, victims: list[Pod]) -> bool:
+        is_uncapped = self.account.has_priority_grant or not self.cluster.room.accounts.tree
+        return super().allows(victims) and (is_uncapped or self._evens_shares(victims[0]))
 
 
-class Serving(Ground):
+class _ServingClaim(_TenantsClaim):
+    @cached_property
+    def _fits_limit(self) -> dict[str | None, bool | None]:
+        """By GPU model: whether it fits its queue's `servingLimit`, or None if there is none."""
+        models = self.cluster.room.fleet.directory.label(CARD_MODEL).values
+        return {
+            model: entitlements.fits_serving_limit(self.cluster, self.demand, model)
+            for model in (None, *models)
+        }
+
+    def _is_allowed_to_serve_on(self, victim: Pod) -> bool:
+        fits = self._fits_limit[self._model_of(victim)]
+        return self._evens_shares(victim) if fits is None else fits
+
+
+class Serving(_ServingClaim):
     code = "YieldedToServing"
     words = "which is live inference, while this pod checkpoints or is preemptible"
 
@@ -170,7 +237,50 @@ class Serving(Ground):
         willing = (
             tenants["is_evictable"] & tenants["yields"] & self._outranked(tenants, or_equal=True)
         )
-        return willing & (self._is_own(tenants) | self._may_borrow(tenants))
+        return self._within_reach(tenants, willing, any(self._fits_limit.values()))
+
+    def allows(self, victims: list[Pod]) -> bool:
+        if self._account_of(victims[0]) is self.account or not self.cluster.room.accounts.tree:
+            return super().allows(victims)
+        return super().allows(victims) and self._is_allowed_to_serve_on(victims[0])
+
+
+class ExcessServing(_ServingClaim):
+    """Serving never ends by itself, so what it has borrowed beyond its due can be taken back.
+
+    It goes at once for serving or a higher priority, and for other work that has waited.
+    """
+
+    code = "FairShare"
+    words = "while this pod's queue serves beyond both its fair share and its servingLimit"
+
+    def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
+        super().__init__(cluster, demand, now)
+        excess = entitlements.excess_serving(cluster)
+        self._floors = {account: account.used[GPUS] - amount for account, amount in excess.items()}
+        self._has_waited = now - demand.workload.waiting_since >= tuning.SHARE_PATIENCE
+
+    def _scope(self) -> Table:
+        tenants = self.cluster.tenancies.table
+        return tenants.where(tenants["is_serving"]) if self._floors else tenants.at(np.arange(0))
+
+    def candidates(self, tenants: Table) -> Mask:
+        due = tenants["is_evictable"] & tenants["is_serving"] & ~self._is_own(tenants)
+        due &= self._of_queues(tenants, self._is_in_excess)
+        due &= self._outranked(tenants, or_equal=True)
+        if self.demand.workload.terms.serving:
+            return self._within_reach(tenants, due, any(self._fits_limit.values()))
+        has_had_its_turn = self._has_waited & (tenants["settled_from"] <= self.now)
+        due &= has_had_its_turn | (tenants["rank"] < self.rank)
+        return self._within_reach(tenants, due, is_granted=False)
+
+    def allows(self, victims: list[Pod]) -> bool:
+        pod, is_serving = victims[0], self.demand.workload.terms.serving
+        is_entitled = self._is_allowed_to_serve_on(pod) if is_serving else self._evens_shares(pod)
+        return is_entitled and self._is_in_excess(self._account_of(pod)) and self._is_borrowed(pod)
+
+    def _is_in_excess(self, account: Account) -> bool:
+        return account.used[GPUS] > self._floors.get(account, math.inf)
 
 
 class Lodgers(Serving):
@@ -218,14 +328,12 @@ class FairShare(_Gentle):
     code = "FairShare"
     words = "whose queue has stayed far below its fair share, while this pod's is above its own"
 
-    def __init__(self, cluster: Cluster, demand: Demand, now: float, shares: Shares) -> None:
+    def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
         super().__init__(cluster, demand, now)
-        self._shares = shares
+        self._shares = division(cluster).fair
 
     def candidates(self, tenants: Table) -> Mask:
-        leaves = self.cluster.room.accounts.leaves.values()
-        numbers = [it.number for it in leaves if it.used[GPUS] > self._shares.get(it, 0)]
-        above = np.isin(tenants["account"], numbers)
+        above = self._of_queues(tenants, lambda it: it.used[GPUS] > self._shares.get(it, 0))
         return self._willing(tenants) & above & ~self._is_own(tenants)
 
     def allows(self, victims: list[Pod]) -> bool:
@@ -308,6 +416,10 @@ class _Move(Ground):
 class MoveForGuarantee(_Move):
     code = "Moved"
     words = "which is inside its guarantee. Room is held for this pod elsewhere"
+
+    @property
+    def is_for_guarantee(self) -> bool:
+        return True
 
     def candidates(self, tenants: Table) -> Mask:
         return self._movable(tenants) & (

@@ -1,17 +1,19 @@
 """A whole proposal for taking room: who goes, who moves where, and where the claimant sits."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from gpuyard.engine import tuning
 from gpuyard.engine.arrays import Floats
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.starting import open_trial
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting.grounds import Ground, Guarantee, is_guaranteed
-from gpuyard.engine.evicting.victims import Search, Victim
+from gpuyard.engine.evicting.victims import Search, Victim, brakes_allow, budgets_broken_by
 from gpuyard.engine.placing.placement import place, size_of
 from gpuyard.engine.placing.trial import Trial
 from gpuyard.engine.sharing import protection
@@ -25,12 +27,15 @@ _ATTEMPTS = 4
 
 @dataclass(slots=True)
 class Takeover:
+    demand: Demand
     seated: list[Pod]
     victims: list[Victim]
     moved: list[Pod] = field(default_factory=list)
     """Victims, on the seats that they are given in exchange."""
     layouts: dict[str, Layout] = field(default_factory=dict)
     """For the nodes that must first be reshaped."""
+    waited: float = -math.inf
+    """It overrides the budgets of queues whose `maxBudgetWait` is no longer than this."""
 
     @property
     def loss(self) -> float:
@@ -43,25 +48,36 @@ def find_takeover(
     grounds: Sequence[Ground],
     now: float,
     without: Sequence[Pod] = (),
-    heeds_budgets: bool = True,
+    waited: float = -math.inf,
+    only: Collection[str] | None = None,
 ) -> Takeover | None:
+    """Return the cheapest found. `only` has the uids of the running pods that it may take."""
     workload = demand.workload
-    could_any_go = any(len(it.slots) for it in grounds) or _may_come_free(cluster, demand, without)
+    candidates = sum(len(each.slots) for each in grounds)  # Each is first asked outside the trial.
+    could_any_go = candidates or _may_come_free(cluster, demand, without)
     if not could_any_go or protection.refusal(cluster, workload, demand.ask[GPUS]):
         return None
     guarantee = next((ground for ground in grounds if isinstance(ground, Guarantee)), None)
     confines = guarantee.nodes() if guarantee else None
     costs = eviction_costs(cluster, workload, now)
+    if only is not None:
+        is_spared = cluster.tenancies.table["is_running"].copy()
+        is_spared[[cluster.tenancies.slots[uid] for uid in only]] = False
+        costs[is_spared] = np.inf
     for _ in range(_ATTEMPTS):
         with open_trial(cluster, demand, now, without) as trial:
             trial.confine(confines)
-            search = Search(cluster, trial, grounds, costs, heeds_budgets)
+            search = Search(cluster, trial, grounds, costs, waited)
             if not search.make_room(demand.first):
                 return None
-            takeover = Takeover(trial.seated, search.victims)
+            takeover = Takeover(demand, trial.seated, search.victims, waited=waited)
             cluster.room.confines = None
             if not guarantee and (owed := guaranteed_after_all(takeover)):
                 costs[[cluster.tenancies.slots[pod.uid] for pod in owed]] = np.inf
+            elif newcomers := owed_their_turn(cluster, takeover, now):
+                costs[[cluster.tenancies.slots[pod.uid] for pod in newcomers]] = np.inf
+                table = cluster.tenancies.table  # To wait is better than to take any of these.
+                costs[table["is_serving"] | table["is_last_choice"]] = np.inf
             elif homeless := _rehouse(cluster, trial, takeover, costs, guarantee):
                 costs[_as_hard_to_move(cluster, homeless)] = np.inf
             else:
@@ -96,6 +112,28 @@ def guaranteed_after_all(takeover: Takeover) -> list[Pod]:
     ]
 
 
+def owed_their_turn(cluster: Cluster, takeover: Takeover, now: float) -> list[Pod]:
+    """Return the pods of victims for which others have just been evicted.
+
+    To take those would make the evictions vain. So a claimant that was already there leaves them
+    alone for a while. It does so for a bounded time, however many of them follow each other.
+    """
+    claimant, accounts = takeover.demand.workload, cluster.room.accounts
+    tenants = (cluster.workloads.of_pod[it.pods[0].uid] for it in takeover.victims if it.ground)
+    newcomers = [
+        each
+        for each in tenants
+        if accounts.tree and claimant.waiting_since <= each.evicted_for_at
+        if claimant.serial < each.workloads_seen and now < each.evicted_for_at + tuning.MIN_RUNTIME
+    ]
+    if not newcomers:
+        return []
+    claimant.deferred_at, claimant.deferred_since = now, min(claimant.deferred_since, now)
+    if now >= claimant.deferred_since + tuning.MIN_RUNTIME:
+        return []
+    return [pod for each in newcomers for pod in each.running]
+
+
 def _rehouse(
     cluster: Cluster, trial: Trial, takeover: Takeover, costs: Floats, guarantee: Guarantee | None
 ) -> Victim | None:
@@ -112,14 +150,14 @@ def _rehouse(
         if not (guarantee and is_guaranteed(account, demand)):
             return victim
         onward = Guarantee(cluster, demand, trial.now, on_behalf_of=guarantee)
-        search = Search(cluster, trial, [onward], costs)
+        search = Search(cluster, trial, [onward], costs, takeover.waited)
         if not search.make_room(victim.pods):
             return victim
         takeover.victims += search.victims
     takeover.moved = trial.seated[len(takeover.seated) :]
-    evicted = [pod for each in takeover.victims if each.ground for pod in each.pods]
     is_too_many = owed and (
-        cluster.budgets.broken_by(evicted) or not cluster.brakes.may_evict(len(evicted))
+        budgets_broken_by(cluster, takeover.victims, takeover.waited)
+        or not brakes_allow(cluster, takeover.demand, takeover.victims)
     )
     return owed[0] if is_too_many else None
 

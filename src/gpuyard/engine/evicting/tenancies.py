@@ -41,6 +41,7 @@ _VACANT: Record = {
     "since": 0.0,
     "ran_before": 0.0,
     "interval": 1.0,
+    "settled_from": math.inf,  # When it has run for its queue's minRuntime.
     "gentle_from": math.inf,
     "due": math.inf,
     "loss": 0.0,
@@ -65,6 +66,7 @@ class Tenancies:
         self._unpriced: set[int] = set()
         self._of_account: dict[int, Table] = {}
         self._stopping: set[int] = set()
+        self._slow_to_stop: set[int] = set()
 
     def set_running(
         self, workload: Workload, account: Account, rows: dict[str, int], has_hold: bool
@@ -96,6 +98,8 @@ class Tenancies:
 
     def set_leaving(self, pod: Pod, row: int) -> None:
         self._put(pod, {**_VACANT, **_pod_columns(pod, row), "leaves_by": overdue_at(pod)})
+        if pod.terms.grace > tuning.LONGEST_GRACE:
+            self._slow_to_stop.add(self.slots[pod.uid])
 
     def remove(self, uid: str) -> None:
         if (slot := self.slots.pop(uid, None)) is not None:
@@ -113,8 +117,16 @@ class Tenancies:
     def stopping(self) -> Table | None:
         return self.table.at(np.fromiter(self._stopping, np.intp)) if self._stopping else None
 
-    def leaving(self, now: float) -> Mask:
+    def stopping_pods(self) -> list[Pod]:
+        return [self.pods[slot] for slot in sorted(self._stopping)]
+
+    def leaving(self, now: float, claimant: str | None) -> Mask:
+        """Return the pods that are shutting down, and that the queue `claimant` can wait for."""
         is_leaving: Mask = self.table["leaves_by"] > now
+        # However long a grace period is, it is cut short when another queue takes the room.
+        for slot in self._slow_to_stop if claimant else ():
+            pod = self.pods[slot]
+            is_leaving[slot] |= pod.managed and pod.account != claimant and not pod.is_overdue
         return is_leaving
 
     def losses(self, now: float) -> Floats:
@@ -141,6 +153,7 @@ class Tenancies:
         for account in table["account"].item(slot), int(record["account"]):
             self._of_account.pop(account, None)
         (self._stopping.add if record["leaves_by"] > -math.inf else self._stopping.discard)(slot)
+        self._slow_to_stop.discard(slot)
         for name, value in record.items():
             table[name][slot] = value
         self._unpriced.add(slot)
@@ -215,6 +228,7 @@ def _workload_columns(workload: Workload, account: Account, spare: int) -> Recor
         "since": since,
         "ran_before": workload.ran_before,
         "interval": interval,
+        "settled_from": since + account.min_runtime,
         "gentle_from": gentle_from if yields else math.inf,
         "due": since + (terms.expected_runtime or math.inf) - done,
     }

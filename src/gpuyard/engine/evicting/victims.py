@@ -1,11 +1,16 @@
 """The search for the cheapest pods whose going lets a demand fit."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuyard.engine.arrays import Floats
+from gpuyard.engine.brakes import reclaims_of
 from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.evicting.candidates import Candidates
 from gpuyard.engine.evicting.grounds import Ending, Ground
 from gpuyard.engine.placing.placement import hardest_first, place, shared_domains, size_of
@@ -13,6 +18,9 @@ from gpuyard.engine.placing.topology import Division, divisions
 from gpuyard.engine.placing.trial import Trial
 from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.model.pods import Pod
+from gpuyard.model.queues import GPUS
+from gpuyard.model.resources import CARD
+from gpuyard.model.selectors import HOSTNAME
 
 # How many times the loss a gang may cause in order to land in a tighter domain.
 _PRICE_OF_CLOSENESS = 4.0
@@ -26,6 +34,38 @@ class Victim(NamedTuple):
     ground: Ground | None
     """None for a pod that is shutting down anyway."""
     cost: float
+
+
+def overrides_budgets(cluster: Cluster, victim: Victim, waited: float) -> bool:
+    """Whether a guarantee that has `waited` so many seconds need not heed this victim's budgets."""
+    account = cluster.room.accounts.leaf(victim.pods[0].account)
+    is_reclaimed = victim.ground is not None and victim.ground.reclaims
+    return is_reclaimed and account.max_budget_wait(cluster.settings.budget_wait) <= waited
+
+
+def budgets_broken_by(cluster: Cluster, victims: Sequence[Victim], waited: float) -> list[str]:
+    guarded = (it for it in victims if it.ground and not overrides_budgets(cluster, it, waited))
+    return cluster.budgets.broken_by(pod for victim in guarded for pod in victim.pods)
+
+
+def payer_of(demand: Demand, victims: Sequence[Victim]) -> str:
+    """Return the count of evictions that pays for these victims."""
+    reclaims = any(each.ground and each.ground.is_for_guarantee for each in victims)
+    return reclaims_of(demand.workload.queue) if reclaims else demand.workload.queue
+
+
+def paid_for(demand: Demand, evicted: Sequence[Pod]) -> list[Pod]:
+    """Return the evictions that count. Another queue cannot run them up with many small pods."""
+    queue, most = demand.workload.queue, max(demand.count, math.ceil(demand.ask[GPUS] / CARD))
+    own = [pod for pod in evicted if pod.account == queue]
+    return own + [pod for pod in evicted if pod.account != queue][:most]
+
+
+def brakes_allow(cluster: Cluster, demand: Demand, victims: Sequence[Victim]) -> bool:
+    """A gang, or a whole reclaim, may overdraw the count. Else a large one could never go."""
+    payer, leads = payer_of(demand, victims), [it.pods[0] for it in victims if it.ground]
+    needed = len(paid_for(demand, leads)) if payer == demand.workload.queue else 1
+    return not leads or cluster.brakes.may_evict(needed, payer)
 
 
 class _Outcome(NamedTuple):
@@ -43,14 +83,15 @@ class Search:
         trial: Trial,
         grounds: Sequence[Ground],
         costs: Floats,
-        heeds_budgets: bool = True,
+        waited: float = -math.inf,
     ) -> None:
+        """`waited` is how long disruption budgets have kept the claimant from its guarantee."""
         self._cluster, self._room, self._trial = cluster, cluster.room, trial
         self._tenancies = cluster.tenancies
         self.candidates = Candidates(cluster, trial, grounds, costs)
         self._grounds, self._costs = grounds, costs
-        self._heeds_budgets = heeds_budgets and bool(cluster.budgets)
         self._evicts = not any(isinstance(each, Ending) for each in grounds)
+        self._heeds_budgets, self._waited = self._evicts and bool(cluster.budgets), waited
         self._is_rationed = self._evicts and cluster.brakes.restrain_evictions
         self.victims: list[Victim] = []
 
@@ -146,13 +187,33 @@ class Search:
         if not self._come_under_limit(pods):
             return False
         for number, pod in enumerate(pods):
-            if place(self._trial, [pod]):
-                continue
-            nodes = self.candidates.cheapest_nodes(pod, len(pods) - number)
-            if not any(self._clear(row, slots, pod) for row, slots in nodes):
+            left = len(pods) - number
+            if not (self._seat(pod, left) or (self._take_repellers(pod) and self._seat(pod, left))):
                 return False
         self._join_gangs()
         return True
+
+    def _seat(self, pod: Pod, pods_left: int) -> bool:
+        if place(self._trial, [pod]):
+            return True
+        nodes = self.candidates.cheapest_nodes(pod, pods_left)
+        return any(self._clear(row, slots, pod) for row, slots in nodes)
+
+    def _take_repellers(self, pod: Pod) -> bool:
+        """Take all whose anti-affinity keeps a pod out of more than their own node.
+
+        To clear one node is no use against those. Any that were not in the way are put back later.
+        """
+        census, hosts = self._room.census, np.zeros(len(self._room.fleet), np.bool_)
+        for _, topology, holders in census.terms_against(pod):
+            hosts |= (holders > 0) & (topology != HOSTNAME)
+        before = len(self.victims)
+        for slot in self.candidates.now(hosts).slots.tolist() if hosts.any() else ():
+            terms = self._tenancies.pods[slot].shape.rules.anti_affinity
+            repels = any(census.includes(term.peers, pod) for term in terms)
+            if repels and (victim := self._victim(slot)):
+                self._take(victim)
+        return len(self.victims) > before
 
     def _join_gangs(self) -> None:
         """Pods that a gang could spare at first are one victim with the rest, once those go."""
@@ -174,7 +235,7 @@ class Search:
         for slot in slots[self._costs[slots].argsort(kind="stable")].tolist():
             pod = self._tenancies.pods[slot]
             is_under_it = any(over.queue == a.name for a in accounts.leaf(pod.account).limited)
-            if is_under_it and ask_of([pod])[over.key] and (victim := self._victim(slot)):
+            if is_under_it and ask_of([pod]).get(over.key) and (victim := self._victim(slot)):
                 self._take(victim)
                 if not (over := account.over_limit(ask)):
                     return True
@@ -202,19 +263,18 @@ class Search:
         others = [p for p in workload.running if p is not pod and p.uid not in lifted]
         can_spare_it = len(workload.running) - len(others) <= workload.spare
         pods = [pod] if can_spare_it and pod.uid not in workload.vital else [pod, *others]
-        if self._heeds_budgets and self._cluster.budgets.broken_by([*self.evicted, *pods]):
-            return None
         for ground, mask in zip(self._grounds, self.candidates.allowed_by, strict=True):
             if mask[slot] and ground.allows(pods):
-                is_braked = self._is_rationed and not self._cluster.brakes.may_evict(
-                    len(self.evicted) + len(pods)
-                )
-                return None if is_braked else Victim(pods, ground, float(self._costs[slot]))
+                victim = Victim(pods, ground, float(self._costs[slot]))
+                if self._may_add(victim, ground.demand):
+                    return victim
         return None
 
-    @property
-    def evicted(self) -> list[Pod]:
-        return [pod for victim in self.victims if victim.ground for pod in victim.pods]
+    def _may_add(self, victim: Victim, demand: Demand) -> bool:
+        cluster, victims = self._cluster, [*self.victims, victim]
+        if self._heeds_budgets and budgets_broken_by(cluster, victims, self._waited):
+            return False
+        return not self._is_rationed or brakes_allow(cluster, demand, victims)
 
     def _take(self, victim: Victim) -> None:
         for pod in victim.pods:
@@ -242,7 +302,8 @@ class Search:
         has_rules = any(p.shape.rules.peer_terms or p.claims for p in (*seated, *victim.pods))
         for pod in seated:
             if has_rules or account.limited or pod.node in nodes:
-                if self._room.fleet.overfills_card(pod):
+                room = self._room
+                if room.fleet.overfills_card(pod) or room.sharers.is_mixed(pod, room.accounts.tree):
                     return False
                 self._trial.lift(pod)
                 is_allowed = not account.over_limit(ask_of([pod]))

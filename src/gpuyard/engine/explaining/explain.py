@@ -11,6 +11,7 @@ from gpuyard.engine.demands.lines import Demand, Line
 from gpuyard.engine.demands.redeeming import claimants
 from gpuyard.engine.demands.starting import open_trial, refusal
 from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.explaining import grants
 from gpuyard.engine.explaining.misfits import no_room
 from gpuyard.engine.placing.placement import place_greedily
 from gpuyard.engine.placing.room import Room
@@ -44,6 +45,7 @@ from gpuyard.model.waits import Standing, Wait
 
 def waits(cluster: Cluster, now: float) -> dict[str, Wait]:
     """What to tell every pod, by uid, that the latest plan left waiting."""
+    cluster.room.accounts.division = None
     queues = standings(cluster) if cluster.room.accounts.tree else {}
     found: dict[str, Wait] = {}
     allowance, idle_gpu = _Allowance(cluster), _idle_gpu(cluster, now)
@@ -126,9 +128,17 @@ def _wait_of_head(
         reason = _lack_of_room(trial, demand)
     estimate = reservation.estimate if reservation else estimate_start(cluster, demand, now)
     not_bought = why_not_bought(cluster, demand)
-    braked = cluster.brakes.why_not_evicted() if line.is_braked else None
+    braked = None if line.braked_by is None else cluster.brakes.why_not_evicted(line.braked_by)
     return Wait(
-        reason, standing, bool(reservation), kept, workload.blockage, estimate, not_bought, braked
+        reason,
+        standing,
+        is_reserved=bool(reservation),
+        kept_for_others=kept,
+        blockage=workload.blockage,
+        estimate=estimate,
+        not_bought=not_bought,
+        braked=braked,
+        not_granted=None if braked else grants.for_demand(cluster, demand),
     )
 
 

@@ -148,7 +148,7 @@ def _restart(cycle: Cycle, pods: Sequence[Pod], code: str, message: str) -> None
         going = workload.going_with({pod.uid for pod in pods})
         if budgets := cluster.budgets.broken_by(going):
             _tell_of_budgets(cycle, pods[0].node, workload, budgets)
-        elif not workload.is_unevictable and cluster.brakes.may_evict(len(going)):
+        elif not workload.is_unevictable and cluster.brakes.may_evict(1, workload.queue):
             cycle.evict(Evict(tuple(going), code, message))
 
 

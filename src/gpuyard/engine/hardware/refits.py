@@ -1,5 +1,6 @@
 """Finding nodes that would hold a demand once they were reshaped."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
@@ -10,7 +11,12 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.starting import open_trial, refusal
 from gpuyard.engine.evicting.grounds import Ground, Guarantee
-from gpuyard.engine.evicting.takeovers import Takeover, eviction_costs, guaranteed_after_all
+from gpuyard.engine.evicting.takeovers import (
+    Takeover,
+    eviction_costs,
+    guaranteed_after_all,
+    owed_their_turn,
+)
 from gpuyard.engine.evicting.victims import Search
 from gpuyard.engine.hardware.cut_cards import CutCards
 from gpuyard.engine.hardware.layouts import best_layout
@@ -50,6 +56,7 @@ def find_refit(
     grounds: Sequence[Ground],
     now: float,
     without: Sequence[Pod] = (),
+    waited: float = -math.inf,
 ) -> Takeover | None:
     """With no grounds, only on nodes that are idle or are being reshaped already."""
     if not may_refit(cluster, demand) or refusal(cluster, demand.workload, demand.first):
@@ -62,11 +69,14 @@ def find_refit(
         trial.confine(~room.fleet.directory.ordered)
         trial.confine(guarantee.nodes() if guarantee else None)
         if cluster.workshop.under_way and not grounds and place(trial, demand.first):
-            return Takeover(trial.seated, [])
-        search = Search(cluster, trial, grounds, eviction_costs(cluster, demand.workload, now))
+            return Takeover(demand, trial.seated, [])
+        costs = eviction_costs(cluster, demand.workload, now)
+        search = Search(cluster, trial, grounds, costs, waited)
         for candidates in islice(_by_domain(cluster, search, demand), _DOMAINS_TRIED):
             if refit := _on_emptied_nodes(cluster, trial, search, demand, candidates):
-                return refit if guarantee or not guaranteed_after_all(refit) else None
+                refit.waited = waited
+                is_vain = not guarantee and guaranteed_after_all(refit)
+                return None if is_vain or owed_their_turn(cluster, refit, now) else refit
         return None
 
 
@@ -90,7 +100,7 @@ def _on_emptied_nodes(
     used = {pod.node for pod in trial.seated}
     victims = [each for each in search.victims if any(pod.node in used for pod in each.pods)]
     if layouts := {name: layout for name, layout in layouts.items() if name in used}:
-        return Takeover(trial.seated, victims, layouts=layouts)
+        return Takeover(demand, trial.seated, victims, layouts=layouts)
     trial.undo(start)
     search.victims.clear()
     return None

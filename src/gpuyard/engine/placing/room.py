@@ -12,13 +12,15 @@ from gpuyard.engine.placing.census import Census
 from gpuyard.engine.placing.directory import Check, Directory, passing_all
 from gpuyard.engine.placing.fellows import Fellows, role_of
 from gpuyard.engine.placing.fleet import Fleet
+from gpuyard.engine.placing.isolation import CardSharers
 from gpuyard.engine.placing.packing import Packer
 from gpuyard.engine.placing.storage import Storage
 from gpuyard.engine.sharing.accounts import Accounts
+from gpuyard.engine.sharing.appetite import stranded_gpu
 from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.model.nodes import CARD_MODEL, Node
 from gpuyard.model.pods import Phase, Pod
-from gpuyard.model.queues import GPUS, describe_quota, model_key, own_queue
+from gpuyard.model.queues import GPUS, Quota, describe_quota, model_key, own_queue
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY
 
 
@@ -28,6 +30,7 @@ class Room:
         self.census = Census(self.fleet)
         self.fellows = Fellows(self.fleet)
         self.storage = Storage(self.fleet)
+        self.sharers = CardSharers(self.fleet)
         self.packer = Packer(self.fleet)
         self.accounts = Accounts(QueueTree())
         self.confines: Mask | None = None
@@ -35,6 +38,7 @@ class Room:
         self._focus: tuple[Hashable, Mask] | None = None
         self._admits_orders = False
         self._backed_by: Directory | None = None
+        self._in_service: Mask = np.zeros(0, np.bool_)
         self._reserved_gpu = 0
         self._reserved_cards: ByRow = {}
         self._taken: tuple[int, int] = -1, 0
@@ -42,7 +46,7 @@ class Room:
 
     def occupy(self, pod: Pod) -> None:
         self._record(pod, self.fleet.add(pod), 1)
-        self.accounts.charge(pod, self.model_under(pod))
+        self._charge(pod)
 
     def vacate(self, pod: Pod) -> None:
         self._record(pod, self.fleet.remove(pod), -1)
@@ -52,7 +56,9 @@ class Room:
         self.fleet.set_node(name, node)
         for pod in self.fleet.residents[self.fleet.rows[name]].values() if node else ():
             self.accounts.refund(pod)
-            self.accounts.charge(pod, self.model_under(pod))
+            self._charge(pod)
+            for sign in -1, 1:  # What its slices are depends on the node.
+                self.sharers.record(pod, self.fleet.rows[name], sign)
 
     def set_queues(self, tree: QueueTree) -> None:
         old, self.accounts, self._backed_by = self.accounts, Accounts(tree), None
@@ -61,20 +67,22 @@ class Room:
         )
         for residents in self.fleet.residents:
             for pod in residents.values():
-                self.accounts.charge(pod, self.model_under(pod))
+                self._charge(pod)
 
     def back_guarantees(self) -> None:
         """Work out the guarantees anew if nodes or queues have changed."""
         if self._backed_by is not (directory := self.fleet.directory):
             self._backed_by = directory
             is_ours = directory.managed & ~directory.ordered
-            ours = {key: column * is_ours for key, column in self.fleet.capacity.items()}
-            cards, models = self.fleet.cards * is_ours, directory.label(CARD_MODEL)
-            capacity = {key: sum(ours[key].tolist()) for key in (CPU, MEMORY) if key in ours}
-            capacity[GPUS] = CARD * sum(cards.tolist())
-            for model in models.values:
-                capacity[model_key(model)] = CARD * sum(cards[models.among([model])].tolist())
-            self.accounts.back_guarantees(capacity)
+            in_service = [node is not None and node.is_in_service for node in self.fleet.nodes]
+            self._in_service = is_ours & np.array(in_service, np.bool_)
+            self.accounts.back_guarantees(self._quota_of(is_ours), self._quota_of(self._in_service))
+
+    @property
+    def in_service(self) -> Mask:
+        """Our nodes on which new GPU work can start."""
+        self.back_guarantees()
+        return self._in_service
 
     @contextmanager
     def admitting_orders(self) -> Iterator[None]:
@@ -177,14 +185,32 @@ class Room:
         forms = directory.forms(request) if request.varies else [(directory.present, request)]
         for nodes, form in forms if account.limited else ():
             for model in [None] * request.varies + models.values:
-                if over := account.over_limit(
-                    {model_key(model) if model else GPUS: form.milli_gpu}
-                ):
+                of_model = {model_key(model): form.milli_gpu}
+                in_all = {**dict(form.slices), GPUS: form.milli_gpu}
+                if over := account.over_limit(of_model if model else in_all):
                     limit = describe_quota(over.key, over.limit)
                     barred = nodes & models.among([model]) if model else nodes
                     if request.gpu_memory:
                         barred = barred & self.fleet.takes_form(request, form)
                     yield f"beyond queue {over.queue}'s limit of {limit}", ~barred
+
+    def _quota_of(self, nodes: Mask) -> Quota:
+        """Return what these nodes have together, by quota key."""
+        fleet, models = self.fleet, self.fleet.directory.label(CARD_MODEL)
+        quota = {key: sum(fleet.capacity[key][nodes].tolist()) for key in (CPU, MEMORY)}
+        quota[GPUS] = CARD * sum(fleet.cards[nodes].tolist())
+        for model in models.values:
+            cards = fleet.cards[nodes & models.among([model])]
+            quota[model_key(model)] = CARD * sum(cards.tolist())
+        return quota
+
+    def _charge(self, pod: Pod) -> None:
+        node = self.fleet.node(pod.node)
+        is_weighed = bool(self.accounts.tree) and (
+            pod.is_foreseen or pod.phase is not Phase.RESERVED
+        )
+        stranded = stranded_gpu(pod, node) if node and is_weighed else 0
+        self.accounts.charge(pod, node.gpu_model if node else None, stranded)
 
     def _reserved_but_taken(self) -> int:
         if self._reserved_cards and self._taken[0] != self.fleet.clock:
@@ -212,6 +238,7 @@ class Room:
     def _exclusions(self, pod: Pod) -> Iterator[Check]:
         if self.accounts.limits_models or pod.shape.request.varies:
             yield from self.limits(pod)
+        yield from self.sharers.checks(pod, self.accounts.tree)
         if pod.gang:
             yield from self.fellows.checks(pod)
         if pod.claims:
@@ -227,6 +254,7 @@ class Room:
         self.census.record(pod, row, sign)
         self.fellows.record(pod, row, sign)
         self.storage.record(pod, row, sign)
+        self.sharers.record(pod, row, sign)
         if pod.phase is Phase.RESERVED:
             self._reserved_gpu += sign * max(pod.milli_gpu, CARD)
             tally(self._reserved_cards, row, sign * pod.request.whole_cards)

@@ -52,7 +52,10 @@ class Trial:
         """Put a pod on a node that is feasible for it."""
         room, request = self.room, pod.shape.request
         form = room.fleet.form_at(request, row) if request.varies else request
-        card = room.packer.card(form, row) if form.fraction else None
+        card = None
+        if form.fraction:
+            best = room.packer.card(form, row)
+            card = room.sharers.open_card(pod, row, best, form.fraction, room.accounts.tree)
         given = form.slices[0][0] if request.gpu_memory and form.slices else None
         volumes = room.storage.choose(pod, row) if pod.claims else None
         seat = Seat(room.fleet.name(row), card, volumes or (), given)

@@ -31,13 +31,14 @@ def find_move(cluster: Cluster, name: str, now: float) -> Move | None:
     workloads = list(dict.fromkeys(cluster.workloads.of_pod[pod.uid] for pod in tenants))
     batch = [each for each in workloads if not each.terms.serving]
     evicted = [pod for each in batch for pod in each.running]
+    of_queues = Counter(each.queue for each in batch)
     replicas = Counter(pod.service for pod in tenants if pod.terms.serving)
     if (
         any(each.is_protected or each.is_unevictable for each in workloads)
         or any(pod.is_pinned for pod in evicted)
         or not all(_can_surge(cluster, *each) for each in replicas.items())
         or cluster.budgets.broken_by(evicted)
-        or not cluster.brakes.may_evict(len(evicted))
+        or not all(cluster.brakes.may_evict(n, queue) for queue, n in of_queues.items())
         or not _is_worth_it(cluster, name, batch, now)
     ):
         return None

@@ -10,6 +10,8 @@ from gpuyard.model.pods import Pod
 def hand_over_room(cluster: Cluster, service: Service) -> bool:
     """Returns whether any did."""
     changed = False
+    if not any(each.key in cluster.holds for each in service.wanted):
+        return False
     for pod in [each for each in service.pods.values() if each.managed and not each.seat]:
         workload = cluster.workloads.of_pod[pod.uid]
         own = cluster.holds.get(workload.key)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.holds import spare_key
+from gpuyard.engine.explaining import grants
 from gpuyard.engine.serving.replicas import State
 from gpuyard.engine.serving.service import Service
 from gpuyard.engine.serving.sizing import MOST_HEADROOM
@@ -37,7 +38,7 @@ def report(
         start_time=sizer.start_time if sizer.starts else None,
         unable=_unable(service),
         unknown=_unknown(service, now),
-        held_back=_held_back(service, waits, spare, now, clock),
+        held_back=_held_back(cluster, service, waits, spare, now, clock),
         unreachable=_unreachable(service),
     )
 
@@ -135,7 +136,12 @@ def _unknown(service: Service, now: float) -> Trouble | None:
 
 
 def _held_back(
-    service: Service, waits: Mapping[str, Wait], spare: int, now: float, clock: Clock
+    cluster: Cluster,
+    service: Service,
+    waits: Mapping[str, Wait],
+    spare: int,
+    now: float,
+    clock: Clock,
 ) -> Trouble | None:
     scaler, target = service.scaler, service.target
     if target is None:
@@ -144,7 +150,7 @@ def _held_back(
     stuck = [it for pod in pods if (it := waits.get(pod.uid)) and it.reason.code != "RoomHeld"]
     pending = service.in_state(State.PENDING)
     if stuck:
-        count = len(pending) + sum(bool(each.pods) for each in service.wanted)
+        count = len(pending) + sum(bool(each.pods) for each in service.wanted) + service.backlog
         which = "of the rollout " * (target.is_rolling and bool(pending))
         message = f"{counted(count, 'replica')} {which}cannot start. {stuck[0].describe(clock)}"
         return Trouble(stuck[0].reason.code, message)
@@ -162,9 +168,10 @@ def _held_back(
             "MaxReplicas", f"It needs more than its maxReplicas of {scaler.max_replicas:,}."
         )
     if spare < service.spares_wanted:
-        return Trouble(
-            "NoSpareRoom", f"There is room for {spare} of {service.spares_wanted} spares."
-        )
+        message = f"There is room for {spare:,} of {service.spares_wanted:,} spares."
+        if advice := grants.for_spares(cluster, target.template[0].account):
+            message = f"{message} {advice}"
+        return Trouble("NoSpareRoom", message)
     return None
 
 

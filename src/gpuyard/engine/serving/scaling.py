@@ -16,6 +16,12 @@ from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.model.actions import Scale
 from gpuyard.model.pods import Pod
 
+MOST_PENDING_PODS = 1000
+"""No target is scaled so far that more of its pods than this would have no room."""
+
+_PODS_IN_LINE = 32
+"""Of one service at a time, so that its cost grows with what is placed, not with what it asks."""
+
 
 def want_replicas(cycle: Cycle) -> bool:
     """Size each service, and make what it lacks a demand. Returns whether anything changed."""
@@ -24,6 +30,8 @@ def want_replicas(cycle: Cycle) -> bool:
         if service.is_stale or service.wanted:
             changed |= hand_over_room(cycle.cluster, service)
             changed |= _want(cycle, service)
+    if changed:
+        cycle.cluster.room.accounts.division = None
     return changed
 
 
@@ -56,7 +64,7 @@ def _want(cycle: Cycle, service: Service) -> bool:
         for workload in waiting:
             cluster.dismiss(workload)
         waiting = []
-    service.desired, keep_held, keep_waiting = None, 0, 0
+    service.desired, service.backlog, keep_held, keep_waiting = None, 0, 0, 0
     if target:
         whole = _whole_holds(cluster, service)
         models = [model_under(each.stand_ins, cluster.room.fleet) for each in whole]
@@ -70,7 +78,9 @@ def _want(cycle: Cycle, service: Service) -> bool:
             # A new pod cannot take its room over while, for one, its owner is still being read.
             unready = sum(bool(it.lead.obstacle) for it in service.in_state(State.PENDING))
             keep_held = lacking + unready + len(held) - len(whole)
-            keep_waiting = max(0, min(lacking - len(whole), service.desired - target.replicas))
+            unplaced = max(0, min(lacking - len(whole), service.desired - target.replicas))
+            keep_waiting = min(unplaced, max(1, _PODS_IN_LINE // len(target.template)))
+            service.backlog = unplaced - keep_waiting
     for workload in *held[keep_held:], *waiting[keep_waiting:]:
         cluster.dismiss(workload)
     joined = [
@@ -106,12 +116,15 @@ def _with_room(cluster: Cluster, service: Service) -> int:
     ]
     service.lacks_room = bool(stuck)
     placed = len(service.replicas) - len(stuck) + len(_whole_holds(cluster, service))
-    assured = max(target.replicas, service.scaler.min_replicas, min(placed, service.desired))
+    most_pending, least = MOST_PENDING_PODS // len(target.template), service.scaler.min_replicas
+    assured = max(target.replicas, min(placed, service.desired))
+    if least - placed <= most_pending:
+        assured = max(assured, least)
     if assured >= service.desired:
         return assured
     is_ours = target.template[0].managed
     is_open = cluster.node_autoscaler is not None or not (is_ours or stuck)
-    most = service.desired - placed if is_open else 1
+    most = min(service.desired - placed, max(most_pending, 1)) if is_open else 1
     account, ask = cluster.room.accounts.leaf(target.template[0].account), ask_of(target.template)
     waiting = next((each for each in service.wanted if each.pods), None)
     if waiting and (not waiting.ready or refusal(cluster, waiting, waiting.ready)):

@@ -36,7 +36,11 @@ class Service:
         self.pods: dict[str, Pod] = {}
         self.wanted: list[Workload] = []
         """Replicas that have no pods yet. Each waits in a line or has room held."""
+        self.backlog = 0
+        """How many more it lacks. They join the line as those ahead of them find room."""
         self.spares_checked: object = None
+        self.spares_warm_at: tuple[object, int] = None, -1
+        """What its spare room was last found good for, and the fleet's clock at that moment."""
         self._serials = count()
         self.desired: int | None = None
         self.granted: int | None = None

@@ -1,7 +1,8 @@
 """What each queue holds, beside what it is promised and allowed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from gpuyard.engine import tuning
 from gpuyard.engine.arrays import Mask
 from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.model.pods import Phase, Pod
-from gpuyard.model.queues import GPUS, Queue, Quota, model_key, model_of
+from gpuyard.model.queues import GPUS, Queue, Quota, is_gpu_key, model_key, model_of
 from gpuyard.model.reasons import OverLimit
 from gpuyard.model.resources import CPU, MEMORY
 
@@ -18,11 +19,20 @@ _IN_USE = Phase.ACTIVE, Phase.HELD
 
 
 def ask_of(pods: Iterable[Pod]) -> Quota:
+    """Return what the pods ask for together, by quota key. GPUs, CPU and memory are always in."""
     gpus = cpu = memory = 0
+    other: dict[str, int] = {}
     for pod in pods:
         request = pod.request
         gpus, cpu, memory = gpus + request.milli_gpu, cpu + request.cpu, memory + request.memory
-    return {GPUS: gpus, CPU: cpu, MEMORY: memory}
+        for resource, amount in request.other:
+            other[resource] = other.get(resource, 0) + amount
+    # A pod may name a resource "gpu", which must not take the place of its real GPUs.
+    return other | {GPUS: gpus, CPU: cpu, MEMORY: memory}
+
+
+def _nearest(stated: Iterable[float | None], default: float) -> float:
+    return next((each for each in stated if each is not None), default)
 
 
 class Account:
@@ -34,10 +44,12 @@ class Account:
         self.children: list[Account] = []
         self.weight = max(queue.weight, _LEAST_WEIGHT)
         lineage = [each.queue for each in self.path]
-        stated = (each.min_runtime for each in lineage if each.min_runtime is not None)
-        self.min_runtime = next(stated, tuning.MIN_RUNTIME)
+        self.min_runtime = _nearest((it.min_runtime for it in lineage), tuning.MIN_RUNTIME)
+        self.max_grace = _nearest((it.max_grace_period for it in lineage), tuning.MAX_GRACE_PERIOD)
         self.idle_timeout = next(filter(None, (each.idle_timeout for each in lineage)), None)
         self._ceilings = [each.max_priority for each in lineage if each.max_priority is not None]
+        self.has_priority_grant = bool(self._ceilings)
+        """An administrator has said how far its priorities count against other queues."""
         self.limited = [each for each in self.path if each.queue.limit]
         self.guarantee: Quota = {}
         """What it was promised, less whatever the cluster or its parent cannot back."""
@@ -46,8 +58,16 @@ class Account:
         self.buckets: list[str | None] = []
         self._others: list[str] = []
         self.used: dict[str, int] = defaultdict(int)
+        """What its running pods take, with the room that is held for pods about to start."""
         self.pending: dict[str, int] = defaultdict(int)
-        """Pods that are shutting down, and reservations. They count toward the limit alone."""
+        """What else counts toward its limit: pods that are shutting down, and all reservations."""
+        self.stopping: dict[str, int] = defaultdict(int)
+        self.spare: dict[str, int] = defaultdict(int)
+        """Of that, the pods that are shutting down, and its services' spare room."""
+        self.overdue: dict[str, int] = defaultdict(int)
+        """Pods that outstay their grace period. They are reported, and hold nothing else back."""
+        self.stranded = 0
+        """The milli-GPU that its pods keep others from, by taking a node's CPU or memory."""
         self.on_hold = 0
         """Of a leaf: the milli-GPU, among those used, that are held for pods yet to start."""
         self.recent = 0.0
@@ -59,7 +79,21 @@ class Account:
 
     @property
     def borrowed(self) -> int:
-        return max(0, self.used[GPUS] - self.guarantee.get(GPUS, 0))
+        return max(0, self.charged - self.guarantee.get(GPUS, 0))
+
+    @property
+    def charged(self) -> int:
+        """The milli-GPU that count against its fair share."""
+        return self.used[GPUS] + self.stopping[GPUS] + self.spare[GPUS]
+
+    def holdings(self) -> Quota:
+        """Return all that it holds, by quota key, for its status and its bill."""
+        books = self.used, self.stopping, self.spare, self.overdue
+        return sum(map(Counter, books), Counter())
+
+    def max_budget_wait(self, default: float) -> float:
+        """Return how long its disruption budgets may keep another queue from its guarantee."""
+        return _nearest((each.queue.max_budget_wait for each in self.path), default)
 
     def rank(self, priority: int) -> int:
         """What a priority counts for against other queues."""
@@ -67,11 +101,11 @@ class Account:
 
     def standing(self) -> list[float]:
         """Lower goes first. Two queues compare where their paths from the top part."""
-        return [
-            (each.used[GPUS] - each.guarantee.get(GPUS, 0) + tuning.RECENT_USE_WEIGHT * each.recent)
-            / each.weight
-            for each in reversed(self.path)
-        ]
+        return [each._load() / each.weight for each in reversed(self.path)]
+
+    def _load(self) -> float:
+        above_guarantee = self.charged + self.stranded - self.guarantee.get(GPUS, 0)
+        return above_guarantee + tuning.RECENT_USE_WEIGHT * self.recent
 
     def set_guarantee(self, guarantee: Quota) -> None:
         self.guarantee = guarantee
@@ -88,7 +122,8 @@ class Account:
 
     def covers(self, ask: Quota, model: str | None) -> bool:
         """Whether so much more, on GPUs of this model, would lie wholly inside the guarantee."""
-        if ask[GPUS] and ask[GPUS] > self.spare_gpus(model):
+        stopping = self.stopping[model_key(model) if model in self.models else GPUS]
+        if ask[GPUS] and ask[GPUS] > self.spare_gpus(model) - stopping:
             return False
         stated = [key for key in self._others if ask[key]]
         is_inside = all(self.used[key] + ask[key] <= self.guarantee[key] for key in stated)
@@ -128,6 +163,21 @@ class Account:
         return None
 
 
+Shares = dict[Account, float]
+"""Milli-GPU, guarantee included."""
+
+
+class Division(NamedTuple):
+    """How the GPUs would be divided among the queues if work could be cut to any size."""
+
+    fair: Shares
+    """Recent borrowing counts against a queue here."""
+    floors: Shares
+    """How far priority and serving reach, and what they leave. Recent borrowing lowers none."""
+    even: Shares
+    """What each would have if all that want any GPUs wanted all of them."""
+
+
 class Accounts:
     def __init__(self, tree: QueueTree) -> None:
         self.tree = tree
@@ -135,10 +185,17 @@ class Accounts:
         self.of_queue: dict[str, Account] = {}
         self.leaves: dict[str, Account] = {}
         self.capacity: Quota = {}
+        self.usable: Quota = {}
+        """As much of the capacity as is on nodes in service."""
+        self.division: Division | None = None
+        """The shares of the plan under way, once something has asked for them."""
+        self._limited_resources = {
+            key for each in tree.queues.values() for key in each.limit if not is_gpu_key(key)
+        }
         self.limits_models = any(model_of(k) for each in tree.queues.values() for k in each.limit)
         self._all: list[Account] = []
         self._vacant_numbers: list[int] = []
-        self._charges: dict[str, tuple[Pod, str, Account]] = {}
+        self._charges: dict[str, tuple[Pod, str, int, Account]] = {}
         self.as_of: float | None = None
         self._borrowers: Mask = np.zeros(1, np.bool_)
         self._changed: set[Account] = set()
@@ -162,8 +219,8 @@ class Accounts:
             self.leaves[name] = self._open(Queue(name=name), None)
         return self.leaves[name]
 
-    def charge(self, pod: Pod, model: str | None) -> None:
-        charge = self._charges[pod.uid] = pod, model_key(model), self.leaf(pod.account)
+    def charge(self, pod: Pod, model: str | None, stranded: int = 0) -> None:
+        charge = self._charges[pod.uid] = pod, model_key(model), stranded, self.leaf(pod.account)
         self._book(*charge, 1)
 
     def refund(self, pod: Pod) -> None:
@@ -178,9 +235,9 @@ class Accounts:
             self._borrowers[account.number] = account.may_borrow()
         return self._borrowers
 
-    def back_guarantees(self, capacity: Quota) -> None:
-        self.capacity = capacity
-        _divide(capacity, self.top)
+    def back_guarantees(self, capacity: Quota, usable: Quota) -> None:
+        self.capacity, self.usable = capacity, usable
+        _divide(usable, self.top)
         self._changed.update(self.leaves.values())
 
     def pass_time(self, now: float, half_life: float) -> None:
@@ -222,19 +279,31 @@ class Accounts:
         self._all.append(account)
         return account
 
-    def _book(self, pod: Pod, key: str, leaf: Account, sign: int) -> None:
-        request, is_in_use = pod.request, pod.phase in _IN_USE
+    def _book(self, pod: Pod, key: str, stranded: int, leaf: Account, sign: int) -> None:
+        request = pod.request
         gpus, cpu, memory = sign * request.milli_gpu, sign * request.cpu, sign * request.memory
         self._changed.add(leaf)
         if pod.phase is Phase.HELD:
             leaf.on_hold += gpus
         for account in leaf.path:
-            books = account.used if is_in_use else account.pending
             account.pods += sign
-            books[GPUS] += gpus
-            books[key] += gpus
-            books[CPU] += cpu
-            books[MEMORY] += memory
+            account.stranded += sign * stranded
+            for books in _books_for(pod, account):
+                books[GPUS] += gpus
+                books[key] += gpus
+                books[CPU] += cpu
+                books[MEMORY] += memory
+                for resource, amount in request.other:
+                    if resource in self._limited_resources:
+                        books[resource] += sign * amount
+
+
+def _books_for(pod: Pod, account: Account) -> tuple[dict[str, int], ...]:
+    if pod.phase in _IN_USE:
+        return (account.used,)
+    if pod.phase is Phase.TERMINATING:
+        return (account.overdue,) if pod.is_overdue else (account.pending, account.stopping)
+    return (account.pending, account.spare) if pod.is_foreseen else (account.pending,)
 
 
 def promised(account: Account) -> Quota:

@@ -8,6 +8,7 @@ from typing import Any
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.lines import Line
 from gpuyard.engine.evicting.grounds import is_guaranteed
+from gpuyard.engine.sharing import entitlements
 
 Key = tuple[Any, ...]
 
@@ -18,7 +19,8 @@ class Turns:
     def __init__(
         self, cluster: Cluster, lines: Iterable[Line], is_worth_one: Callable[[Line], bool] = bool
     ) -> None:
-        self._accounts, self._is_worth_one = cluster.room.accounts, is_worth_one
+        self._cluster, self._accounts = cluster, cluster.room.accounts
+        self._is_worth_one = is_worth_one
         self._serial = count()
         self._lines: dict[str, list[tuple[Key, int, Line]]] = {}
         self._queues: list[tuple[Key, str]] = []
@@ -66,15 +68,16 @@ class Turns:
             elif key != (current := self._within_queue(line)):
                 heapq.heapreplace(lines, (current, serial, line))
             else:
-                account, workload = self._accounts.leaf(queue), line.head.workload
-                rank, is_batch = account.rank(workload.priority), not workload.terms.serving
-                return key[0], -rank, is_batch, account.standing(), line.head.turn
+                demand, standing = line.head, self._accounts.leaf(queue).standing()
+                rank = entitlements.rank_among_queues(self._cluster, demand)
+                is_batch = not entitlements.counts_as_serving(self._cluster, demand)
+                return key[0], -rank, is_batch, standing, demand.turn
         return None
 
     def _within_queue(self, line: Line) -> Key:
         demand, workload = line.head, line.head.workload
         claim = 3
-        if demand.is_completion:
+        if entitlements.completes_gang(self._cluster, demand):
             claim = 0
         elif is_guaranteed(self._accounts.leaf(line.queue), demand):
             claim = 1

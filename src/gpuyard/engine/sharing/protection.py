@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpuyard.engine.arrays import Floats, Mask, Rows
+from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.workloads import Workload
-from gpuyard.engine.placing.fleet import Fleet
+from gpuyard.engine.placing.placement import size_of
 from gpuyard.engine.sharing.accounts import Account, ask_of
+from gpuyard.engine.sharing.appetite import locked_gpus
 from gpuyard.model.nodes import CARD_MODEL
 from gpuyard.model.pods import Phase
 from gpuyard.model.queues import GPUS, Quota, model_key
@@ -18,9 +19,6 @@ from gpuyard.model.resources import CARD, CPU, MEMORY
 from gpuyard.model.selectors import AnyOf
 
 Held = dict[Account, int]
-
-# A pod may take this many times its GPUs' part of a node's CPU or memory, and count as its GPUs.
-_APPETITE = 2
 
 
 def refusal(cluster: Cluster, workload: Workload, milli_gpu: int) -> ProtectedCap | None:
@@ -37,7 +35,7 @@ def open_nodes(cluster: Cluster, workload: Workload, ask: Quota) -> Mask | None:
     if not accounts.tree:
         return None
     _, cap, held = _tightest_cap(cluster, workload, _locked(cluster))
-    locked = _locked_gpus(fleet, np.arange(len(fleet)), ask[GPUS], ask[CPU], ask[MEMORY])
+    locked = locked_gpus(fleet, np.arange(len(fleet)), ask[GPUS], ask[CPU], ask[MEMORY])
     if any(pod.shape.request.varies for pod in workload.pods.values()):
         cut, account = fleet.directory.cut_gpu, accounts.leaf(workload.queue)
         locked = np.maximum(locked, cut)
@@ -101,7 +99,7 @@ def _promised_nodes(cluster: Cluster, account: Account) -> Iterator[tuple[Mask, 
 def _cap(cluster: Cluster, account: Account) -> int:
     """Its guarantee, and its weighted part of what is guaranteed to nobody."""
     accounts, parent = cluster.room.accounts, account.parent
-    pool = _cap(cluster, parent) if parent else accounts.capacity.get(GPUS, 0)
+    pool = _cap(cluster, parent) if parent else accounts.usable.get(GPUS, 0)
     waiting = {line.queue for line in cluster.lines if line.head.ask[GPUS]}
     siblings = [
         each
@@ -117,7 +115,7 @@ def _left_by_others(cluster: Cluster, top: Account, key: str, held: Held) -> int
     accounts = cluster.room.accounts
     others = (each for each in accounts.top if each is not top)
     taken = sum(max(each.guarantee.get(key, 0), held[each]) for each in others)
-    return max(top.guarantee.get(key, 0), accounts.capacity.get(key, 0) - taken)
+    return max(top.guarantee.get(key, 0), accounts.usable.get(key, 0) - taken)
 
 
 def _locked(cluster: Cluster, nodes: Mask | None = None) -> Held:
@@ -150,7 +148,7 @@ def _protected(cluster: Cluster, nodes: Mask | None = None) -> Held:
         table.where(table["is_protected"]),
     )
     starting = [
-        (accounts.leaf(pod.account).number, fleet.rows[pod.node], *ask_of([pod]).values())
+        (accounts.leaf(pod.account).number, fleet.rows[pod.node], *size_of(pod))
         for hold in cluster.holds.values()
         if hold.workload.terms.protected
         for pod in hold.stand_ins
@@ -158,7 +156,7 @@ def _protected(cluster: Cluster, nodes: Mask | None = None) -> Held:
     numbers, rows, *amounts = np.hstack(
         [[running[name] for name in columns], np.reshape(starting, (-1, len(columns))).T]
     )
-    locked = _locked_gpus(fleet, rows.astype(np.intp), *amounts)
+    locked = locked_gpus(fleet, rows.astype(np.intp), *amounts)
     if nodes is not None:
         locked *= nodes[rows.astype(np.intp)]
     by_number = dict(enumerate(np.bincount(numbers.astype(np.intp), locked).tolist()))
@@ -167,15 +165,3 @@ def _protected(cluster: Cluster, nodes: Mask | None = None) -> Held:
         for account in leaf.path:
             held[account] += round(by_number.get(leaf.number, 0))
     return held
-
-
-def _locked_gpus(
-    fleet: Fleet, rows: Rows, gpu: Floats | int, cpu: Floats | int, memory: Floats | int
-) -> Floats:
-    """A pod that takes most of a node's CPU or memory keeps others off its GPUs as well."""
-    part = np.maximum(
-        cpu / np.maximum(fleet.capacity[CPU][rows], 1),
-        memory / np.maximum(fleet.capacity[MEMORY][rows], 1),
-    )
-    starved = part * fleet.cards[rows] * CARD
-    return np.where(starved > _APPETITE * gpu, starved, gpu)

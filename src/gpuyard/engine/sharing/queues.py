@@ -52,6 +52,18 @@ class QueueTree:
         stated = [set(queue.mig_profiles) for queue in self.lineage(name) if queue.mig_profiles]
         return tuple(sorted(set.intersection(*stated))) if stated else None
 
+    def may_share_cards(self, one: str, other: str) -> bool:
+        """Whether two queues' pods may share a card that has no memory isolation."""
+        return one == other or (self._admits(one, other) and self._admits(other, one))
+
+    def _admits(self, host: str, guest: str) -> bool:
+        """A namespace that is in no queue has nowhere to say so, and admits any."""
+        if host not in self.queues:
+            return True
+        names = [guest, *(queue.name for queue in self.lineage(guest))]
+        patterns = (it for queue in self.lineage(host) for it in queue.share_cards_with)
+        return any(fnmatchcase(name, pattern) for pattern in patterns for name in names)
+
     def _find_listing(self, namespace: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The queues that list a namespace, and of those, any that do so by its very name."""
         listing = tuple(

@@ -6,14 +6,15 @@ import numpy as np
 
 from gpuyard.engine import tuning
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.demands.holds import Reservation, spare_key, stand_ins
+from gpuyard.engine.demands.holds import Purpose, Reservation, spare_key, stand_ins
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.starting import open_trial
 from gpuyard.engine.evicting.grounds import Backfill, Ending, KnownEnding, LongWait, is_guaranteed
 from gpuyard.engine.evicting.tenancies import end_is_known
 from gpuyard.engine.evicting.victims import Search, Victim
-from gpuyard.engine.sharing import protection
-from gpuyard.engine.sharing.shares import Shares
+from gpuyard.engine.sharing import entitlements, protection
+from gpuyard.engine.sharing.accounts import Account, ask_of
+from gpuyard.engine.sharing.shares import division
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS
 from gpuyard.model.resources import CARD
@@ -29,7 +30,7 @@ def is_large(demand: Demand) -> bool:
     return demand.ask[GPUS] > CARD and not demand.is_extra
 
 
-def is_starving(cluster: Cluster, demand: Demand, now: float, shares: Shares) -> bool:
+def is_starving(cluster: Cluster, demand: Demand, now: float) -> bool:
     """A queue whose share is already filled by work of this size is not starved of it."""
     account = cluster.room.accounts.leaf(demand.workload.queue)
     own = cluster.tenancies.of_account(account)
@@ -37,7 +38,18 @@ def is_starving(cluster: Cluster, demand: Demand, now: float, shares: Shares) ->
     waited = now - demand.workload.waiting_since
     if held and demand.count == 1 and waited < tuning.BACKLOG_PATIENCE[demand.run_step]:
         return False
-    return not held or held + demand.ask[GPUS] <= shares.get(account, 0)
+    if held + demand.ask[GPUS] <= division(cluster).fair.get(account, 0):
+        return True
+    return not (held or _has_had_its_turn(cluster, account))
+
+
+def _has_had_its_turn(cluster: Cluster, account: Account) -> bool:
+    """Without this, one workload after another, each above its queue's share, would starve all."""
+    if not cluster.room.accounts.tree:
+        return False
+    others = entitlements.others_lack_their_share(cluster, account)
+    recent = account.recent / account.weight
+    return bool(others) and all(each.recent / each.weight < recent for each in others)
 
 
 def may_reserve(cluster: Cluster, demand: Demand) -> bool:
@@ -45,12 +57,12 @@ def may_reserve(cluster: Cluster, demand: Demand) -> bool:
     others = [
         each
         for each in cluster.reservations.values()
-        if each.workload is not demand.workload and not each.is_spare
+        if each.workload is not demand.workload and each.purpose is Purpose.STARVING
     ]
     if any(each.workload.queue == demand.workload.queue for each in others):
         return False
     reserved = sum(pod.milli_gpu for each in others for pod in each.stand_ins)
-    capacity = cluster.room.accounts.capacity.get(GPUS, 0)
+    capacity = cluster.room.accounts.usable.get(GPUS, 0)
     is_kept = demand.workload.key in cluster.reservations
     return is_kept or not others or reserved + demand.ask[GPUS] <= capacity * tuning.MOST_RESERVED
 
@@ -71,7 +83,7 @@ def find_reservation(cluster: Cluster, demand: Demand, now: float) -> Reservatio
     rows = [cluster.room.fleet.rows[pod.node] for pod in own]
     costs = time_left * table["is_running"] * np.where(np.isin(table["row"], rows), _LOYALTY, 1)
     with open_trial(cluster, demand, now, own) as trial:
-        search = Search(cluster, trial, [Ending(cluster, demand, now)], costs, heeds_budgets=False)
+        search = Search(cluster, trial, [Ending(cluster, demand, now)], costs)
         if not search.make_room(demand.first):
             return None
         awaited = [each for each in search.victims if each.cost]
@@ -88,7 +100,7 @@ def estimate_start(cluster: Cluster, demand: Demand, now: float) -> Estimate | N
     costs = np.where(known, cluster.tenancies.table["due"] - now, 0) ** 4
     with open_trial(cluster, demand, now) as trial:
         grounds = [KnownEnding(cluster, demand, now)]
-        search = Search(cluster, trial, grounds, costs, heeds_budgets=False)
+        search = Search(cluster, trial, grounds, costs)
         if not search.make_room(demand.first):
             return None
         return _last_to_end(cluster, [each for each in search.victims if each.ground], now)
@@ -104,9 +116,7 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
     """The stand-ins that a demand may ignore: its own, and those that it outranks."""
     if not cluster.reservations:
         return []
-    workload, accounts = demand.workload, cluster.room.accounts
-    account = accounts.leaf(workload.queue)
-    own = workload.key, spare_key(demand.pods[0].service)
+    own = demand.workload.key, spare_key(demand.pods[0].service)
     if not _may_outrank(cluster, demand):
         return [
             pod
@@ -114,24 +124,36 @@ def yielding_to(cluster: Cluster, demand: Demand) -> list[Pod]:
             if key in cluster.reservations
             for pod in cluster.reservations[key].stand_ins
         ]
-    is_owed = is_guaranteed(account, demand)
-
-    def is_outranked(other: Reservation) -> bool:
-        theirs, their_account = other.workload.priority, accounts.leaf(other.workload.queue)
-        lead = workload.priority - theirs
-        if their_account is not account:
-            lead = account.rank(workload.priority) - their_account.rank(theirs)
-        if lead > 0 or (lead == 0 and workload.terms.serving and not other.workload.terms.serving):
-            return True
-        # A queue's own small work must not starve its large work in the name of its guarantee.
-        return their_account is not account and is_owed
-
     return [
         pod
         for each in cluster.reservations.values()
-        if each.workload.key in own or demand.is_completion or is_outranked(each)
+        if each.workload.key in own or _outranks(cluster, demand, each)
         for pod in each.stand_ins
     ]
+
+
+def _outranks(cluster: Cluster, demand: Demand, reservation: Reservation) -> bool:
+    workload, holder, accounts = demand.workload, reservation.workload, cluster.room.accounts
+    account, theirs = accounts.leaf(workload.queue), accounts.leaf(holder.queue)
+    goes_before_batch = workload.terms.serving and not holder.terms.serving
+    if theirs is account:
+        # A queue's own small work must not starve its large work in the name of its guarantee.
+        is_owed, lead = False, workload.priority - holder.priority
+    else:
+        is_owed = is_guaranteed(account, demand)
+        lead = account.rank(workload.priority) - theirs.rank(holder.priority)
+        if lead > 0 and accounts.tree and not account.has_priority_grant:
+            lead = lead if entitlements.fits_share(cluster, demand) else 0
+        goes_before_batch = goes_before_batch and entitlements.counts_as_serving(cluster, demand)
+    if reservation.purpose is Purpose.LOST_RANKS:
+        # Only what could evict the whole gang may break it.
+        is_borrowed = theirs.used[GPUS] + ask_of(reservation.stand_ins)[GPUS] > max(
+            each.guarantee.get(GPUS, 0) for each in theirs.path
+        )
+        is_exposed = not holder.is_protected and (theirs is account or is_borrowed)
+        return is_exposed and (is_owed or (lead > 0 and not holder.terms.serving))
+    is_ahead = lead > 0 or (lead == 0 and goes_before_batch)
+    return is_owed or is_ahead or entitlements.completes_gang(cluster, demand)
 
 
 def open_for_backfill(cluster: Cluster, demand: Demand, now: float) -> list[Reservation]:
@@ -142,8 +164,8 @@ def open_for_backfill(cluster: Cluster, demand: Demand, now: float) -> list[Rese
     ends = now + (terms.expected_runtime or math.inf)
 
     def is_open(each: Reservation) -> bool:
-        if each.is_spare:
-            return terms.leaves_at_once
+        if each.purpose is not Purpose.STARVING:
+            return each.purpose is Purpose.SPARE and terms.leaves_at_once
         ends_in_time = each.estimate is not None and ends <= each.estimate.start
         return bool(cluster.room.accounts.tree) and (terms.yields or ends_in_time)
 

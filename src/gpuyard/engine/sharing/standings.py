@@ -1,9 +1,10 @@
 """How each queue stands, for its status and for people."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 from gpuyard.engine.cluster import Cluster
-from gpuyard.engine.sharing.accounts import Account, promised
+from gpuyard.engine.explaining.holdups import holdups
+from gpuyard.engine.sharing.accounts import Account, ask_of, promised
 from gpuyard.engine.sharing.shares import fair_shares
 from gpuyard.model.queues import GPUS, model_key
 from gpuyard.model.waits import Standing
@@ -14,20 +15,24 @@ def standings(cluster: Cluster) -> dict[str, Standing]:
     accounts = cluster.room.accounts
     pods: Counter[Account] = Counter()
     gpus: Counter[Account] = Counter()
-    budgets: dict[Account, set[str]] = defaultdict(set)
     for workload in cluster.waiting.values():
         wanted = sum(pod.milli_gpu for pod in workload.waiting)
         for account in accounts.leaf(workload.queue).path:
             pods[account] += len(workload.waiting)
             gpus[account] += wanted
-            budgets[account].update(workload.blockage.budgets if workload.blockage else ())
-    shares = fair_shares(cluster)
+    for service in cluster.services.values():
+        if service.backlog and service.target:
+            template = [cluster.sized(pod) for pod in service.target.template]
+            for account in accounts.leaf(template[0].account).path:
+                pods[account] += service.backlog * len(template)
+                gpus[account] += service.backlog * ask_of(template)[GPUS]
+    shares, obstacles = fair_shares(cluster), holdups(cluster)
     return {
         account.name: Standing(
             queue=account.name,
             parent=account.parent.name if account.parent else None,
             is_declared=account.is_declared,
-            used={key: n for key, n in account.used.items() if n and key != model_key(None)},
+            used={key: n for key, n in account.holdings().items() if n and key != model_key(None)},
             promised=promised(account),
             guarantee=account.guarantee,
             limit=account.queue.limit,
@@ -37,8 +42,15 @@ def standings(cluster: Cluster) -> dict[str, Standing]:
             waiting_pods=pods[account],
             waiting_gpu=gpus[account],
             parent_fault=accounts.tree.faults.get(account.name),
-            blocking_budgets=tuple(sorted(budgets[account])),
+            holdups=tuple(obstacles.get(account, ())),
+            beyond_limit={
+                key: account.used[key]
+                for key, limit in account.queue.limit.items()
+                if account.used[key] > limit
+            },
+            out_of_service=accounts.capacity.get(GPUS, 0) - accounts.usable.get(GPUS, 0),
         )
         for account in accounts
-        if account.is_declared or (not account.parent and (account.used[GPUS] or pods[account]))
+        if account.is_declared
+        or (not account.parent and (account.holdings().get(GPUS) or pods[account]))
     }

@@ -9,11 +9,14 @@ from gpuyard.model.terms import Budget
 
 class _BudgetSpec(Fields):
     selector: LabelSelector | None = None
+    unhealthy_pod_eviction_policy: str = "IfHealthyBudget"
 
 
 class _BudgetStatus(Fields):
     observed_generation: int = 0
     disruptions_allowed: int = 0
+    current_healthy: int = 0
+    desired_healthy: int = 0
 
 
 class BudgetObject(Object):
@@ -25,9 +28,12 @@ class BudgetObject(Object):
         if self.spec.selector is None:
             return None
         is_current = self.status.observed_generation >= self.metadata.generation
+        is_healthy = 0 < self.status.desired_healthy <= self.status.current_healthy
+        always_allows = self.spec.unhealthy_pod_eviction_policy == "AlwaysAllow"
         return Budget(
             name=self.metadata.name,
             namespace=self.metadata.namespace,
             selector=selector_of(self.spec.selector),
             allowed=self.status.disruptions_allowed if is_current else 0,
+            guards_unready=not (always_allows or is_healthy),
         )

@@ -10,7 +10,7 @@ from gpuyard.kube.objects import Fields, Object
 from gpuyard.kube.resources.specs import API_VERSION, Fault, seconds_in
 from gpuyard.model.gpus import base_model
 from gpuyard.model.mig import PROFILE
-from gpuyard.model.queues import GPUS, Queue, Quota, describe_quota, model_key, model_of
+from gpuyard.model.queues import Queue, Quota, describe_quota, is_gpu_key, model_key, model_of
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, parse_amount
 from gpuyard.model.units import parse_quantity
 from gpuyard.spelling import suggestion
@@ -85,7 +85,7 @@ def _quota(amounts: Amounts, field: str, faults: list[Fault]) -> Quota:
     quota = {}
     for key, amount in amounts.items():
         try:
-            if key == GPUS or model_of(key):
+            if is_gpu_key(key):
                 card = model_key(base_model(model)) if (model := model_of(key)) else key
                 quota[card] = parse_quantity(str(amount), CARD)
             else:

@@ -6,12 +6,12 @@ from typing import Any
 from gpuyard.kube.resources.gpu_queue import QueueObject, to_queue
 from gpuyard.kube.resources.specs import Fault, in_words
 from gpuyard.kube.resources.statuses import Failure, Status, conditions
-from gpuyard.model.queues import GPUS, describe_quota
-from gpuyard.model.resources import CARD, MEMORY
+from gpuyard.model.queues import GPUS, describe_quota, is_gpu_key
+from gpuyard.model.resources import CARD, CPU, MEMORY, describe_gpus
 from gpuyard.model.units import format_bytes, format_milli
 from gpuyard.model.waits import Standing
 
-_CONDITIONS = "Ready", "GuaranteeBacked", "Reclaimable"
+_CONDITIONS = "Ready", "GuaranteeBacked", "Reclaimable", "WithinLimit"
 
 
 def status_of(queue: QueueObject, standing: Standing) -> Status:
@@ -30,11 +30,14 @@ def figures(standing: Standing) -> dict[str, Any]:
         "fairShare": gpus(round(standing.share, -2)),
         "waiting": standing.waiting_pods,
         "waitingGpus": gpus(standing.waiting_gpu),
-        "used": {
-            key: format_bytes(amount) if key == MEMORY else format_milli(amount)
-            for key, amount in sorted(standing.used.items())
-        },
+        "used": {key: _quantity(key, amount) for key, amount in sorted(standing.used.items())},
     }
+
+
+def _quantity(key: str, amount: int) -> str:
+    if key == MEMORY:
+        return format_bytes(amount)
+    return format_milli(amount) if key == CPU or is_gpu_key(key) else str(amount)
 
 
 def gpus(milli_gpu: int) -> int | float:
@@ -55,7 +58,16 @@ def troubles(queue: QueueObject, standing: Standing) -> Iterator[Failure]:
     ]:
         backer = f"queue {standing.parent}" if standing.parent else "the cluster"
         message = f"Guarantees add up to more than {backer} has, so it gets {', '.join(shrunk)}."
+        if standing.out_of_service:
+            lost = describe_gpus(standing.out_of_service)
+            message += f" Nodes that are cordoned, faulty or not Ready, with {lost}, do not count."
         yield "GuaranteeBacked", "Oversubscribed", message
-    if budgets := ", ".join(standing.blocking_budgets):
-        message = f"The disruption budget {budgets} keeps it from its guarantee."
-        yield "Reclaimable", "BlockedByBudget", message
+    for holdup in standing.holdups:
+        yield "Reclaimable", holdup.reason, holdup.message
+    for key, amount in sorted(standing.beyond_limit.items()):
+        held, limit = describe_quota(key, amount), describe_quota(key, standing.limit[key])
+        message = (
+            f"It holds {held}, and its limit is {limit}. A pod was resized or bound by somebody "
+            "else, or the limit was lowered. No more of that is started meanwhile."
+        )
+        yield "WithinLimit", "LimitExceeded", message

@@ -11,16 +11,14 @@ from gpuyard.kube.hardware.cards import place_of
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.scheduling.provisioning import NoVolume, provide_volumes
+from gpuyard.kube.scheduling.refusals import TRIES_WHEN_FAILING, Refusals, binding_of
 from gpuyard.kube.view import View
 from gpuyard.model.pods import Pod
-from gpuyard.model.reasons import AwaitingCard, AwaitingVolumes, BindRefused, Reason
-from gpuyard.model.units import format_duration
+from gpuyard.model.reasons import AwaitingCard, AwaitingVolumes, BindRefused, NotPrepared, Reason
 
 log = logging.getLogger(__name__)
 
 _TRIES_WHEN_REFUSED = 3
-_TRIES_WHEN_FAILING = 8
-_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0
 
 
 class Binder:
@@ -35,8 +33,7 @@ class Binder:
     ) -> None:
         self._cards, self._journal = cards, journal
         self._api, self._view, self._events, self._right_of_way = api, view, events, right_of_way
-        self._pauses: dict[str, float] = {}
-        """For pods that were refused, how long they were last set aside."""
+        self._refusals = Refusals(api, view)
         self._latest: dict[tuple[str, str], asyncio.Future[bool]] = {}
         self.waits: dict[str, Reason] = {}
 
@@ -58,11 +55,13 @@ class Binder:
     async def _start(self, pods: Sequence[Pod]) -> bool:
         annotations: dict[str, dict[str, str]] = {}
         refusals = await self._prepare_volumes(pods) or await self._prepare_cards(pods, annotations)
+        obstacle = NotPrepared if refusals else BindRefused
         self._view.catch_up()
         # A pod that was refused before goes alone, lest its gang be started and stopped again.
-        suspects = [pod for pod in pods if pod.uid in self._pauses]
+        suspects = [pod for pod in pods if pod.uid in self._refusals.pauses]
+        others = [pod for pod in pods if pod.uid not in self._refusals.pauses]
         unbound = list(pods)
-        for batch in filter(None, [suspects, [pod for pod in pods if pod.uid not in self._pauses]]):
+        for batch in filter(None, [suspects, others]):
             if refusals or not self._can_go_on(unbound):
                 break
             binds = [self._bind(it, annotations.get(it.uid, {})) for it in batch]
@@ -73,7 +72,7 @@ class Binder:
         for pod in unbound:
             self._view.unseat(pod.uid)
             if pod.uid in refusals:
-                self._set_aside(pod, refusals[pod.uid])
+                self._refusals.set_aside(pod, refusals[pod.uid], obstacle)
         return not unbound
 
     async def _prepare_volumes(self, pods: Sequence[Pod]) -> dict[str, str]:
@@ -121,10 +120,7 @@ class Binder:
     async def _bind(self, pod: Pod, annotations: dict[str, str]) -> str | None:
         """Returns why it failed. With no answer it may have worked, so that is tried for ever."""
         assert pod.seat is not None
-        binding = {
-            "metadata": {"name": pod.name, "uid": pod.uid, "annotations": annotations},
-            "target": {"kind": "Node", "name": pod.seat.node},
-        }
+        binding = binding_of(pod, annotations)
         backoff, refusals = Backoff(first=0.05, longest=5.0), 0
         while pod.uid in self._view.seating:
             given = self._view.pods[pod.uid]
@@ -135,13 +131,13 @@ class Binder:
                 if await self._needs_no_bind(pod, given):
                     return None
                 refusals += 1
-                if refusals >= (_TRIES_WHEN_FAILING if error.may_pass else _TRIES_WHEN_REFUSED):
+                if refusals >= (TRIES_WHEN_FAILING if error.may_pass else _TRIES_WHEN_REFUSED):
                     return error.message
                 await backoff.wait(error.retry_after)
             except RequestFailed:
                 await backoff.wait()
             else:
-                self._pauses.pop(pod.uid, None)
+                self._refusals.pauses.pop(pod.uid, None)
                 self._events.note("Pod", given.metadata, "Scheduled", f"Bound to {pod.seat.node}.")
                 log.debug("Bound %s to %s", given.metadata.key, pod.seat.node)
                 self._journal.bound(pod)
@@ -163,13 +159,3 @@ class Binder:
         self._note_if_bound(pod, fresh)
         is_gone = fresh.metadata.uid != given.metadata.uid or fresh.metadata.deletion_timestamp
         return bool(is_gone or fresh.spec.node_name)
-
-    def _set_aside(self, pod: Pod, why: str) -> None:
-        self._pauses = {uid: s for uid, s in self._pauses.items() if uid in self._view.pods}
-        last = self._pauses.get(pod.uid)
-        pause = self._pauses[pod.uid] = min(2 * last, _LONGEST_PAUSE) if last else _FIRST_PAUSE
-        message = f"It could not be bound, and will be tried again: {why}"
-        self._view.obstruct(pod.uid, BindRefused(message), pause)
-        log.warning(
-            "%s/%s is set aside for %s: %s", pod.namespace, pod.name, format_duration(pause), why
-        )

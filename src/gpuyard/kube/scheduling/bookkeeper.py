@@ -29,7 +29,7 @@ class Bookkeeper:
         self._api, self._view, self._right_of_way = api, view, right_of_way
         self.ledger = Ledger(api)
         self.due = asyncio.Event()
-        self._saved: object = ({}, {}, [], [])
+        self._saved: object = ({}, {}, {}, [])
 
     async def keep_forever(self, catch_up: Callable[[], bool]) -> NoReturn:
         while True:
@@ -48,7 +48,7 @@ class Bookkeeper:
         borrowed = {
             each.name: each.borrowed for each in accounts if each.borrowed and accounts.tree
         }
-        state = borrowed, memory.workloads, memory.evictions, memory.node_removals
+        state = borrowed, memory.workloads, memory.evictions_by_queue, memory.node_removals
         if state != self._saved or (is_last and borrowed):
             if not await self.ledger.save(memory):
                 return False

@@ -8,10 +8,12 @@ from gpuyard.kube.client.api import Api, ApiError, Backoff, NotLeading, RequestF
 from gpuyard.kube.events import Events, timestamp
 from gpuyard.kube.journal import Journal
 from gpuyard.kube.objects import PodObject
+from gpuyard.kube.scheduling.refusals import Refusals
 from gpuyard.kube.view import View
 from gpuyard.model.actions import Evict
 from gpuyard.model.brakes import Brake
 from gpuyard.model.reasons import EvictionRefused
+from gpuyard.model.units import format_duration
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +23,16 @@ _LEFT_ALONE_FOR = 30.0
 
 class Evictor:
     def __init__(self, api: Api, view: View, events: Events, journal: Journal) -> None:
+        self._refusals = Refusals(api, view)
         self._api, self._view, self._events, self._journal = api, view, events, journal
 
     async def evict(self, actions: Sequence[Evict]) -> None:
         """They serve one end, so if the server would refuse any of them, none is carried out."""
         victims = {pod.uid: action for action in actions for pod in action.pods}
+        if not await self._refusals.could_bind(actions[0].for_pods):
+            for uid in victims:
+                self._view.spare(uid)
+            return
         for is_rehearsal in (True, False) if len(victims) > 1 else (False,):
             tries = (self._try(uid, action, is_rehearsal) for uid, action in victims.items())
             refusals = dict(zip(victims, await asyncio.gather(*tries), strict=True))
@@ -47,7 +54,12 @@ class Evictor:
             if not self._view.is_complete or Brake.EVICTIONS in self._view.cluster.brakes.paused:
                 self._view.spare(uid)  # It is decided anew, from what is true by then.
                 break
-            options = {"preconditions": {"uid": uid}, "dryRun": ["All"] * is_rehearsal}
+            options: dict[str, object] = {
+                "preconditions": {"uid": uid},
+                "dryRun": ["All"] * is_rehearsal,
+            }
+            if action.grace is not None and action.grace < _grace_of(pod):
+                options["gracePeriodSeconds"] = max(1, int(action.grace))  # Zero would not wait.
             try:
                 await (self._delete if action.overrides_budgets else self._evict)(pod, options)
                 has_worked = True
@@ -67,8 +79,13 @@ class Evictor:
         return None
 
     def _tell(self, pod: PodObject, action: Evict) -> None:
-        overruled = " Its disruption budget was overridden." * action.overrides_budgets
-        message = action.message + overruled
+        message = action.message
+        if action.overrides_budgets:
+            message += " Its disruption budget was overridden."
+        if action.grace is not None and action.grace < _grace_of(pod):
+            message += (
+                f" It gets {format_duration(action.grace)} to stop, its queue's maxGracePeriod."
+            )
         victim = next(each for each in action.pods if each.uid == pod.metadata.uid)
         self._events.note("Pod", pod.metadata, action.code, message)
         self._journal.evicted(victim, action.code, message)
@@ -95,3 +112,9 @@ class Evictor:
             patch = {"metadata": {"uid": pod.metadata.uid}, "status": {"conditions": [condition]}}
             await self._api.patch(f"{pod.path}/status", patch, "strategic")
         await self._api.delete(pod.path, options)
+
+
+def _grace_of(pod: PodObject) -> int:
+    if pod.metadata.deletion_timestamp:
+        return pod.metadata.deletion_grace_period_seconds
+    return pod.spec.termination_grace_period_seconds

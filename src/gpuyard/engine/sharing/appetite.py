@@ -1,0 +1,31 @@
+"""A pod that takes most of a node's CPU or memory keeps others off the node's GPUs as well."""
+
+import numpy as np
+
+from gpuyard.engine.arrays import Floats, Rows
+from gpuyard.engine.placing.fleet import Fleet
+from gpuyard.engine.tuning import APPETITE
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Pod
+from gpuyard.model.resources import CARD, CPU, MEMORY
+
+
+def locked_gpus(
+    fleet: Fleet, rows: Rows, gpu: Floats | int, cpu: Floats | int, memory: Floats | int
+) -> Floats:
+    """Return the milli-GPU that pods of these sizes take or strand, each on its row's node."""
+    part = np.maximum(
+        cpu / np.maximum(fleet.capacity[CPU][rows], 1),
+        memory / np.maximum(fleet.capacity[MEMORY][rows], 1),
+    )
+    starved = part * fleet.cards[rows] * CARD
+    return np.where(starved > APPETITE * gpu, starved, gpu)
+
+
+def stranded_gpu(pod: Pod, node: Node) -> int:
+    """Return the milli-GPU that one pod strands beyond its own. DaemonSets are nobody's choice."""
+    request, offered = pod.request, node.offered
+    part = max(request.cpu / (offered.get(CPU) or 1), request.memory / (offered.get(MEMORY) or 1))
+    starved = int(min(part, 1) * node.cards * CARD)
+    is_greedy = starved > APPETITE * request.milli_gpu and not pod.is_daemon
+    return starved - request.milli_gpu if is_greedy else 0

@@ -1,0 +1,140 @@
+"""How far priority and serving count against other queues.
+
+A tenant writes both itself. So unless an administrator grants more, with `maxPriority` or
+`servingLimit`, they count only while the tenant's queue stays within its guarantee or fair share.
+With no GpuQueue there is nobody to grant anything, and they count in full.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.demands.lines import Demand
+from gpuyard.engine.sharing.accounts import Account
+from gpuyard.engine.sharing.shares import division
+from gpuyard.model.nodes import CARD_MODEL
+from gpuyard.model.queues import GPUS, model_key, model_of
+
+
+def share_left(cluster: Cluster, account: Account) -> float:
+    """Return how many more milli-GPU would keep a queue within its guarantee or fair share."""
+    shares = division(cluster)
+    share = max(shares.floors.get(account, 0), account.guarantee.get(GPUS, 0))
+    # Its fair share is no more than the GPUs it asks for, so it cannot pay for stranded ones.
+    with_stranded = max(share, shares.even.get(account, 0)) - account.stranded
+    return min(share, with_stranded) - account.charged
+
+
+def fits_share(cluster: Cluster, demand: Demand, levels: Iterable[Account] | None = None) -> bool:
+    """Whether a demand for GPUs keeps its queue, and those above it, within their shares."""
+    if not (ask := demand.ask[GPUS]):
+        return False
+    if levels is None:
+        levels = cluster.room.accounts.leaf(demand.workload.queue).path
+    # A queue's spare room must not keep its real work from its share.
+    return all(
+        ask <= share_left(cluster, each) + (0 if demand.is_spare else each.spare[GPUS])
+        for each in levels
+    )
+
+
+def is_above_share(cluster: Cluster, account: Account) -> bool:
+    """Whether other queues' priority and serving may take from a queue."""
+    return account.borrowed > 0 and account.used[GPUS] > division(cluster).floors.get(account, 0)
+
+
+def rank_among_queues(cluster: Cluster, demand: Demand) -> int:
+    """Return what a demand's priority counts for when queues take turns."""
+    accounts, priority = cluster.room.accounts, demand.workload.priority
+    account = accounts.leaf(demand.workload.queue)
+    if account.has_priority_grant or not accounts.tree:
+        return account.rank(priority)
+    return priority if priority > 0 and fits_share(cluster, demand) else 0
+
+
+def completes_gang(cluster: Cluster, demand: Demand) -> bool:
+    """Whether a demand goes first since its gang runs short. To grow a gang is no way to that."""
+    if not (demand.is_completion and cluster.room.accounts.tree):
+        return demand.is_completion
+    gang = demand.workload
+    is_growth = gang.whole_gpu is not None and gang.milli_gpu + demand.ask[GPUS] > gang.whole_gpu
+    return not is_growth or fits_share(cluster, demand)
+
+
+def counts_as_serving(cluster: Cluster, demand: Demand) -> bool:
+    """Whether a demand goes before other queues' batch work."""
+    if not (demand.workload.terms.serving and cluster.room.accounts.tree):
+        return demand.workload.terms.serving
+    return bool(fits_serving_limit(cluster, demand, None)) or fits_share(cluster, demand)
+
+
+def fits_serving_limit(cluster: Cluster, demand: Demand, model: str | None) -> bool | None:
+    """Whether a demand on GPUs of this model fits its `servingLimit`. None if there is none."""
+    account = cluster.room.accounts.leaf(demand.workload.queue)
+    left = serving_limit_left(cluster, account, model, with_spares=demand.is_spare)
+    return None if left is None else demand.ask[GPUS] <= left
+
+
+def serving_limit_left(
+    cluster: Cluster, account: Account, model: str | None, with_spares: bool
+) -> int | None:
+    """Return the milli-GPU left under the tightest `servingLimit`, or None if there is none."""
+    return min(
+        (
+            limit - _serving_gpu(cluster, each, key) - (each.spare[key] if with_spares else 0)
+            for each, key, limit in _serving_limits(account)
+            if key in (GPUS, model_key(model))
+        ),
+        default=None,
+    )
+
+
+def excess_serving(cluster: Cluster) -> dict[Account, float]:
+    """Return the milli-GPU by which each queue's serving passes both its share and its limit."""
+    tenants = cluster.tenancies.table
+    serving = tenants.where(tenants["is_serving"])
+    if not len(serving.slots):
+        return {}
+    held = dict(enumerate(np.bincount(serving["account"], serving["gpu"]).tolist()))
+    excess = {}
+    for account in list(cluster.room.accounts.leaves.values()):
+        if (own := held.get(account.number, 0)) > account.guarantee.get(GPUS, 0):
+            above_share = own - division(cluster).floors.get(account, 0)
+            above_limits = (
+                _serving_gpu(cluster, each, key) - limit
+                for each, key, limit in _serving_limits(account)
+            )
+            excess[account] = min(above_share, max(above_limits, default=above_share))
+    return {account: amount for account, amount in excess.items() if amount > 0}
+
+
+def others_lack_their_share(cluster: Cluster, account: Account) -> list[Account]:
+    """Return the other queues that wait for GPUs which their fair share covers."""
+    shares, leaves = division(cluster).fair, cluster.room.accounts.leaves.values()
+    return [it for it in leaves if it is not account and it.charged < shares.get(it, 0)]
+
+
+def _serving_limits(account: Account) -> Iterator[tuple[Account, str, int]]:
+    for each in account.path:
+        for key, limit in each.queue.serving_limit.items():
+            yield each, key, limit
+
+
+def _serving_gpu(cluster: Cluster, account: Account, key: str) -> int:
+    """Return what the serving of a queue and those below it runs on, or has room held on."""
+    fleet, accounts = cluster.room.fleet, cluster.room.accounts
+    nodes = np.ones(len(fleet), np.bool_)
+    if model := model_of(key):
+        nodes = fleet.directory.label(CARD_MODEL).among([model])
+    below = {name: it.number for name, it in accounts.leaves.items() if account in it.path}
+    serving = cluster.tenancies.table.where(cluster.tenancies.table["is_serving"])
+    is_counted = np.isin(serving["account"], list(below.values())) & nodes[serving["row"]]
+    held = (
+        pod.milli_gpu
+        for hold in cluster.holds.values()
+        if hold.workload.terms.serving and hold.workload.queue in below
+        for pod in hold.stand_ins
+        if nodes[fleet.rows[pod.node]]
+    )
+    return int(serving["gpu"][is_counted].sum()) + sum(held)
