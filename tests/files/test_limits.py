@@ -47,6 +47,11 @@ STATED_AS = {
     "The samples read from one scrape": "MOST_SAMPLES",
     "Their text": "LARGEST_SAMPLES",
     "One of them": "LONGEST_SAMPLE",
+    "The lines of one scrape": "MOST_LINES",
+    "A histogram": "MOST_BUCKETS",
+    "Scrapes and queries under way": "MOST_SCRAPES",
+    "Those of one queue": "MOST_SCRAPES_A_QUEUE",
+    "One round of a scaler's reading": "LONGEST_ROUND",
 }
 
 

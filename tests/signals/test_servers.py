@@ -1,6 +1,7 @@
 """Each server's metrics, spelt out here apart from the table that reads them."""
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from gpuyard.engine.serving.tails import Tail
 from gpuyard.model.readings import GpuUse, Measure, Timing
@@ -155,6 +156,14 @@ def test_tritons_microseconds_are_seconds_and_its_tail_is_estimated_from_its_que
             "bound",
         ),
         ("tgi_queue_size 0\n" * 30_000, "ReplyTooLarge", "more than 5,000 samples"),
+        ("\n" * 200_001, "ReplyTooLarge", "more than 200,000 lines"),
+        (
+            "tgi_queue_size 0\ntgi_request_duration_count 1\n"
+            + "".join(f'tgi_request_duration_bucket{{le="{n}"}} 1\n' for n in range(257)),
+            "ReplyTooLarge",
+            "over 256 buckets",
+        ),
+        ('tgi_queue_size{a="1",a="2"} 0', "GarbledReply", "not in Prometheus's format"),
     ],
     ids=lambda given: str(given)[:30],
 )
@@ -162,6 +171,22 @@ def test_page_that_cannot_be_used_names_its_fault(page, reason, saying):
     with pytest.raises(SignalFault, match=saying) as caught:
         read(page)
     assert caught.value.reason == reason
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        " 7",
+        "{} -1.5e-3",
+        '{a="1",b_2="",} 2.0',
+        '{a="x, y=} z",le="+Inf"} 1E+06',
+        r'{a="say \"b\"\n"} 1',
+        '{ a = "1" }  +Inf 1700000000',
+    ],
+)
+def test_sample_is_read_as_prometheus_own_library_reads_it(rest):
+    (family,) = text_string_to_metric_families(line := f"vllm:x{rest}")
+    assert parse_page(line.encode(), ["vllm:x"]) == [family.samples[0][:3]]
 
 
 def test_gpus_are_tied_to_their_holder_under_either_spelling_of_its_labels():

@@ -9,11 +9,10 @@ from typing import NamedTuple, Self
 import aiohttp
 from yarl import URL
 
-from gpuyard.limits import LARGEST_SCRAPE, MIB
+from gpuyard.limits import LARGEST_SCRAPE, MIB, MOST_SCRAPES
 from gpuyard.signals.series import SignalFault
 
 TIMEOUT = 3.0
-_AT_ONCE = 128
 
 
 class Reply(NamedTuple):
@@ -23,7 +22,7 @@ class Reply(NamedTuple):
 
 class Fetcher:
     async def __aenter__(self) -> Self:
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(MOST_SCRAPES)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),

@@ -11,8 +11,9 @@ from msgspec import Struct
 from yarl import URL
 
 from gpuyard.signals import dcgm
+from gpuyard.signals.budget import Allowance
 from gpuyard.signals.dialects import DIALECTS, NAMES
-from gpuyard.signals.fetching import Fetcher
+from gpuyard.signals.fetching import Fetcher, Reply
 from gpuyard.signals.series import Sample, SignalFault
 
 SCRAPED_AT = "scraped_at"
@@ -35,9 +36,19 @@ class _Instant(Struct):
 
 
 class Prometheus:
-    def __init__(self, fetcher: Fetcher, url: URL, token_file: Path | None) -> None:
-        self._fetcher, self._token_file = fetcher, token_file
-        self._url = url / "api" / "v1" / "query"
+    def __init__(
+        self,
+        fetcher: Fetcher,
+        url: URL,
+        token_file: Path | None,
+        allowance: Allowance | None = None,
+    ) -> None:
+        self._fetcher, self._url, self._token_file = fetcher, url, token_file
+        self._allowance = allowance
+
+    def charged_to(self, allowance: Allowance) -> "Prometheus":
+        """Return the same Prometheus, with its queries counted against a round's allowance."""
+        return Prometheus(self._fetcher, self._url, self._token_file, allowance)
 
     async def values(self, query: str) -> list[float]:
         if not (samples := await self.query(query)):
@@ -72,20 +83,18 @@ class Prometheus:
         return [it for each in wanted for it in await self.query(f"max by ({kept}) ({each})")]
 
     async def query(self, query: str) -> list[Sample]:
+        if self._allowance is None:
+            return _read(await self._fetch(query))
+        async with self._allowance.connection():
+            reply = await self._fetch(query)
+            return await self._allowance.parse(lambda: _read(reply))
+
+    async def _fetch(self, query: str) -> Reply:
+        url = self._url / "api" / "v1" / "query"
         try:
-            status, body = await self._fetcher.call(
-                "POST", self._url, self._headers, {"query": query}
-            )
+            return await self._fetcher.call("POST", url, self._headers, {"query": query})
         except SignalFault as fault:
             raise SignalFault("PrometheusError", f"failed: Prometheus {fault}") from None
-        try:
-            answer = msgspec.json.decode(body, type=_Answer)
-            if answer.status == "success" and answer.data:
-                return _samples(answer.data)
-            problem = answer.error[:300]
-        except ValueError:
-            problem = f"Prometheus answers {status}, and not as its API does"
-        raise SignalFault("PrometheusError", f"failed: {problem}")
 
     @property
     def _headers(self) -> dict[str, str]:
@@ -95,6 +104,17 @@ class Prometheus:
         except (OSError, UnicodeError):
             raise SignalFault("PrometheusError", "has a token file that cannot be read") from None
         return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _read(reply: Reply) -> list[Sample]:
+    try:
+        answer = msgspec.json.decode(reply.body, type=_Answer)
+        if answer.status == "success" and answer.data:
+            return _samples(answer.data)
+        problem = answer.error[:300]
+    except ValueError:
+        problem = f"Prometheus answers {reply.status}, and not as its API does"
+    raise SignalFault("PrometheusError", f"failed: {problem}")
 
 
 def _samples(data: _Data) -> list[Sample]:

@@ -1,17 +1,26 @@
 """Samples, from a page of metrics or from Prometheus."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuyard.limits import KIB, LARGEST_SAMPLES, LONGEST_SAMPLE, MOST_SAMPLES
+from gpuyard.limits import KIB, LARGEST_SAMPLES, LONGEST_SAMPLE, MOST_LINES, MOST_SAMPLES
 from gpuyard.model.readings import Trouble
 
 _LARGEST = 1e18
 _SMALLEST = 1e-9
+
+# A sample as servers write it. The library takes many times as long, and gets any other line.
+_LABEL = re.compile(r'([A-Za-z]\w*)="([^"\\]*)"', re.ASCII)
+_PLAIN_SAMPLE = re.compile(
+    r'([A-Za-z][\w:]*)(?:\{((?:[A-Za-z]\w*="[^"\\]*"(?:,|(?=\})))*+)\})?'
+    r" (-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)",
+    re.ASCII,
+)
 
 
 class SignalFault(Exception):
@@ -49,6 +58,8 @@ def by_name(samples: Iterable[Sample]) -> Series:
 
 def parse_page(page: bytes, names: Collection[str]) -> list[Sample]:
     """The samples with these names. Most of a page is of no use, and parsing is slow."""
+    if page.count(b"\n") > MOST_LINES:
+        raise SignalFault("ReplyTooLarge", f"has more than {MOST_LINES:,} lines")
     try:
         lines = [line.strip() for line in page.decode("utf-8-sig").split("\n")]
         wanted = [it for it in lines if it.partition("{")[0].partition(" ")[0] in names]
@@ -59,9 +70,17 @@ def parse_page(page: bytes, names: Collection[str]) -> list[Sample]:
         if len(wanted) > MOST_SAMPLES or sum(map(len, wanted)) > LARGEST_SAMPLES:
             most = f"{MOST_SAMPLES:,} samples or {LARGEST_SAMPLES // KIB} KiB"
             raise SignalFault("ReplyTooLarge", f"has more than {most} of the metrics that are read")
-        families = list(text_string_to_metric_families("\n".join(wanted)))
+        return [sample for line in wanted for sample in _samples_in(line)]
     except (ValueError, LookupError, ArithmeticError) as error:
         said = "it is not text" if isinstance(error, UnicodeError) else f"{str(error)[:80]!r}"
         raise SignalFault("GarbledReply", f"is not in Prometheus's format: {said}") from None
-    samples = (each for family in families for each in family.samples)
-    return [Sample(each.name, each.labels, float(str(each.value))) for each in samples]
+
+
+def _samples_in(line: str) -> Iterator[Sample]:
+    if plain := _PLAIN_SAMPLE.fullmatch(line):
+        pairs = _LABEL.findall(plain[2] or "")
+        if len(labels := dict(pairs)) == len(pairs):
+            yield Sample(plain[1], labels, float(plain[3]))
+            return
+    for family in text_string_to_metric_families(line):
+        yield from (Sample(it.name, it.labels, float(str(it.value))) for it in family.samples)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+from gpuyard.limits import MOST_BUCKETS
 from gpuyard.model.readings import Reading, Timing
 from gpuyard.signals.dialects import DIALECTS, Dialect, Names
 from gpuyard.signals.series import Sample, Series, SignalFault
@@ -90,6 +91,8 @@ class _Reader:
         buckets: dict[float, float] = defaultdict(float)
         for sample in self._samples((f"{name}_bucket",)):
             buckets[_bound(sample)] += sample.sound
+        if len(buckets) > MOST_BUCKETS:
+            raise SignalFault("ReplyTooLarge", f"has a {name} with over {MOST_BUCKETS} buckets")
         bounds = tuple(sorted(buckets.keys() - {math.inf}))
         within = tuple(min(buckets[bound], present[name]) for bound in bounds)
         return Timing(present[name], self._counter((f"{name}_sum",)) or 0.0, bounds, within)

@@ -39,7 +39,8 @@ def endpoint_of(
     pod: Pod, given: PodObject, port: int | str | None, exporters: dict[str, str]
 ) -> Endpoint:
     address, exporter = given.status.pod_ip, exporters.get(pod.node)
-    return Endpoint(pod.uid, pod.name, address, _port(given, port), pod.ready_since or 0, exporter)
+    ready_since, number = pod.ready_since or 0, _port(given, port)
+    return Endpoint(pod.uid, pod.name, address, number, ready_since, exporter, pod.account)
 
 
 def exporters_among(pods: Iterable[PodObject], namespace: str | None) -> dict[str, str]:
