@@ -29,4 +29,4 @@ def _shallow(body: bytes) -> bytes:
     opens = is_syntax & ((unescaped == ord("{")) | (unescaped == ord("[")))
     closes = is_syntax & ((unescaped == ord("}")) | (unescaped == ord("]")))
     enclosing = np.cumsum(opens.astype(np.int8) - closes, dtype=np.int32) - opens
-    return np.frombuffer(body, np.uint8)[enclosing <= _DEEPEST].tobytes()
+    return bytes(np.frombuffer(body, np.uint8)[enclosing <= _DEEPEST])
