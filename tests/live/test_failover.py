@@ -9,6 +9,7 @@ from contextlib import ExitStack, asynccontextmanager
 import pytest
 
 from gpuyard.kube.leading.election import USUAL_LEASE, Election
+from gpuyard.kube.leading.ledger import LEDGERS
 from gpuyard.kube.resources.gpu_queue import QUEUES
 from gpuyard.sandbox.control_plane import answers
 from gpuyard.sandbox.machines import SimulatedNode
@@ -143,6 +144,20 @@ async def test_a_kind_that_cannot_be_listed_anew_holds_up_only_its_own_pods(live
     await live.until_waiting("grouped", "OwnerUnknown")
     proxy.intercept = None
     await live.until_waiting("grouped", "GangIncomplete")
+
+
+async def test_a_ledger_that_is_forbidden_for_a_moment_is_still_read(live, proxy):
+    path = f"{LEDGERS}/gpuyard"
+
+    def reads():
+        return sum(it.method == "GET" and it.path == path for it in proxy.calls)
+
+    async def forbid_at_first(call):
+        return refusal(403) if call.path == path and reads() <= 2 else None
+
+    proxy.intercept = forbid_at_first
+    leader = await live.start(kubeconfig=proxy.kubeconfig)
+    assert reads() == 3 and "forgotten" not in leader.log.read_text()
 
 
 async def status_of(url):

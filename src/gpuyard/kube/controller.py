@@ -143,7 +143,8 @@ class Controller:
                 deciding.create_task(let_in_forever(self._api))
 
     async def _plan_forever(self) -> NoReturn:
-        memory = await self._bookkeeper.ledger.load()
+        # An API server that has just started forbids all, and an unread ledger would be lost.
+        memory = await self._bookkeeper.ledger.load(retries_if_forbidden=6)
         await self.view.until(lambda: self.view.is_complete)
         await asyncio.gather(
             self.scalers.until_all_have_looked(), self._pools.until_all_have_looked()

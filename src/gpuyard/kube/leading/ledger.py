@@ -24,13 +24,15 @@ class Ledger:
         self._api = api
         self._has_complained = False
 
-    async def load(self) -> Memory:
+    async def load(self, retries_if_forbidden: int = 0) -> Memory:
+        """Return what is stored, or an empty memory if that is missing or cannot be read."""
         backoff = Backoff()
         while True:
             try:
                 return (await self._api.get(f"{LEDGERS}/{NAME}", _LedgerObject)).memory
             except RequestFailed as error:
-                if error.is_outage:
+                retries_if_forbidden -= error.is_forbidden
+                if error.is_outage or (error.is_forbidden and retries_if_forbidden >= 0):
                     await backoff.wait()
                     continue
                 if not error.is_missing:
