@@ -42,10 +42,15 @@ class MachineDeployment:
         self._deleted: dict[str, float] = {}
 
     async def run(self) -> NoReturn:
-        while True:
+        try:
+            while True:
+                with suppress(RequestFailed):
+                    await self._reconcile()
+                await asyncio.sleep(_LOOKS_EVERY)
+        finally:  # With nobody to take its finalizer off, a machine could never be deleted.
             with suppress(RequestFailed):
-                await self._reconcile()
-            await asyncio.sleep(_LOOKS_EVERY)
+                for machine in await self._machines():
+                    await self._drop_finalizer(machine["metadata"]["name"])
 
     @property
     def path(self) -> str:
@@ -56,9 +61,9 @@ class MachineDeployment:
         return f"/apis/{_VERSION}/namespaces/{self.namespace}"
 
     async def _reconcile(self) -> None:
-        api, own = self.sandbox.api, {"labelSelector": f"{OF_DEPLOYMENT}={self.name}"}
+        api = self.sandbox.api
         replicas = (await api.get(self.path, Manifest))["spec"]["replicas"]
-        machines = await list_objects(api, f"{self._scope}/machines", Manifest, own)
+        machines = await self._machines()
         # As in a MachineSet, a machine counts until it is gone, and not only until it is deleted.
         machines.sort(key=_deletion_order)
         surplus = max(0, len(machines) - replicas)
@@ -82,8 +87,15 @@ class MachineDeployment:
             if "nodeRef" in machine["status"]:
                 with suppress(RequestFailed):
                     await self.sandbox.remove_node(name)
-            released = {"metadata": {"finalizers": None}}
-            await self.sandbox.api.patch(f"{self._scope}/machines/{name}", released)
+            await self._drop_finalizer(name)
+
+    async def _drop_finalizer(self, name: str) -> None:
+        patch = {"metadata": {"finalizers": None}}
+        await self.sandbox.api.patch(f"{self._scope}/machines/{name}", patch)
+
+    async def _machines(self) -> list[Manifest]:
+        own = {"labelSelector": f"{OF_DEPLOYMENT}={self.name}"}
+        return await list_objects(self.sandbox.api, f"{self._scope}/machines", Manifest, own)
 
     async def _launch(self, is_in_stock: bool) -> None:
         status: Manifest = {"phase": "Provisioning"}
