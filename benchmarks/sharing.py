@@ -32,6 +32,12 @@ GUARANTEES = {
     "ed69ec": 8,
     "ee9e8c": 136,
 }
+# What each kind is, whether its pods say that they are preemptible, and how often it checkpoints.
+KINDS_OF_JOB = {
+    "checkpointing": ("Preemptible, with a checkpoint every 30 minutes", True, 1800.0),
+    "plain": ("Plain pods, which state nothing and never checkpoint", None, None),
+    "preemptible": ("Preemptible, with no checkpoints", True, None),
+}
 
 
 def jobs_of(trace: Path, months: list[int]) -> list[Job]:
@@ -75,15 +81,16 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=80)
     parser.add_argument("--policy", nargs="+", default=["gpuyard", "stack"])
     parser.add_argument(
-        "--checkpoints", type=int, nargs="+", default=[30, 0], help="minutes apart; 0 is never"
+        "--jobs", nargs="+", choices=KINDS_OF_JOB, default=["checkpointing", "plain"]
     )
     arguments = parser.parse_args()
     scenario = scenario_of(jobs_of(arguments.trace, arguments.months), arguments.nodes)
 
     print(f"{len(scenario.jobs):,} jobs; mean delay in seconds, by GPUs a job")
-    for minutes in arguments.checkpoints:
-        print(f"\nA checkpoint every {minutes} minutes:" if minutes else "\nNo checkpoints:")
-        compare(replace(scenario, checkpoint_interval=minutes * 60.0 or None), arguments.policy)
+    for words, is_preemptible, interval in map(KINDS_OF_JOB.__getitem__, arguments.jobs):
+        print(f"\n{words}:")
+        jobs = [replace(job, preemptible=is_preemptible) for job in scenario.jobs]
+        compare(replace(scenario, jobs=jobs, checkpoint_interval=interval), arguments.policy)
     print(f"\nPeak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
 
 
