@@ -49,8 +49,8 @@ def anything(dice):
 class Tenants:
     """The selfish one's pods ignore SIGTERM, and its owners replace whatever is evicted."""
 
-    def __init__(self, seed, job_length):
-        self.job_length = job_length
+    def __init__(self, seed, job_length, has_budgets):
+        self.job_length, self.has_budgets = job_length, has_budgets
         self.dice = dice = random.Random(seed)
         self.guarantees = {"selfish": dice.choice([0, 4, 8]), "a": 8, "b": dice.choice([0, 8])}
         machines = [node(f"n{it}", labels={"zone": "ab"[it % 2]}) for it in range(NODES)]
@@ -66,7 +66,7 @@ class Tenants:
                 template = anything(dice) | {"gpus": dice.choice([1, 4]), "preemptible": None}
                 counts = {"min_replicas": dice.choice([1, 40]), "spare_replicas": 5000}
                 self.service = Deployed(yard, 0, template=template, max_replicas=5000, **counts)
-            case 1:
+            case 1 if self.has_budgets:
                 selector = Selector.of({"app": "selfish"})
                 budget = Budget(name="all", namespace="team", selector=selector, allowed=0)
                 yard.cluster.set_budget("team", "all", budget)
@@ -116,12 +116,19 @@ class Tenants:
         running = (it for it in self.yard.cluster.pods.values() if it.is_running)
         return sum(it.milli_gpu for it in running if it.queue == name) / 1000
 
+    def idle_beside_protected_work(self):
+        """Nothing evicts protected work, so the GPUs that it strands are lost to all."""
+        placed = [it for it in self.yard.cluster.pods.values() if it.is_running]
+        greedy = (it for it in placed if it.request.cpu == 96_000 or it.shape.rules.anti_affinity)
+        nodes = {it.node for it in greedy if it.terms.protected}
+        return 8 * len(nodes) - sum(it.milli_gpu for it in placed if it.node in nodes) / 1000
+
     def is_held_up_by_protected_work(self, name):
         return "ProtectedWork" in {each.reason for each in self.yard.standing(name).holdups}
 
 
-def after_misbehaviour(seed, job_length):
-    tenants = Tenants(seed, job_length)
+def after_misbehaviour(seed, job_length, has_budgets):
+    tenants = Tenants(seed, job_length, has_budgets)
     for _ in range(8):
         tenants.misbehave()
         tenants.run(tenants.dice.choice([1, 60, 900]))
@@ -130,7 +137,7 @@ def after_misbehaviour(seed, job_length):
 
 @for_seeds(40)
 def test_a_guarantee_comes_back_or_the_status_names_the_protected_work_in_its_way(seed):
-    tenants = after_misbehaviour(seed, job_length=math.inf)
+    tenants = after_misbehaviour(seed, job_length=math.inf, has_budgets=True)
     size = tenants.dice.choice([1, 4, 8])
     tenants.yard.submit(pods(8 // size, gpus=size, cpu=4 * size, queue="a", namespace="a"))
     # The wait for a budget and that for scattered work run side by side. Then comes the grace.
@@ -141,14 +148,17 @@ def test_a_guarantee_comes_back_or_the_status_names_the_protected_work_in_its_wa
 
 @for_seeds(12)
 def test_every_other_queue_gets_its_share_in_time(seed):
-    tenants = after_misbehaviour(seed, LONGEST_JOB)
+    """Disruption budgets are left out: only a guarantee overrides one."""
+    tenants = after_misbehaviour(seed, LONGEST_JOB, has_budgets=False)
     for name in "ab":
         tenants.yard.submit(pods(32, cpu=4, queue=name, namespace=name))
     lent = (8 * NODES - sum(tenants.guarantees.values())) / 3
     due = {name: math.floor(tenants.guarantees[name] + lent) for name in "ab"}
 
     def is_fair():
-        return all(tenants.gpus_of(name) >= share for name, share in due.items())
+        lacking = sum(max(0, share - tenants.gpus_of(name)) for name, share in due.items())
+        return lacking <= tenants.idle_beside_protected_work()
 
-    tenants.run(4 * LONGEST_JOB, until=is_fair)
+    # Work that is too large to divide takes turns, as recent use mounts up over days.
+    tenants.run(4 * 24 * HOUR, until=is_fair)
     assert is_fair()

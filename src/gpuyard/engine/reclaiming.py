@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.evicting.grounds import Ground, Guarantee, MoveForGuarantee
-from gpuyard.engine.evicting.obstruction import Obstruction
+from gpuyard.engine.evicting.obstruction import GuaranteeObstructed
 from gpuyard.engine.evicting.takeovers import Takeover, find_takeover
 from gpuyard.engine.evicting.victims import budgets_broken_by
 from gpuyard.engine.hardware.refits import find_refit
@@ -37,7 +37,11 @@ def wait_out_budgets(cycle: Cycle, guarantee: Guarantee, without: Sequence[Pod])
     workload, default = demand.workload, cluster.settings.budget_wait
     since = now if workload.blocked_since is None else workload.blocked_since
     waits = {each.max_budget_wait(default) for each in cluster.room.accounts.leaves.values()}
-    last_resort = [guarantee, Obstruction(guarantee), MoveForGuarantee(cluster, demand, now)]
+    last_resort = [
+        guarantee,
+        GuaranteeObstructed(guarantee),
+        MoveForGuarantee(cluster, demand, now),
+    ]
     for wait in sorted(waits):
         tries = (find_room(cycle, demand, it, without, wait) for it in ([guarantee], last_resort))
         if not (takeover := next(filter(None, tries), None)):

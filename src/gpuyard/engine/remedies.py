@@ -11,7 +11,7 @@ from gpuyard.engine.demands.lines import Demand, Line
 from gpuyard.engine.demands.starting import find_seats
 from gpuyard.engine.evicting import grounds
 from gpuyard.engine.evicting.grounds import Ground
-from gpuyard.engine.evicting.obstruction import Obstruction
+from gpuyard.engine.evicting.obstruction import GuaranteeObstructed, ShareObstructed
 from gpuyard.engine.evicting.takeovers import Takeover, find_takeover
 from gpuyard.engine.hardware import reshapes
 from gpuyard.engine.hardware.refits import find_refit
@@ -165,7 +165,7 @@ def _stages(cycle: Cycle, demand: Demand, rights: list[Ground]) -> Iterator[list
     yield [*rights, move]
     if rights[1:] and not rights[0].nodes().all():
         yield rights[1:]
-    if len((obstruction := Obstruction(rights[0])).slots):
+    if len((obstruction := GuaranteeObstructed(rights[0])).slots):
         yield [*rights, obstruction, move]
 
 
@@ -194,12 +194,14 @@ def _fair_grounds(cycle: Cycle, demand: Demand, is_reserved: bool) -> Iterator[G
         yield grounds.Backfill(cluster, demand, now)
     if demand.run_step < len(tuning.RUN_STEPS) and account.borrowed:
         yield grounds.LeastRun(cluster, demand, now)
-    if now - demand.workload.waiting_since >= tuning.SHARE_PATIENCE:
+    if (waited := now - demand.workload.waiting_since) >= tuning.SHARE_PATIENCE:
         share, used = division(cluster).fair.get(account, 0), account.used[GPUS]
-        if used < tuning.FAR_BELOW_SHARE * share and used + demand.ask[GPUS] <= share:
+        is_due = used < tuning.FAR_BELOW_SHARE * share or waited >= tuning.FULL_SHARE_PATIENCE
+        if is_due and used + demand.ask[GPUS] <= share:
             yield grounds.FairShare(cluster, demand, now)
-        if len((excess := grounds.ExcessServing(cluster, demand, now)).slots):
-            yield excess
+        for kind in grounds.ExcessServing, ShareObstructed:
+            if len((ground := kind(cluster, demand, now)).slots):
+                yield ground
     if _is_starving(cycle, demand):
         demand.workload.has_starved = True
         yield grounds.LongWait(cluster, demand, now)

@@ -19,6 +19,8 @@ RECENT_USE_WEIGHT = 0.5
 
 FAR_BELOW_SHARE = 0.5
 SHARE_PATIENCE = HOUR / 2
+FULL_SHARE_PATIENCE = 8 * HOUR
+"""A queue far below its share waits for the first before it evicts, and any other for this."""
 
 LARGE_PATIENCE = HOUR
 BACKLOG_PATIENCE = 8 * HOUR, 24 * HOUR, 72 * HOUR, 216 * HOUR

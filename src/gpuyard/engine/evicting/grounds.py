@@ -326,7 +326,7 @@ class _Gentle(Ground):
 
 class FairShare(_Gentle):
     code = "FairShare"
-    words = "whose queue has stayed far below its fair share, while this pod's is above its own"
+    words = "whose queue has stayed below its fair share, while this pod's is above its own"
 
     def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
         super().__init__(cluster, demand, now)

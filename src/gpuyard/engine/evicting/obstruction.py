@@ -1,28 +1,26 @@
-"""A guarantee's last resort, against work that blocks more GPUs than its own guarantee covers."""
-
-import math
-from collections.abc import Iterator
+"""The last resorts of a guarantee and of a fair share, against work that blocks idle GPUs."""
 
 import numpy as np
 
 from gpuyard.engine import tuning
 from gpuyard.engine.arrays import Mask
-from gpuyard.engine.evicting.grounds import Guarantee
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.demands.lines import Demand
+from gpuyard.engine.evicting.footprints import Footprints
+from gpuyard.engine.evicting.grounds import Ground, Guarantee
 from gpuyard.engine.evicting.table import Table
+from gpuyard.engine.sharing import entitlements
 from gpuyard.engine.sharing.accounts import Account
-from gpuyard.engine.sharing.appetite import locked_gpus
-from gpuyard.model.nodes import Node
+from gpuyard.engine.sharing.shares import division
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
-from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, is_slice
 
 
-class Obstruction(Guarantee):
+class GuaranteeObstructed(Guarantee):
     """It takes work that is inside its guarantee by the count of its GPUs alone.
 
-    Such work strands GPUs by taking the rest of their node, repels the claimant by anti-affinity,
-    or lies scattered over more nodes than its guarantee fills. A claimant that does the like has
-    no such right, so no two workloads can use it on each other in turn.
+    That is work that obstructs, and after a wait, small work that is scattered over more nodes
+    than its guarantee fills.
     """
 
     words = (
@@ -32,88 +30,81 @@ class Obstruction(Guarantee):
 
     def __init__(self, guarantee: Guarantee) -> None:
         super().__init__(guarantee.cluster, guarantee.demand, guarantee.now)
-        self._fleet, pods = self.cluster.room.fleet, self.demand.first
-        self._samples = list({pod.shape: pod for pod in pods}.values())
-        self._is_modest = bool(self.demand.ask[GPUS]) and not any(map(_is_demanding, self._samples))
-        has_waited = self.now - self.demand.workload.waiting_since >= tuning.LARGE_PATIENCE
-        self._scattered = set(self._scattered_queues()) if has_waited and self._is_modest else set()
+        self._footprints = Footprints(self.cluster, self.demand)
+        self._has_waited = self.now - self.demand.workload.waiting_since >= tuning.LARGE_PATIENCE
+        self._largest = max(pod.milli_gpu for pod in self.demand.first)
 
     def _scope(self) -> Table:
         tenants = self.cluster.tenancies.table
-        return tenants if self._is_modest else tenants.at(np.arange(0))
+        return tenants if self._footprints.is_modest else tenants.at(np.arange(0))
 
     def candidates(self, tenants: Table) -> Mask:
-        rows, gpu = tenants["row"], tenants["gpu"]
-        suspects = locked_gpus(self._fleet, rows, gpu, tenants[CPU], tenants[MEMORY]) > gpu
-        suspects |= self._suspect_nodes()[rows]
-        suspects |= self._of_queues(tenants, self._scattered.__contains__)
+        suspects = self._footprints.suspects(tenants)
+        if self._has_waited:
+            suspects |= self._of_queues(tenants, self._is_scattered)
         mask: Mask = tenants["is_evictable"] & ~self._is_own(tenants) & suspects
         return mask
 
     def _is_borrowed(self, pod: Pod) -> bool:
-        node = self._fleet.node(pod.node)
-        if node is None or any(_stranded_by(each, node) for each in self._samples):
-            return False
-        account = self._account_of(pod)
-        stranded = _stranded_by(pod, node, excused=account)
-        is_lesser = stranded or pod.milli_gpu < self._samples[0].milli_gpu or pod.request.sliced
-        if is_lesser and account in self._scattered:
+        footprints = self._footprints
+        if all(footprints.exceeds(pod, it, it.guarantee.get(GPUS, 0)) for it in self._apart(pod)):
             return True
-        repelled = self._repelled_gpus(pod)
-        return bool(stranded or repelled) and all(
-            each.used[GPUS] + max(stranded, repelled, each.stranded if stranded else 0)
-            >= each.guarantee.get(GPUS, 0) + CARD
-            for each in self._apart(pod)
+        is_lesser = (
+            pod.milli_gpu < self._largest or pod.request.sliced or footprints.stranded_by(pod)
+        )
+        return bool(self._has_waited and is_lesser) and self._is_scattered(self._account_of(pod))
+
+    def _is_scattered(self, account: Account) -> bool:
+        guarantee = max(each.guarantee.get(GPUS, 0) for each in account.path)
+        return self._footprints.is_scattered(account, guarantee)
+
+
+class ShareObstructed(Ground):
+    """It takes obstructing work that would never end, that checkpoints, or that repels others.
+
+    Plain work that only takes much CPU or memory is left to end, and is charged in the order.
+    """
+
+    code = "FairShare"
+    words = (
+        "whose queue has stayed below its fair share, while this pod's queue keeps others from "
+        "more GPUs than its own"
+    )
+
+    def __init__(self, cluster: Cluster, demand: Demand, now: float) -> None:
+        super().__init__(cluster, demand, now)
+        self._footprints, self._shares = Footprints(cluster, demand), division(cluster)
+        self._applies = self._footprints.is_modest and entitlements.fits_share(cluster, demand)
+
+    def _scope(self) -> Table:
+        # Only GPUs that are idle, and out of reach, can be gained this way.
+        tenants, is_idle = self.cluster.tenancies.table, self.cluster.room.fleet.free_gpu > 0
+        return tenants if self._applies and is_idle else tenants.at(np.arange(0))
+
+    def candidates(self, tenants: Table) -> Mask:
+        settled = tenants["is_evictable"] & (tenants["settled_from"] <= self.now)
+        mask: Mask = settled & ~self._is_own(tenants) & self._footprints.suspects(tenants)
+        return mask
+
+    def allows(self, victims: list[Pod]) -> bool:
+        pod, footprints = victims[0], self._footprints
+        terms = self.cluster.workloads.of_pod[pod.uid].terms
+        if not (terms.yields or terms.serving or footprints.repels(pod)):
+            return False
+        is_outranked = self._account_of(pod).rank(pod.priority) <= self.rank
+        if self._account_of(pod).has_priority_grant and not is_outranked:
+            return False
+        return all(
+            footprints.exceeds(pod, it, self._due(it, terms.serving)) for it in self._apart(pod)
         )
 
-    def _suspect_nodes(self) -> Mask:
-        """Return those with a pod that repels the claimant, or that lack a rarer resource."""
-        nodes = np.zeros(len(self._fleet), np.bool_)
-        for pod in self._samples:
-            for *_, holders in self.cluster.room.census.terms_against(pod):
-                nodes |= holders > 0
-            for resource, amount in pod.request.amounts:
-                if resource not in (GPU, CPU, MEMORY) and not is_slice(resource):
-                    nodes |= self._fleet.free[resource] < amount
-        return nodes
+    def could_strike_back(self, victims: list[Pod], seated: list[Pod]) -> bool:
+        return False  # By the count of its GPUs it may be guaranteed, and that must not shield it.
 
-    def _repelled_gpus(self, pod: Pod) -> int:
-        """Return the milli-GPU, beyond its own, from which its anti-affinity keeps the claimant."""
-        census, fleet = self.cluster.room.census, self._fleet
-        cards = (
-            census.near(term.topology, fleet.cards)[fleet.rows[pod.node]]
-            for term in pod.shape.rules.anti_affinity
-            if any(census.includes(term.peers, each) for each in self._samples)
+    def _due(self, account: Account, is_serving: bool) -> float:
+        shares, granted = (
+            self._shares,
+            account.queue.serving_limit.get(GPUS, 0) if is_serving else 0,
         )
-        return max(0, CARD * int(max(cards, default=0)) - pod.milli_gpu)
-
-    def _scattered_queues(self) -> Iterator[Account]:
-        for account in self.cluster.room.accounts.leaves.values():
-            own = self.cluster.tenancies.of_account(account)
-            cards = self._fleet.cards[np.unique(own["row"][own["gpu"] > 0])]
-            guarantee = max(each.guarantee.get(GPUS, 0) for each in account.path)
-            if len(cards) and len(cards) > math.ceil(guarantee / CARD / max(cards.min(), 1)):
-                yield account
-
-
-def _is_demanding(pod: Pod) -> bool:
-    """Whether it picks its nodes by name, or keeps other namespaces' pods away."""
-    rules = pod.shape.rules
-    peers = (term.peers for term in rules.anti_affinity)
-    repels = any(
-        it.namespace_selector is not None or it.namespaces - {pod.namespace} for it in peers
-    )
-    return repels or any(clause.names_nodes for clause in rules.nodes)
-
-
-def _stranded_by(pod: Pod, node: Node, excused: Account | None = None) -> int:
-    """Return the milli-GPU that a pod strands there, by resources not guaranteed to `excused`."""
-    parts = (
-        amount / node.offered[resource]
-        for resource, amount in pod.request.amounts
-        if node.offered.get(resource) and resource != GPU and not is_slice(resource)
-        if not (excused and resource in excused.guarantee)
-    )
-    stranded = int(min(max(parts, default=0), 1) * node.cards * CARD) - pod.milli_gpu
-    is_greedy = stranded >= CARD and stranded > (tuning.APPETITE - 1) * pod.milli_gpu
-    return stranded if is_greedy else 0
+        assured = account.guarantee.get(GPUS, 0), shares.floors.get(account, 0)
+        return max(*assured, shares.even.get(account, 0), granted)

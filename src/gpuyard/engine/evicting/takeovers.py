@@ -16,7 +16,7 @@ from gpuyard.engine.evicting.grounds import Ground, Guarantee, is_guaranteed
 from gpuyard.engine.evicting.victims import Search, Victim, brakes_allow, budgets_broken_by
 from gpuyard.engine.placing.placement import place, size_of
 from gpuyard.engine.placing.trial import Trial
-from gpuyard.engine.sharing import protection
+from gpuyard.engine.sharing import entitlements, protection
 from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.model.layouts import Layout
 from gpuyard.model.pods import Pod
@@ -59,6 +59,7 @@ def find_takeover(
         return None
     guarantee = next((ground for ground in grounds if isinstance(ground, Guarantee)), None)
     confines = guarantee.nodes() if guarantee else None
+    clearable = entitlements.nodes_it_may_clear(cluster, demand) if grounds else None
     costs = eviction_costs(cluster, workload, now)
     if only is not None:
         is_spared = cluster.tenancies.table["is_running"].copy()
@@ -67,6 +68,7 @@ def find_takeover(
     for _ in range(_ATTEMPTS):
         with open_trial(cluster, demand, now, without) as trial:
             trial.confine(confines)
+            trial.confine(clearable)
             search = Search(cluster, trial, grounds, costs, waited)
             if not search.make_room(demand.first):
                 return None

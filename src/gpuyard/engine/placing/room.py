@@ -76,7 +76,13 @@ class Room:
             is_ours = directory.managed & ~directory.ordered
             in_service = [node is not None and node.is_in_service for node in self.fleet.nodes]
             self._in_service = is_ours & np.array(in_service, np.bool_)
-            self.accounts.back_guarantees(self._quota_of(is_ours), self._quota_of(self._in_service))
+            capacity, usable = self._quota_of(is_ours), self._quota_of(self._in_service)
+            rows = np.flatnonzero(self.fleet.cards * directory.managed)
+            per_gpu = {
+                key: int((self.fleet.capacity[key][rows] // self.fleet.cards[rows]).max(initial=0))
+                for key in (CPU, MEMORY)
+            }
+            self.accounts.back_guarantees(capacity, usable, per_gpu)
 
     @property
     def in_service(self) -> Mask:

@@ -12,7 +12,7 @@ from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS, Queue, Quota, is_gpu_key, model_key, model_of
 from gpuyard.model.reasons import OverLimit
-from gpuyard.model.resources import CPU, MEMORY
+from gpuyard.model.resources import CARD, CPU, MEMORY
 
 _LEAST_WEIGHT = 1e-6
 _IN_USE = Phase.ACTIVE, Phase.HELD
@@ -57,6 +57,7 @@ class Account:
         """Those of which it has a guarantee of their own."""
         self.buckets: list[str | None] = []
         self._others: list[str] = []
+        self._per_gpu: Quota = {}
         self.used: dict[str, int] = defaultdict(int)
         """What its running pods take, with the room that is held for pods about to start."""
         self.pending: dict[str, int] = defaultdict(int)
@@ -107,8 +108,10 @@ class Account:
         above_guarantee = self.charged + self.stranded - self.guarantee.get(GPUS, 0)
         return above_guarantee + tuning.RECENT_USE_WEIGHT * self.recent
 
-    def set_guarantee(self, guarantee: Quota) -> None:
+    def set_guarantee(self, guarantee: Quota, per_gpu: Quota) -> None:
+        """`per_gpu` is the most CPU and memory that any node has for each of its GPUs."""
         self.guarantee = guarantee
+        self._per_gpu = {key: n for key, n in per_gpu.items() if n and key not in guarantee}
         self.models = [model for key in guarantee if (model := model_of(key))]
         self.buckets = [None, *self.models] if guarantee else []
         self._others = [key for key in (CPU, MEMORY) if key in guarantee]
@@ -123,11 +126,16 @@ class Account:
     def covers(self, ask: Quota, model: str | None) -> bool:
         """Whether so much more, on GPUs of this model, would lie wholly inside the guarantee."""
         stopping = self.stopping[model_key(model) if model in self.models else GPUS]
-        if ask[GPUS] and ask[GPUS] > self.spare_gpus(model) - stopping:
+        if ask[GPUS] and self._cost_of(ask) > self.spare_gpus(model) - stopping:
             return False
         stated = [key for key in self._others if ask[key]]
         is_inside = all(self.used[key] + ask[key] <= self.guarantee[key] for key in stated)
         return is_inside and bool(ask[GPUS] or stated)
+
+    def _cost_of(self, ask: Quota) -> int:
+        """Return the milli-GPU of the guarantee that a request needs: more if it strands GPUs."""
+        locked = max((ask[key] * CARD // each for key, each in self._per_gpu.items()), default=0)
+        return locked + self.stranded if locked > tuning.APPETITE * ask[GPUS] else ask[GPUS]
 
     def most_covered(self) -> int:
         """No more milli-GPU than this could lie inside its guarantee, or one above it."""
@@ -235,9 +243,9 @@ class Accounts:
             self._borrowers[account.number] = account.may_borrow()
         return self._borrowers
 
-    def back_guarantees(self, capacity: Quota, usable: Quota) -> None:
+    def back_guarantees(self, capacity: Quota, usable: Quota, per_gpu: Quota) -> None:
         self.capacity, self.usable = capacity, usable
-        _divide(usable, self.top)
+        _divide(usable, self.top, per_gpu)
         self._changed.update(self.leaves.values())
 
     def pass_time(self, now: float, half_life: float) -> None:
@@ -318,7 +326,7 @@ def promised(account: Account) -> Quota:
     return dict(stated)
 
 
-def _divide(backing: Quota, siblings: list[Account]) -> None:
+def _divide(backing: Quota, siblings: list[Account], per_gpu: Quota) -> None:
     """Guarantees that add up to more than what backs them shrink in proportion."""
     promises = [promised(account) for account in siblings]
     totals: dict[str, int] = defaultdict(int)
@@ -333,5 +341,5 @@ def _divide(backing: Quota, siblings: list[Account]) -> None:
         # GPUs promised of a model that is lacking do not turn into a promise of other models.
         if lacking := sum(promise[key] - backed[key] for key in promise if model_of(key)):
             backed[GPUS] = min(backed[GPUS], promise[GPUS] - lacking)
-        account.set_guarantee(backed)
-        _divide(backed, account.children)
+        account.set_guarantee(backed, per_gpu)
+        _divide(backed, account.children, per_gpu)

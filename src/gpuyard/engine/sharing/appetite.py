@@ -8,6 +8,7 @@ from gpuyard.engine.tuning import APPETITE
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD, CPU, MEMORY
+from gpuyard.model.rules import PodTerm
 
 
 def locked_gpus(
@@ -26,6 +27,21 @@ def stranded_gpu(pod: Pod, node: Node) -> int:
     """Return the milli-GPU that one pod strands beyond its own. DaemonSets are nobody's choice."""
     request, offered = pod.request, node.offered
     part = max(request.cpu / (offered.get(CPU) or 1), request.memory / (offered.get(MEMORY) or 1))
+    if pod.shape.rules.anti_affinity and repels_plain_pods(pod):
+        part = 1
     starved = int(min(part, 1) * node.cards * CARD)
     is_greedy = starved > APPETITE * request.milli_gpu and not pod.is_daemon
     return starved - request.milli_gpu if is_greedy else 0
+
+
+def outward_terms(pod: Pod) -> list[PodTerm]:
+    """Return the anti-affinities by which a pod keeps away pods of other namespaces."""
+    return [
+        term
+        for term in pod.shape.rules.anti_affinity
+        if term.peers.namespace_selector is not None or term.peers.namespaces - {pod.namespace}
+    ]
+
+
+def repels_plain_pods(pod: Pod) -> bool:
+    return any(term.peers.selector.matches({}) for term in outward_terms(pod))

@@ -9,12 +9,16 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.sharing.accounts import Account
+from gpuyard.engine.sharing.appetite import outward_terms
 from gpuyard.engine.sharing.shares import division
 from gpuyard.model.nodes import CARD_MODEL
 from gpuyard.model.queues import GPUS, model_key, model_of
+from gpuyard.model.resources import CARD
+from gpuyard.model.selectors import HOSTNAME
 
 
 def share_left(cluster: Cluster, account: Account) -> float:
@@ -93,10 +97,11 @@ def serving_limit_left(
 def excess_serving(cluster: Cluster) -> dict[Account, float]:
     """Return the milli-GPU by which each queue's serving passes both its share and its limit."""
     tenants = cluster.tenancies.table
-    serving = tenants.where(tenants["is_serving"])
-    if not len(serving.slots):
+    if not tenants["is_serving"].any():
         return {}
-    held = dict(enumerate(np.bincount(serving["account"], serving["gpu"]).tolist()))
+    # Protected work uses up the share first, or a queue could hold its share twice over.
+    staying = tenants.where(tenants["is_serving"] | tenants["is_protected"])
+    held = dict(enumerate(np.bincount(staying["account"], staying["gpu"]).tolist()))
     excess = {}
     for account in list(cluster.room.accounts.leaves.values()):
         if (own := held.get(account.number, 0)) > account.guarantee.get(GPUS, 0):
@@ -107,6 +112,22 @@ def excess_serving(cluster: Cluster) -> dict[Account, float]:
             )
             excess[account] = min(above_share, max(above_limits, default=above_share))
     return {account: amount for account, amount in excess.items() if amount > 0}
+
+
+def nodes_it_may_clear(cluster: Cluster, demand: Demand) -> Mask | None:
+    """Return the nodes where a demand's anti-affinity would evict no more than its queue is due."""
+    census, fleet, accounts = cluster.room.census, cluster.room.fleet, cluster.room.accounts
+    account = accounts.leaf(demand.workload.queue)
+    terms = {term for pod in demand.first for term in outward_terms(pod)}
+    if not (terms and accounts.tree) or account.has_priority_grant:
+        return None
+    due = max(account.most_covered() - account.stranded, share_left(cluster, account))
+    nodes = np.ones(len(fleet), np.bool_)
+    for term in terms:
+        is_clear = census.near(term.topology, census.count(term.peers)) == 0
+        domains = demand.count if term.topology == HOSTNAME else 1
+        nodes &= is_clear | (CARD * census.near(term.topology, fleet.cards) * domains <= due)
+    return nodes
 
 
 def others_lack_their_share(cluster: Cluster, account: Account) -> list[Account]:

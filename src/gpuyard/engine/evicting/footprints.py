@@ -1,0 +1,129 @@
+"""The GPUs that a queue keeps one claimant from, which can be far more than the GPUs it holds."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gpuyard.engine.arrays import Floats, Mask
+from gpuyard.engine.cluster import Cluster
+from gpuyard.engine.demands.lines import Demand
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.evicting.table import Table
+from gpuyard.engine.sharing.accounts import Account
+from gpuyard.engine.sharing.appetite import outward_terms
+from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Pod
+from gpuyard.model.queues import GPUS
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, is_slice
+
+
+class Footprints:
+    """A pod obstructs if it repels the claimant by anti-affinity, or if it takes a larger part of
+    its node's other resources than of its GPUs, and more so than the claimant would.
+
+    A claimant that itself repels others or picks its node by name is obstructed by nobody. So no
+    two workloads can obstruct each other, and take the same room in turn.
+    """
+
+    def __init__(self, cluster: Cluster, demand: Demand) -> None:
+        self._cluster, self._fleet = cluster, cluster.room.fleet
+        self._samples = list({pod.shape: pod for pod in demand.first}.values())
+        self._pods = demand.first
+        self.is_modest = bool(demand.ask[GPUS]) and not any(map(_is_demanding, self._samples))
+        self._is_greedier: dict[Workload, bool] = {}
+        self._of_leaf: dict[Account, float] = {}
+
+    def suspects(self, tenants: Table) -> Mask:
+        """Return every tenant that could obstruct, and perhaps more."""
+        mask: Mask = (self._locked(tenants) > tenants["gpu"]) | self._suspect_nodes[tenants["row"]]
+        return mask
+
+    def repels(self, pod: Pod) -> bool:
+        includes, terms = self._cluster.room.census.includes, pod.shape.rules.anti_affinity
+        return any(includes(term.peers, each) for term in terms for each in self._samples)
+
+    def stranded_by(self, pod: Pod) -> float:
+        """Return the milli-GPU that a pod strands, or 0 if the claimant is no less greedy."""
+        if (node := self._fleet.node(pod.node)) is None:
+            return 0.0
+        excused = tuple(self._cluster.room.accounts.leaf(pod.account).guarantee)
+        workload = self._cluster.workloads.of_pod[pod.uid]
+        if workload not in self._is_greedier:
+            theirs = _appetite(workload.running, node, excused)
+            self._is_greedier[workload] = theirs > max(_appetite(self._pods, node), 1)
+        is_greedier = self._is_greedier[workload]
+        return max(0.0, _locked_by(pod, node, excused) - pod.milli_gpu) if is_greedier else 0.0
+
+    def exceeds(self, pod: Pod, account: Account, milli_gpu: float) -> bool:
+        """Whether a pod obstructs, and a queue of its blocks at least one GPU more than so many."""
+        if not ((stranded := self.stranded_by(pod)) or self.repels(pod)):
+            return False
+        leaves = list(self._cluster.room.accounts.leaves.values())
+        footprint = sum(self._footprint(leaf) for leaf in leaves if account in leaf.path)
+        own = sum(
+            self._cluster.tenancies.of_account(it)["gpu"].sum()
+            for it in leaves
+            if account in it.path
+        )
+        return bool(max(footprint, own + stranded) >= milli_gpu + CARD)
+
+    def is_scattered(self, account: Account, milli_gpu: int) -> bool:
+        """Whether a queue's own work lies on more nodes than so many milli-GPU would fill."""
+        own = self._cluster.tenancies.of_account(account)
+        cards = self._fleet.cards[np.unique(own["row"][own["gpu"] > 0])]
+        return bool(len(cards)) and len(cards) > math.ceil(milli_gpu / CARD / max(cards.min(), 1))
+
+    def _footprint(self, leaf: Account) -> float:
+        if leaf not in self._of_leaf:
+            fleet, tenancies = self._fleet, self._cluster.tenancies
+            own = tenancies.of_account(leaf)
+            blocked = np.bincount(own["row"], self._locked(own), len(fleet))
+            suspects = (tenancies.pods[it] for it in own.slots[self._suspect_nodes[own["row"]]])
+            for pod in filter(self.repels, suspects):
+                for term in pod.shape.rules.anti_affinity:
+                    domains = fleet.directory.label(term.topology)
+                    is_near = domains.codes == domains.codes[fleet.rows[pod.node]]
+                    blocked = np.where(is_near & domains.present, np.inf, blocked)
+            self._of_leaf[leaf] = float(np.minimum(blocked, CARD * fleet.cards).sum())
+        return self._of_leaf[leaf]
+
+    def _locked(self, tenants: Table) -> Floats:
+        capacity, rows = self._fleet.capacity, tenants["row"]
+        parts = [tenants[it] / np.maximum(capacity[it][rows], 1) for it in (CPU, MEMORY)]
+        starved = np.maximum(*parts) * self._fleet.cards[rows] * CARD
+        locked: Floats = np.maximum(starved, tenants["gpu"])
+        return locked
+
+    @cached_property
+    def _suspect_nodes(self) -> Mask:
+        """Those with a pod that repels the claimant, or that lack some rarer resource."""
+        nodes = np.zeros(len(self._fleet), np.bool_)
+        for pod in self._samples:
+            for *_, holders in self._cluster.room.census.terms_against(pod):
+                nodes |= holders > 0
+            for resource, amount in pod.request.amounts:
+                if resource not in (GPU, CPU, MEMORY) and not is_slice(resource):
+                    nodes |= self._fleet.free[resource] < amount
+        return nodes
+
+
+def _is_demanding(pod: Pod) -> bool:
+    return bool(outward_terms(pod)) or any(it.names_nodes for it in pod.shape.rules.nodes)
+
+
+def _appetite(pods: Sequence[Pod], node: Node, excused: tuple[str, ...] = ()) -> float:
+    """Return how many times their own GPUs these pods would lock, on nodes like this one."""
+    locked = sum(max(_locked_by(pod, node, excused), pod.milli_gpu) for pod in pods)
+    return locked / max(sum(pod.milli_gpu for pod in pods), 1)
+
+
+def _locked_by(pod: Pod, node: Node, excused: tuple[str, ...] = ()) -> float:
+    """Return the milli-GPU of a node that go with the largest part that a pod takes of it."""
+    parts = (
+        amount / node.offered[resource]
+        for resource, amount in pod.request.amounts
+        if node.offered.get(resource) and not (resource in (GPU, *excused) or is_slice(resource))
+    )
+    return min(max(parts, default=0.0), 1) * node.cards * CARD
