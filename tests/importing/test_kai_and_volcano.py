@@ -1,6 +1,7 @@
 from tests.support.imports import GPU, Imported, kai_queue, volcano_queue
 
 UNLIMITED = {"quota": -1, "limit": -1, "overQuotaWeight": 1}
+AS_KAI_DOES = {"shareCardsWith": ["*"], "maxBudgetWait": "0s"}
 
 
 def kai(name, **resources):
@@ -18,6 +19,7 @@ def test_kai_counts_cards_millicores_and_megabytes():
             "limit": {"gpu": 16, "cpu": 128},
             "weight": 2,
             "minRuntime": "90m",
+            **AS_KAI_DOES,
         },
     }
     assert imported.fields("left out") == [
@@ -35,6 +37,7 @@ def test_what_kai_omits_is_zero_and_is_pointed_out():
         "guarantee": {"gpu": 0},
         "limit": {"gpu": 0, "cpu": 0, "memory": 0},
         "weight": 0,
+        **AS_KAI_DOES,
     }
     assert "no pod that asks for cpu starts" in imported.said_of("spec.resources.cpu.limit")
     assert "guarantee of 2 GPUs is cut to its limit" in imported.said_of("Queue a")
@@ -43,7 +46,7 @@ def test_what_kai_omits_is_zero_and_is_pointed_out():
 def test_an_unlimited_quota_is_the_limit_or_else_is_for_the_user_to_state():
     imported = Imported(kai("capped", gpu=UNLIMITED | {"limit": 12}), kai("free"))
     assert imported.specs["capped"]["guarantee"] == {"gpu": 12}
-    assert imported.specs["free"] == {"namespaces": ["*"]}
+    assert imported.specs["free"] == {"namespaces": ["*"], **AS_KAI_DOES}
     assert imported.fields("to do").count("spec.resources.gpu.quota") == 1
 
 

@@ -40,6 +40,8 @@ def test_both_versions_come_over_by_product_under_their_cohort():
             "guarantee": {"gpu": 20, H100: 16, L4: 4, "cpu": 240},
             "limit": {H100: 24},
             "weight": 1.5,
+            "maxPriority": 2**31 - 1,
+            "maxBudgetWait": "0s",
             "nodeSelector": {"pool": "gpu"},
         },
         "robotics": {
@@ -47,6 +49,7 @@ def test_both_versions_come_over_by_product_under_their_cohort():
             "namespaces": ["arms"],
             "guarantee": {"gpu": 8, H100: 8},
             "limit": {"gpu": 8, H100: 8},
+            "maxBudgetWait": "0s",
             "nodeSelector": {PRODUCT: "NVIDIA-H100-80GB-HBM3", "pool": "gpu"},
         },
     }

@@ -1,5 +1,6 @@
 """Kubernetes' resource names and amounts, as a queue's quota."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,10 +9,18 @@ from gpuyard.importing.sources import Field
 from gpuyard.model import mig
 from gpuyard.model.gpus import base_model
 from gpuyard.model.queues import GPUS
-from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, MIG
+from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, MIG, SHARED
 from gpuyard.model.units import format_milli
 
-ONLY_THESE = "A queue counts only NVIDIA's cards and MIG slices, CPU and memory."
+ONLY_THESE = "A queue counts only GPUs, CPU, memory and the extended resources that nodes offer."
+NOT_GUARANTEED = "A queue can limit an extended resource, but nothing is evicted to reclaim one."
+TIME_SLICES = GPU + SHARED
+
+_QUALIFIED = re.compile(r"[a-z0-9.-]{1,253}/[A-Za-z0-9][\w.-]{0,62}", re.ASCII)
+# Quotas on objects, storage and DRA's devices, Volcano's own shares of a card, and our own keys.
+_NOT_EXTENDED = re.compile(
+    r"(requests|limits)\.|(count|gpu|volcano\.sh|(.*\.)?(deviceclass|k8s\.io|kubernetes\.io))/"
+)
 
 
 class Unit(NamedTuple):
@@ -33,6 +42,11 @@ class Unit(NamedTuple):
 _UNITS = {GPU: Unit(GPUS, CARD), CPU: Unit(CPU, 1000), MEMORY: Unit(MEMORY, 1)}
 
 
+def is_extended(key: str) -> bool:
+    """Return whether a key names an extended resource, which a queue can limit by that name."""
+    return bool(_QUALIFIED.fullmatch(key)) and not _NOT_EXTENDED.match(key)
+
+
 def unit_of(resource: str, product: str = "") -> Unit | None:
     """With MIG's single strategy the resource is that of a card, and the product names a slice."""
     if resource.startswith(MIG):
@@ -40,7 +54,7 @@ def unit_of(resource: str, product: str = "") -> Unit | None:
     elif resource == GPU and "-MIG-" in product:
         profile = product.partition("-MIG-")[2].removesuffix("-SHARED")
     else:
-        return _UNITS.get(resource)
+        return _UNITS.get(resource) or (Unit(resource, 1) if is_extended(resource) else None)
     if not mig.PROFILE.fullmatch(profile):
         return None
     return Unit(GPUS, mig.share_of(profile, mig.mig_model(base_model(product))), profile)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from gpuyard.importing.amounts import ONLY_THESE, unit_of
+from gpuyard.importing.amounts import ONLY_THESE, TIME_SLICES, unit_of
 from gpuyard.importing.sources import Field, Source
-from gpuyard.model.gpus import GPU_MODEL, base_model
+from gpuyard.model.gpus import GPU_MODEL, SHARING, base_model
 from gpuyard.model.queues import GPUS, model_key
 from gpuyard.model.resources import GPU, NVIDIA
 
@@ -22,6 +22,9 @@ class Allowance(NamedTuple):
     borrowing: int | None
     """None is any amount."""
     borrowing_field: Field
+    nominal_field: Field
+    is_shared: bool
+    """It is of shares of a card that have no memory isolation."""
 
 
 def guarantee_from(allowances: Iterable[Allowance]) -> dict[str, int]:
@@ -93,27 +96,33 @@ class Flavors:
         return {}
 
     def _allowances(self, flavor: Field) -> Iterator[Allowance]:
-        label = self._labels(flavor["name"]).get(GPU_MODEL)
+        labels = self._labels(flavor["name"])
+        label = labels.get(GPU_MODEL)
+        has_sharing = SHARING in labels and labels[SHARING].value != "none"
         for quota in flavor["resources"].elements():
             resource = quota["name"].text()
             product = label.text() if label and resource.startswith(NVIDIA) else ""
             if not (unit := unit_of(resource, product)):
                 quota.leave_out(ONLY_THESE)
                 continue
-            if resource == GPU and product.endswith("-SHARED"):
+            is_shared = resource == GPU and (has_sharing or product.endswith("-SHARED"))
+            if is_shared:
                 quota["nominalQuota"].to_do(
                     "This counts shares of time-sliced GPUs, and a quota here counts cards. "
                     "Divide it by the replicas of a card."
                 )
             nominal, most = unit.read(quota["nominalQuota"]), quota["borrowingLimit"]
             quota["lendingLimit"].leave_out("All of an idle guarantee is lent, and taken back.")
+            model = base_model(product) if unit.key == GPUS else None
             yield Allowance(
                 flavor=flavor["name"].as_name(),
                 resource=resource,
-                keys=(GPUS, model_key(model)) if (model := base_model(product)) else (unit.key,),
+                keys=(GPUS, model_key(model)) if model else (unit.key,),
                 nominal=nominal,
                 borrowing=unit.read(most) if most else None,
                 borrowing_field=most,
+                nominal_field=quota["nominalQuota"],
+                is_shared=is_shared or resource == TIME_SLICES,
             )
 
 

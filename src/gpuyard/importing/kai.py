@@ -16,6 +16,9 @@ def import_queues(sources: list[Source]) -> list[Draft]:
     for source in sources:
         queues[source.name].place_under(source.spec["parentQueue"], queues)
     open_leaves(drafts := list(queues.values()), default="default-queue")
+    for leaf in (each for each in drafts if each.namespaces):
+        # KAI packs fractions whatever their queues, and evicts a pod by deleting it.
+        leaf.shares_cards = leaf.ignores_budgets = True
     return drafts
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from gpuyard.importing.amounts import NOT_GUARANTEED, is_extended
 from gpuyard.importing.flavors import Allowance, Flavors, guarantee_from, limit_from
 from gpuyard.importing.queues import NEVER_CLOSED, Draft
 from gpuyard.importing.sources import Field, Source
@@ -9,6 +10,7 @@ from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.queues import GPUS, model_of
 
 _MILLIONTHS = 10**6
+_HIGHEST_PRIORITY = 2**31 - 1
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
 _PROTECT = 'podDefaults: {preemptible: "false"} protects a queue\'s work, up to a cap.'
 
@@ -33,11 +35,16 @@ def import_queues(
         _join(queue, spec["cohortName"] or spec["cohort"], cohorts)
         queue.node_selector = flavors.node_selector(spec)
         _compare_policies(spec, is_in_cohort=queue.parent is not None)
+        _read_borrowing_policy(queue, spec["preemption"]["borrowWithinCohort"])
     flavors.leave_out_the_rest()
+    _pass_over_budgets(list(queues.values()))
 
     models = {key for each in own.values() for key in guarantee_from(each) if model_of(key)}
+    extended = {key for each in own.values() for key in guarantee_from(each) if is_extended(key)}
     for queue in queues.values():
         _set_quota(queue, own[queue], models)
+        # Kueue admits nothing that asks for a resource of which its queue has no quota.
+        queue.limit |= dict.fromkeys(extended - queue.guarantee.keys(), 0)
     for cohort in cohorts.values():
         below = [it for draft in own if cohort in draft.ancestors() for it in own[draft]]
         _set_shared_quota(cohort, own.get(cohort, []), below)
@@ -55,6 +62,10 @@ def _join(member: Draft, name: Field, cohorts: dict[str, Draft]) -> None:
 def _set_quota(queue: Draft, allowances: list[Allowance], models: set[str]) -> None:
     queue.guarantee = guarantee_from(allowances)
     queue.limit = limit_from(allowances, may_borrow=queue.parent is not None)
+    queue.shares_cards = any(each.is_shared for each in allowances)
+    for each in allowances if queue.parent else ():
+        if is_extended(each.keys[0]) and each.nominal:
+            each.nominal_field.approximate(NOT_GUARANTEED)
     gpus = [each for each in allowances if GPUS in each.keys]
     if not gpus:
         queue.limit[GPUS] = 0
@@ -85,13 +96,9 @@ def _compare_policies(spec: Field, is_in_cohort: bool) -> None:
     within = preemption["withinClusterQueue"]
     if not within.matches("LowerPriority"):
         within.approximate(f"Here a higher priority preempts a lower in its queue. {_PROTECT}")
-    between = [
-        (preemption["reclaimWithinCohort"], "Any", "a guarantee takes back any borrowed work"),
-        (preemption["borrowWithinCohort"]["policy"], "LowerPriority", "priority evicts borrowers"),
-    ]
-    for policy, ours, in_words in between:
-        if not (policy.matches(ours) or (not is_in_cohort and policy.matches(None, "Never"))):
-            policy.approximate(f"Here {in_words}. {_PROTECT}")
+    reclaim = preemption["reclaimWithinCohort"]
+    if not (reclaim.matches("Any") or (not is_in_cohort and reclaim.matches(None, "Never"))):
+        reclaim.approximate(f"Here a guarantee takes back any borrowed work. {_PROTECT}")
     spec["queueingStrategy"].leave_out(
         "Work that does not fit is passed over, until it has starved.", unless="BestEffortFIFO"
     )
@@ -99,6 +106,39 @@ def _compare_policies(spec: Field, is_in_cohort: bool) -> None:
     spec["stopPolicy"].leave_out(NEVER_CLOSED, unless="None")
     for checks in spec["admissionChecks"], spec["admissionChecksStrategy"]:
         checks.leave_out("There are no admission checks. A GpuPool buys nodes for waiting work.")
+
+
+def _read_borrowing_policy(queue: Draft, borrowing: Field) -> None:
+    """Grant a queue's priority what `borrowWithinCohort` did: to preempt while it borrows."""
+    policy, threshold = borrowing["policy"], borrowing["maxPriorityThreshold"]
+    if queue.parent is None:
+        policy.leave_out("It is in no cohort, so it has nobody to borrow from.", unless="Never")
+    elif not policy.matches("LowerPriority"):
+        policy.approximate(
+            "Here priority preempts beyond the guarantee, though only up to the queue's fair "
+            "share, and only from queues above theirs."
+        )
+    elif not threshold:
+        queue.max_priority = _HIGHEST_PRIORITY
+    else:
+        # The threshold is the highest priority of a victim, which a claimant must exceed.
+        queue.max_priority = min(threshold.int32() + 1, _HIGHEST_PRIORITY)
+        threshold.approximate(
+            "maxPriority is one above it. Borrowed work of a higher priority can still be "
+            "preempted if its queue has a lower maxPriority, or has none and is above its share."
+        )
+
+
+def _pass_over_budgets(queues: list[Draft]) -> None:
+    """Kueue preempts by suspending a job, which no disruption budget can hold up."""
+    top_of = {queue: [*queue.ancestors()][-1] for queue in queues if queue.parent}
+    reclaiming = {
+        top
+        for queue, top in top_of.items()
+        if queue.origin["spec"]["preemption"]["reclaimWithinCohort"].value not in (None, "Never")
+    }
+    for queue, top in top_of.items():
+        queue.ignores_budgets = top in reclaiming
 
 
 def _add_namespaces(queues: dict[str, Draft], local_queues: list[Source]) -> None:

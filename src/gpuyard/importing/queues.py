@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from gpuyard.importing.amounts import is_extended
 from gpuyard.importing.resources import Resource, duration, free_name
 from gpuyard.importing.sources import Field
 from gpuyard.limits import DEEPEST_QUEUE
@@ -34,6 +35,11 @@ class Draft:
     limit: dict[str, int] = field(default_factory=dict)
     weight: float = 1
     min_runtime: float | None = None
+    max_priority: int | None = None
+    shares_cards: bool = False
+    """The peer put its pods on one card with any other queue's, with no memory isolation."""
+    ignores_budgets: bool = False
+    """The peer took its borrowed GPUs back with no regard to disruption budgets."""
     node_selector: dict[str, str] = field(default_factory=dict)
 
     def ancestors(self) -> Iterator["Draft"]:
@@ -106,6 +112,9 @@ def _resource(queue: Draft) -> Resource:
         "limit": _written(queue.limit) or None,
         "weight": None if queue.weight == 1 else queue.weight,
         "minRuntime": duration(queue.min_runtime),
+        "maxPriority": queue.max_priority,
+        "shareCardsWith": ["*"] if queue.shares_cards else None,
+        "maxBudgetWait": duration(0) if queue.ignores_budgets else None,
         "nodeSelector": queue.node_selector or None,
     }
     return Resource("GpuQueue", queue.name, None, spec, queue.origin)
@@ -113,6 +122,8 @@ def _resource(queue: Draft) -> Resource:
 
 def _usable_guarantee(queue: Draft) -> Iterator[tuple[str, int]]:
     for key, amount in queue.guarantee.items():
+        if is_extended(key):
+            continue
         if amount > (limit := queue.limit.get(key, amount)):
             queue.origin.approximate(
                 f"Its guarantee of {describe_quota(key, amount)} is cut to its limit."
@@ -133,6 +144,8 @@ def _written(quota: Quota) -> dict[str, int | str]:
 
 def _quantity(key: str, amount: int) -> int | str:
     """Exact, and as short as it can be."""
+    if is_extended(key):
+        return amount
     if key != MEMORY:
         return format_milli(amount) if amount % 1000 else amount // 1000
     exact = [f"{amount // unit}{name}" for name, unit in _BYTES.items() if not amount % unit]

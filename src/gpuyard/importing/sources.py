@@ -76,6 +76,9 @@ class Field:
             raise self.error(f"{count:g} is not a whole number up to {_LARGEST_COUNT:,}")
         return int(count)
 
+    def int32(self) -> int:
+        return self.count(least=-_LARGEST_COUNT - 1)
+
     def quantity(self, scale: int) -> int:
         text = str(self._read(str | int | float, "a quantity", None))
         try:

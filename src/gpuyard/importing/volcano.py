@@ -1,9 +1,9 @@
 """Volcano's queues."""
 
-from gpuyard.importing.amounts import limit_of, quota_of
+from gpuyard.importing.amounts import NOT_GUARANTEED, TIME_SLICES, is_extended, limit_of, quota_of
 from gpuyard.importing.queues import NEVER_CLOSED, NO_QUEUE_PRIORITY, Draft, open_leaves
 from gpuyard.importing.sources import Field, Source
-from gpuyard.model.queues import GPUS
+from gpuyard.model.resources import CPU, MEMORY
 
 _ROOT = "root"
 _NODE_GROUP = "volcano.sh/nodegroup-name"
@@ -35,7 +35,11 @@ def _queue(source: Source) -> Draft:
     queue.guarantee = _guarantee(spec)
     # To Volcano, a capability of no CPU or no memory is none at all.
     capability = limit_of(spec["capability"].entries())
-    queue.limit = {key: amount for key, amount in capability.items() if amount or key == GPUS}
+    queue.limit = {
+        key: amount for key, amount in capability.items() if amount or key not in (CPU, MEMORY)
+    }
+    amounts = spec["capability"], spec["deserved"], spec["guarantee"]["resource"]
+    queue.shares_cards = any(TIME_SLICES in each.entries() for each in amounts)
     queue.weigh(spec["weight"].count(default=1), spec["weight"])
     queue.node_selector = _node_selector(spec["affinity"])
     spec["priority"].leave_out(NO_QUEUE_PRIORITY, unless=0)
@@ -55,10 +59,17 @@ def _queue(source: Source) -> Draft:
 
 def _guarantee(spec: Field) -> dict[str, int]:
     """Volcano too raises what a queue deserves to what is reserved for it."""
-    deserved, reservation = quota_of(spec["deserved"].entries()), spec["guarantee"]["resource"]
-    if any((reserved := quota_of(reservation.entries())).values()):
+    deserved, reservation = _promised(spec["deserved"]), spec["guarantee"]["resource"]
+    if any((reserved := _promised(reservation)).values()):
         reservation.approximate("Volcano keeps this idle. Here it is lent, and taken back.")
     return {key: max(deserved.get(key, 0), reserved.get(key, 0)) for key in deserved | reserved}
+
+
+def _promised(amounts: Field) -> dict[str, int]:
+    quota = quota_of(amounts.entries())
+    for key in filter(is_extended, quota):
+        amounts[key].leave_out(NOT_GUARANTEED)
+    return {key: amount for key, amount in quota.items() if not is_extended(key)}
 
 
 def _node_selector(affinity: Field) -> dict[str, str]:
