@@ -41,6 +41,7 @@ STATED_AS = {
     "Kinds of resource": "MOST_RESOURCES",
     "Running pods' terms that could match one pod": "MOST_TERMS_AGAINST_A_POD",
     "The roles of a PodGroup or an owner": "MOST_ROLES",
+    "Sparing a pod whose owner or PodGroup cannot be read": "LONGEST_UNREAD",
     "A scaler's replica": "MOST_PODS_A_REPLICA",
     "The `spec` of a scaler's target": "LARGEST_TARGET",
     "A scrape, or Prometheus's reply": "LARGEST_SCRAPE",

@@ -37,8 +37,9 @@ async def test_scalers_target_is_held_to_the_limits(live):
     assert "101 topology spread constraints" in str(refused.obstacle)
 
     await live.create(deployment(pod("long", **tolerations(10_000)), 0))
-    with pytest.raises(RequestFailed, match="the limit is 256 KiB"):
+    with pytest.raises(RequestFailed, match="the limit is 256 KiB") as refusal:
         await replica_of("Deployment", "long")
+    assert not refusal.value.may_pass
 
     kind = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet"}
     await define(live, *kind.values())

@@ -99,6 +99,30 @@ async def test_rank_that_fails_for_good_frees_the_others(live):
     assert "Gang ranks needs 3 pods and runs with 2" in told[0]
 
 
+async def test_borrower_gains_nothing_by_naming_an_owner_that_cannot_be_read(live, proxy):
+    asked = []
+
+    async def fail(call):
+        if "broken.example.com" in call.path:
+            asked.append(call.path)
+            return refusal(503)
+        return None
+
+    proxy.intercept = fail
+    owner = await live.other_namespace("owner")
+    await live.add_queue("borrower")
+    await owner.add_queue("owner", guarantee={"gpu": 1})
+    await live.start(SimulatedNode("only", gpus=1), kubeconfig=proxy.kubeconfig)
+    await live.create(pod("squatter"))
+    await live.until_running("squatter")
+    named = {"apiVersion": "broken.example.com/v1", "kind": "Thing", "name": "t", "uid": "t"}
+    await live.api.patch(f"{live.path}/pods/squatter", {"metadata": {"ownerReferences": [named]}})
+    await eventually(lambda: asked)
+
+    await owner.create(pod("claimant"))
+    await owner.until_bound("claimant")
+
+
 async def test_owner_that_is_unknown_forbidden_or_odd_leaves_single_pods(live, proxy):
     async def forbid(call):
         return refusal(403) if "pytorchjobs" in call.path else None

@@ -1,6 +1,7 @@
 """Reading each pod together with its owners and the objects that it names."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -12,13 +13,16 @@ from gpuyard.kube.declarations.catalogue import Catalogue
 from gpuyard.kube.declarations.context import Context
 from gpuyard.kube.declarations.owners import Owners
 from gpuyard.kube.events import Events
-from gpuyard.kube.objects import PodObject
+from gpuyard.kube.objects import OwnerReference, PodObject
 from gpuyard.kube.reading.sizes import excess_in_rules
 from gpuyard.kube.reading.translate import to_pod
 from gpuyard.kube.remit import Remit
+from gpuyard.limits import LONGEST_UNREAD
 from gpuyard.model.pods import Pod
 from gpuyard.model.reasons import Gated, OwnerUnknown
 from gpuyard.model.topology import network_tiers
+
+_RESPITES_APART = 3600.0
 
 
 class PodReader:
@@ -36,6 +40,10 @@ class PodReader:
         self._events, self._remit, self._cluster = events, remit, cluster
         self.owners = Owners(api, tasks, pods, on_change)
         self._catalogue = Catalogue(api, tasks, on_change)
+        self._on_change = on_change
+        self._known_owners: dict[str, set[str]] = {}
+        """The uids of each pod's owners, as of the last time that all of them could be read."""
+        self._spared_until: dict[str, float] = {}
         self._remarked: set[str] = set()
         self._tiers: tuple[str, ...] = ()
         self._within_tiers: set[str] = set()
@@ -54,8 +62,9 @@ class PodReader:
         context = self.context_for(metadata.uid)
         pod = to_pod(given, owners, tree, context)
         awaited = (unknown.kind, unknown.name) if unknown else self._catalogue.awaited_by(pod.uid)
-        if awaited and not isinstance(pod.obstacle, Gated):
-            # What is not known may protect a running pod, so that too must wait for it.
+        if not awaited:
+            self._known_owners[pod.uid] = {each.metadata.uid for each in owners}
+        elif self._is_spared(pod, unknown) if pod.seat else not isinstance(pod.obstacle, Gated):
             return replace(pod, obstacle=OwnerUnknown(*awaited))
         if context.remarks and pod.is_waiting and pod.uid not in self._remarked:
             self._remarked.add(pod.uid)
@@ -71,6 +80,8 @@ class PodReader:
     def forget(self, uid: str) -> None:
         self.owners.forget(uid)
         self._catalogue.forget(uid)
+        self._known_owners.pop(uid, None)
+        self._spared_until.pop(uid, None)
         self._remarked.discard(uid)
         self._within_tiers.discard(uid)
 
@@ -80,6 +91,21 @@ class PodReader:
             self._tiers = self._current_tiers()
             return self._within_tiers
         return set()
+
+    def _is_spared(self, pod: Pod, unknown: OwnerReference | None) -> bool:
+        """Return whether a running pod is safe from eviction, as what is unread may protect it.
+
+        Its author can name something that can never be read. So an owner that is named later
+        earns it nothing, and anything else earns it a few minutes an hour.
+        """
+        if unknown and unknown.uid not in self._known_owners.get(pod.uid, [unknown.uid]):
+            return False
+        loop = asyncio.get_running_loop()
+        if loop.time() > self._spared_until.get(pod.uid, -math.inf) + _RESPITES_APART:
+            self._spared_until[pod.uid] = loop.time() + LONGEST_UNREAD
+            # A timer may fire a little early.
+            loop.call_later(LONGEST_UNREAD + 0.1, self._on_change, pod.uid)
+        return loop.time() < self._spared_until[pod.uid]
 
     def _remark_on_excess(self, given: PodObject) -> None:
         if given.metadata.uid not in self._remarked and (excess := excess_in_rules(given.spec)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
@@ -42,6 +43,12 @@ _REVISION_LABELS = {
     "StatefulSet": "controller-revision-hash",
     "LeaderWorkerSet": f"{LWS}template-revision-hash",
 }
+
+
+class _Unusable(RequestFailed):
+    """A target that will be no better the next time that it is read, so its scaler must halt."""
+
+    status = HTTPStatus.UNPROCESSABLE_ENTITY
 
 
 class _Template(Fields):
@@ -139,7 +146,7 @@ async def read_target(
     stored = await api.get(path_of(reference, namespace), _Stored)
     if (size := len(stored.spec)) > LARGEST_TARGET:
         most = f"the limit is {LARGEST_TARGET // KIB} KiB"
-        raise RequestFailed(f"its spec is {size / KIB:,.0f} KiB of JSON, and {most}")
+        raise _Unusable(f"its spec is {size / KIB:,.0f} KiB of JSON, and {most}")
 
     def prepare(template: dict[str, Any]) -> None:
         if admitter:
@@ -151,9 +158,9 @@ async def read_target(
     try:
         spec = msgspec.convert(_prepared(msgspec.json.decode(stored.spec), prepare), _Spec)
     except msgspec.ValidationError as error:
-        raise RequestFailed(str(error)) from None
+        raise _Unusable(str(error)) from None
     if spec.selector and (excess := excess_in_selector(spec.selector)):
-        raise RequestFailed(f"it has {excess}")
+        raise _Unusable(f"it has {excess}")
     return TargetObject(metadata=stored.metadata, kind=stored.kind, spec=spec, status=stored.status)
 
 
