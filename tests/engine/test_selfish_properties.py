@@ -3,9 +3,15 @@
 import math
 import random
 
+from hypothesis import example
 from msgspec.structs import replace
 
-from gpuyard.engine.tuning import LARGE_PATIENCE, MAX_GRACE_PERIOD, REVIEW_EVERY
+from gpuyard.engine.tuning import (
+    FULL_SHARE_PATIENCE,
+    LARGE_PATIENCE,
+    MAX_GRACE_PERIOD,
+    REVIEW_EVERY,
+)
 from gpuyard.model.brakes import Rations
 from gpuyard.model.pods import Phase
 from gpuyard.model.rules import Peers, PodTerm, Rules
@@ -123,6 +129,10 @@ class Tenants:
         nodes = {it.node for it in greedy if it.terms.protected}
         return 8 * len(nodes) - sum(it.milli_gpu for it in placed if it.node in nodes) / 1000
 
+    def idle_on_shared_cards(self):
+        """A queue is charged for its fractions, and no whole GPU can be made of the rest."""
+        return self.yard.cluster.room.fleet.remainders(slice(None)).sum() / 1000
+
     def is_held_up_by_protected_work(self, name):
         return "ProtectedWork" in {each.reason for each in self.yard.standing(name).holdups}
 
@@ -147,6 +157,7 @@ def test_a_guarantee_comes_back_or_the_status_names_the_protected_work_in_its_wa
 
 
 @for_seeds(12)
+@example(38)  # It hands borrowed nodes from each of its jobs to the next.
 def test_every_other_queue_gets_its_share_in_time(seed):
     """Disruption budgets are left out: only a guarantee overrides one."""
     tenants = after_misbehaviour(seed, LONGEST_JOB, has_budgets=False)
@@ -157,8 +168,7 @@ def test_every_other_queue_gets_its_share_in_time(seed):
 
     def is_fair():
         lacking = sum(max(0, share - tenants.gpus_of(name)) for name, share in due.items())
-        return lacking <= tenants.idle_beside_protected_work()
+        return lacking <= tenants.idle_beside_protected_work() + tenants.idle_on_shared_cards()
 
-    # Work that is too large to divide takes turns, as recent use mounts up over days.
-    tenants.run(4 * 24 * HOUR, until=is_fair)
+    tenants.run(FULL_SHARE_PATIENCE + 2 * LONGEST_JOB, until=is_fair)
     assert is_fair()

@@ -78,7 +78,7 @@ class Brakes:
         self.evictions = {payer: each for payer, each in self.evictions.items() if each.spent}
         return any(grown)
 
-    def may_evict(self, count: int = 1, payer: str = "") -> bool:
+    def may_evict(self, count: int, payer: str) -> bool:
         is_allowed = Brake.EVICTIONS not in self.paused and count <= self._evictions_left(payer)
         if not is_allowed:
             self.last_refused = payer

@@ -337,7 +337,9 @@ class FairShare(_Gentle):
         return self._willing(tenants) & above & ~self._is_own(tenants)
 
     def allows(self, victims: list[Pod]) -> bool:
-        taken = sum(pod.milli_gpu for pod in victims)
+        # In the end even work too large to divide goes, or it could keep its surplus for ever.
+        has_waited = self.now - self.demand.workload.waiting_since >= tuning.FULL_SHARE_PATIENCE
+        taken = 1 if has_waited else sum(pod.milli_gpu for pod in victims)
         apart = self._apart(victims[0])
         stays_above = all(each.used[GPUS] - taken >= self._shares.get(each, 0) for each in apart)
         return stays_above and super().allows(victims)

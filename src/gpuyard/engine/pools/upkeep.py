@@ -54,5 +54,5 @@ def _requeue_interrupted(cycle: Cycle) -> None:
         for workload in dict.fromkeys(cluster.workloads.of_pod[pod.uid] for pod in running):
             pods = workload.going_with({pod.uid for pod in workload.running if pod.node == name})
             message = f"The spot node {name} is being taken away, so it starts again elsewhere."
-            if cluster.brakes.may_evict(len(pods)):
+            if cluster.brakes.may_evict(1, workload.queue):
                 cycle.evict(Evict(tuple(pods), "SpotInterrupted", message))

@@ -218,7 +218,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
-          description: What gpuyard must remember across a restart. It writes the only one.
+          description: What gpuyard must remember across a restart. It writes gpuyard and gpuyard-pools.
           type: object
           properties:
             memory:
