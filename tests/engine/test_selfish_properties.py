@@ -7,7 +7,6 @@ from hypothesis import example
 from msgspec.structs import replace
 
 from gpuyard.engine.tuning import (
-    FULL_SHARE_PATIENCE,
     LARGE_PATIENCE,
     MAX_GRACE_PERIOD,
     REVIEW_EVERY,
@@ -170,5 +169,6 @@ def test_every_other_queue_gets_its_share_in_time(seed):
         lacking = sum(max(0, share - tenants.gpus_of(name)) for name, share in due.items())
         return lacking <= tenants.idle_beside_protected_work() + tenants.idle_on_shared_cards()
 
-    tenants.run(FULL_SHARE_PATIENCE + 2 * LONGEST_JOB, until=is_fair)
+    # Work that is too large to divide takes turns, by recent use, which changes over days.
+    tenants.run(4 * 24 * HOUR, until=is_fair)
     assert is_fair()

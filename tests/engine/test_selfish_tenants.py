@@ -5,12 +5,16 @@ from msgspec.structs import replace
 
 from gpuyard.engine.tuning import LARGE_PATIENCE, SHARE_PATIENCE
 from gpuyard.model.gpus import GPU_MODEL
-from gpuyard.model.pods import Gang
+from gpuyard.model.pods import Gang, Phase
+from gpuyard.model.rules import Peers, PodTerm, Rules
+from gpuyard.model.selectors import HOSTNAME, Selector
 from tests.support.serving import Deployed
 from tests.support.yard import Yard, gang, node, nodes, pod, pods, queue
 
 HOUR = 3600
 CRITICAL = 2_000_001_000
+EVERYBODY = Peers(Selector(), frozenset(), Selector())
+REPELS_ALL = Rules(anti_affinity=(PodTerm(EVERYBODY, HOSTNAME),))
 SAVES = {"checkpoint_interval": 600}
 
 
@@ -217,3 +221,36 @@ def test_a_service_grows_by_many_more_replicas_than_stand_in_line_ahead_of_batch
     batch = yard.submit(pods(160, namespace="other"))
     chat = Deployed(yard, replicas=0, min_replicas=150, max_replicas=150).run(5)
     assert (yard.bound(chat.pods), yard.bound(batch), yard.evictions) == (150, 10, [])
+
+
+def test_gangs_above_the_share_one_after_another_take_turns_with_small_work():
+    yard = equals()
+    gangs = [yard.submit(gang(3, gpus=4, queue="selfish")) for _ in range(2)]
+    small = yard.settle().submit(pods(8, queue="honest"))
+    yard.run(HOUR / 2).finish(gangs[0])
+    assert yard.settle().bound(small) == 8
+
+
+def test_protected_work_counts_all_that_it_repels_against_its_cap():
+    machines = nodes(4, labels={"zone": "a"})
+    yard = Yard(machines, queues=[queue("selfish", 8), queue("honest", 24)])
+    for topology, expected in ("zone", 0), (HOSTNAME, 1):
+        rules = Rules(anti_affinity=(PodTerm(EVERYBODY, topology),))
+        repelling = yard.submit(pods(4, queue="selfish", rules=rules, preemptible=False))
+        assert yard.settle().bound(repelling) == expected
+
+
+@pytest.mark.parametrize("greed", [{"cpu": 96}, {"rules": REPELS_ALL}])
+def test_a_guarantee_of_one_node_does_not_empty_many_with_small_greedy_pods(greed):
+    yard = Yard(nodes(4), queues=[queue("selfish", 8), queue("honest")])
+    honest = yard.started(pods(32, cpu=1, queue="honest"))
+    yard.submit(pods(8, queue="selfish", **greed))
+    assert yard.run(600).bound(honest) == 24
+
+
+def test_pods_that_name_a_full_node_and_are_refused_do_not_set_it_aside():
+    yard = equals(machines=1)
+    yard.started(pod(8, queue="honest"))
+    refused = {"phase": Phase.FAILED, "was_refused": True, "managed": False}
+    yard.submit(pods(3, on="n0", **refused))
+    assert yard.settle().actions == []

@@ -1,6 +1,7 @@
 """All that the engine knows, kept up to date one change at a time."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ from gpuyard.model.layouts import Sharing
 from gpuyard.model.nodes import Autoscaler, Node
 from gpuyard.model.pods import Phase, Pod, Shape
 from gpuyard.model.queues import Queue
+from gpuyard.model.resources import GPU, is_slice
 from gpuyard.model.selectors import Labels
 from gpuyard.model.services import Scaler, Target
 from gpuyard.model.settings import Settings
@@ -232,12 +234,14 @@ class Cluster:
             self.workshop.arrivals.append(pod)
         if pod.takes and pod.is_waiting:
             self._varying[pod.uid] = None
-        self.charts.note_pod(old, pod, now)
+        self.charts.note_pod(pod)
         if old and old.phase is Phase.TERMINATING and pod.phase is Phase.ACTIVE:
             self.brakes.settle(pod.uid, was_evicted=False)
         if old and old.holds_room:
             self._vacate(old)
             self.reliefs += _footprint(old) != _footprint(pod) or self.budgets.frees(old, pod)
+        if pod.was_refused and not (old and old.was_refused) and self._had_room_for(pod):
+            self.charts.note_refusal(pod, now)
         if pod.holds_room:
             self.room.occupy(pod)
             self.arrivals += 1
@@ -345,6 +349,18 @@ class Cluster:
         """A value that stays the same for as long as nothing could have helped it."""
         starts_matter = waiting.needs_peers or (isinstance(waiting, Line) and waiting.has_rights)
         return (self.reliefs, self.arrivals) if starts_matter else self.reliefs
+
+    def _had_room_for(self, refused: Pod) -> bool:
+        """Anybody can have a kubelet refuse a GPU pod, by naming a node that is full."""
+        if not (
+            refused.seat and refused.milli_gpu and (node := self.room.fleet.node(refused.node))
+        ):
+            return False
+        taken = Counter(dict(refused.request.amounts))
+        for pod in self.residents_of(refused.node):
+            taken.update(dict(pod.request.amounts) if pod.holds_room else {})
+        devices = (it for it, _ in refused.request.amounts if it == GPU or is_slice(it))
+        return all(taken[it] <= node.offered.get(it, 0) for it in devices)
 
     def _note_change_of(self, name: str, is_going: bool) -> None:
         if group := self.market.group_of(name):

@@ -72,7 +72,9 @@ def recall(cluster: Cluster, memory: Memory, now: float) -> None:
         cluster.brakes.spend_evictions(payer, sorted(min(it, now) for it in moments))
     cluster.brakes.removals.spend(sorted(min(it, now) for it in memory.node_removals))
     accounts.recall(
-        memory.recent_use, memory.as_of, {it.name: it.borrowed for it in accounts.named()}
+        memory.recent_use,
+        memory.as_of,
+        {it.name: it.borrowed_or_stranded for it in accounts.named()},
     )
     for workload in cluster.workloads.by_key.values():
         if past := memory.workloads.get(_key(workload)):

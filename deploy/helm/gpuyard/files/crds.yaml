@@ -218,11 +218,13 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
-          description: What gpuyard must remember across a restart. It writes the only one.
+          description: What gpuyard must remember across a restart. It writes gpuyard and gpuyard-pools.
           type: object
           properties:
             memory:
-              description: Queues' recent use, workloads' time run and shields, and the rations spent.
+              description: >-
+                Queues' recent use, workloads' time run and shields, and the rations spent. In
+                gpuyard-pools, the groups that pools have named.
               type: object
               x-kubernetes-preserve-unknown-fields: true
 ---

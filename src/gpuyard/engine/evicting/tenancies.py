@@ -9,6 +9,7 @@ from gpuyard.engine.arrays import Floats, Mask, tally
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting.table import Table
 from gpuyard.engine.sharing.accounts import Account
+from gpuyard.engine.sharing.appetite import plain_pods_repelled
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD
 
@@ -22,6 +23,7 @@ _VACANT: Record = {
     "memory": 0.0,
     "leaves_by": -math.inf,  # When a pod that is shutting down is overdue.
     "place": 0,  # Among its workload's pods, the oldest first.
+    "repels": False,  # Its anti-affinity keeps other namespaces' plain pods off its node.
     "is_running": False,
     "account": -1,
     "priority": 0,
@@ -195,7 +197,8 @@ def overdue_at(pod: Pod) -> float:
 
 def _pod_columns(pod: Pod, row: int) -> Record:
     request = pod.request
-    return {"row": row, "gpu": request.milli_gpu, "cpu": request.cpu, "memory": request.memory}
+    amounts = {"gpu": request.milli_gpu, "cpu": request.cpu, "memory": request.memory}
+    return {"row": row, "repels": bool(plain_pods_repelled(pod)), **amounts}
 
 
 def _workload_columns(workload: Workload, account: Account, spare: int) -> Record:

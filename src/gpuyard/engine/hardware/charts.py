@@ -108,15 +108,14 @@ class Charts(dict[str, Chart]):
             return node
         return replace(node, quarantine=chart.quarantine, faults=faults)
 
-    def note_pod(self, old: Pod | None, pod: Pod, now: float) -> None:
+    def note_pod(self, pod: Pod) -> None:
         if pod.has_lost_card and pod.is_running:
             self.stranded.add(pod.uid)
         elif self.stranded:
             self.stranded.discard(pod.uid)
-        if pod.was_refused and pod.seat and pod.milli_gpu and not (old and old.was_refused):
-            self._note_refusal(pod, now)
 
-    def _note_refusal(self, pod: Pod, now: float) -> None:
+    def note_refusal(self, pod: Pod, now: float) -> None:
+        """Count a GPU pod that the kubelet refused though its node had room for it."""
         chart, when = self.get(pod.node), min(pod.ended or now, now)
         if chart is None or when < (since := now - _REFUSALS_WITHIN - chart.pause):
             return

@@ -83,6 +83,11 @@ class Account:
         return max(0, self.charged - self.guarantee.get(GPUS, 0))
 
     @property
+    def borrowed_or_stranded(self) -> int:
+        """What its recent use is made of."""
+        return max(0, self.charged + self.stranded - self.guarantee.get(GPUS, 0))
+
+    @property
     def charged(self) -> int:
         """The milli-GPU that count against its fair share."""
         return self.used[GPUS] + self.stopping[GPUS] + self.spare[GPUS]
@@ -254,7 +259,7 @@ class Accounts:
         kept, self.as_of = 0.5 ** (elapsed / half_life), now
         for account in self._all:
             account.recent = kept * account.recent + (1 - kept) * account.last_borrowed
-            account.last_borrowed = account.borrowed
+            account.last_borrowed = account.borrowed_or_stranded
         if elapsed and len(self.leaves) > len(self.of_queue):
             self._close_idle()
 

@@ -27,7 +27,7 @@ def stranded_gpu(pod: Pod, node: Node) -> int:
     """Return the milli-GPU that one pod strands beyond its own. DaemonSets are nobody's choice."""
     request, offered = pod.request, node.offered
     part = max(request.cpu / (offered.get(CPU) or 1), request.memory / (offered.get(MEMORY) or 1))
-    if pod.shape.rules.anti_affinity and repels_plain_pods(pod):
+    if plain_pods_repelled(pod):
         part = 1
     starved = int(min(part, 1) * node.cards * CARD)
     is_greedy = starved > APPETITE * request.milli_gpu and not pod.is_daemon
@@ -43,5 +43,8 @@ def outward_terms(pod: Pod) -> list[PodTerm]:
     ]
 
 
-def repels_plain_pods(pod: Pod) -> bool:
-    return any(term.peers.selector.matches({}) for term in outward_terms(pod))
+def plain_pods_repelled(pod: Pod) -> list[str]:
+    """Return the topologies within which a pod keeps away even pods that have no labels."""
+    if not pod.shape.rules.anti_affinity:
+        return []
+    return [term.topology for term in outward_terms(pod) if term.peers.selector.matches({})]

@@ -136,6 +136,26 @@ def others_lack_their_share(cluster: Cluster, account: Account) -> list[Account]
     return [it for it in leaves if it is not account and it.charged < shares.get(it, 0)]
 
 
+def has_had_its_turn(cluster: Cluster, account: Account) -> bool:
+    """Whether a queue has lately borrowed more than each of the queues that lack their share.
+
+    Its work that is larger than its share must then wait for theirs. Else one such workload after
+    another would keep the surplus for ever.
+    """
+    if not (cluster.room.accounts.tree and account.recent):
+        return False
+    others, recent = others_lack_their_share(cluster, account), account.recent / account.weight
+    return bool(others) and all(each.recent / each.weight < recent for each in others)
+
+
+def must_give_way(cluster: Cluster, demand: Demand) -> bool:
+    """Whether a demand goes after other queues' work, though its own queue holds the least."""
+    account = cluster.room.accounts.leaf(demand.workload.queue)
+    if demand.ask[GPUS] <= CARD or not has_had_its_turn(cluster, account):
+        return False
+    return account.charged + demand.ask[GPUS] > division(cluster).floors.get(account, 0)
+
+
 def _serving_limits(account: Account) -> Iterator[tuple[Account, str, int]]:
     for each in account.path:
         for key, limit in each.queue.serving_limit.items():

@@ -11,6 +11,7 @@ from gpuyard.engine.evicting.grounds import is_guaranteed
 from gpuyard.engine.sharing import entitlements
 
 Key = tuple[Any, ...]
+_COMPLETING, _GUARANTEED, _RESERVED, _BORROWING = range(4)
 
 
 class Turns:
@@ -71,17 +72,20 @@ class Turns:
                 demand, standing = line.head, self._accounts.leaf(queue).standing()
                 rank = entitlements.rank_among_queues(self._cluster, demand)
                 is_batch = not entitlements.counts_as_serving(self._cluster, demand)
-                return key[0], -rank, is_batch, standing, demand.turn
+                gives_way = key[0] == _BORROWING and entitlements.must_give_way(
+                    self._cluster, demand
+                )
+                return key[0], -rank, (is_batch, gives_way), standing, demand.turn
         return None
 
     def _within_queue(self, line: Line) -> Key:
         demand, workload = line.head, line.head.workload
-        claim = 3
+        claim = _BORROWING
         if entitlements.completes_gang(self._cluster, demand):
-            claim = 0
+            claim = _COMPLETING
         elif is_guaranteed(self._accounts.leaf(line.queue), demand):
-            claim = 1
+            claim = _GUARANTEED
         elif line.is_reserved:
-            claim = 2
+            claim = _RESERVED
         is_batch = not workload.terms.serving
         return claim, -workload.priority, is_batch, demand.is_extra, demand.run_step, demand.turn

@@ -10,7 +10,7 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.placing.placement import size_of
 from gpuyard.engine.sharing.accounts import Account, ask_of
-from gpuyard.engine.sharing.appetite import locked_gpus
+from gpuyard.engine.sharing.appetite import locked_gpus, plain_pods_repelled
 from gpuyard.model.nodes import CARD_MODEL
 from gpuyard.model.pods import Phase
 from gpuyard.model.queues import GPUS, Quota, model_key
@@ -41,6 +41,8 @@ def open_nodes(cluster: Cluster, workload: Workload, ask: Quota) -> Mask | None:
         locked = np.maximum(locked, cut)
         own = [row for row, holder in _protected_slices(cluster) if holder is account]
         locked[own] -= cut[own]
+    for topology in {it for pod in workload.pods.values() for it in plain_pods_repelled(pod)}:
+        locked = np.maximum(locked, CARD * cluster.room.census.near(topology, fleet.cards))
     is_open: Mask = locked <= max(cap - held, 0)
     for nodes, room_left in _promised_nodes(cluster, accounts.leaf(workload.queue)):
         is_open &= ~nodes | (locked <= max(room_left, 0))
@@ -157,6 +159,8 @@ def _protected(cluster: Cluster, nodes: Mask | None = None) -> Held:
         [[running[name] for name in columns], np.reshape(starting, (-1, len(columns))).T]
     )
     locked = locked_gpus(fleet, rows.astype(np.intp), *amounts)
+    repelling = np.flatnonzero(running["repels"])
+    locked[repelling] = CARD * fleet.cards[running["row"][repelling]]
     if nodes is not None:
         locked *= nodes[rows.astype(np.intp)]
     by_number = dict(enumerate(np.bincount(numbers.astype(np.intp), locked).tolist()))

@@ -13,7 +13,7 @@ from gpuyard.engine.evicting.grounds import Backfill, Ending, KnownEnding, LongW
 from gpuyard.engine.evicting.tenancies import end_is_known
 from gpuyard.engine.evicting.victims import Search, Victim
 from gpuyard.engine.sharing import entitlements, protection
-from gpuyard.engine.sharing.accounts import Account, ask_of
+from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.engine.sharing.shares import division
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.queues import GPUS
@@ -40,16 +40,7 @@ def is_starving(cluster: Cluster, demand: Demand, now: float) -> bool:
         return False
     if held + demand.ask[GPUS] <= division(cluster).fair.get(account, 0):
         return True
-    return not (held or _has_had_its_turn(cluster, account))
-
-
-def _has_had_its_turn(cluster: Cluster, account: Account) -> bool:
-    """Without this, one workload after another, each above its queue's share, would starve all."""
-    if not cluster.room.accounts.tree:
-        return False
-    others = entitlements.others_lack_their_share(cluster, account)
-    recent = account.recent / account.weight
-    return bool(others) and all(each.recent / each.weight < recent for each in others)
+    return not (held or entitlements.has_had_its_turn(cluster, account))
 
 
 def may_reserve(cluster: Cluster, demand: Demand) -> bool:

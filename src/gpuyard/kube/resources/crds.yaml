@@ -222,7 +222,9 @@ spec:
           type: object
           properties:
             memory:
-              description: Queues' recent use, workloads' time run and shields, and the rations spent.
+              description: >-
+                Queues' recent use, workloads' time run and shields, and the rations spent. In
+                gpuyard-pools, the groups that pools have named.
               type: object
               x-kubernetes-preserve-unknown-fields: true
 ---

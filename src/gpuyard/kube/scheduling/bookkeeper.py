@@ -46,7 +46,7 @@ class Bookkeeper:
         cluster = self._view.cluster
         memory, accounts = remember(cluster), cluster.room.accounts
         borrowed = {
-            each.name: each.borrowed for each in accounts if each.borrowed and accounts.tree
+            it.name: it.last_borrowed for it in accounts if it.last_borrowed and accounts.tree
         }
         state = borrowed, memory.workloads, memory.evictions_by_queue, memory.node_removals
         if state != self._saved or (is_last and borrowed):
