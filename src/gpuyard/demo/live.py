@@ -72,8 +72,10 @@ async def _teams_scene(narrator: Narrator, stage: "_Stage") -> None:
     sandbox = stage.sandbox
     narrator.scene(script.TEAMS)
     await asyncio.gather(*map(sandbox.add_namespace, script.GUARANTEES))
+    grants = {"nlp": {"servingLimit": {"gpu": script.SERVING_LIMIT}}}
     queues = (
-        queue(it, namespaces=[it], guarantee={"gpu": n}) for it, n in script.GUARANTEES.items()
+        queue(it, namespaces=[it], guarantee={"gpu": n}, **grants.get(it, {}))
+        for it, n in script.GUARANTEES.items()
     )
     await sandbox.create(*queues)
 

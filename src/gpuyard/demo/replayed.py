@@ -70,7 +70,8 @@ def _teams_scene(narrator: Narrator) -> None:
     queues = [
         Queue(name=name, guarantee={"gpu": n * CARD}) for name, n in script.GUARANTEES.items()
     ]
-    queues.append(Queue(name="nlp-live", pod_defaults={"serving": "true"}))
+    limit = {"gpu": script.SERVING_LIMIT * CARD}
+    queues.append(Queue(name="nlp-live", pod_defaults={"serving": "true"}, serving_limit=limit))
     history = replay(Scenario(nodes=_NODES, jobs=jobs, queues=queues), "gpuyard")
     narrator.scene(script.TEAMS)
     for line, moment in (script.BORROWING, 1), (script.OWNER_RETURNS, 60), (script.INFERENCE, 120):

@@ -12,7 +12,11 @@ BORROWING = (
     "nlp is away, so vision's sweep borrows all that is idle."
 )
 OWNER_RETURNS = "nlp returns with a fine-tune, and has its 8 GPUs back at once."
-INFERENCE = "Inference arrives. It is above any guarantee, but the sweep checkpoints, so it yields."
+SERVING_LIMIT = 16
+INFERENCE = (
+    "Inference arrives. It is above any guarantee, but inside its queue's servingLimit. "
+    "The sweep checkpoints, so it yields."
+)
 PROTECTED = "Through all of this, pretrain was never touched."
 
 SCALING = "Inference grows to its latency target, and gives the room back"
