@@ -66,6 +66,8 @@ class Cluster:
         """It counts the changes that could help whatever waits."""
         self.arrivals = 0
         """It counts the pods that have taken room."""
+        self.borrowings = 0
+        """And of those, the ones whose queue was then above its guarantee."""
         self._varying: dict[str, None] = {}
         """The uids of the waiting pods whose size depends on the hardware that there is."""
         self._sized_for: set[Hardware] = set()
@@ -244,7 +246,9 @@ class Cluster:
             self.charts.note_refusal(pod, now)
         if pod.holds_room:
             self.room.occupy(pod)
-            self.arrivals += 1
+            if not (old and old.holds_room and _footprint(old) == _footprint(pod)):
+                self.arrivals += 1
+                self.borrowings += self.room.accounts.leaf(pod.account).may_borrow()
             if pod.phase is Phase.TERMINATING:
                 self.tenancies.set_leaving(pod, self.room.fleet.rows[pod.node])
         if self.room.census.learn_keys(pod):
@@ -347,8 +351,10 @@ class Cluster:
 
     def outlook(self, waiting: Line | Hold) -> Hashable:
         """A value that stays the same for as long as nothing could have helped it."""
-        starts_matter = waiting.needs_peers or (isinstance(waiting, Line) and waiting.has_rights)
-        return (self.reliefs, self.arrivals) if starts_matter else self.reliefs
+        if waiting.needs_peers:
+            return self.reliefs, self.arrivals
+        may_evict = isinstance(waiting, Line) and waiting.has_rights
+        return (self.reliefs, self.borrowings) if may_evict else self.reliefs
 
     def _had_room_for(self, refused: Pod) -> bool:
         """Anybody can have a kubelet refuse a GPU pod, by naming a node that is full."""

@@ -67,7 +67,7 @@ class Line:
     braked_by: str | None = None
     """The count of evictions that then had none left for it, if one did or they were paused."""
     has_rights: bool = False
-    """It may evict, so any start could help it: that can turn a queue into a borrower."""
+    """It may evict, so it could be helped by a start that makes another queue borrow more."""
 
     @property
     def head(self) -> Demand:

@@ -46,7 +46,7 @@ from gpuyard.model.waits import Standing, Wait
 def waits(cluster: Cluster, now: float) -> dict[str, Wait]:
     """What to tell every pod, by uid, that the latest plan left waiting."""
     cluster.room.accounts.division = None
-    queues = standings(cluster) if cluster.room.accounts.tree else {}
+    queues = standings(cluster, with_holdups=False) if cluster.room.accounts.tree else {}
     found: dict[str, Wait] = {}
     allowance, idle_gpu = _Allowance(cluster), _idle_gpu(cluster, now)
     for line in Turns(cluster, cluster.lines):

@@ -10,7 +10,7 @@ from gpuyard.model.queues import GPUS, model_key
 from gpuyard.model.waits import Standing
 
 
-def standings(cluster: Cluster) -> dict[str, Standing]:
+def standings(cluster: Cluster, with_holdups: bool = True) -> dict[str, Standing]:
     """Each parent before its children. A namespace in no queue shows if it has or wants GPUs."""
     accounts = cluster.room.accounts
     pods: Counter[Account] = Counter()
@@ -26,7 +26,7 @@ def standings(cluster: Cluster) -> dict[str, Standing]:
             for account in accounts.leaf(template[0].account).path:
                 pods[account] += service.backlog * len(template)
                 gpus[account] += service.backlog * ask_of(template)[GPUS]
-    shares, obstacles = fair_shares(cluster), holdups(cluster)
+    shares, obstacles = fair_shares(cluster), holdups(cluster) if with_holdups else {}
     return {
         account.name: Standing(
             queue=account.name,

@@ -43,7 +43,8 @@ class Refusals:
         """Whether the API server would bind these pods. One that it would not is set aside."""
         refusals = await asyncio.gather(*map(self._dry_run, pods))
         for pod, why in zip(pods, refusals, strict=True):
-            if why and pod.uid in self._view.pods:
+            given = self._view.pods.get(pod.uid)
+            if why and given and not (given.spec.node_name or pod.uid in self._view.seating):
                 self.set_aside(pod, why)
         return not any(refusals)
 
