@@ -7,7 +7,7 @@ from gpuyard.kube.client import watch
 from gpuyard.kube.client.api import Api
 from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.kube.objects import Fields, Object
-from tests.support.live import eventually
+from tests.support.live import PATIENCE, eventually
 
 
 class Count(Fields):
@@ -60,11 +60,12 @@ async def proxied(proxy):
         yield api
 
 
-@pytest.mark.parametrize("relisted_up_to", [0, 10])
+@pytest.mark.parametrize("page_size", [1, 10])
 async def test_refresh_shows_what_a_lagging_watch_has_not(
-    live, proxy, proxied, monkeypatch, relisted_up_to
+    live, proxy, proxied, monkeypatch, page_size
 ):
-    monkeypatch.setattr(watch, "RELISTED_UP_TO", relisted_up_to)
+    monkeypatch.setattr(watch, "PAGE_SIZE", page_size)
+    await add(live, "kept")
     await add(live, "gone")
     async with following(live, Settings, proxied) as seen:
         with proxy.lagging():
@@ -74,18 +75,24 @@ async def test_refresh_shows_what_a_lagging_watch_has_not(
             assert seen["gone"] is None and seen["new"]
 
 
-async def test_refresh_of_many_objects_does_not_list_them(live, proxy, proxied, monkeypatch):
-    monkeypatch.setattr(watch, "RELISTED_UP_TO", 0)
-    await add(live, "old")
+async def test_refresh_of_a_busy_kind_does_not_wait_for_a_long_list(
+    live, proxy, proxied, monkeypatch
+):
+    async def stall_lists(call):
+        if call.query.get("limit") == "2":
+            await add(live, "later")
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(watch, "PAGE_SIZE", 2)
+    for name in "abc":
+        await add(live, name)
     async with following(live, Settings, proxied) as seen:
-        await eventually(lambda: any("watch" in call.query for call in proxy.calls))
-        with proxy.lagging():
-            await add(live, "new")
-            proxy.drop_watches()
-            proxy.calls.clear()
-        await watch.refresh(proxied)
+        proxy.intercept = stall_lists
+        await add(live, "new")
+        await asyncio.wait_for(watch.refresh(proxied), PATIENCE)
         assert seen["new"]
-    assert [call.query["limit"] for call in proxy.calls if "limit" in call.query] == ["1"]
+        await add(live, "last")
+        await eventually(lambda: "last" in seen)
 
 
 async def test_object_of_a_megabyte_comes_through_the_watch(live):

@@ -31,8 +31,6 @@ PAGE_SIZE = 500
 WATCH_SECONDS = 10
 # A watch that ends sooner than this counts as a failure, so a server that drops them is spared.
 HEALTHY_SECONDS = 1.0
-# In a refresh, up to this many objects are quicker to list than to wait for a bookmark.
-RELISTED_UP_TO = 2000
 # The API server sends a bookmark 2 s before a watch times out, so this one gets it in about 1 s.
 _CATCH_UP_SECONDS = 3
 _OVERDUE_AFTER = 3.0
@@ -150,7 +148,7 @@ class _Follower(Generic[T]):
             while True:
                 self._following = asyncio.create_task(self._keep_up())
                 await asyncio.wait([self._following])
-                if not self._following.cancelled():  # A refresh cancels it.
+                if not self._following.cancelled():  # It is cancelled to make it start over.
                     self._following.result()
         finally:
             self._api.refreshers.remove(self._refresh)
@@ -175,7 +173,9 @@ class _Follower(Generic[T]):
     async def _keep_up(self) -> NoReturn:
         while True:
             try:
-                if self._version is None or not (self._is_fresh.is_set() or await self._catch_up()):
+                if self._version and not self._is_fresh.is_set() and len(self._known) > PAGE_SIZE:
+                    await self._catch_up()
+                elif self._version is None or not self._is_fresh.is_set():
                     await self._relist()
                 await self._watch()
             except RequestFailed as error:
@@ -201,25 +201,34 @@ class _Follower(Generic[T]):
             self._complaint = complaint
             log.warning("Cannot follow %s, and will keep trying: %s", self._path, error)
 
-    async def _catch_up(self) -> bool:
-        """Watch until the cluster's present version comes by. Return False if a list is needed."""
-        if len(self._known) <= RELISTED_UP_TO:
-            return False
+    async def _catch_up(self) -> None:
+        """List again, unless a watch reaches the cluster's present version first.
+
+        In a busy cluster the watch is far quicker. In a quiet one it may never get there.
+        """
         page = await self._api.get(self._path, _Page, {**self._params, "limit": 1})
-        present, params = page.metadata.resource_version, self._watch_params(_CATCH_UP_SECONDS)
+        assert self._following is not None
+        watching = asyncio.create_task(
+            self._watch_until(page.metadata.resource_version, listing=self._following)
+        )
+        try:
+            await self._relist()
+        finally:
+            watching.cancel()
+
+    async def _watch_until(self, present: str, listing: asyncio.Task[NoReturn]) -> None:
         if not _is_at_least(present, self._version):
-            return False  # etcd was restored, or its versions cannot be compared.
-        with suppress(TimeoutError):
-            async with (
-                asyncio.timeout(_CATCH_UP_SECONDS),
-                self._api.stream(self._path, params, silence=2 * _CATCH_UP_SECONDS) as lines,
-            ):
-                while not _is_at_least(self._version, present) and (
-                    line := await anext(lines, b"")
-                ):
+            return  # etcd was restored, or its versions cannot be compared.
+        params = self._watch_params(_CATCH_UP_SECONDS)
+        with suppress(RequestFailed):
+            async with self._api.stream(self._path, params, 2 * _CATCH_UP_SECONDS) as lines:
+                async for line in lines:
                     self._deliver(line)
-        self._set_synced(_is_at_least(self._version, present))
-        return self._synced
+                    # If it is being cancelled, a later refresh wants a later version.
+                    if _is_at_least(self._version, present) and not listing.cancelling():
+                        listing.cancel()
+                        self._set_synced(True)
+                        return
 
     async def _relist(self) -> None:
         listed: dict[str, T] = {}
