@@ -131,6 +131,24 @@ async def test_a_term_begins_with_every_kind_up_to_date(live, proxy, before_its_
     assert {call.path for call in proxy.calls[:first_change] if "limit" in call.query} >= paths
 
 
+async def test_a_bind_from_before_a_lapse_is_checked_against_the_new_view(live, proxy):
+    await live.start(*nodes(1), kubeconfig=proxy.kubeconfig)
+    is_filled = asyncio.Event()
+
+    async def cut_off(call):
+        if call.is_bind:
+            await is_filled.wait()
+        return refusal(500) if call.is_bind or "/leases" in call.path else None
+
+    proxy.intercept = cut_off
+    await live.create(pod("ours", gpus=8))
+    await until_metric(live, "gpuyard_leader", 0)
+    await live.create(pod("theirs", gpus=8, nodeName="n0", schedulerName="another"))
+    is_filled.set()
+    proxy.intercept = None
+    await live.until_waiting("ours")
+
+
 async def test_a_kind_that_cannot_be_listed_anew_holds_up_only_its_own_pods(live, proxy):
     await live.sandbox.add_nodes(SimulatedNode("free"))
     async with standing_by(live, proxy):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
-from gpuyard.kube.client.api import Api, ApiError, Backoff, RequestFailed
+from gpuyard.kube.client.api import Api, ApiError, Backoff, NotLeading, RequestFailed
 from gpuyard.kube.events import Events, RightOfWay
 from gpuyard.kube.hardware.card_keeper import CardKeeper, NoCard
 from gpuyard.kube.hardware.cards import place_of
@@ -121,20 +121,25 @@ class Binder:
         """Returns why it failed. With no answer it may have worked, so that is tried for ever."""
         assert pod.seat is not None
         binding = binding_of(pod, annotations)
-        backoff, refusals = Backoff(first=0.05, longest=5.0), 0
+        backoff, refusals, was_in_vain = Backoff(first=0.05, longest=5.0), 0, False
         while pod.uid in self._view.seating:
             given = self._view.pods[pod.uid]
             try:
+                if was_in_vain:  # The node may have changed since, as while the lease had run out.
+                    self._api.check_may_write()
+                    if not self._can_go_on([pod]):
+                        return f"{pod.seat.node} no longer suits it"
                 async with self._right_of_way.take():
                     await self._api.post(f"{given.path}/binding", binding)
             except ApiError as error:
                 if await self._needs_no_bind(pod, given):
                     return None
-                refusals += 1
+                refusals, was_in_vain = refusals + 1, True
                 if refusals >= (TRIES_WHEN_FAILING if error.may_pass else _TRIES_WHEN_REFUSED):
                     return error.message
                 await backoff.wait(error.retry_after)
-            except RequestFailed:
+            except RequestFailed as error:
+                was_in_vain = isinstance(error, NotLeading)
                 await backoff.wait()
             else:
                 self._refusals.pauses.pop(pod.uid, None)
