@@ -170,6 +170,20 @@ def test_bound_pod_past_a_limit_keeps_its_ports_and_the_resources_that_nodes_off
     assert len(yard.cluster.room.fleet.free) < 2 * limits.MOST_RESOURCES
 
 
+def test_pods_that_have_gone_leave_no_cost_behind():
+    def calls_after(fields):
+        yard = Yard(nodes(2))
+        for more in {}, {"nodeName": "n0"}:
+            gone = yard.submit(large(fields, **more))
+            yard.settle().delete(gone)
+        assert len(yard.cluster.room.fleet.free) == len(yard.cluster.room.fleet.capacity) == 4
+        yard.add(node("new"))
+        yard.submit(pod())
+        return calls_in(lambda: plan(yard.cluster, yard.now))
+
+    assert calls_after(resources(100) | expressions(1000)) < 2 * calls_after({})
+
+
 def test_requests_of_many_containers_are_added_in_linear_time():
     def lookups(count):
         fields = {"containers": [container(it, cpu="1") for it in names(count)]}

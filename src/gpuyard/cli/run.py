@@ -174,9 +174,7 @@ def run(
     from gpuyard.kube.side_thread import SideThread
     from gpuyard.kube.tasks import in_background
     from gpuyard.listening import listening
-    from gpuyard.signals.collector import Collector
-    from gpuyard.signals.fetching import Fetcher
-    from gpuyard.signals.prometheus import Prometheus
+    from gpuyard.signals.process import CollectorProcess
     from gpuyard.web.metrics import Metrics
     from gpuyard.web.server import application
     from gpuyard.web.tokens import needs_token, require_token
@@ -233,11 +231,10 @@ def run(
             side.entered(succession.election),
             Api(credentials, may_write=succession.may_act) as api,
             Api(credentials, logs_outages=False) as serving_api,  # A standby serves too.
-            Fetcher() as fetcher,
+            CollectorProcess(url, prometheus_token_file) as collector,
             AsyncExitStack() as servers,
         ):
-            queried = Prometheus(fetcher, url, prometheus_token_file) if url else None
-            parts = api, remit, settings, Collector(fetcher, queried), signal_settings
+            parts = api, remit, settings, collector, signal_settings
             loop = Shadow(*parts, drafts) if shadow else Controller(*parts, hardware, succession)
             if addresses:
                 await servers.enter_async_context(serve_webhook(serving_api, loop.view, *addresses))

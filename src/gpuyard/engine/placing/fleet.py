@@ -1,6 +1,5 @@
 """Every node's resources, as NumPy columns with one row for each node."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +14,21 @@ from gpuyard.model.resources import CARD, GPU, Request
 _SHAPES_CACHED = 4096
 
 
+class _Columns(dict[str, Ints]):
+    """Columns by resource. Reading about a resource that no node has stores nothing."""
+
+    def __init__(self, blank: Callable[[], Ints]) -> None:
+        self._blank = blank
+
+    def __missing__(self, resource: str) -> Ints:
+        return self._blank()
+
+    def to_change(self, resource: str) -> Ints:
+        if resource not in self:
+            self[resource] = self._blank()
+        return self[resource]
+
+
 class Fleet:
     """A row lasts while its node exists or holds pods; watches deliver the two in any order.
 
@@ -26,8 +40,8 @@ class Fleet:
         self.nodes: list[Node | None] = []
         self.residents: list[dict[str, Pod]] = []
         self.rows: dict[str, int] = {}
-        self.capacity: dict[str, Ints] = defaultdict(self._blank_column)
-        self.free: dict[str, Ints] = defaultdict(self._blank_column)
+        self.capacity = _Columns(self._blank_column)
+        self.free = _Columns(self._blank_column)
         self.shared: Ints = np.zeros((0, 1), np.int64)
         """Milli-GPU in use, by row and card. Zero where no card is shared."""
         self.largest_remainder = self._blank_column()
@@ -66,8 +80,8 @@ class Fleet:
         allocatable = node.offered if node else {}
         for resource in {*self.capacity, *allocatable}:
             change = allocatable.get(resource, 0) - self.capacity[resource][row]
-            self.capacity[resource][row] += change
-            self.free[resource][row] += change
+            self.capacity.to_change(resource)[row] += change
+            self.free.to_change(resource)[row] += change
         for version, sign in (self.nodes[row], -1), (node, 1):
             if version:
                 tally(self.hardware, version.hardware, sign)
@@ -179,15 +193,17 @@ class Fleet:
 
     def _charge(self, row: int, request: Request, card: int | None, sign: int) -> None:
         for resource, amount in request.amounts:
-            column = self.free[resource]
+            column = self.free.to_change(resource)
             column[row] = column.item(row) - sign * amount
+            if resource not in self.capacity and not column.any():
+                del self.free[resource]
         self.held[row] = self.held.item(row) + sign * request.milli_gpu
         if request.fraction and card is not None:
             if (missing := card + 1 - self.shared.shape[1]) > 0:
                 self.shared = np.pad(self.shared, ((0, 0), (0, missing)))
             before = int(self.shared[row, card])
             self.shared[row, card] = after = before + sign * request.fraction
-            self.free[GPU][row] -= bool(after) - bool(before)
+            self.free.to_change(GPU)[row] -= bool(after) - bool(before)
             self.largest_remainder[row] = self.remainders(row).max()
         self._touch(row)
 

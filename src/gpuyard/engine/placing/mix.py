@@ -7,6 +7,8 @@ HALF_LIFE = 5000
 """In pods, so that a quiet weekend does not erase what the week has shown."""
 
 _SHAPES_KEPT = 1024
+# Each kept shape is weighed again whenever a node changes, long after its pod has gone.
+_MOST_SELECTOR_PARTS = 100
 
 
 class Mix:
@@ -18,6 +20,11 @@ class Mix:
     def observe(self, shape: Shape) -> None:
         rules = shape.rules
         if rules != _NO_RULES:
+            parts = (
+                it for each in rules.nodes for one in each.selectors for it in one.requirements
+            )
+            if sum(1 + len(each.values) for each in parts) > _MOST_SELECTOR_PARTS:
+                return
             # Rules about other pods differ from job to job, and say nothing of the nodes wanted.
             kept = Rules(nodes=rules.nodes, tolerations=rules.tolerations, floor=rules.floor)
             shape = Shape(shape.request, kept)

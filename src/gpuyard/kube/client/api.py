@@ -15,6 +15,7 @@ from aiohttp.abc import AbstractStreamWriter
 
 from gpuyard.errors import GpuyardError, InputError
 from gpuyard.kube.client.credentials import Credentials
+from gpuyard.kube.client.nesting import decode_at_any_depth
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +155,7 @@ class Api:
                 raise
             body = await self._call("GET", path, params=params)  # Now with fresh credentials.
         try:
-            return msgspec.json.decode(body, type=into)
+            return decode_at_any_depth(msgspec.json.Decoder(into).decode, body)
         except msgspec.DecodeError as error:
             raise RequestFailed(f"cannot read {self.server}{path}: {error}") from None
 

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Generic, NoReturn, Protocol, TypeVar
 
@@ -21,6 +22,7 @@ from gpuyard.kube.client.api import (
     Status,
     Unreachable,
 )
+from gpuyard.kube.client.nesting import decode_at_any_depth
 from gpuyard.kube.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
@@ -80,7 +82,7 @@ class _Event(Struct):
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
-_decode_any = msgspec.json.Decoder(_AnyObject).decode
+_decode_any = partial(decode_at_any_depth, msgspec.json.Decoder(_AnyObject).decode)
 
 
 async def follow(
@@ -282,7 +284,7 @@ class _Follower(Generic[T]):
 
     def _deliver(self, line: bytes) -> None:
         try:
-            event = _decode_event(line)
+            event = decode_at_any_depth(_decode_event, line)
         except _UNDECODABLE as error:
             self._version = None  # There is no telling what was missed.
             raise RequestFailed(f"the server sent something other than an event: {error}") from None
@@ -304,7 +306,7 @@ class _Follower(Generic[T]):
     def _read(self, raw: Raw) -> tuple[Identified, T | None]:
         """An object that cannot be decoded is still there, so its last good state stands."""
         try:
-            item = self._decoder.decode(raw)
+            item = decode_at_any_depth(self._decoder.decode, raw)
         except _UNDECODABLE as error:
             metadata = _decode_any(raw).metadata
             if metadata.uid not in self._unreadable:
