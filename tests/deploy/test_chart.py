@@ -121,7 +121,8 @@ def test_every_flag_has_a_value_and_every_argument_is_a_flag(everything, shadow)
     flags = {each.opts[0] for each in typer.main.get_command(app).params}
     given = {it.partition("=")[0] for it in arguments_in(everything) + arguments_in(shadow)}
     assert given - flags == {"run"}
-    assert flags - given == {"--kubeconfig", "--context", "--audit-log", "--leader-election"}
+    needless = {"--kubeconfig", "--context", "--audit-log", "--leader-election"}
+    assert flags - given == needless | {"--admission-policy"}  # The chart installs that itself.
 
 
 def test_the_admission_policy_is_installed_unless_it_is_turned_off(helm):

@@ -135,6 +135,10 @@ async def test_a_resize_past_the_limit_shows_in_a_condition(live):
     await live.start(*nodes(1))
     await live.create(pod("small", containers=[container(cpu="1")]))
     await live.until_running("small")
+    # The API server resizes a pod only if its kubelet reports the resources that it has.
+    (shown,) = (await live.get(f"{live.path}/pods/small"))["status"]["containerStatuses"]
+    status = {"containerStatuses": [shown | {"resources": {"requests": {"cpu": "1"}}}]}
+    await live.api.patch(f"{live.path}/pods/small/status", {"status": status})
     grown = {"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "90"}}}]}}
     await live.api.patch(f"{live.path}/pods/small/resize", grown, "strategic")
     message = await until_condition(live, "selfish", "WithinLimit", "LimitExceeded")

@@ -68,7 +68,7 @@ def settings_from(
 ) -> Settings:
     if not (half_life := _seconds("--usage-half-life", usage_half_life)):
         raise InputError("--usage-half-life: it must be above zero")
-    patience = _seconds("--override-budgets-after", override_budgets_after)
+    patience = time_from("--override-budgets-after", override_budgets_after, least=0)
     return Settings(usage_half_life=half_life, override_budgets_after=patience)
 
 

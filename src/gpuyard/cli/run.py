@@ -76,6 +76,9 @@ def run(
         bool,
         typer.Option("--keep-gpu-nodes-clear", help="The webhook keeps other pods off GPU nodes."),
     ] = False,
+    admission_policy: Annotated[
+        bool, typer.Option(help="With --webhook and no chart, apply `gpuyard policy` at the start.")
+    ] = True,
     usage_half_life: options.UsageHalfLife = options.DEFAULT_HALF_LIFE,
     override_budgets_after: Annotated[
         str,
@@ -237,7 +240,8 @@ def run(
             parts = api, remit, settings, collector, signal_settings
             loop = Shadow(*parts, drafts) if shadow else Controller(*parts, hardware, succession)
             if addresses:
-                await servers.enter_async_context(serve_webhook(serving_api, loop.view, *addresses))
+                admitting = serve_webhook(serving_api, loop.view, *addresses, admission_policy)
+                await servers.enter_async_context(admitting)
             report = loop.report if isinstance(loop, Shadow) else None
             metrics = Metrics(loop, audit)
             loop.journal.readers += audit.write, metrics.count
@@ -250,7 +254,7 @@ def run(
                 in_background(tasks := asyncio.TaskGroup()),
             ):
                 cluster = loop.view.cluster
-                tasks.create_task(side.run(watchdog.watch_forever(lambda: cluster.arrivals)))
+                tasks.create_task(side.run(watchdog.watch_forever(lambda: cluster.progress)))
                 await loop.run(stop)
 
     with AuditLog(audit_log) as audit:

@@ -66,8 +66,10 @@ class Cluster:
         """It counts the changes that could help whatever waits."""
         self.arrivals = 0
         """It counts the pods that have taken room."""
+        self.progress = 0
+        """It counts the pods read and the lines tried, so that a long plan does not look stuck."""
         self.borrowings = 0
-        """And of those, the ones whose queue was then above its guarantee."""
+        """It counts the pods that took room and left their queue above its guarantee."""
         self._varying: dict[str, None] = {}
         """The uids of the waiting pods whose size depends on the hardware that there is."""
         self._sized_for: set[Hardware] = set()
@@ -229,6 +231,7 @@ class Cluster:
         if old == pod:
             return
         self.pods[pod.uid], self.now = pod, now
+        self.progress += 1
         if pod.scalers or (old and old.scalers):
             self._tell_services(old, pod)
         if old is None and pod.managed and not pod.is_foreseen:

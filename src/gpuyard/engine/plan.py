@@ -87,6 +87,7 @@ def _serve_lines(cycle: Cycle) -> bool:
     for line in turns:
         service = line.head.pods[0].service
         was_met = remedies.meet(cycle, line)
+        cluster.progress += 1
         joined = cluster.catch_up()
         changed |= was_met or bool(joined)
         if cycle.pods_left <= 0 or hopes.has_room_grown() or _has_run_dry(cluster, line, service):

@@ -34,7 +34,7 @@ def find_room(
 def wait_out_budgets(cycle: Cycle, guarantee: Guarantee, without: Sequence[Pod]) -> Takeover | None:
     """Return a takeover that overrides budgets once it may. Until then, note the blockage."""
     cluster, demand, now = cycle.cluster, guarantee.demand, cycle.now
-    workload, default = demand.workload, cluster.settings.budget_wait
+    workload, default = demand.workload, cluster.settings.override_budgets_after
     since = now if workload.blocked_since is None else workload.blocked_since
     waits = {each.max_budget_wait(default) for each in cluster.room.accounts.leaves.values()}
     last_resort = [

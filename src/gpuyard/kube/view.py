@@ -224,8 +224,9 @@ class View:
             pod = replace(pod, seat=placed.seat, started=placed.started, obstacle=None)
         elif pod.obstacle is None and uid in self._obstacles:
             pod = replace(pod, obstacle=self._obstacles[uid])
-        if (evicted := self.evicting.get(uid)) and pod.phase is Phase.ACTIVE:
-            pod = replace(pod, phase=Phase.TERMINATING, leaves_by=evicted.leaves_by)
+        if (evicted := self.evicting.get(uid)) and pod.holds_room:
+            terms = replace(pod.terms, grace=evicted.terms.grace)
+            pod = replace(pod, phase=Phase.TERMINATING, terms=terms, leaves_by=evicted.leaves_by)
         for key, target in self._targets.get(pod.namespace, {}).items():
             if target.owns(given.metadata):
                 pod = self.cluster.services[key].enlist(target.as_replica(pod, given))
@@ -265,8 +266,8 @@ class View:
         if placed and old and new and _only_confirms(placed, old, new):
             self.pods[uid] = new
             return
-        if new is None or new.metadata.deletion_timestamp or new.has_ended:
-            self.evicting.pop(uid, None)
+        if (evicted := self.evicting.get(uid)) and (new is None or _is_leaving(new, evicted)):
+            del self.evicting[uid]
         if new is None:
             self._apply(uid, time.time())  # Whether it finished may not have been passed on yet.
             del self.pods[uid]
@@ -398,6 +399,12 @@ def _is_shadowed(old: T | None, new: T | None, drafts: Mapping[str, T]) -> bool:
     """A draft takes the place of the cluster's own object of its name."""
     changed = new or old
     return changed is not None and drafts.get(changed.metadata.key, changed) is not changed
+
+
+def _is_leaving(pod: PodObject, evicted: Pod) -> bool:
+    """Whether the watch shows an eviction, which may have shortened an earlier grace period."""
+    is_in_time = pod.metadata.deletion_grace_period_seconds <= max(evicted.terms.grace, 1)
+    return pod.has_ended or (pod.metadata.deletion_timestamp is not None and is_in_time)
 
 
 def _only_confirms(placed: Pod, old: PodObject, new: PodObject) -> bool:

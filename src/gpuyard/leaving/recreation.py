@@ -11,6 +11,7 @@ from gpuyard.documents import Manifest
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.client.api import Api, ApiError, Backoff, RequestFailed
 from gpuyard.kube.client.listing import list_objects
+from gpuyard.kube.client.nesting import decode_at_any_depth
 from gpuyard.kube.declarations.words import ROUTED_FROM
 from gpuyard.kube.objects import Object, PodObject
 from gpuyard.kube.reading.translate import PLACEHOLDER
@@ -136,7 +137,7 @@ async def _add_then_delete(api: Api, pod: PodObject, twin: Manifest) -> None:
         await _delete_then_add(api, pod, twin)
         return
     marked = await _release(api, pod)
-    added = msgspec.json.decode(await api.post(_pods(twin), twin), type=PodObject)
+    added = _pod_in(await api.post(_pods(twin), twin))
     try:
         await _delete(api, marked)
     except RequestFailed:
@@ -187,7 +188,7 @@ async def _release(api: Api, pod: PodObject) -> PodObject:
     """Without its finalizer, a Job does not count it as failed. It fails if the pod has changed."""
     about = {"resourceVersion": pod.metadata.resource_version, "finalizers": None}
     patch = {"metadata": about | {"annotations": _GOES_FIRST}}
-    return msgspec.json.decode(await api.patch(pod.path, patch), type=PodObject)
+    return _pod_in(await api.patch(pod.path, patch))
 
 
 async def _delete(api: Api, pod: PodObject) -> None:
@@ -208,3 +209,7 @@ async def _delete(api: Api, pod: PodObject) -> None:
 
 def _pods(twin: Manifest) -> str:
     return f"/api/v1/namespaces/{twin['metadata']['namespace']}/pods"
+
+
+def _pod_in(reply: bytes) -> PodObject:
+    return decode_at_any_depth(msgspec.json.Decoder(PodObject).decode, reply)

@@ -8,8 +8,8 @@ from gpuyard.model.nodes import Autoscaler
 
 class Settings(Struct, frozen=True, kw_only=True):
     usage_half_life: float = 86_400.0
-    override_budgets_after: float | None = None
-    """The `maxBudgetWait` of a queue that states none. None is an hour."""
+    override_budgets_after: float = 3600.0
+    """The `maxBudgetWait` of a queue that states none."""
     node_autoscaler: Autoscaler | None = None
     """None goes by the nodes' labels."""
     quarantine_budget: float = 0.2
@@ -18,7 +18,3 @@ class Settings(Struct, frozen=True, kw_only=True):
     mixes_layouts: bool = False
     """We may add layouts of our own to the MIG manager's."""
     rations: Rations = Rations()
-
-    @property
-    def budget_wait(self) -> float:
-        return 3600.0 if self.override_budgets_after is None else self.override_budgets_after

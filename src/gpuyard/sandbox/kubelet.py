@@ -43,6 +43,9 @@ _TIME_TO_STOP = 0.5
 class _Life:
     def __init__(self, pod: PodObject) -> None:
         self.pod = pod
+        self.told_at = 0.0
+        self.grace: asyncio.Timeout | None = None
+        """What is left of its grace period, while its containers stop."""
         self.deleted = asyncio.Event()
         self.holds: Counter[str] = Counter()
         self.gpu_model = ""
@@ -90,6 +93,8 @@ class Kubelet:
             self._release(life)
         if new.metadata.deletion_timestamp:
             life.deleted.set()
+        if life.grace and not life.grace.expired():  # A later deletion can shorten it.
+            life.grace.reschedule(life.told_at + _grace_of(life))
 
     async def _live(self, life: _Life) -> None:
         if not life.pod.has_ended and await self._admit(life):
@@ -186,11 +191,14 @@ class Kubelet:
         needed = _duration(stated.get(STOP_AFTER), _TIME_TO_STOP)
         if needed == math.inf:
             await asyncio.Future()  # A node that has hung.
-        grace = life.pod.metadata.deletion_grace_period_seconds
+        life.told_at = asyncio.get_running_loop().time()
         with suppress(TimeoutError):
-            async with asyncio.timeout(grace):
-                await asyncio.sleep(needed)
-                await running.aclose()
+            async with asyncio.timeout(_grace_of(life)) as life.grace:
+                try:
+                    await asyncio.sleep(needed)
+                    await running.aclose()
+                finally:
+                    life.grace = None
                 return _TERMINATED
         return _KILLED
 
@@ -202,6 +210,10 @@ class Kubelet:
     async def _report(self, life: _Life, status: Manifest) -> None:
         patch = {"metadata": {"uid": life.pod.metadata.uid}, "status": status}
         await _persistently(lambda: self._api.patch(f"{life.pod.path}/status", patch, "strategic"))
+
+
+def _grace_of(life: _Life) -> int:
+    return life.pod.metadata.deletion_grace_period_seconds
 
 
 async def _unless_deleted(life: _Life, seconds: float) -> None:

@@ -57,7 +57,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 60
-          # The probes share a thread with planning, so they are given time.
+          # A busy node can be slow to run gpuyard, and /readyz waits for a plan.
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 20

@@ -40,7 +40,9 @@ def overrides_budgets(cluster: Cluster, victim: Victim, waited: float) -> bool:
     """Whether a guarantee that has `waited` so many seconds need not heed this victim's budgets."""
     account = cluster.room.accounts.leaf(victim.pods[0].account)
     is_reclaimed = victim.ground is not None and victim.ground.reclaims
-    return is_reclaimed and account.max_budget_wait(cluster.settings.budget_wait) <= waited
+    return (
+        is_reclaimed and account.max_budget_wait(cluster.settings.override_budgets_after) <= waited
+    )
 
 
 def budgets_broken_by(cluster: Cluster, victims: Sequence[Victim], waited: float) -> list[str]:
