@@ -10,9 +10,9 @@ from gpuyard.engine import tuning
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.holds import Hold, stand_ins
 from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.evicting.guards import Victim, overrides_budgets, paid_for, payer_of
 from gpuyard.engine.evicting.takeovers import Takeover
 from gpuyard.engine.evicting.tenancies import overdue_at
-from gpuyard.engine.evicting.victims import Victim, overrides_budgets, paid_for, payer_of
 from gpuyard.engine.placing.topology import in_rank_order
 from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.model.actions import Action, Evict, GiveBack, Resize, Start

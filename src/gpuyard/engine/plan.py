@@ -5,7 +5,7 @@ import math
 from gpuyard.engine import remedies, returning
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.demands import gangs, stalemates
+from gpuyard.engine.demands import gangs, lost_ranks, stalemates
 from gpuyard.engine.demands.hopes import Hopes
 from gpuyard.engine.demands.lines import Line
 from gpuyard.engine.demands.redeeming import redeem_holds
@@ -66,7 +66,7 @@ def _meet_demands(cycle: Cycle) -> bool:
     """Room that was promised goes first. A service is scaled once its replicas have room."""
     return (
         redeem_holds(cycle)
-        or gangs.keep_room_of_lost_ranks(cycle)
+        or lost_ranks.keep_their_room(cycle)
         or spares.keep_spares(cycle)
         or _serve_lines(cycle)
         or returning.make_way_for_victims(cycle)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.evicting.grounds import Ground, Guarantee, MoveForGuarantee
+from gpuyard.engine.evicting.guards import budgets_broken_by
 from gpuyard.engine.evicting.obstruction import GuaranteeObstructed
 from gpuyard.engine.evicting.takeovers import Takeover, find_takeover
-from gpuyard.engine.evicting.victims import budgets_broken_by
 from gpuyard.engine.hardware.refits import find_refit
 from gpuyard.model.actions import Alert
 from gpuyard.model.pods import Pod

@@ -9,7 +9,7 @@ from gpuyard.engine.demands.holds import Purpose, spare_key
 from gpuyard.engine.demands.hopes import rights_of
 from gpuyard.engine.demands.lines import Demand, Line
 from gpuyard.engine.demands.starting import find_seats
-from gpuyard.engine.evicting import grounds
+from gpuyard.engine.evicting import grounds, precedence
 from gpuyard.engine.evicting.grounds import Ground
 from gpuyard.engine.evicting.obstruction import GuaranteeObstructed, ShareObstructed
 from gpuyard.engine.evicting.takeovers import Takeover, find_takeover
@@ -199,7 +199,7 @@ def _fair_grounds(cycle: Cycle, demand: Demand, is_reserved: bool) -> Iterator[G
         is_due = used < tuning.FAR_BELOW_SHARE * share or waited >= tuning.FULL_SHARE_PATIENCE
         if is_due and used + demand.ask[GPUS] <= share:
             yield grounds.FairShare(cluster, demand, now)
-        for kind in grounds.ExcessServing, ShareObstructed:
+        for kind in precedence.ExcessServing, ShareObstructed:
             if len((ground := kind(cluster, demand, now)).slots):
                 yield ground
     if _is_starving(cycle, demand):

@@ -7,7 +7,7 @@ from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands.lines import Line
 from gpuyard.engine.demands.redeeming import redeem_holds
 from gpuyard.engine.demands.starting import find_seats
-from gpuyard.engine.evicting import grounds
+from gpuyard.engine.evicting import grounds, precedence
 from gpuyard.engine.evicting.takeovers import find_takeover
 from gpuyard.engine.explaining import explain
 from gpuyard.engine.sharing.order import Turns
@@ -59,7 +59,7 @@ class GangScheduler:
         if grounds.is_guaranteed(cluster.room.accounts.leaf(line.queue), demand):
             rights.append(grounds.Guarantee(cluster, demand, now))
         if demand.workload.priority > cluster.tenancies.lowest_rank:
-            rights.append(grounds.Priority(cluster, demand, now))
+            rights.append(precedence.Priority(cluster, demand, now))
         may_evict = rights and demand.workload.may_claim(now)
         if takeover := find_takeover(cluster, demand, rights, now) if may_evict else None:
             cycle.take_over(takeover)

@@ -1,18 +1,12 @@
-"""A gang that runs with pods missing keeps their room for a while, and is then rolled back."""
+"""When a gang that runs with pods missing must give its GPUs back."""
 
 import math
-
-from msgspec.structs import replace
 
 from gpuyard.engine import tuning
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
-from gpuyard.engine.demands.holds import Purpose, Reservation, stand_ins, stood_for
 from gpuyard.engine.demands.workloads import Workload
-from gpuyard.engine.placing.placement import place
-from gpuyard.engine.placing.trial import Trial
 from gpuyard.model.actions import Evict
-from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.units import counted
 
 # Time for the owner to replace a lost pod, and for room to come free for it.
@@ -23,26 +17,6 @@ _JOB_BACKOFF, _TIME_TO_PLACE = 10.0, 20.0
 _START_TAKES = 300.0
 
 
-def keep_room_of_lost_ranks(cycle: Cycle) -> bool:
-    """Else other work takes a lost rank's GPUs, and the sound ranks go for want of them."""
-    cluster, changed = cycle.cluster, False
-    for gang in list(cluster.short.values()):
-        kept = cluster.reservations.get(gang.key)
-        if gang.key in cluster.holds or (kept and kept.purpose is not Purpose.LOST_RANKS):
-            continue
-        is_awaited = cycle.now < replacements_awaited_until(gang)
-        lost = list(gang.lost.values())[-gang.missing :] if is_awaited else []
-        before = kept.stand_ins if kept else []
-        if (seats := _seats_for(cycle, lost, before)) == before:
-            continue
-        changed = True
-        if seats:
-            cluster.keep_room(Reservation(gang, seats, None, Purpose.LOST_RANKS))
-        else:
-            cluster.release_room(gang)
-    return changed
-
-
 def replacements_awaited_until(gang: Workload) -> float:
     assert gang.short_since is not None
     if gang.gang and gang.gang.has_failed_rank:
@@ -51,26 +25,6 @@ def replacements_awaited_until(gang: Workload) -> float:
         return gang.short_since + tuning.TIME_TO_RECREATE
     backoff = _JOB_BACKOFF * 2 ** min(gang.failures - 1, 6)
     return gang.short_since + min(max(GRACE, backoff + _TIME_TO_PLACE), tuning.TIME_TO_RECREATE)
-
-
-def _seats_for(cycle: Cycle, lost: list[Pod], kept: list[Pod]) -> list[Pod]:
-    """Return stand-ins where the lost pods ran, or else wherever there is room."""
-    if not lost:
-        return []
-    cluster, room = cycle.cluster, cycle.cluster.room
-    stopping = [it for pod in lost if (it := cluster.pods.get(pod.uid)) and it.holds_room]
-    known = {stood_for(pod): pod for pod in kept}
-    with Trial(room, cycle.now, [*kept, *stopping]) as trial:
-        for pod in (replace(each, phase=Phase.ACTIVE) for each in lost):
-            row = room.fleet.rows.get(known.get(pod.uid, pod).node)
-            if row is not None and room.feasible(pod)[row]:
-                trial.seat(pod, row)
-            else:
-                place(trial, [pod])
-        seats = stand_ins(trial.seated, Phase.RESERVED)
-    return (
-        kept if [(it.uid, it.node) for it in seats] == [(it.uid, it.node) for it in kept] else seats
-    )
 
 
 def release_short(cycle: Cycle) -> bool:

@@ -3,7 +3,7 @@
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.lines import Demand, Line
 from gpuyard.engine.demands.workloads import Workload
-from gpuyard.engine.evicting import grounds
+from gpuyard.engine.evicting import grounds, precedence
 from gpuyard.engine.evicting.grounds import Ground
 from gpuyard.engine.hardware.refits import may_refit
 from gpuyard.engine.pools.buying import may_supply
@@ -72,11 +72,11 @@ def rights_of(cluster: Cluster, demand: Demand, now: float) -> list[type[Ground]
     if grounds.is_guaranteed(cluster.room.accounts.leaf(workload.queue), demand):
         rights.append(grounds.Guarantee)
     if is_above_some := _may_outrank_some(cluster, workload, cluster.tenancies.lowest_rank):
-        rights.append(grounds.Priority)
+        rights.append(precedence.Priority)
     if workload.terms.serving:
-        rights.append(grounds.Serving)
+        rights.append(precedence.Serving)
     if cluster.room.accounts.tree and (is_above_some or workload.terms.serving):
-        rights.append(grounds.ExcessServing)
+        rights.append(precedence.ExcessServing)
     return rights
 
 

@@ -12,7 +12,7 @@ from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting.table import Table
 from gpuyard.engine.sharing.accounts import Account
-from gpuyard.engine.sharing.appetite import outward_terms
+from gpuyard.engine.sharing.appetite import outward_terms, starved_gpus
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
@@ -60,14 +60,9 @@ class Footprints:
         """Whether a pod obstructs, and a queue of its blocks at least one GPU more than so many."""
         if not ((stranded := self.stranded_by(pod)) or self.repels(pod)):
             return False
-        leaves = list(self._cluster.room.accounts.leaves.values())
-        footprint = sum(self._footprint(leaf) for leaf in leaves if account in leaf.path)
-        own = sum(
-            self._cluster.tenancies.of_account(it)["gpu"].sum()
-            for it in leaves
-            if account in it.path
-        )
-        return bool(max(footprint, own + stranded) >= milli_gpu + CARD)
+        leaves = [it for it in self._cluster.room.accounts.leaves.values() if account in it.path]
+        held = sum(self._cluster.tenancies.of_account(leaf)["gpu"].sum() for leaf in leaves)
+        return bool(max(sum(map(self._footprint, leaves)), held + stranded) >= milli_gpu + CARD)
 
     def is_scattered(self, account: Account, milli_gpu: int) -> bool:
         """Whether a queue's own work lies on more nodes than so many milli-GPU would fill."""
@@ -90,9 +85,7 @@ class Footprints:
         return self._of_leaf[leaf]
 
     def _locked(self, tenants: Table) -> Floats:
-        capacity, rows = self._fleet.capacity, tenants["row"]
-        parts = [tenants[it] / np.maximum(capacity[it][rows], 1) for it in (CPU, MEMORY)]
-        starved = np.maximum(*parts) * self._fleet.cards[rows] * CARD
+        starved = starved_gpus(self._fleet, tenants["row"], tenants[CPU], tenants[MEMORY])
         locked: Floats = np.maximum(starved, tenants["gpu"])
         return locked
 

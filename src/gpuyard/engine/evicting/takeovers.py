@@ -13,7 +13,8 @@ from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.starting import open_trial
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting.grounds import Ground, Guarantee, is_guaranteed
-from gpuyard.engine.evicting.victims import Search, Victim, brakes_allow, budgets_broken_by
+from gpuyard.engine.evicting.guards import Victim, brakes_allow, budgets_broken_by
+from gpuyard.engine.evicting.victims import Search
 from gpuyard.engine.placing.placement import place, size_of
 from gpuyard.engine.placing.trial import Trial
 from gpuyard.engine.sharing import entitlements, protection

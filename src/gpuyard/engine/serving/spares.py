@@ -8,7 +8,7 @@ from gpuyard.engine.demands.holds import Purpose, Reservation, spare_key, stand_
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.starting import find_seats
 from gpuyard.engine.demands.workloads import Workload
-from gpuyard.engine.evicting import grounds
+from gpuyard.engine.evicting import precedence
 from gpuyard.engine.evicting.takeovers import find_takeover
 from gpuyard.engine.placing.trial import Trial
 from gpuyard.engine.pools import orders
@@ -172,7 +172,7 @@ def _take_from_batch(cycle: Cycle, demand: Demand) -> list[Pod]:
     is_over = cluster.room.accounts.leaf(workload.queue).over_limit(demand.ask)
     if is_over or not workload.may_claim(now):
         return []
-    for ground in grounds.Lodgers, grounds.Serving:
+    for ground in precedence.Lodgers, precedence.Serving:
         if takeover := find_takeover(cluster, demand, [ground(cluster, demand, now)], now):
             slow = []
             for victim in takeover.victims:

@@ -10,8 +10,9 @@ from gpuyard.engine.demands.holds import Purpose, Reservation, spare_key, stand_
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.starting import open_trial
 from gpuyard.engine.evicting.grounds import Backfill, Ending, KnownEnding, LongWait, is_guaranteed
+from gpuyard.engine.evicting.guards import Victim
 from gpuyard.engine.evicting.tenancies import end_is_known
-from gpuyard.engine.evicting.victims import Search, Victim
+from gpuyard.engine.evicting.victims import Search
 from gpuyard.engine.sharing import entitlements, protection
 from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.engine.sharing.shares import division

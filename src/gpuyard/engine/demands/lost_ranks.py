@@ -1,0 +1,50 @@
+"""Keeping the room of a running gang's lost pods while their owner replaces them."""
+
+from msgspec.structs import replace
+
+from gpuyard.engine.cycle import Cycle
+from gpuyard.engine.demands.gangs import replacements_awaited_until
+from gpuyard.engine.demands.holds import Purpose, Reservation, stand_ins, stood_for
+from gpuyard.engine.placing.placement import place
+from gpuyard.engine.placing.trial import Trial
+from gpuyard.model.pods import Phase, Pod
+
+
+def keep_their_room(cycle: Cycle) -> bool:
+    """Else other work takes a lost rank's GPUs, and the sound ranks go for want of them."""
+    cluster, changed = cycle.cluster, False
+    for gang in list(cluster.short.values()):
+        kept = cluster.reservations.get(gang.key)
+        if gang.key in cluster.holds or (kept and kept.purpose is not Purpose.LOST_RANKS):
+            continue
+        is_awaited = cycle.now < replacements_awaited_until(gang)
+        lost = list(gang.lost.values())[-gang.missing :] if is_awaited else []
+        before = kept.stand_ins if kept else []
+        if (seats := _seats_for(cycle, lost, before)) == before:
+            continue
+        changed = True
+        if seats:
+            cluster.keep_room(Reservation(gang, seats, None, Purpose.LOST_RANKS))
+        else:
+            cluster.release_room(gang)
+    return changed
+
+
+def _seats_for(cycle: Cycle, lost: list[Pod], kept: list[Pod]) -> list[Pod]:
+    """Return stand-ins where the lost pods ran, or else wherever there is room."""
+    if not lost:
+        return []
+    cluster, room = cycle.cluster, cycle.cluster.room
+    stopping = [it for pod in lost if (it := cluster.pods.get(pod.uid)) and it.holds_room]
+    known = {stood_for(pod): pod for pod in kept}
+    with Trial(room, cycle.now, [*kept, *stopping]) as trial:
+        for pod in (replace(each, phase=Phase.ACTIVE) for each in lost):
+            row = room.fleet.rows.get(known.get(pod.uid, pod).node)
+            if row is not None and room.feasible(pod)[row]:
+                trial.seat(pod, row)
+            else:
+                place(trial, [pod])
+        seats = stand_ins(trial.seated, Phase.RESERVED)
+    return (
+        kept if [(it.uid, it.node) for it in seats] == [(it.uid, it.node) for it in kept] else seats
+    )
