@@ -7,13 +7,16 @@ from msgspec.structs import replace
 from gpuyard.engine.explaining.explain import waits
 from gpuyard.engine.pools.changes import set_daemons, set_group, set_stock
 from gpuyard.engine.pools.shapes import differences
+from gpuyard.kube.objects import Metadata
+from gpuyard.kube.resources.gpu_pool import PoolObject, PoolSpec
+from gpuyard.kube.resources.pool_status import recall, status_of
 from gpuyard.model.actions import Resize
 from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.nodes import ZONE, Taint
 from gpuyard.model.pools import Pool, Stock
-from gpuyard.model.resources import GPU
+from gpuyard.model.resources import CPU, GPU
 from gpuyard.model.rules import Rules
-from gpuyard.model.selectors import AnyOf
+from gpuyard.model.selectors import HOSTNAME, AnyOf
 from tests.support.pools import START, PoolYard, group
 from tests.support.seeds import for_seeds
 from tests.support.serving import Deployed
@@ -345,3 +348,82 @@ def test_nothing_is_bought_until_every_group_of_a_new_pool_has_answered():
 
     set_stock(yard.cluster, cheap, Stock(wanted=0))
     assert [each.group for each in yard.settle().actions] == ["burst/cheap"]
+
+
+def spoil_next_node(yard, **fields):
+    """Another scheduler puts a pod that takes every CPU on the next node to join."""
+
+    def spoil(name):
+        yard.submit(pod(gpus=0, cpu=96, on=name, managed=False, **fields))
+        yard.on_join = lambda name: None
+
+    yard.on_join = spoil
+
+
+def test_queue_whose_own_pod_takes_its_new_node_stops_no_other_queue_from_buying():
+    yard = PoolYard(queues=[queue("selfish"), queue("other")])
+    spoil_next_node(yard, queue="selfish")
+    own = yard.submit(pod(gpus=8, cpu=1, queue="selfish"))
+    theirs = yard.wait(HOUR).submit(pod(gpus=8, cpu=1, queue="other"))
+    assert yard.wait(START).bound(theirs) == 1
+    assert yard.wait(22 * HOUR).launched == 2 and "does not fit on the nodes" in yard.told(own)
+    assert yard.wait(2 * HOUR).bound(own) == 1
+
+
+def test_queue_whose_own_anti_affinity_spoils_its_new_node_stops_no_other_queue_from_buying():
+    yard = PoolYard(queues=[queue("selfish"), queue("other")])
+    yard.on_join = lambda name: yard.submit(
+        pod(gpus=0, on=name, managed=False, queue="selfish", labels={"app": "shunned"})
+    )
+    shuns = Rules(anti_affinity=(near(HOSTNAME, app="shunned"),))
+    own = yard.submit(pod(gpus=8, queue="selfish", rules=shuns))
+    theirs = yard.wait(HOUR).submit(pods(2, gpus=8, queue="other"))
+    assert yard.wait(START).bound(theirs) == 2
+    assert yard.wait(12 * HOUR).launched == 2 and yard.bound(own) == 0
+
+
+@pytest.mark.parametrize("grower", ["one", "sibling"])
+def test_limit_that_is_reached_while_a_node_is_on_order_rests_nobody_for_long(grower):
+    teams = [queue(name, parent="both") for name in ("one", "sibling")]
+    yard = PoolYard(node("own", gpus=0), queues=[queue("both", limit={CPU: 4}), *teams, queue("x")])
+    small = yard.started(pod(gpus=0, cpu=1, queue=grower))
+    job = yard.submit(pod(gpus=8, cpu=1, queue="one"))
+    resized = replace(yard.wait(10).cluster.pods[small.uid], shape=pod(gpus=0, cpu=4).shape)
+    yard.cluster.put_pod(resized, yard.now)
+    theirs = yard.wait(START + 60).submit(pods(2, gpus=8, queue="x"))
+    assert yard.wait(START).bound(theirs) == 2 and yard.bound(job) == 0
+
+    yard.delete(small)
+    assert yard.wait(START).bound(job) == 1
+
+
+def test_queue_whose_new_node_is_taken_by_another_queues_pod_soon_buys_again():
+    yard = PoolYard(queues=[queue("selfish"), queue("other")])
+    spoil_next_node(yard, queue="selfish")
+    job = yard.submit(pod(gpus=8, cpu=1, queue="other"))
+    assert yard.wait(2 * START + 240).bound(job) == 1 and yard.launched == 2
+
+
+def test_queue_whose_every_new_node_is_taken_by_another_queues_pod_buys_ever_more_rarely():
+    yard = PoolYard(groups=[group(max_nodes=99)], queues=[queue("selfish"), queue("other")])
+    yard.on_join = lambda name: yard.submit(pod(0, 96, on=name, managed=False, queue="selfish"))
+    yard.submit(pod(gpus=8, cpu=1, queue="other"))
+    assert yard.wait(24 * HOUR).launched == 6 and yard.wait(48 * HOUR).launched == 8
+
+
+def test_queues_rest_outlives_a_restart_and_ends_when_the_group_is_edited():
+    first = PoolYard(queues=[queue("selfish"), queue("other")])
+    spoil_next_node(first, queue="selfish")
+    own = first.submit(pod(gpus=8, cpu=1, queue="selfish"))
+    stored = PoolObject(metadata=Metadata(name="burst"), spec=PoolSpec(groups=[]))
+    stored = replace(stored, status=status_of(stored, [first.wait(HOUR).groups["a"]], []))
+    assert [it["reason"] for it in stored.status["conditions"] if it["status"] == "False"] == [
+        "DidNotFit"
+    ]
+
+    yard = first.restarted()
+    recall(yard.groups["a"], stored)
+    theirs = yard.submit(pod(gpus=8, cpu=1, queue="other"))
+    assert yard.wait(HOUR).bound(theirs) == 1 and yard.launched == 2
+    set_group(yard.cluster, yard.pool, replace(yard.groups["a"].spec, max_nodes=9))
+    assert yard.wait(START).bound(own) == 1

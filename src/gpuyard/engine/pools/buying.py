@@ -47,7 +47,12 @@ def may_supply(cluster: Cluster, queue: str) -> bool:
         return False
     groups = cluster.market.open_to(cluster.room.lineage(queue))
     # Else the group that answers first would sell, whatever its price.
-    return all(it.has_answered for it in groups) and any(it.headroom or it.orders for it in groups)
+    have_answered = all(it.has_answered for it in groups)
+    return have_answered and any(_sells_to(it, queue) or it.orders for it in groups)
+
+
+def _sells_to(group: Group, queue: str) -> bool:
+    return bool(group.headroom) and not group.is_paused_for(queue)
 
 
 def find_purchase(cluster: Cluster, demand: Demand, backlog: int, now: float) -> Purchase | None:
@@ -74,12 +79,17 @@ def why_not_bought(cluster: Cluster, demand: Demand) -> NotBought | None:
     if not (suited := _holding(cluster, pod)):
         return NotBought(groups[0].pool.name, "offers no node that it could use")
     lacking = max(1, alike - _free_copies(cluster, pod))
-    group = max(suited, key=lambda each: each.vacancies * suited[each])
+    queue = demand.workload.queue
+    room = {it: 0 if it.is_paused_for(queue) else it.vacancies * n for it, n in suited.items()}
+    group = max(room, key=room.__getitem__)
     needed = math.ceil(lacking / suited[group])
+    if group.is_paused_for(queue):
+        said = group.misfits[queue].message.rstrip(".")
+        return NotBought(group.key, f"orders no node for this queue now: {said}")
     if group.stock is None or group.is_paused:
         said = f": {group.failure.message}" if group.failure else ""
         return NotBought(group.key, f"cannot supply a node now{said.rstrip('.')}")
-    if sum(each.vacancies * copies for each, copies in suited.items()) < lacking:
+    if sum(room.values()) < lacking:
         bounds = f"has {group.stock.wanted:,} of at most {group.most:,}"
         return NotBought(group.key, f"{bounds}, and it needs {needed:,} more")
     if cluster.brakes.may_buy(group.spec.price) < needed:
@@ -113,7 +123,7 @@ def _baskets(cluster: Cluster, demand: Demand, backlog: int) -> list[Basket]:
     kinds = Counter(each.shape for each in demand.first)
     samples = {each.shape: each for each in demand.first}
     selling = {
-        shape: {group: n for group, n in _holding(cluster, pod).items() if group.headroom}
+        shape: {it: n for it, n in _holding(cluster, pod).items() if _sells_to(it, pod.account)}
         for shape, pod in samples.items()
     }
     lacks = {shape: n - _free_copies(cluster, samples[shape]) for shape, n in kinds.items()}

@@ -15,6 +15,7 @@ def set_group(cluster: Cluster, pool: Pool, spec: NodeGroup) -> Group:
     if group.spec != spec:  # Whoever edits a group has likely mended what failed.
         group.learned = group.learned if group.teacher in group.members else None
         group.failure, group.failures, group.is_paused = None, 0, False
+        group.misfits.clear()
     group.pool, group.spec = pool, spec
     _refresh(cluster, group.nodes)
     cluster.reliefs += 1

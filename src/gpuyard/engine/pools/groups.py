@@ -19,7 +19,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 180.0, 3600.0
 _BRIEF_PAUSE = 10.0
 _PASSING = "Throttled", "Busy", "Unreachable"
 _SLOW_TO_SHOW, _SUSPECT_FOR = ("NeverJoined", "NeverLaunched"), 6 * 3600.0
-_DID_NOT_FIT_PAUSE = 86_400.0
+_DAY = 86_400.0
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +42,21 @@ class Member:
     down_since: float | None = None
     is_leftover: bool = False
     """It came for a gang whose other nodes did not."""
+
+
+@dataclass(slots=True)
+class Misfit:
+    """A queue's work did not fit on nodes that were bought for it, so it may not order for now."""
+
+    message: str
+    retry_at: float
+    count: int = 1
+    is_paused: bool = True
+
+    @property
+    def changes_at(self) -> float:
+        """When the pause ends, or else when the count is forgotten."""
+        return self.retry_at if self.is_paused else self.retry_at + _DAY
 
 
 class Group:
@@ -68,6 +83,8 @@ class Group:
         self.failed_at = self.retry_at = -math.inf
         self.failures = 0
         self.is_paused = False
+        self.misfits: dict[str, Misfit] = {}
+        """By queue. Each pauses that queue's orders alone, since a tenant can cause one."""
         self.first_seen: dict[str, float] = {}
         """Of each machine that is on its way."""
         self.recalled_orders: list[float] = []
@@ -129,8 +146,19 @@ class Group:
             first = _BRIEF_PAUSE if failure.reason in _PASSING else _FIRST_PAUSE
             self.retry_at = now + min(first * 2**self.failures, _LONGEST_PAUSE)
             self.failures, self.is_paused = min(self.failures + 1, 20), True
-        if failure.reason == "DidNotFit":
-            self.retry_at = now + _DID_NOT_FIT_PAUSE
+
+    def note_misfit(self, queue: str, message: str, now: float, may_pass: bool) -> None:
+        """Pause a queue's orders for a day, or if the cause may pass, for longer each time."""
+        if self.is_paused_for(queue):
+            return
+        earlier = self.misfits[queue].count if queue in self.misfits else 0
+        pause = min(_FIRST_PAUSE * 4**earlier, _DAY) if may_pass else _DAY
+        self.misfits[queue] = Misfit(message, now + pause, min(earlier + 1, 20))
+        if not self.is_paused:
+            self.failure, self.failed_at, self.retry_at = Trouble("DidNotFit", message), now, now
+
+    def is_paused_for(self, queue: str) -> bool:
+        return queue in self.misfits and self.misfits[queue].is_paused
 
     def expect(self, change: int, leaving: str | None = None) -> int:
         """Take a change as made, until the provider is read again. Returns the new size."""

@@ -10,9 +10,11 @@ from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands.holds import Hold
 from gpuyard.engine.demands.redeeming import claimants, redeem
+from gpuyard.engine.placing.trial import Trial
 from gpuyard.engine.pools import membership
 from gpuyard.engine.pools.groups import Group, Member, Order
 from gpuyard.engine.pools.shapes import copies_on, what_is_lacking
+from gpuyard.engine.sharing.accounts import ask_of
 from gpuyard.model.actions import GiveBack, Resize
 from gpuyard.model.brakes import Brake
 from gpuyard.model.nodes import Node
@@ -39,6 +41,7 @@ def follow(cycle: Cycle, group: Group) -> None:
     if group.is_paused and now >= group.retry_at:
         group.is_paused = False
         cluster.reliefs += 1
+    _end_misfits(cycle, group)
     membership.drop_those_gone(cluster, group)
     if group.stock is None:
         return
@@ -56,6 +59,7 @@ def follow(cycle: Cycle, group: Group) -> None:
 
 def deadlines(group: Group) -> Iterable[float]:
     yield group.retry_at
+    yield from (misfit.changes_at for misfit in group.misfits.values())
     yield from (order.unneeded_since + UNNEEDED_FOR for order in group.orders)
     begun = [order.placed_at for order in group.orders] + list(group.first_seen.values())
     begun += [it.down_since for it in group.members.values() if it.down_since is not None]
@@ -124,10 +128,31 @@ def _check_moves(cycle: Cycle, group: Group) -> None:
         pods = claimants(hold)
         should_fit = pods and offer and all(copies_on(offer, pod) for pod in pods)
         if pods and should_fit and not redeem(cluster, hold, pods, cycle.now):
-            message = f"{hold.workload.name} does not fit on the nodes that were bought for it"
-            group.fail(
-                Trouble("DidNotFit", f"{message}. Does something else run there?"), cycle.now
+            queue = hold.workload.queue
+            message = (
+                f"{hold.workload.name} of queue {queue} does not fit on the nodes that were "
+                "bought for it. Does something else run there?"
             )
+            group.note_misfit(queue, message, cycle.now, _may_be_others_doing(cluster, hold))
+
+
+def _may_be_others_doing(cluster: Cluster, hold: Hold) -> bool:
+    """Return whether another queue's pods are on the held nodes, or may have used up a limit."""
+    queue, nodes = hold.workload.queue, {pod.node for pod in hold.stand_ins}
+    tenants = (pod for node in nodes for pod in cluster.tenants_of(node))
+    if any(pod.account != queue and pod.holds_room for pod in tenants):
+        return True
+    with Trial(cluster.room, cluster.now, hold.stand_ins):
+        return cluster.room.accounts.leaf(queue).over_limit(ask_of(hold.stand_ins)) is not None
+
+
+def _end_misfits(cycle: Cycle, group: Group) -> None:
+    for queue, misfit in list(group.misfits.items()):
+        if misfit.is_paused and cycle.now >= misfit.changes_at:
+            misfit.is_paused = False
+            cycle.cluster.reliefs += 1
+        if cycle.now >= misfit.changes_at:
+            del group.misfits[queue]
 
 
 def _replace_dead(cycle: Cycle, group: Group) -> None:

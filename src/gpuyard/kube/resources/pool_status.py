@@ -7,7 +7,7 @@ from datetime import datetime
 
 import msgspec
 
-from gpuyard.engine.pools.groups import Group
+from gpuyard.engine.pools.groups import Group, Misfit
 from gpuyard.engine.pools.orders import arriving
 from gpuyard.engine.pools.shapes import differences
 from gpuyard.kube.events import timestamp
@@ -36,10 +36,18 @@ class _Failure(Fields):
     count: int = 1
 
 
+class _Misfit(Fields):
+    queue: str
+    message: str
+    retry: datetime
+    count: int = 1
+
+
 class _Remembered(Fields):
     orders: list[_Order] = []
     members: list[_Member] = []
     failure: _Failure | None = None
+    misfits: list[_Misfit] = []
     start_seconds: float | None = None
     learned_node: NodeShape | None = None
 
@@ -72,6 +80,9 @@ def recall(group: Group, pool: PoolObject) -> None:
         if pool.status.get("observedGeneration") != pool.metadata.generation:
             return
         group.learned = to_shape(past.learned_node) if past.learned_node else None
+        group.misfits = {
+            it.queue: Misfit(it.message, it.retry.timestamp(), it.count) for it in past.misfits
+        }
         if failure := past.failure:
             group.failure, group.failures = Trouble(failure.reason, failure.message), failure.count
             group.failed_at, group.retry_at = failure.time.timestamp(), failure.retry.timestamp()
@@ -107,6 +118,16 @@ def _group_status(group: Group) -> Status:
     if failure := group.failure:
         times = {"time": timestamp(group.failed_at), "retry": timestamp(group.retry_at)}
         status["failure"] = msgspec.to_builtins(failure) | times | {"count": group.failures}
+    if group.misfits:
+        status["misfits"] = [
+            {
+                "queue": queue,
+                "message": it.message,
+                "retry": timestamp(it.retry_at),
+                "count": it.count,
+            }
+            for queue, it in sorted(group.misfits.items())
+        ]
     return status
 
 
