@@ -92,6 +92,35 @@ async def test_gpu_pods_come_to_us_and_the_others_see_no_gpu(live):
     assert await scheduler_of(await live.other_namespace("out"), plain()) == DEFAULT
 
 
+def asking(name, resource, **fields):
+    main = container() | {"resources": {"limits": {resource: "1"}}}
+    return plain(name, containers=[main], **fields)
+
+
+async def test_default_scheduler_is_no_way_round_a_limit_on_an_extended_resource(
+    live, kube_scheduler
+):
+    other, amd = await live.other_namespace("other"), "amd.com/gpu"
+    await other.api.patch(other.path, {"metadata": {"labels": {OPT_IN: "true"}}})
+    await live.add_queue("department", namespaces=[], limit={amd: 1, "cpu": 50})
+    await live.add_queue("team", parent="department", limit={"example.com/fpga": 1})
+    await other.add_queue("unlimited")
+    await start(live, SimulatedNode("only", gpus=0, allocatable={amd: "8"}))
+    kube_scheduler()
+    await live.create(asking("first", amd), asking("second", amd))
+    await live.until_running("first")
+    await live.until_waiting("second", "QueueLimit", "department")
+
+    assert await scheduler_of(live, asking("p", "example.com/fpga")) == "gpuyard"
+    in_init = plain(gpus=0, initContainers=[asking("p", amd)["spec"]["containers"][0]])
+    in_init["spec"]["initContainers"][0]["name"] = "init"
+    assert await scheduler_of(live, in_init) == "gpuyard"
+    assert "podFailurePolicy" in await admitted(live, job(asking("p", amd), podFailurePolicy=None))
+    for resource in "example.com/unlimited", "cpu":
+        assert await scheduler_of(live, asking("p", resource)) == DEFAULT
+    assert await scheduler_of(other, asking("p", amd)) == DEFAULT
+
+
 async def test_fractions_are_wired_in_anybodys_words(live, cards_cleared):
     await start(live, SimulatedNode("only", gpus=1))
     vgpu = {"volcano.sh/vgpu-number": "1", "volcano.sh/vgpu-memory-percentage": "25"}

@@ -21,8 +21,17 @@ _SPARING = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget",
 _MOST_FAILURE_RULES = 20
 
 
-def admit_pod(manifest: Manifest, pod: PodObject, owners: Sequence[Source], remit: Remit) -> None:
-    """`pod` is the manifest as it came. A DRA claim may be for GPUs, and is not ours to place."""
+def admit_pod(
+    manifest: Manifest,
+    pod: PodObject,
+    owners: Sequence[Source],
+    remit: Remit,
+    is_limited: bool = False,
+) -> None:
+    """Route and wire a new pod. A DRA claim may be for GPUs, and is not ours to place.
+
+    `pod` is the manifest as it came. `is_limited` says that its queue limits what it asks for.
+    """
     assert remit.webhook is not None
     spec, options = manifest["spec"], remit.webhook
     if options.stands_in_for_kueue and pod.spec.scheduling_gates:
@@ -36,7 +45,7 @@ def admit_pod(manifest: Manifest, pod: PodObject, owners: Sequence[Source], remi
         return
     sharer = None if pod.spec.node_name else _sharing_container(manifest, pod, owners)
     wants_gpus = sharer is not None or words.is_gpu_pod(pod)
-    is_ours = not pod.spec.node_name and (wants_gpus or belongs_with_us(pod))
+    is_ours = not pod.spec.node_name and (wants_gpus or is_limited or belongs_with_us(pod))
     _set_visible_devices(spec, pod, sharer)
     if is_ours and not remit.covers(pod):
         _annotate(manifest, words.ROUTED_FROM, pod.spec.scheduler_name or "default-scheduler")

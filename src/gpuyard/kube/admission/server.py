@@ -12,6 +12,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from gpuyard.documents import Manifest
+from gpuyard.kube.admission.limited import asks_for_limited
 from gpuyard.kube.admission.mutations import (
     admit_owner,
     admit_pod,
@@ -19,12 +20,12 @@ from gpuyard.kube.admission.mutations import (
     spare_retries,
 )
 from gpuyard.kube.client.api import RequestFailed
-from gpuyard.kube.declarations.owners import Owners
 from gpuyard.kube.declarations.words import is_gpu_pod
 from gpuyard.kube.keys import Keys, Source
 from gpuyard.kube.objects import Fields, Object, PodObject
 from gpuyard.kube.reading.gpu_keys import SHARE_KEYS
-from gpuyard.kube.remit import Remit, belongs_with_us
+from gpuyard.kube.remit import belongs_with_us
+from gpuyard.kube.view import View
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +49,8 @@ class _Review(Fields):
 
 
 class Admitter:
-    def __init__(self, remit: Remit, owners: Owners) -> None:
-        self._remit, self._owners = remit, owners
+    def __init__(self, view: View) -> None:
+        self._view, self._remit, self._owners = view, view.remit, view.reader.owners
         self._turns = asyncio.Semaphore(_LOOK_UPS_AT_ONCE)
         self.application = web.Application(client_max_size=_LARGEST_REVIEW)
         self.application.router.add_post(PATH, self._answer)
@@ -78,14 +79,19 @@ class Admitter:
             keep_earlier_changes(manifest, request.old_object)
         elif kind == ("v1", "Pod"):
             pod = msgspec.convert(request.object, PodObject)
-            admit_pod(manifest, pod, await self._owners_of(pod, request.namespace), self._remit)
+            owners = await self._owners_of(pod, request.namespace)
+            admit_pod(manifest, pod, owners, self._remit, self._is_limited(pod, request.namespace))
         elif kind == ("batch/v1", "Job"):
             template = msgspec.convert({"metadata": {}} | manifest["spec"]["template"], PodObject)
             own = Keys([Source("Job", msgspec.convert(manifest, Object).metadata)], [])
             is_sharing = any(key in own for key in SHARE_KEYS)
-            if is_sharing or self._remit.covers(template) or belongs_with_us(template):
+            is_ours = is_sharing or self._remit.covers(template) or belongs_with_us(template)
+            if is_ours or self._is_limited(template, request.namespace):
                 spare_retries(manifest, template)
         return manifest
+
+    def _is_limited(self, pod: PodObject, namespace: str) -> bool:
+        return asks_for_limited(pod, namespace, self._view.cluster.room.accounts.tree)
 
     async def _owners_of(self, pod: PodObject, namespace: str) -> list[Source]:
         """They may ask for a share of a card on its behalf."""

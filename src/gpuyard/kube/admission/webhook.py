@@ -22,7 +22,7 @@ async def serve_webhook(
     assert view.remit.webhook is not None
     tls, certificate = self_signed(address.host)
     registration = Registration(api, address, certificate, view.remit.webhook.stands_in_for_kueue)
-    application = Admitter(view.remit, view.reader.owners).application
+    application = Admitter(view).application
 
     async def enforce() -> None:
         await registration.is_done.wait()  # Before that it would refuse pods that we would route.
