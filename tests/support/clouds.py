@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+import time
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from itertools import count
@@ -40,6 +41,10 @@ class ClusterApiCloud:
 
     async def run(self):
         await self.end.run()
+
+    def adopt(self, machine):
+        """Take a Machine that the test has made for one that has just been launched."""
+        self.end._launched[machine] = time.monotonic()
 
     def run_out(self):
         self.end.stock = 0
@@ -231,9 +236,9 @@ async def open_moto():
 
 
 @asynccontextmanager
-async def running(*clouds):
+async def running(*clouds, are_open=False):
     tasks = asyncio.TaskGroup()
-    for cloud in clouds:
+    for cloud in () if are_open else clouds:
         await cloud.open()
     async with in_background(tasks):
         for cloud in clouds:
