@@ -1,10 +1,12 @@
 """Queues share a card that has no memory isolation only if both allow it."""
 
+from functools import partial
+
 import pytest
 
 from gpuyard.model.layouts import Sharing
 from tests.support.hardware import gpu_node, keyed, slices
-from tests.support.yard import Yard, node, pod, pods, queue
+from tests.support.yard import Yard, node, nodes, pod, pods, queue
 
 
 def teams(a=(), b=(), **fields):
@@ -75,3 +77,26 @@ def test_fractions_that_share_a_card_already_are_left_running():
     yard.cluster.set_queues(teams())
     newcomer = yard.started(pod(0.25, queue="a"))
     assert yard.wait(3600).evictions == [] and cards(yard, newcomer) != cards(yard, halves)
+
+
+@pytest.mark.parametrize("preemptible", [None, False])
+def test_a_queue_answers_for_the_rest_of_the_cards_that_it_keeps_to_itself(preemptible):
+    yard = Yard(nodes(2), queues=[queue("a", 8), queue("b", 8)])
+    yard.submit(pods(15, gpus=0.51, queue="a", preemptible=preemptible))
+    owner = yard.settle().submit(pods(16, gpus=0.49, queue="b"))
+    assert yard.run(60).bound(owner) == 16
+
+
+def test_two_guarantees_do_not_take_an_odd_card_from_each_other_in_turn():
+    yard = Yard(node("n", gpus=5), queues=[queue("a", 2), queue("b", 2)])
+    yard.submit([pod(0.51, queue=name) for name in "ab" * 3])
+    assert yard.run(7200).evictions == []
+
+
+def test_a_slice_on_each_node_does_not_keep_all_of_them_from_an_equal():
+    machines = [gpu_node(name, sharing=Sharing("sliced", 4)) for name in "wxyz"]
+    yard = Yard(machines, queues=teams())
+    shared = partial(keyed, {"gpu-kind": "shared"}, checkpoint_interval=600)
+    yard.submit([shared(queue="a", on=name) for name in "wxyz"])
+    others = yard.submit([shared(queue="b") for _ in range(16)])
+    assert yard.run(3600).bound(others) == 16

@@ -342,3 +342,24 @@ def test_a_lost_ranks_gpus_go_to_a_guarantee_only_if_they_were_borrowed(guarante
     yard.wait(600).fail(ranks[0])
     owner = yard.submit(pod(queue="b"))
     assert yard.settle().bound(owner) == is_taken
+
+
+def test_gang_waits_for_a_replacement_that_comes_only_once_the_lost_rank_has_stopped():
+    yard, ranks, replacement = with_a_lost_rank(grace=120)
+    yard.submit(pod())
+    yard.wait(600).change(ranks[0], phase=Phase.TERMINATING, leaves_by=720)
+    yard.wait(120).fail(ranks[0])
+    yard.wait(10).started(replacement)
+    assert yard.evictions == []
+
+
+def test_gang_keeps_the_room_of_a_rank_that_was_deleted_just_before_a_restart():
+    old, ranks, replacement = with_a_lost_rank()
+    old.wait(600).delete(ranks[0])
+    yard = Yard(nodes(4))
+    yard.now = old.settle().now
+    yard.submit(old.current(ranks[1:]))
+    recall(yard.cluster, remember(old.cluster), yard.now)
+    small = yard.submit(pod())
+    assert yard.wait(10).bound(small) == 0
+    yard.started(replacement)

@@ -14,7 +14,7 @@ from gpuyard.model.reasons import EvictionRefused
 from gpuyard.model.rules import Peers, PodTerm, Rules
 from gpuyard.model.selectors import HOSTNAME, AnyOf, Selector
 from gpuyard.model.terms import Budget
-from tests.support.yard import Yard, node, nodes, pod, pods, queue
+from tests.support.yard import Yard, as_gang, node, nodes, pod, pods, queue
 
 HOUR, MONTH = 3600, 30 * 86_400
 WEB = {"app": "web"}
@@ -283,3 +283,43 @@ def test_a_start_that_makes_a_queue_a_borrower_is_acted_on_at_once():
     owner = yard.submit(pod(4, queue="owner", rules=big))
     yard.settle().submit(pod(4, queue="other"))
     assert yard.stop_victims().bound(owner) == 1
+
+
+@pytest.mark.parametrize("cpu", [14, 20, 30])
+@pytest.mark.parametrize("other", [0, 8])
+def test_honest_teams_with_much_cpu_to_a_gpu_do_not_evict_each_other_in_turn(cpu, other):
+    yard = Yard(nodes(2), queues=[queue("heavy", 8), queue("light", other)])
+    yard.submit(pods(8, cpu=cpu, queue="heavy", checkpoint_interval=600))
+    yard.run(5 * HOUR).submit(pods(12, cpu=12, queue="light"))
+    settled = len(yard.run(HOUR).evictions)
+    assert len(yard.run(3 * HOUR).evictions) == settled and (cpu > 24 or settled == 0)
+
+
+def test_a_guarantee_starts_one_greedy_pod_and_the_next_is_told_why_it_does_not():
+    yard = Yard(nodes(2), queues=[queue("owner", 2), queue("borrower")])
+    yard.started(pods(16, cpu=12, queue="borrower"))
+    greedy = yard.submit(pods(2, cpu=32, queue="owner"))
+    assert yard.run(60).bound(greedy) == 1 and "adds cpu and memory" in yard.told(greedy[1])
+    yard.cluster.set_queues([queue("owner", {"gpu": 2, "cpu": 64}), queue("borrower")])
+    assert yard.run(60).bound(greedy) == 2
+
+
+def test_scattered_work_gives_a_node_up_under_a_common_parent_too():
+    family = [queue("lab"), queue("owner", 8, parent="lab"), queue("thin", 8, parent="lab")]
+    yard = Yard(nodes(2), queues=family)
+    yard.started([pinned(name, queue="thin") for name in ("n0", "n1")])
+    owner = yard.submit(pod(8, queue="owner"))
+    assert yard.run(2 * LARGE_PATIENCE).bound(owner) == 1
+
+
+def test_a_borrowing_gang_is_reclaimed_though_room_is_held_for_one_of_its_pods():
+    yard = lending()
+    yard.add(node("plain", gpus=0, cpu=8))
+    yard.submit(pod(0, cpu=8, queue="borrower", grace=MONTH, on="plain"))
+    worker, helper = as_gang([pod(8, cpu=96, queue="borrower"), pod(0, cpu=8, queue="borrower")], 1)
+    yard.started(worker)
+    yard.submit(replace(helper, priority=1))
+    owner = yard.settle().submit(pod(8, queue="owner"))
+    assert yard.cluster.holds and worker.name in yard.settle().evicted()
+    yard.delete(worker)
+    assert yard.settle().bound(owner) == 1

@@ -254,3 +254,33 @@ def test_pods_that_name_a_full_node_and_are_refused_do_not_set_it_aside():
     refused = {"phase": Phase.FAILED, "was_refused": True, "managed": False}
     yard.submit(pods(3, on="n0", **refused))
     assert yard.settle().actions == []
+
+
+@pytest.mark.parametrize(
+    "template", [{"gpus": 0}, {"gpus": 0.51}, {"rules": REPELS_ALL}, {"other": {"rdma/hca": 8}}]
+)
+def test_spare_room_keeps_no_queue_from_its_share_in_any_other_way(template):
+    machines = nodes(4, pods=20, other={"rdma/hca": 8})
+    yard = Yard(machines, queues=[queue("selfish"), queue("honest")])
+    template = {"queue": "selfish"} | template
+    Deployed(yard, spare_replicas=5000, max_replicas=5000, template=template).run(10)
+    honest = yard.submit(pods(32, other={"rdma/hca": 1}, queue="honest"))
+    assert yard.run(60).bound(honest) >= 16
+
+
+def test_a_serving_limit_for_one_model_shields_no_serving_on_another():
+    machines = nodes(2, labels={GPU_MODEL: "T4"})
+    queues = [queue("selfish", serving_limit={"gpu/H100": 1000}), queue("honest")]
+    yard = Yard(machines, queues=queues)
+    yard.started(pods(16, queue="selfish", serving=True))
+    honest = yard.submit(pods(16, queue="honest", serving=True))
+    assert yard.stop_victims().bound(honest) == 8
+
+
+def test_no_room_is_held_on_and_on_for_a_target_that_makes_no_pods():
+    yard = Yard(nodes(1))
+    chat = Deployed(yard, load=50).run(30)
+    sweep = yard.started(pods(7, preemptible=True, namespace="other"))
+    chat.load, chat.creates_pods = 3000, False
+    evictions = len(chat.run(120).yard.evictions)
+    assert chat.run(600).yard.bound(sweep) == 7 and len(yard.evictions) == evictions

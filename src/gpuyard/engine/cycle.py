@@ -135,10 +135,10 @@ class Cycle:
         leaving = [pod for pod in leaving if pod.holds_room]
         awaited = [pod.uid for pod in leaving]
         deadline = max(map(overdue_at, leaving), default=self.now + tuning.OVERDUE_AFTER)
-        if cluster.room.accounts.tree and all(pod.account == workload.queue for pod in leaving):
+        if leaving and (accounts := cluster.room.accounts).tree:
             # Held room cannot be reclaimed, so it comes up for other queues now and then.
-            longest = cluster.room.accounts.leaf(workload.queue).max_grace + tuning.OVERDUE_AFTER
-            deadline = min(deadline, self.now + longest)
+            longest = max(accounts.leaf(pod.account).max_grace for pod in leaving)
+            deadline = min(deadline, self.now + longest + tuning.OVERDUE_AFTER)
         if not cluster.workshop.under_way.isdisjoint(pod.node for pod in takeover.seated):
             deadline += cluster.settings.reshape_timeout
         self.hold(workload, takeover.seated, deadline, awaited)

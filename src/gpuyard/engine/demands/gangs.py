@@ -21,10 +21,14 @@ def replacements_awaited_until(gang: Workload) -> float:
     assert gang.short_since is not None
     if gang.gang and gang.gang.has_failed_rank:
         return gang.short_since
+    since = gang.short_since
+    if len(gang.waiting) < gang.missing:  # Its owner may be waiting for a lost pod to stop.
+        stopping = (pod.leaves_by or since for pod in gang.pods.values() if pod.uid in gang.lost)
+        since = min(max(since, gang.lost_pod_gone_at, *stopping), since + tuning.MAX_GRACE_PERIOD)
     if gang.is_protected:  # It is never rolled back, so a replacement is its only hope.
-        return gang.short_since + tuning.TIME_TO_RECREATE
+        return since + tuning.TIME_TO_RECREATE
     backoff = _JOB_BACKOFF * 2 ** min(gang.failures - 1, 6)
-    return gang.short_since + min(max(GRACE, backoff + _TIME_TO_PLACE), tuning.TIME_TO_RECREATE)
+    return float(since + min(max(GRACE, backoff + _TIME_TO_PLACE), tuning.TIME_TO_RECREATE))
 
 
 def release_short(cycle: Cycle) -> bool:

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands.gangs import replacements_awaited_until
 from gpuyard.engine.demands.holds import Purpose, Reservation, stand_ins, stood_for
-from gpuyard.engine.placing.placement import place
+from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.placing.placement import place, size_of
 from gpuyard.engine.placing.trial import Trial
 from gpuyard.model.pods import Phase, Pod
 
@@ -18,7 +19,7 @@ def keep_their_room(cycle: Cycle) -> bool:
         if gang.key in cluster.holds or (kept and kept.purpose is not Purpose.LOST_RANKS):
             continue
         is_awaited = cycle.now < replacements_awaited_until(gang)
-        lost = list(gang.lost.values())[-gang.missing :] if is_awaited else []
+        lost = _lost_pods(gang) if is_awaited else []
         before = kept.stand_ins if kept else []
         if (seats := _seats_for(cycle, lost, before)) == before:
             continue
@@ -28,6 +29,13 @@ def keep_their_room(cycle: Cycle) -> bool:
         else:
             cluster.release_room(gang)
     return changed
+
+
+def _lost_pods(gang: Workload) -> list[Pod]:
+    """Return them. One that went before this process began is taken to be like the largest."""
+    lost, like = list(gang.lost.values())[-gang.missing :], max(gang.running, key=size_of)
+    unseen = min(gang.missing, (gang.whole_with or 0) - len(gang.running)) - len(lost)
+    return lost + [replace(like, uid=f"lost/{gang.key}/{number}") for number in range(unseen)]
 
 
 def _seats_for(cycle: Cycle, lost: list[Pod], kept: list[Pod]) -> list[Pod]:

@@ -52,6 +52,8 @@ class Workload:
         self.last_loss: float | None = None
         self.lost: dict[str, Pod] = {}
         """The pods that it has lost since it last ran whole."""
+        self.lost_pod_gone_at = -math.inf
+        """When the last of those that had to stop was gone. Some owners replace none before."""
         self.failures = 0
         """How many of its pods have failed in this run. A Job backs off for longer after each."""
         self.protected_gpu: int | None = None
@@ -119,6 +121,8 @@ class Workload:
                 self._begin_again_if_new(pod)
             self.pods[pod.uid] = pod
             self.submitted = min(self.submitted, pod.created)
+        elif old and old.uid in self.lost:
+            self.lost_pod_gone_at = now
         if pod.phase is Phase.SUCCEEDED:
             self._remember_success(pod)
         elif pod.seat and pod.phase is not Phase.ACTIVE and (old is None or old.is_running):
@@ -134,6 +138,8 @@ class Workload:
     def remove(self, uid: str, now: float) -> None:
         if (old := self.pods.pop(uid, None)) and old.is_running:
             self._note_loss(old, now)
+        elif old and uid in self.lost:
+            self.lost_pod_gone_at = now
 
     def refresh(self, now: float) -> None:
         """Bring the derived fields up to date: once, after any number of changes."""

@@ -1,6 +1,5 @@
 """The GPUs that a queue keeps one claimant from, which can be far more than the GPUs it holds."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -12,7 +11,8 @@ from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting.table import Table
 from gpuyard.engine.sharing.accounts import Account
-from gpuyard.engine.sharing.appetite import outward_terms, starved_gpus
+from gpuyard.engine.sharing.appetite import locked_gpus, outward_terms
+from gpuyard.engine.tuning import APPETITE
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
@@ -20,11 +20,11 @@ from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, is_slice
 
 
 class Footprints:
-    """A pod obstructs if it repels the claimant by anti-affinity, or if it takes a larger part of
-    its node's other resources than of its GPUs, and more so than the claimant would.
+    """A pod obstructs if it repels the claimant by anti-affinity, closes cards by sharing them, or
+    is greedy: it takes more than twice its GPUs' part of its node's other resources.
 
-    A claimant that itself repels others or picks its node by name is obstructed by nobody. So no
-    two workloads can obstruct each other, and take the same room in turn.
+    A claimant that is greedy, repels others or picks its node by name is obstructed by nobody. So
+    two workloads do not take the same room from each other in turn.
     """
 
     def __init__(self, cluster: Cluster, demand: Demand) -> None:
@@ -32,12 +32,13 @@ class Footprints:
         self._samples = list({pod.shape: pod for pod in demand.first}.values())
         self._pods = demand.first
         self.is_modest = bool(demand.ask[GPUS]) and not any(map(_is_demanding, self._samples))
-        self._is_greedier: dict[Workload, bool] = {}
+        self._is_greedy: dict[Workload, bool] = {}
         self._of_leaf: dict[Account, float] = {}
 
     def suspects(self, tenants: Table) -> Mask:
         """Return every tenant that could obstruct, and perhaps more."""
-        mask: Mask = (self._locked(tenants) > tenants["gpu"]) | self._suspect_nodes[tenants["row"]]
+        is_greedy, is_partial = self._locked(tenants) > tenants["gpu"], tenants["gpu"] % CARD > 0
+        mask: Mask = is_greedy | is_partial | self._suspect_nodes[tenants["row"]]
         return mask
 
     def repels(self, pod: Pod) -> bool:
@@ -45,20 +46,21 @@ class Footprints:
         return any(includes(term.peers, each) for term in terms for each in self._samples)
 
     def stranded_by(self, pod: Pod) -> float:
-        """Return the milli-GPU that a pod strands, or 0 if the claimant is no less greedy."""
-        if (node := self._fleet.node(pod.node)) is None:
+        """Return the milli-GPU that a pod of a greedy workload strands on its node."""
+        node = self._fleet.node(pod.node)
+        if node is None or _is_greedy(self._pods, node):
             return 0.0
         excused = tuple(self._cluster.room.accounts.leaf(pod.account).guarantee)
         workload = self._cluster.workloads.of_pod[pod.uid]
-        if workload not in self._is_greedier:
-            theirs = _appetite(workload.running, node, excused)
-            self._is_greedier[workload] = theirs > max(_appetite(self._pods, node), 1)
-        is_greedier = self._is_greedier[workload]
-        return max(0.0, _locked_by(pod, node, excused) - pod.milli_gpu) if is_greedier else 0.0
+        if workload not in self._is_greedy:
+            self._is_greedy[workload] = _is_greedy(workload.running, node, excused)
+        stranded = max(0.0, _locked_by(pod, node, excused) - pod.milli_gpu)
+        return stranded if self._is_greedy[workload] else 0.0
 
     def exceeds(self, pod: Pod, account: Account, milli_gpu: float) -> bool:
         """Whether a pod obstructs, and a queue of its blocks at least one GPU more than so many."""
-        if not ((stranded := self.stranded_by(pod)) or self.repels(pod)):
+        closed = account.closed if pod.milli_gpu % CARD else 0
+        if not ((stranded := self.stranded_by(pod) + closed) or self.repels(pod)):
             return False
         leaves = [it for it in self._cluster.room.accounts.leaves.values() if account in it.path]
         held = sum(self._cluster.tenancies.of_account(leaf)["gpu"].sum() for leaf in leaves)
@@ -68,7 +70,7 @@ class Footprints:
         """Whether a queue's own work lies on more nodes than so many milli-GPU would fill."""
         own = self._cluster.tenancies.of_account(account)
         cards = self._fleet.cards[np.unique(own["row"][own["gpu"] > 0])]
-        return bool(len(cards)) and len(cards) > math.ceil(milli_gpu / CARD / max(cards.min(), 1))
+        return bool(len(cards) and CARD * (cards.sum() - cards.min()) >= milli_gpu)
 
     def _footprint(self, leaf: Account) -> float:
         if leaf not in self._of_leaf:
@@ -85,9 +87,8 @@ class Footprints:
         return self._of_leaf[leaf]
 
     def _locked(self, tenants: Table) -> Floats:
-        starved = starved_gpus(self._fleet, tenants["row"], tenants[CPU], tenants[MEMORY])
-        locked: Floats = np.maximum(starved, tenants["gpu"])
-        return locked
+        sizes = tenants["gpu"], tenants[CPU], tenants[MEMORY]
+        return locked_gpus(self._fleet, tenants["row"], *sizes)
 
     @cached_property
     def _suspect_nodes(self) -> Mask:
@@ -106,10 +107,10 @@ def _is_demanding(pod: Pod) -> bool:
     return bool(outward_terms(pod)) or any(it.names_nodes for it in pod.shape.rules.nodes)
 
 
-def _appetite(pods: Sequence[Pod], node: Node, excused: tuple[str, ...] = ()) -> float:
-    """Return how many times their own GPUs these pods would lock, on nodes like this one."""
+def _is_greedy(pods: Sequence[Pod], node: Node, excused: tuple[str, ...] = ()) -> bool:
+    """Whether these pods together would be greedy, on nodes like this one."""
     locked = sum(max(_locked_by(pod, node, excused), pod.milli_gpu) for pod in pods)
-    return locked / max(sum(pod.milli_gpu for pod in pods), 1)
+    return locked > APPETITE * sum(pod.milli_gpu for pod in pods)
 
 
 def _locked_by(pod: Pod, node: Node, excused: tuple[str, ...] = ()) -> float:

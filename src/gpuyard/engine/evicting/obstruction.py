@@ -55,7 +55,8 @@ class GuaranteeObstructed(Guarantee):
         return bool(self._has_waited and is_lesser) and self._is_scattered(self._account_of(pod))
 
     def _is_scattered(self, account: Account) -> bool:
-        guarantee = max(each.guarantee.get(GPUS, 0) for each in account.path)
+        apart = (each for each in account.path if each not in self.account.path)
+        guarantee = max((each.guarantee.get(GPUS, 0) for each in apart), default=0)
         return self._footprints.is_scattered(account, guarantee)
 
 
@@ -99,7 +100,10 @@ class ShareObstructed(Ground):
         )
 
     def could_strike_back(self, victims: list[Pod], seated: list[Pod]) -> bool:
-        return False  # By the count of its GPUs it may be guaranteed, and that must not shield it.
+        """Work that repels may seem guaranteed, yet cannot clear that room again."""
+        return not self._footprints.repels(victims[0]) and super().could_strike_back(
+            victims, seated
+        )
 
     def _due(self, account: Account, is_serving: bool) -> float:
         shares, granted = (

@@ -14,6 +14,7 @@ from gpuyard.engine.demands.starting import open_trial
 from gpuyard.engine.demands.workloads import Workload
 from gpuyard.engine.evicting.grounds import Ground, Guarantee, is_guaranteed
 from gpuyard.engine.evicting.guards import Victim, brakes_allow, budgets_broken_by
+from gpuyard.engine.evicting.tenancies import LAST_CHOICE
 from gpuyard.engine.evicting.victims import Search
 from gpuyard.engine.placing.placement import place, size_of
 from gpuyard.engine.placing.trial import Trial
@@ -61,7 +62,7 @@ def find_takeover(
     guarantee = next((ground for ground in grounds if isinstance(ground, Guarantee)), None)
     confines = guarantee.nodes() if guarantee else None
     clearable = entitlements.nodes_it_may_clear(cluster, demand) if grounds else None
-    costs = eviction_costs(cluster, workload, now)
+    costs = eviction_costs(cluster, workload, now, reclaims=guarantee is not None)
     if only is not None:
         is_spared = cluster.tenancies.table["is_running"].copy()
         is_spared[[cluster.tenancies.slots[uid] for uid in only]] = False
@@ -97,11 +98,12 @@ def _may_come_free(cluster: Cluster, demand: Demand, without: Sequence[Pod]) -> 
     return bool(without) or all(pod.milli_gpu <= max(most, 0) for pod in demand.first)
 
 
-def eviction_costs(cluster: Cluster, claimant: Workload, now: float) -> Floats:
+def eviction_costs(cluster: Cluster, claimant: Workload, now: float, reclaims: bool) -> Floats:
     costs = cluster.tenancies.losses(now).copy()
     costs[[cluster.tenancies.slots[pod.uid] for pod in claimant.running]] = np.inf
-    # To evict a gang for which others have just been evicted would make that vain.
-    costs[cluster.tenancies.table["has_hold"].nonzero()] = np.inf
+    # To evict a gang for which others have just been evicted would make that vain. A guarantee
+    # does it as a last choice, or a borrower could keep its GPUs by always having a hold.
+    costs[cluster.tenancies.table["has_hold"].nonzero()] += LAST_CHOICE if reclaims else np.inf
     return costs
 
 

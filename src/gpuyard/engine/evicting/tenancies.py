@@ -50,7 +50,7 @@ _VACANT: Record = {
 }
 
 # Each is far above any loss of work, and so is a rank of its own.
-_SERVING, _LAST_CHOICE = 1e13, 1e11
+_SERVING, LAST_CHOICE = 1e13, 1e11
 _RETRY = 600.0
 _LEAST_SIZE = CARD / 20
 
@@ -177,7 +177,7 @@ def _losses(table: Table, now: float) -> Floats:
     seconds = unsaved + table["grace"] + tuning.RESTART_LOSS + _RETRY * table["spends_retry"]
     seconds -= 1e-4 * table["place"]  # An elastic gang keeps its first pods.
     size = np.maximum(np.where(table["goes_alone"], table["gpu"], table["size"]), _LEAST_SIZE)
-    ranks = _SERVING * table["is_serving"] + _LAST_CHOICE * table["is_last_choice"]
+    ranks = _SERVING * table["is_serving"] + LAST_CHOICE * table["is_last_choice"]
     losses: Floats = (seconds * size / CARD + ranks) * table["is_running"]
     return losses
 

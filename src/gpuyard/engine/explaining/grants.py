@@ -15,6 +15,11 @@ def for_demand(cluster: Cluster, demand: Demand) -> str | None:
     account = cluster.room.accounts.leaf(workload.queue)
     if not (cluster.room.accounts.tree and demand.ask[GPUS] and workload.terms.may_evict):
         return None
+    if account.is_too_greedy(demand.ask):
+        return (
+            "It takes so much of a node's CPU or memory that its queue's guarantee does not cover "
+            "it, unless an administrator adds cpu and memory to that guarantee."
+        )
     if workload.terms.serving:
         fits = entitlements.fits_serving_limit(cluster, demand, None)
         if not fits and _any_borrowed(cluster, account, tenants["yields"], demand):

@@ -70,7 +70,7 @@ def find_refit(
         trial.confine(guarantee.nodes() if guarantee else None)
         if cluster.workshop.under_way and not grounds and place(trial, demand.first):
             return Takeover(demand, trial.seated, [])
-        costs = eviction_costs(cluster, demand.workload, now)
+        costs = eviction_costs(cluster, demand.workload, now, reclaims=guarantee is not None)
         search = Search(cluster, trial, grounds, costs, waited)
         for candidates in islice(_by_domain(cluster, search, demand), _DOMAINS_TRIED):
             if refit := _on_emptied_nodes(cluster, trial, search, demand, candidates):

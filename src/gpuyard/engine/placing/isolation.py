@@ -1,20 +1,36 @@
 """Keeping queues apart on cards where one pod can take, and so crash, another's GPU memory."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from gpuyard.engine.arrays import Ints, Mask
+from gpuyard.engine.arrays import Ints, Mask, tally
 from gpuyard.engine.placing.directory import Check
 from gpuyard.engine.placing.fleet import Fleet
 from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.model.gpus import Hardware
 from gpuyard.model.pods import Pod
-from gpuyard.model.resources import GPU, Kind, Request
+from gpuyard.model.resources import CARD, GPU, Kind, Request
 
 _TIME_SLICES = 0
 """The column for a node's time-slices, whose card the kubelet picks. Fractions' cards follow it."""
+
+
+Place = tuple[int, int]
+"""A row and a column."""
+
+
+@dataclass(slots=True)
+class _Holdings:
+    """One queue's pods on cards without memory isolation."""
+
+    pods: dict[Place, int] = field(default_factory=dict)
+    sizes: dict[Place, int] = field(default_factory=dict)
+    """The milli-GPU of each card, or of each node's time-slices."""
+    idle: int = 0
+    largest: int = 0
 
 
 class CardSharers:
@@ -22,20 +38,34 @@ class CardSharers:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._counts: dict[str, Ints] = {}
-        self._places: dict[str, tuple[str, int, int]] = {}
-        """By uid: the pod's queue, row and column."""
+        self.queues: dict[str, _Holdings] = {}
+        self._all: Ints = np.zeros((0, 0), np.int64)
+        self._places: dict[str, tuple[Place, int]] = {}
+        """By uid: where the pod was counted, and with how many milli-GPU."""
 
-    def record(self, pod: Pod, row: int, sign: int) -> None:
-        """Count a pod in (1) or out (-1)."""
+    def record(self, pod: Pod, row: int, sign: int) -> bool:
+        """Count a pod in (1) or out (-1). Return whether it is on such a card."""
         if sign > 0 and (column := self._column_of(pod, row)) is not None:
-            self._places[pod.uid] = pod.account, row, column
-            self._of(pod.account)[row, column] += 1
-        elif sign < 0 and (place := self._places.pop(pod.uid, None)):
-            queue, row, column = place
-            self._counts[queue][row, column] -= 1
-            if not (self._counts[queue][row, column] or self._counts[queue].any()):
-                del self._counts[queue]
+            self._places[pod.uid] = (row, column), pod.milli_gpu
+        if pod.uid not in self._places:
+            return False
+        place, milli_gpu = self._places[pod.uid] if sign > 0 else self._places.pop(pod.uid)
+        own = self.queues.setdefault(pod.account, _Holdings())
+        self._totals()[place] += sign
+        own.idle -= sign * milli_gpu
+        if place not in own.pods:
+            own.sizes[place] = size = self._size_of(place)
+            own.idle, own.largest = own.idle + size, max(own.largest, size)
+        if not tally(own.pods, place, sign):
+            own.idle -= own.sizes.pop(place)
+        if not own.pods:
+            del self.queues[pod.account]
+        return True
+
+    def idle_gpu_of(self, queue: str) -> tuple[int, int]:
+        """Return the milli-GPU that a queue leaves idle on them, and those of the largest."""
+        own = self.queues.get(queue)
+        return (own.idle, own.largest) if own else (0, 0)
 
     def checks(self, pod: Pod, tree: QueueTree) -> Iterator[Check]:
         """Yield the test that rules out nodes whose only room is on another queue's card."""
@@ -66,15 +96,20 @@ class CardSharers:
 
     def is_mixed(self, seated: Pod, tree: QueueTree) -> bool:
         """Whether a placed pod is on a card with a queue that it may not share one with."""
-        place, closed = self._places.get(seated.uid), self._closed_to(seated, tree)
-        return place is not None and closed is not None and bool(closed[place[1:]])
+        known, closed = self._places.get(seated.uid), self._closed_to(seated, tree)
+        return known is not None and closed is not None and bool(closed[known[0]])
 
     def _closed_to(self, pod: Pod, tree: QueueTree) -> Mask | None:
         request = pod.shape.request
-        if not (self._counts and tree and (request.fraction or request.varies)):
+        if not (self.queues and tree and (request.fraction or request.varies)):
             return None
-        others = [it for it in self._counts if not tree.may_share_cards(pod.account, it)]
-        return np.any([self._of(queue) for queue in others], axis=0) if others else None
+        if len(friends := tree.sharing_cards_with(pod.account, self.queues)) == len(self.queues):
+            return None
+        strangers = self._totals().copy()
+        for pods in (self.queues[queue].pods for queue in friends):
+            rows, columns = zip(*pods, strict=True)
+            strangers[rows, columns] -= list(pods.values())
+        return strangers > 0
 
     def _column_of(self, pod: Pod, row: int) -> int | None:
         request, node = pod.request, self._fleet.nodes[row]
@@ -83,13 +118,19 @@ class CardSharers:
         is_time_sliced = request.sliced and node and _is_time_sliced(request, node.hardware)
         return _TIME_SLICES if is_time_sliced else None
 
-    def _of(self, queue: str) -> Ints:
-        rows, cards = self._fleet.shared.shape
-        counts = self._counts.get(queue, np.zeros((0, 0), np.int64))
-        if counts.shape != (rows, 1 + cards):
-            more = (0, rows - counts.shape[0]), (0, 1 + cards - counts.shape[1])
-            counts = self._counts[queue] = np.pad(counts, more)
-        return counts
+    def _size_of(self, place: Place) -> int:
+        row, column = place
+        if column != _TIME_SLICES or (node := self._fleet.nodes[row]) is None:
+            return CARD
+        shared = (each for each in node.hardware.slices if each.kind is Kind.SHARED)
+        return sum(each.milli_gpu * node.offered[each.resource] for each in shared)
+
+    def _totals(self) -> Ints:
+        """Return how many pods of any queue are in each place."""
+        (rows, cards), (had_rows, had_columns) = self._fleet.shared.shape, self._all.shape
+        if (had_rows, had_columns) != (rows, 1 + cards):
+            self._all = np.pad(self._all, ((0, rows - had_rows), (0, 1 + cards - had_columns)))
+        return self._all
 
 
 def _is_time_sliced(form: Request, hardware: Hardware | None) -> bool:

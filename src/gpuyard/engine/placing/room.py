@@ -15,7 +15,7 @@ from gpuyard.engine.placing.fleet import Fleet
 from gpuyard.engine.placing.isolation import CardSharers
 from gpuyard.engine.placing.packing import Packer
 from gpuyard.engine.placing.storage import Storage
-from gpuyard.engine.sharing.accounts import Accounts
+from gpuyard.engine.sharing.accounts import Accounts, NodeSizes
 from gpuyard.engine.sharing.appetite import stranded_gpu
 from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.model.nodes import CARD_MODEL, Node
@@ -58,7 +58,7 @@ class Room:
             self.accounts.refund(pod)
             self._charge(pod)
             for sign in -1, 1:  # What its slices are depends on the node.
-                self.sharers.record(pod, self.fleet.rows[name], sign)
+                self._record_sharer(pod, self.fleet.rows[name], sign)
 
     def set_queues(self, tree: QueueTree) -> None:
         old, self.accounts, self._backed_by = self.accounts, Accounts(tree), None
@@ -68,6 +68,8 @@ class Room:
         for residents in self.fleet.residents:
             for pod in residents.values():
                 self._charge(pod)
+        for queue in self.sharers.queues if tree else ():
+            self.accounts.set_closed(queue, *self.sharers.idle_gpu_of(queue))
 
     def back_guarantees(self) -> None:
         """Work out the guarantees anew if nodes or queues have changed."""
@@ -78,11 +80,12 @@ class Room:
             self._in_service = is_ours & np.array(in_service, np.bool_)
             capacity, usable = self._quota_of(is_ours), self._quota_of(self._in_service)
             rows = np.flatnonzero(self.fleet.cards * directory.managed)
+            most_gpu = CARD * int(self.fleet.cards[rows].max(initial=0))
             per_gpu = {
                 key: int((self.fleet.capacity[key][rows] // self.fleet.cards[rows]).max(initial=0))
                 for key in (CPU, MEMORY)
             }
-            self.accounts.back_guarantees(capacity, usable, per_gpu)
+            self.accounts.back_guarantees(capacity, usable, NodeSizes(most_gpu, per_gpu))
 
     @property
     def in_service(self) -> Mask:
@@ -256,11 +259,15 @@ class Room:
             yield from neighbours.affinities(self.census, self.fleet.directory, pod)
             yield from neighbours.spreads(self.census, self.fleet.directory, pod)
 
+    def _record_sharer(self, pod: Pod, row: int, sign: int) -> None:
+        if self.sharers.record(pod, row, sign) and self.accounts.tree:
+            self.accounts.set_closed(pod.account, *self.sharers.idle_gpu_of(pod.account))
+
     def _record(self, pod: Pod, row: int, sign: int) -> None:
         self.census.record(pod, row, sign)
         self.fellows.record(pod, row, sign)
         self.storage.record(pod, row, sign)
-        self.sharers.record(pod, row, sign)
+        self._record_sharer(pod, row, sign)
         if pod.phase is Phase.RESERVED:
             self._reserved_gpu += sign * max(pod.milli_gpu, CARD)
             tally(self._reserved_cards, row, sign * pod.request.whole_cards)

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from gpuyard.engine import tuning
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.cycle import Cycle
 from gpuyard.engine.demands.holds import Hold
@@ -20,7 +21,7 @@ MOST_PENDING_PODS = 1000
 """No target is scaled so far that more of its pods than this would have no room."""
 
 _PODS_IN_LINE = 32
-"""Of one service at a time, so that its cost grows with what is placed, not with what it asks."""
+"""Of one service at first, so that its cost grows with what is placed, not with what it asks."""
 
 
 def want_replicas(cycle: Cycle) -> bool:
@@ -79,7 +80,12 @@ def _want(cycle: Cycle, service: Service) -> bool:
             unready = sum(bool(it.lead.obstacle) for it in service.in_state(State.PENDING))
             keep_held = lacking + unready + len(held) - len(whole)
             unplaced = max(0, min(lacking - len(whole), service.desired - target.replicas))
-            keep_waiting = min(unplaced, max(1, _PODS_IN_LINE // len(target.template)))
+            in_line = max(1, _PODS_IN_LINE // len(target.template), len(whole))
+            # Room is freed for no more replicas while the target does not make those it was given.
+            is_stalled = cycle.now - service.changed_at >= tuning.TIME_TO_CREATE
+            if is_stalled and len(service.replicas) + len(whole) < target.replicas:
+                unplaced = 0
+            keep_waiting = min(unplaced, in_line)
             service.backlog = unplaced - keep_waiting
     for workload in *held[keep_held:], *waiting[keep_waiting:]:
         cluster.dismiss(workload)

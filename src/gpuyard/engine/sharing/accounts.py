@@ -31,6 +31,13 @@ def ask_of(pods: Iterable[Pod]) -> Quota:
     return other | {GPUS: gpus, CPU: cpu, MEMORY: memory}
 
 
+class NodeSizes(NamedTuple):
+    most_gpu: int
+    """The milli-GPU of the largest node."""
+    per_gpu: Quota
+    """The most CPU and memory that any node has for each of its GPUs."""
+
+
 def _nearest(stated: Iterable[float | None], default: float) -> float:
     return next((each for each in stated if each is not None), default)
 
@@ -58,6 +65,7 @@ class Account:
         self.buckets: list[str | None] = []
         self._others: list[str] = []
         self._per_gpu: Quota = {}
+        self._node_size = 0
         self.used: dict[str, int] = defaultdict(int)
         """What its running pods take, with the room that is held for pods about to start."""
         self.pending: dict[str, int] = defaultdict(int)
@@ -69,6 +77,10 @@ class Account:
         """Pods that outstay their grace period. They are reported, and hold nothing else back."""
         self.stranded = 0
         """The milli-GPU that its pods keep others from, by taking a node's CPU or memory."""
+        self.closed = 0
+        """The idle milli-GPU on cards and nodes that it keeps to itself, less what is excused."""
+        self.next_card = 0
+        """Of a leaf: what one more such card or node would cost its guarantee."""
         self.on_hold = 0
         """Of a leaf: the milli-GPU, among those used, that are held for pods yet to start."""
         self.recent = 0.0
@@ -85,7 +97,12 @@ class Account:
     @property
     def borrowed_or_stranded(self) -> int:
         """What its recent use is made of."""
-        return max(0, self.charged + self.stranded - self.guarantee.get(GPUS, 0))
+        return max(0, self.charged + self.blocked - self.guarantee.get(GPUS, 0))
+
+    @property
+    def blocked(self) -> int:
+        """The idle milli-GPU that it keeps other queues from."""
+        return self.stranded + self.closed
 
     @property
     def charged(self) -> int:
@@ -110,13 +127,12 @@ class Account:
         return [each._load() / each.weight for each in reversed(self.path)]
 
     def _load(self) -> float:
-        above_guarantee = self.charged + self.stranded - self.guarantee.get(GPUS, 0)
+        above_guarantee = self.charged + self.blocked - self.guarantee.get(GPUS, 0)
         return above_guarantee + tuning.RECENT_USE_WEIGHT * self.recent
 
-    def set_guarantee(self, guarantee: Quota, per_gpu: Quota) -> None:
-        """`per_gpu` is the most CPU and memory that any node has for each of its GPUs."""
-        self.guarantee = guarantee
-        self._per_gpu = {key: n for key, n in per_gpu.items() if n and key not in guarantee}
+    def set_guarantee(self, guarantee: Quota, nodes: NodeSizes) -> None:
+        self.guarantee, self._node_size = guarantee, nodes.most_gpu
+        self._per_gpu = {key: n for key, n in nodes.per_gpu.items() if n and key not in guarantee}
         self.models = [model for key in guarantee if (model := model_of(key))]
         self.buckets = [None, *self.models] if guarantee else []
         self._others = [key for key in (CPU, MEMORY) if key in guarantee]
@@ -125,7 +141,7 @@ class Account:
         """Unused guarantee. A model with its own is kept apart from the rest."""
         if model in self.models:
             return self.guarantee[model_key(model)] - self.used[model_key(model)]
-        spare = self.guarantee.get(GPUS, 0) - self.used[GPUS]
+        spare = self.guarantee.get(GPUS, 0) - self.used[GPUS] - self.closed
         return spare - sum(map(self.spare_gpus, self.models)) if self.models else spare
 
     def covers(self, ask: Quota, model: str | None) -> bool:
@@ -139,8 +155,17 @@ class Account:
 
     def _cost_of(self, ask: Quota) -> int:
         """Return the milli-GPU of the guarantee that a request needs: more if it strands GPUs."""
-        locked = max((ask[key] * CARD // each for key, each in self._per_gpu.items()), default=0)
-        return locked + self.stranded if locked > tuning.APPETITE * ask[GPUS] else ask[GPUS]
+        per_gpu = self._per_gpu.items()
+        locked = max((ask[key] * CARD // each for key, each in per_gpu), default=0)
+        if locked <= tuning.APPETITE * ask[GPUS]:
+            return max(ask[GPUS], self.next_card) if ask[GPUS] % CARD else ask[GPUS]
+        # The rest of one node is excused, so that a guarantee starts its first pod whatever it is.
+        return max(ask[GPUS], locked - self._node_size + CARD) + self.stranded
+
+    def is_too_greedy(self, ask: Quota) -> bool:
+        """Whether its guarantee has the GPUs for a request, but not for those it would strand."""
+        is_whole = ask[GPUS] > 0 and ask[GPUS] % CARD == 0
+        return is_whole and ask[GPUS] <= self.spare_gpus(None) < self._cost_of(ask)
 
     def most_covered(self) -> int:
         """No more milli-GPU than this could lie inside its guarantee, or one above it."""
@@ -239,6 +264,20 @@ class Accounts:
     def refund(self, pod: Pod) -> None:
         self._book(*self._charges.pop(pod.uid), -1)
 
+    def set_closed(self, queue: str, idle: int, unit: int) -> None:
+        """Charge a queue for the idle milli-GPU of its shared cards, unless others may share them.
+
+        `unit` is the size of a card, or of a time-sliced node. Less than one of those is excused.
+        """
+        leaf = self.leaf(queue)
+        if queue not in self.of_queue or any(each.queue.share_cards_with for each in leaf.path):
+            return
+        excused = max(0, min(idle, unit - 1))
+        change, leaf.next_card = max(0, idle - excused) - leaf.closed, unit + excused
+        self._changed.add(leaf)
+        for account in leaf.path:
+            account.closed += change
+
     def borrowers(self) -> Mask:
         """Whether each leaf `may_borrow`, by its number."""
         while self._changed:
@@ -248,9 +287,9 @@ class Accounts:
             self._borrowers[account.number] = account.may_borrow()
         return self._borrowers
 
-    def back_guarantees(self, capacity: Quota, usable: Quota, per_gpu: Quota) -> None:
+    def back_guarantees(self, capacity: Quota, usable: Quota, nodes: NodeSizes) -> None:
         self.capacity, self.usable = capacity, usable
-        _divide(usable, self.top, per_gpu)
+        _divide(usable, self.top, nodes)
         self._changed.update(self.leaves.values())
 
     def pass_time(self, now: float, half_life: float) -> None:
@@ -331,7 +370,7 @@ def promised(account: Account) -> Quota:
     return dict(stated)
 
 
-def _divide(backing: Quota, siblings: list[Account], per_gpu: Quota) -> None:
+def _divide(backing: Quota, siblings: list[Account], nodes: NodeSizes) -> None:
     """Guarantees that add up to more than what backs them shrink in proportion."""
     promises = [promised(account) for account in siblings]
     totals: dict[str, int] = defaultdict(int)
@@ -346,5 +385,5 @@ def _divide(backing: Quota, siblings: list[Account], per_gpu: Quota) -> None:
         # GPUs promised of a model that is lacking do not turn into a promise of other models.
         if lacking := sum(promise[key] - backed[key] for key in promise if model_of(key)):
             backed[GPUS] = min(backed[GPUS], promise[GPUS] - lacking)
-        account.set_guarantee(backed, per_gpu)
-        _divide(backed, account.children, per_gpu)
+        account.set_guarantee(backed, nodes)
+        _divide(backed, account.children, nodes)

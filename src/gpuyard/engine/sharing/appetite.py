@@ -11,20 +11,15 @@ from gpuyard.model.resources import CARD, CPU, MEMORY
 from gpuyard.model.rules import PodTerm
 
 
-def starved_gpus(fleet: Fleet, rows: Rows, cpu: Floats | int, memory: Floats | int) -> Floats:
-    """Return the milli-GPU that go with so much CPU and memory, each on its row's node."""
-    part = np.maximum(
-        cpu / np.maximum(fleet.capacity[CPU][rows], 1),
-        memory / np.maximum(fleet.capacity[MEMORY][rows], 1),
-    )
-    return np.asarray(part * fleet.cards[rows] * CARD, np.float64)
-
-
 def locked_gpus(
     fleet: Fleet, rows: Rows, gpu: Floats | int, cpu: Floats | int, memory: Floats | int
 ) -> Floats:
     """Return the milli-GPU that pods of these sizes take or strand, each on its row's node."""
-    starved = starved_gpus(fleet, rows, cpu, memory)
+    part = np.maximum(
+        cpu / np.maximum(fleet.capacity[CPU][rows], 1),
+        memory / np.maximum(fleet.capacity[MEMORY][rows], 1),
+    )
+    starved = part * fleet.cards[rows] * CARD
     return np.where(starved > APPETITE * gpu, starved, gpu)
 
 

@@ -26,7 +26,7 @@ def share_left(cluster: Cluster, account: Account) -> float:
     shares = division(cluster)
     share = max(shares.floors.get(account, 0), account.guarantee.get(GPUS, 0))
     # Its fair share is no more than the GPUs it asks for, so it cannot pay for stranded ones.
-    with_stranded = max(share, shares.even.get(account, 0)) - account.stranded
+    with_stranded = max(share, shares.even.get(account, 0)) - account.blocked
     return min(share, with_stranded) - account.charged
 
 
@@ -106,10 +106,8 @@ def excess_serving(cluster: Cluster) -> dict[Account, float]:
     for account in list(cluster.room.accounts.leaves.values()):
         if (own := held.get(account.number, 0)) > account.guarantee.get(GPUS, 0):
             above_share = own - division(cluster).floors.get(account, 0)
-            above_limits = (
-                _serving_gpu(cluster, each, key) - limit
-                for each, key, limit in _serving_limits(account)
-            )
+            limited = (each for each in account.path if each.queue.serving_limit)
+            above_limits = (_above_serving_limit(cluster, each) for each in limited)
             excess[account] = min(above_share, max(above_limits, default=above_share))
     return {account: amount for account, amount in excess.items() if amount > 0}
 
@@ -154,6 +152,14 @@ def must_give_way(cluster: Cluster, demand: Demand) -> bool:
     if demand.ask[GPUS] <= CARD or not has_had_its_turn(cluster, account):
         return False
     return account.charged + demand.ask[GPUS] > division(cluster).floors.get(account, 0)
+
+
+def _above_serving_limit(cluster: Cluster, account: Account) -> int:
+    """Return the milli-GPU of a queue's serving that its `servingLimit` does not cover."""
+    limits, serving = account.queue.serving_limit, _serving_gpu(cluster, account, GPUS)
+    if GPUS in limits:
+        return max(_serving_gpu(cluster, account, key) - limit for key, limit in limits.items())
+    return serving - sum(min(_serving_gpu(cluster, account, key), n) for key, n in limits.items())
 
 
 def _serving_limits(account: Account) -> Iterator[tuple[Account, str, int]]:

@@ -11,7 +11,7 @@ from gpuyard.engine.evicting.grounds import is_guaranteed
 from gpuyard.engine.sharing import entitlements
 
 Key = tuple[Any, ...]
-_COMPLETING, _GUARANTEED, _RESERVED, _BORROWING = range(4)
+_GUARANTEED_GANG, _GUARANTEED, _SHORT_GANG, _RESERVED, _BORROWING = range(5)
 
 
 class Turns:
@@ -81,10 +81,10 @@ class Turns:
     def _within_queue(self, line: Line) -> Key:
         demand, workload = line.head, line.head.workload
         claim = _BORROWING
-        if entitlements.completes_gang(self._cluster, demand):
-            claim = _COMPLETING
-        elif is_guaranteed(self._accounts.leaf(line.queue), demand):
-            claim = _GUARANTEED
+        if is_guaranteed(self._accounts.leaf(line.queue), demand):
+            claim = _GUARANTEED_GANG if demand.is_completion else _GUARANTEED
+        elif entitlements.completes_gang(self._cluster, demand):
+            claim = _SHORT_GANG
         elif line.is_reserved:
             claim = _RESERVED
         is_batch = not workload.terms.serving

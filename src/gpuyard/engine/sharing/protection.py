@@ -126,6 +126,11 @@ def _locked(cluster: Cluster, nodes: Mask | None = None) -> Held:
     for (row, account), sliced in _protected_slices(cluster).items():
         if nodes is None or nodes[row]:
             held[account] += max(0, int(cut[row]) - sliced)
+    table = cluster.tenancies.table
+    partial = table["account"][table["is_protected"] & (table["gpu"] % CARD > 0)]
+    for leaf in cluster.room.accounts.leaves.values():  # So do the cards that it keeps to itself.
+        for account in leaf.path if leaf.closed and leaf.number in partial else ():
+            held[account] += leaf.closed + CARD - 1
     return held
 
 

@@ -1,6 +1,6 @@
 """The tree of queues: who belongs where, and what a queue takes over from those above it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -16,6 +16,7 @@ class QueueTree:
     def __init__(self, queues: Iterable[Queue] = ()) -> None:
         self.queues = {queue.name: queue for queue in sorted(queues, key=lambda each: each.name)}
         self.faults = {name: fault for name in self.queues if (fault := self._fault(name))}
+        self._admitting = lru_cache(65_536)(self._admits)
         self._listing = lru_cache(4096)(self._find_listing)
 
     def __bool__(self) -> bool:
@@ -52,9 +53,12 @@ class QueueTree:
         stated = [set(queue.mig_profiles) for queue in self.lineage(name) if queue.mig_profiles]
         return tuple(sorted(set.intersection(*stated))) if stated else None
 
-    def may_share_cards(self, one: str, other: str) -> bool:
-        """Whether two queues' pods may share a card that has no memory isolation."""
-        return one == other or (self._admits(one, other) and self._admits(other, one))
+    def sharing_cards_with(self, own: str, queues: Collection[str]) -> list[str]:
+        """Return those of the queues with which one may share a card that isolates no memory."""
+        if own in self.queues and not any(each.share_cards_with for each in self.lineage(own)):
+            return [own] if own in queues else []
+        admits = self._admitting
+        return [it for it in queues if it == own or (admits(own, it) and admits(it, own))]
 
     def _admits(self, host: str, guest: str) -> bool:
         """A namespace that is in no queue has nowhere to say so, and admits any."""

@@ -144,6 +144,11 @@ def _outranks(cluster: Cluster, demand: Demand, reservation: Reservation) -> boo
         )
         is_exposed = not holder.is_protected and (theirs is account or is_borrowed)
         return is_exposed and (is_owed or (lead > 0 and not holder.terms.serving))
+    if reservation.purpose is Purpose.SPARE and theirs is not account and accounts.tree:
+        # However it stands in the way, idle room that nobody has granted keeps none from a share.
+        left = entitlements.serving_limit_left(cluster, theirs, None, with_spares=True)
+        is_granted = left is not None and left >= 0
+        is_owed = is_owed or (not is_granted and entitlements.fits_share(cluster, demand))
     is_ahead = lead > 0 or (lead == 0 and goes_before_batch)
     return is_owed or is_ahead or entitlements.completes_gang(cluster, demand)
 
@@ -178,7 +183,13 @@ def _may_outrank(cluster: Cluster, demand: Demand) -> bool:
         or workload.terms.serving
         or workload.priority > cluster.lowest_reserved
         or is_guaranteed(cluster.room.accounts.leaf(workload.queue), demand)
+        or (_has_spare_room(cluster) and entitlements.fits_share(cluster, demand))
     )
+
+
+def _has_spare_room(cluster: Cluster) -> bool:
+    services = cluster.services if cluster.room.accounts.tree else ()
+    return any(spare_key(key) in cluster.reservations for key in services)
 
 
 def _own_stand_ins(cluster: Cluster, demand: Demand) -> list[Pod]:
