@@ -5,13 +5,18 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, asynccontextmanager
+from unittest.mock import Mock
 
 import pytest
 
 from gpuyard.kube.leading.election import USUAL_LEASE, Election
 from gpuyard.kube.leading.ledger import LEDGERS
+from gpuyard.kube.reading.translate import QUARANTINE, RESHAPING
 from gpuyard.kube.resources.gpu_queue import QUEUES
+from gpuyard.sandbox import dcgm_exporter
 from gpuyard.sandbox.control_plane import answers
+from gpuyard.sandbox.device_plugin import XID
+from gpuyard.sandbox.gpu_operator import OPERATORS
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import job, pod
 from gpuyard.sandbox.processes import Process, free_ports
@@ -41,13 +46,13 @@ def watched(proxy):
 
 
 @asynccontextmanager
-async def standing_by(live, proxy):
+async def standing_by(live, proxy, flags=()):
     """A controller that takes over from the test when the block ends."""
     async with Election(live.api, USUAL_LEASE) as ours:
         await ours.win()
         holding = asyncio.create_task(ours.hold(lambda: None))
         try:
-            await live.start(kubeconfig=proxy.kubeconfig)
+            await live.start(flags=flags, kubeconfig=proxy.kubeconfig)
             yield
         finally:
             holding.cancel()
@@ -162,6 +167,33 @@ async def test_a_kind_that_cannot_be_listed_anew_holds_up_only_its_own_pods(live
     await live.until_waiting("grouped", "OwnerUnknown")
     proxy.intercept = None
     await live.until_waiting("grouped", "GangIncomplete")
+
+
+async def test_an_xid_that_comes_during_a_failover_is_a_fault(live, proxy, monkeypatch):
+    monkeypatch.setattr(dcgm_exporter, "_page", page := Mock(wraps=dcgm_exporter._page))
+    flags = [*await live.sandbox.add_operator_configs(), "--scrape-interval=250ms"]
+    await live.sandbox.add_nodes(*nodes(1))
+    # A new leader reads a node with a record afresh, and must still know its gauges.
+    reshaped = '{"layout": {"cuts": []}, "stage": "Done", "since": 0}'
+    await live.sandbox.annotate_node("n0", RESHAPING, reshaped)
+    await live.sandbox.add_exporters("n0")
+
+    async def record():
+        node = await live.get("/api/v1/nodes/n0")
+        return node["metadata"]["annotations"].get(QUARANTINE, "")
+
+    async def is_quarantined():
+        return "XID 79" in await record()
+
+    try:
+        async with standing_by(live, proxy, flags):
+            await eventually(lambda: page.call_count > 1)
+            await live.sandbox.annotate_node("n0", XID, "3=79")
+            await eventually(lambda: page.call_args.args[2], {3: 79})
+            assert not await record()
+        await eventually(is_quarantined)
+    finally:
+        await live.api.delete(f"/api/v1/namespaces/{OPERATORS}/pods", {"gracePeriodSeconds": 0})
 
 
 async def test_a_ledger_that_is_forbidden_for_a_moment_is_still_read(live, proxy):

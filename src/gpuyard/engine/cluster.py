@@ -102,8 +102,13 @@ class Cluster:
         for name, node in list(self.market.nodes.items()):
             is_known = self.charts[name].quarantine or self.workshop.latest.get(name)
             if node.quarantine or node.reshaping or is_known:
+                xids = self.charts[name].xids
                 self.remove_node(name)
                 self.put_node(node)
+                xids.harmful |= self.charts[name].xids.harmful
+                self.charts[name].xids = xids
+                self.charts.note_node(node, self.now)
+                self.refresh_node(name)
 
     def set_paused(self, paused: Iterable[Brake]) -> None:
         self.brakes.paused = frozenset(paused)

@@ -124,6 +124,8 @@ class Controller:
         view.start()
         if self._sharing_config:
             self._tasks.create_task(self._outfitter.follow_sharings(self._sharing_config))
+        if self._monitor:  # A standby reads too, or it would take a new XID for an old one.
+            self._tasks.create_task(self._monitor.monitor_forever())
         if not has_won:
             await succession.stand_by(view, self._events)
         self._tasks.create_task(succession.hold(view))
@@ -137,8 +139,6 @@ class Controller:
             deciding.create_task(self._reporter.report_forever(self._waits))
             deciding.create_task(self._bookkeeper.keep_forever(self._cycle))
             deciding.create_task(self._cards.release_forever())
-            if self._monitor:
-                deciding.create_task(self._monitor.monitor_forever())
             if VOLCANO_SCHEDULER in self.view.remit.scheduler_names:
                 deciding.create_task(let_in_forever(self._api))
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple, NoReturn
 
+from msgspec.structs import replace
+
 from gpuyard.kube.hardware import cards
 from gpuyard.kube.objects import PodObject
 from gpuyard.kube.scaling.endpoints import SignalSettings, exporters_among
@@ -101,8 +103,10 @@ class GpuMonitor:
             return [it.uid for it in cluster.residents_of(node) if cards.place_of(it) == place]
 
         readings, now = dcgm.readings_of(samples, users), time.time()
-        cluster.observe_gpus(node, readings, now)
         self.activity[node] = Activity.of(readings, now)
+        if not cluster.has_planned:  # Only a plan forgets the idle pods that have gone.
+            readings = [replace(each, activity=None) for each in readings]
+        cluster.observe_gpus(node, readings, now)
 
     def _complain(self, subject: str, message: str) -> None:
         if subject not in self._complaints:
