@@ -78,12 +78,12 @@ def find_takeover(
             cluster.room.confines = None
             if not guarantee and (owed := guaranteed_after_all(takeover)):
                 costs[[cluster.tenancies.slots[pod.uid] for pod in owed]] = np.inf
+            elif homeless := _rehouse(cluster, trial, takeover, costs, guarantee):
+                costs[_as_hard_to_move(cluster, homeless)] = np.inf
             elif newcomers := owed_their_turn(cluster, takeover, now):
                 costs[[cluster.tenancies.slots[pod.uid] for pod in newcomers]] = np.inf
                 table = cluster.tenancies.table  # To wait is better than to take any of these.
                 costs[table["is_serving"] | table["is_last_choice"]] = np.inf
-            elif homeless := _rehouse(cluster, trial, takeover, costs, guarantee):
-                costs[_as_hard_to_move(cluster, homeless)] = np.inf
             else:
                 return takeover
     return None

@@ -13,6 +13,7 @@ from gpuyard.model.units import format_duration
 log = logging.getLogger(__name__)
 
 TRIES_WHEN_FAILING = 8
+_TRIES_WITH_NO_REPLY = 4
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0
 
 
@@ -49,8 +50,8 @@ class Refusals:
         return not any(refusals)
 
     async def _dry_run(self, pod: Pod) -> str | None:
-        """Return why the bind was refused. With no answer it is tried again."""
-        backoff, failures = Backoff(first=0.05, longest=5.0), 0
+        """Return why the bind was refused. A reply that keeps being lost is no refusal."""
+        backoff, failures, lost = Backoff(first=0.05, longest=5.0), 0, 0
         while given := self._view.pods.get(pod.uid):
             try:
                 path = f"{given.path}/binding"
@@ -61,6 +62,8 @@ class Refusals:
                     return error.message
                 await backoff.wait(error.retry_after)
             except RequestFailed:
+                if (lost := lost + 1) >= _TRIES_WITH_NO_REPLY:
+                    return None
                 await backoff.wait()
             else:
                 return None
