@@ -28,7 +28,7 @@ def slow_plan(cluster, *rest):
             if how == "blocked":
                 time.sleep(0.5)
             elif how == "advancing":
-                cluster.arrivals += 1
+                cluster.progress += 1
     return _plan(cluster, *rest)
 
 

@@ -84,11 +84,11 @@ def test_gpu_hours_count_each_pod_once_for_as_long_as_it_ran():
     assert meter.hours(7200) == pytest.approx({"vision": 4 * 0.5 + 0.5 * 2, "lab": 2})
 
 
-def test_room_that_is_only_held_is_not_charged():
+def test_held_room_is_charged_to_the_pods_that_still_stop_in_it():
     yard = Yard(node("n0"), queues=[queue("owner", 8), queue("borrower")])
     meter = Meter(yard.cluster, Labels())
     yard.started(pods(8, queue="borrower"))
     claimant = yard.submit(pod(8, queue="owner"))
     assert yard.settle().evictions and not yard.bound(claimant)
     meter.read(0)
-    assert meter.hours(3600) == {}
+    assert meter.hours(3600) == {"borrower": 8}
