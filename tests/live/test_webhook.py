@@ -7,13 +7,17 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
+from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.admission.enforcement import enforce_policy
 from gpuyard.kube.admission.registration import CONFIGURATIONS
 from gpuyard.kube.client.api import Api, ApiError
 from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.kube.hardware import cards
-from gpuyard.kube.remit import OPT_IN
+from gpuyard.kube.remit import OPT_IN, Remit, WebhookOptions
+from gpuyard.kube.resources.inference_scaler import TargetReference
+from gpuyard.kube.scaling.targets import read_target
+from gpuyard.model.queues import Queue
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import container, deployment, job, pod, scaler, sharer
 from gpuyard.sandbox.processes import free_ports
@@ -119,6 +123,18 @@ async def test_default_scheduler_is_no_way_round_a_limit_on_an_extended_resource
     for resource in "example.com/unlimited", "cpu":
         assert await scheduler_of(live, asking("p", resource)) == DEFAULT
     assert await scheduler_of(other, asking("p", amd)) == DEFAULT
+
+
+async def test_a_scaler_foresees_that_replicas_with_a_limited_resource_come_to_us(live):
+    await live.create(deployment(asking("chat", "amd.com/gpu"), 0))
+    reference, remit = (
+        TargetReference(kind="Deployment", name="chat"),
+        Remit(webhook=WebhookOptions()),
+    )
+    for limit, is_routed in ({"amd.com/gpu": 1}, True), ({}, False):
+        tree = QueueTree([Queue(name="team", namespaces=(live.namespace,), limit=limit)])
+        target = await read_target(live.api, reference, live.namespace, remit, tree)
+        assert (target.templates[0].spec.scheduler_name == "gpuyard") == is_routed
 
 
 async def test_fractions_are_wired_in_anybodys_words(live, cards_cleared):

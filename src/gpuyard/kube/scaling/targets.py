@@ -11,6 +11,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gpuyard.engine.sharing.queues import QueueTree
+from gpuyard.kube.admission.limited import asks_for_limited
 from gpuyard.kube.admission.mutations import admit_pod
 from gpuyard.kube.client.api import Api, ApiError, RequestFailed
 from gpuyard.kube.client.listing import list_objects
@@ -140,9 +141,13 @@ class TargetObject(Object, dict=True, gc=True):
 
 
 async def read_target(
-    api: Api, reference: TargetReference, namespace: str, admitter: Remit | None
+    api: Api,
+    reference: TargetReference,
+    namespace: str,
+    admitter: Remit | None,
+    tree: QueueTree | None = None,
 ) -> TargetObject:
-    """`admitter` is given where our webhook will change its pods."""
+    """`admitter` is given where our webhook will change its pods, which `tree` may limit."""
     stored = await api.get(path_of(reference, namespace), _Stored)
     if (size := len(stored.spec)) > LARGEST_TARGET:
         most = f"the limit is {LARGEST_TARGET // KIB} KiB"
@@ -152,7 +157,8 @@ async def read_target(
         if admitter:
             owner = Source(reference.kind, stored.metadata)
             pod = msgspec.convert({"metadata": {}} | template, PodObject)
-            admit_pod(template, pod, [owner], admitter)
+            is_limited = tree is not None and asks_for_limited(pod, namespace, tree)
+            admit_pod(template, pod, [owner], admitter, is_limited)
         template["placing"] = {key: it for key, it in template["spec"].items() if key in _PLACING}
 
     try:

@@ -151,7 +151,8 @@ class Tender:
         began = time.monotonic()
         try:
             if reference.kind in API_VERSIONS:
-                found = await read_target(self._api, reference, scaler.namespace, self._admitter)
+                tree, admitter = self._view.cluster.room.accounts.tree, self._admitter
+                found = await read_target(self._api, reference, scaler.namespace, admitter, tree)
                 target, self._found = await self._target_of(found), found
         except RequestFailed as error:
             fault = fault or Trouble("TargetUnreadable", f"Cannot read {named}: {error}")
