@@ -81,6 +81,17 @@ def test_recent_use_survives_a_restart():
     assert split_of(restarted(after_a_long_loan(usage_half_life=HOUR))) == (4, 12)
 
 
+def test_the_memory_of_many_queues_evictions_fits_one_object_and_keeps_the_highest_counts():
+    yard = Yard(nodes(1))
+    brakes = yard.cluster.brakes
+    brakes.most_evictions = 200
+    for number in range(2000):
+        brakes.spend_evictions(f"namespace/{number}", [1.8e9] * (200 if number == 7 else 150))
+    memory = remember(yard.cluster)
+    assert len(msgspec.json.encode(memory)) < 300_000
+    assert len(memory.evictions_by_queue["namespace/7"]) == 200
+
+
 def test_nominated_room_is_still_held_after_a_restart():
     yard = Yard(nodes(1))
     yard.started(pod(gpus=4))

@@ -12,7 +12,7 @@ from gpuyard.engine.evicting.tenancies import overdue_at
 from gpuyard.model.pods import Phase, Seat
 
 # Enough for all that is in flight, and well inside the size of one Kubernetes object.
-_WORKLOADS_KEPT = 3000
+_WORKLOADS_KEPT, _EVICTION_COUNTS_KEPT = 3000, 100
 
 
 class Past(Struct, rename="camel", omit_defaults=True):
@@ -51,6 +51,7 @@ def remember(cluster: Cluster) -> Memory:
         for each in cluster.workloads.by_key.values()
         if _may_have_past(each) and (past := _past(each, cluster.now))
     ]
+    counts = sorted(cluster.brakes.evictions.items(), key=lambda each: len(each[1].spent))
     return Memory(
         as_of=accounts.as_of,
         recent_use=accounts.recent_use(),
@@ -58,7 +59,7 @@ def remember(cluster: Cluster) -> Memory:
         node_removals=list(cluster.brakes.removals.spent),
         evictions_by_queue={
             payer: list(map(math.floor, each.spent))
-            for payer, each in cluster.brakes.evictions.items()
+            for payer, each in counts[-_EVICTION_COUNTS_KEPT:]
         },
     )
 
