@@ -156,6 +156,7 @@ def random_scenario(seed):
 @for_seeds(10)
 @example(10)  # A victim comes back with a higher priority than work that has just started.
 @example(225)
+@example(358)  # It needs the room of running work too.
 def test_every_job_ends_and_evictions_do_not_loop(seed):
     stories = replay(random_scenario(seed), "gpuyard").stories
     assert {story.state for story in stories} == {"finished"}

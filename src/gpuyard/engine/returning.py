@@ -11,6 +11,7 @@ from gpuyard.engine.demands.hopes import rights_of
 from gpuyard.engine.demands.lines import Demand
 from gpuyard.engine.demands.starting import find_seats
 from gpuyard.engine.demands.workloads import Workload
+from gpuyard.engine.evicting.guards import Victim
 from gpuyard.engine.evicting.takeovers import find_takeover
 from gpuyard.engine.evicting.tenancies import overdue_at
 from gpuyard.model.pods import Phase, Pod
@@ -37,12 +38,27 @@ def _make_way(cycle: Cycle, workload: Workload, evicted: list[Pod]) -> bool:
     rights = [right(cluster, demand, now) for right in rights_of(cluster, demand, now)]
     if not rights or find_seats(cluster, demand, now, stopping):
         return False
-    takeover = find_takeover(cluster, demand, rights, now, stopping, only=cycle.started)
-    if not takeover or not (unstarted := [each for each in takeover.victims if each.ground]):
+    whole = find_takeover(cluster, demand, rights, now, stopping, only=cycle.started)
+    if not (takeover := whole or find_takeover(cluster, demand, rights, now, stopping)):
+        return False
+    unstarted = [
+        each for each in takeover.victims if cycle.started.issuperset(it.uid for it in each.pods)
+    ]
+    if not unstarted:
         return False
     cycle.evict_for(takeover, unstarted)
+    # Running work is left alone until the victim is back, so then only part of its room is held.
+    seats = takeover.seated if whole else _seats_of(unstarted, pods[0])
     deadline = max(map(overdue_at, stopping)) + tuning.TIME_TO_RECREATE
-    awaited = [pod.uid for pod in stopping]
-    held = stand_ins(takeover.seated, Phase.HELD)
-    cluster.keep_room(Hold(workload, held, deadline, awaited, awaits_pods=True))
+    held, awaited = stand_ins(seats, Phase.HELD), [pod.uid for pod in stopping]
+    cluster.keep_room(
+        Hold(workload, held, deadline, awaited, awaits_pods=True, is_partial=not whole)
+    )
     return True
+
+
+def _seats_of(unstarted: list[Victim], heir: Pod) -> list[Pod]:
+    """Return the pods that were taken back, renamed and charged to the queue of `heir`."""
+    pods = (pod for each in unstarted for pod in each.pods)
+    names = {"namespace": heir.namespace, "queue": heir.queue}
+    return [replace(pod, uid=f"{heir.uid}/{pod.uid}", **names) for pod in pods]

@@ -23,6 +23,8 @@ class Hold:
     """The uids of the pods that must go first."""
     awaits_pods: bool = False
     """It is for pods that have yet to be created: a new replica's, or those that were moved."""
+    is_partial: bool = False
+    """It is too little to start in, and ends when its workload can claim the rest."""
     tried_at: object = None
 
     @cached_property

@@ -20,6 +20,7 @@ def redeem_holds(cycle: Cycle) -> bool:
         elif (
             hold.deadline <= cycle.now
             or not (pods or hold.awaits_pods)
+            or (hold.is_partial and hold.workload.can_start)
             or any(uid in cluster.pods and cluster.pods[uid].is_running for uid in hold.awaited)
         ):
             cluster.release_room(hold.workload)
@@ -32,6 +33,8 @@ def redeem_holds(cycle: Cycle) -> bool:
 
 def claimants(hold: Hold) -> list[Pod] | None:
     """A waiting pod for each stand-in: its own, or one like it. None if any is lacking."""
+    if hold.is_partial:
+        return None
     ready = {pod.uid: pod for pod in hold.workload.ready}
     own = [ready.pop(stood_for(stand_in), None) for stand_in in hold.stand_ins]
     pods = []
