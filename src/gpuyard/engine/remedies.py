@@ -199,9 +199,10 @@ def _fair_grounds(cycle: Cycle, demand: Demand, is_reserved: bool) -> Iterator[G
         is_due = used < tuning.FAR_BELOW_SHARE * share or waited >= tuning.FULL_SHARE_PATIENCE
         if is_due and used + demand.ask[GPUS] <= share:
             yield grounds.FairShare(cluster, demand, now)
-        for kind in precedence.ExcessServing, ShareObstructed:
-            if len((ground := kind(cluster, demand, now)).slots):
-                yield ground
+        others: list[Ground] = [precedence.ExcessServing(cluster, demand, now)]
+        if cluster.room.fleet.free_gpu > 0:  # Only idle GPUs can be gained from what obstructs.
+            others.append(ShareObstructed(cluster, demand, now))
+        yield from (each for each in others if len(each.slots))
     if _is_starving(cycle, demand):
         demand.workload.has_starved = True
         yield grounds.LongWait(cluster, demand, now)

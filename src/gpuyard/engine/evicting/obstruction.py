@@ -78,9 +78,8 @@ class ShareObstructed(Ground):
         self._applies = self._footprints.is_modest and entitlements.fits_share(cluster, demand)
 
     def _scope(self) -> Table:
-        # Only GPUs that are idle, and out of reach, can be gained this way.
-        tenants, is_idle = self.cluster.tenancies.table, self.cluster.room.fleet.free_gpu > 0
-        return tenants if self._applies and is_idle else tenants.at(np.arange(0))
+        tenants = self.cluster.tenancies.table
+        return tenants if self._applies else tenants.at(np.arange(0))
 
     def candidates(self, tenants: Table) -> Mask:
         settled = tenants["is_evictable"] & (tenants["settled_from"] <= self.now)

@@ -147,7 +147,8 @@ class Account:
     def covers(self, ask: Quota, model: str | None) -> bool:
         """Whether so much more, on GPUs of this model, would lie wholly inside the guarantee."""
         stopping = self.stopping[model_key(model) if model in self.models else GPUS]
-        if ask[GPUS] and self._cost_of(ask) > self.spare_gpus(model) - stopping:
+        spare = self.spare_gpus(model) - stopping
+        if ask[GPUS] and (ask[GPUS] > spare or self._cost_of(ask) > spare):
             return False
         stated = [key for key in self._others if ask[key]]
         is_inside = all(self.used[key] + ask[key] <= self.guarantee[key] for key in stated)

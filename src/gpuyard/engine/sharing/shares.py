@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
 from gpuyard.engine import tuning
+from gpuyard.engine.arrays import Mask
 from gpuyard.engine.cluster import Cluster
 from gpuyard.engine.demands.holds import spare_key
 from gpuyard.engine.sharing.accounts import Account, Division, Shares, ask_of
@@ -40,7 +42,7 @@ def _pool_and_wants(cluster: Cluster) -> tuple[float, Shares]:
     """Work that could never run claims no share, and GPUs that no work could use are not shared."""
     fleet, accounts = cluster.room.fleet, cluster.room.accounts
     wanted: Shares = defaultdict(float)
-    usable = np.zeros(len(fleet), np.bool_)
+    all_homes: dict[int, Mask] = {}  # Lines of one shape share a mask.
     for pods, size, times in _unmet_demands(cluster):
         pod, account = pods[0], accounts.leaf(pods[0].account)
         if not size or size > _limit(account.limited):
@@ -50,7 +52,8 @@ def _pool_and_wants(cluster: Cluster) -> tuple[float, Shares]:
             homes, most = fleet.directory.reshapable, times * len(pods)
         if most >= sum(each.shape == pod.shape for each in pods):
             wanted[account] += size * min(times, most)
-            usable |= homes
+            all_homes[id(homes)] = homes
+    usable = reduce(np.logical_or, all_homes.values(), np.zeros(len(fleet), np.bool_))
 
     def want(account: Account) -> float:
         below = sum(map(want, account.children))
