@@ -7,7 +7,7 @@ from gpuyard.engine.tuning import LARGE_PATIENCE, SHARE_PATIENCE
 from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.pods import Gang, Phase
 from gpuyard.model.rules import Peers, PodTerm, Rules
-from gpuyard.model.selectors import HOSTNAME, Selector
+from gpuyard.model.selectors import HOSTNAME, AnyOf, Selector
 from tests.support.serving import Deployed
 from tests.support.yard import Yard, gang, node, nodes, pod, pods, queue
 
@@ -284,3 +284,17 @@ def test_no_room_is_held_on_and_on_for_a_target_that_makes_no_pods():
     chat.load, chat.creates_pods = 3000, False
     evictions = len(chat.run(120).yard.evictions)
     assert chat.run(600).yard.bound(sweep) == 7 and len(yard.evictions) == evictions
+
+
+def test_pinned_pods_cannot_chase_guaranteed_work_from_node_to_node():
+    yard = Yard(nodes(2), queues=[queue("selfish", 8), queue("honest", 8)])
+    yard.started(pod(8, queue="honest"))
+    for _ in range(4):
+        (job,) = (it for it in yard.cluster.pods.values() if it.queue == "honest")
+        on_its_node = Rules(nodes=(AnyOf.labelled(HOSTNAME, job.node),))
+        chaser = yard.wait(HOUR).submit(pod(1, queue="selfish", rules=on_its_node))
+        yard.stop_victims()
+        holdups = [each.reason for each in yard.standing("selfish").holdups]
+        yard.delete(chaser)
+    assert [each.code for each in yard.evictions] == ["Moved"]
+    assert holdups == ["GuaranteedWork"]

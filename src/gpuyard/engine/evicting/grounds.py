@@ -310,6 +310,14 @@ class MoveForGuarantee(_Move):
             ~self._is_own(tenants) | self._outranked(tenants, or_equal=True)
         )
 
+    def allows(self, victims: list[Pod]) -> bool:
+        """A pod that names its node chooses its victim, so it could chase one for ever."""
+        pod, terms = victims[0], (it for each in self.demand.first for it in each.shape.rules.nodes)
+        is_chased = self.cluster.workloads.of_pod[pod.uid].was_evicted and any(
+            term.names_nodes for term in terms
+        )
+        return not is_chased or self._account_of(pod) is self.account or self._is_borrowed(pod)
+
 
 class Defragment(_Move, _Gentle):
     code = "Moved"
