@@ -298,3 +298,13 @@ def test_pinned_pods_cannot_chase_guaranteed_work_from_node_to_node():
         yard.delete(chaser)
     assert [each.code for each in yard.evictions] == ["Moved"]
     assert holdups == ["GuaranteedWork"]
+
+
+@pytest.mark.parametrize("priority", [0, CRITICAL])
+def test_serving_with_a_negative_priority_evicts_no_job_that_is_above_its_share(priority):
+    yard = equals()
+    yard.started(pods(16, queue="selfish", priority=priority, **SAVES))
+    yard.wait(HOUR).submit(pod(1, queue="honest", serving=True, priority=-1))
+    assert not yard.wait(HOUR).settle().evictions
+    yard.submit(pod(1, queue="honest", serving=True))
+    assert [each.code for each in yard.settle().evictions] == ["YieldedToServing"]

@@ -83,8 +83,10 @@ class Ground(ABC):
         """Against another queue, both sides' priorities are capped."""
         own = tenants["priority"] < self.priority + or_equal
         other, is_own = tenants["rank"] < self.rank + or_equal, self._is_own(tenants)
-        is_granted = self.account.has_priority_grant and self.rank > 0
-        if (or_equal or is_granted) and (tenants["is_evictable"] & ~other & ~is_own).any():
+        # A priority that is lost counts as the default, which still outranks a negative one.
+        beats_default = self.rank >= 0 if or_equal else self.rank > 0
+        may_override = beats_default and (or_equal or self.account.has_priority_grant)
+        if may_override and (tenants["is_evictable"] & ~other & ~is_own).any():
             other |= self._of_queues(tenants, self._has_lost_its_priority)
         return (own & is_own) | (other & ~is_own)
 
