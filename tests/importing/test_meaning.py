@@ -74,6 +74,11 @@ def test_queue_with_time_slices_goes_on_sharing_nodes(objects):
     assert Imported(*objects).specs["a"]["shareCardsWith"] == ["*"]
 
 
+def test_kueues_queue_of_time_slices_alone_is_limited_in_those_and_not_to_no_gpus():
+    imported = Imported(cluster_queue("a", **groups(f"{GPU}.shared", f=4)))
+    assert imported.specs["a"]["limit"] == {f"{GPU}.shared": 4}
+
+
 @pytest.mark.parametrize(
     "objects",
     [

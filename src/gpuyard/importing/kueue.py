@@ -67,7 +67,12 @@ def _set_quota(queue: Draft, allowances: list[Allowance], models: set[str]) -> N
         if is_extended(each.keys[0]) and each.nominal:
             each.nominal_field.approximate(NOT_GUARANTEED)
     gpus = [each for each in allowances if GPUS in each.keys]
-    if not gpus:
+    if not gpus and queue.shares_cards:
+        queue.origin.approximate(
+            "It has a quota of time-slices alone. Those count as gpu too, so whole GPUs are open "
+            "to it. A limit for gpu bounds both."
+        )
+    elif not gpus:
         queue.limit[GPUS] = 0
         queue.origin.approximate("It has no quota of GPUs, so it gets a limit of 0 GPUs.")
     elif GPU_MODEL not in queue.node_selector and all(len(each.keys) > 1 for each in gpus):
