@@ -57,6 +57,10 @@ def expressions(count):
     return on_nodes(map(lacking, names(count)))
 
 
+def empty_terms(count):
+    return on_nodes([lacking("a"), *[{}] * (count - 1)])
+
+
 def values(count):
     barred = {"key": HOSTNAME, "operator": "NotIn", "values": names(count)}
     return on_nodes([{"matchExpressions": [barred]}])
@@ -92,6 +96,7 @@ LIMITS = {
     repelling: limits.MOST_POD_TERMS,
     leaning: limits.MOST_POD_TERMS,
     expressions: limits.MOST_EXPRESSIONS,
+    empty_terms: limits.MOST_EXPRESSIONS,
     values: limits.MOST_SELECTOR_VALUES,
     tolerations: limits.MOST_TOLERATIONS,
     ports: limits.MOST_HOST_PORTS,

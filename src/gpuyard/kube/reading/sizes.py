@@ -65,6 +65,7 @@ def _sizes_of_rules(spec: PodSpec) -> Iterator[Size]:
     expressions += [it for each in selectors for it in each.match_expressions]
     pairs = len(spec.node_selector) + sum(len(each.match_labels) for each in selectors)
     pairs += sum(len(each.match_label_keys) for each in spreads)
+    pairs += sum(1 for each in of_nodes if not (each.match_expressions or each.match_fields))
     yield from _sizes_of_selectors(pairs, expressions, sum(len(it.namespaces) for it in terms))
 
 
