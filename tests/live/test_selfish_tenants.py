@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 from gpuyard.kube.client.api import ApiError
+from gpuyard.kube.resources.gpu_queue import QueueSpec, to_queue
 from gpuyard.sandbox.kubelet import START_AFTER, STOP_AFTER
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import container, deployment, job, pod, scaler, sharer
@@ -257,3 +258,57 @@ async def test_a_job_gets_its_failed_ranks_gpus_back_before_a_small_pod_does(liv
     await live.until_running("train", 2)
     assert sound.metadata.uid in {it.metadata.uid for it in await live.pods("train")}
     assert await live.bound("small") == 0
+
+
+EDITS = [
+    {"gpuyard.io/gpu-fraction": None},
+    {"gpuyard.io/gpu-fraction": "0.01"},
+    {"gpuyard.io/gpu-memory": "1Mi"},
+    {"gpuyard.io/card": None, "gpuyard.io/gpu-uuid": None},
+    {"gpuyard.io/gpu-kind": "isolated", "gpuyard.io/mig-profile": "1g.10gb"},
+    {"gpuyard.io/gpu-kind": "shared", "gpuyard.io/min-gpu-memory": "1Ti"},
+]
+
+
+async def test_a_bound_pod_keeps_its_card_and_its_charge_whatever_it_edits(
+    live, honest, cards_cleared
+):
+    await add_queues(live, honest)
+    await live.start(SimulatedNode("n0", gpus=3), flags=FAST)
+    memory = sharer("memory", {"gpu-memory": "60Gi"})
+    await live.create(sharer("most", {"gpu-fraction": "0.9"}), memory, pod("whole"))
+    await live.until_running("", 3)
+
+    async def in_use():
+        return (await live.queue_status("selfish")).get("inUse")
+
+    async def is_charged():
+        return 2.5 < float(await in_use() or 0) < 3
+
+    await eventually(is_charged)
+    charged = await in_use()
+    for number, edit in enumerate(EDITS):
+        for name in "most", "memory", "whole":
+            await live.api.patch(f"{live.path}/pods/{name}", {"metadata": {"annotations": edit}})
+        await honest.create(pod(f"late-{number}"))
+        await honest.until_waiting(f"late-{number}")
+    assert (await in_use(), await live.running(), await honest.bound()) == (charged, 3, 0)
+
+
+async def test_a_pod_that_disowns_its_card_while_we_are_down_is_evicted(live, cards_cleared):
+    controller = await live.start(SimulatedNode("n0", gpus=1))
+    await live.create(sharer("most", {"gpu-fraction": "0.9"}))
+    await live.until_running("most")
+    controller.kill()
+    await live.api.patch(f"{live.path}/pods/most", {"metadata": {"annotations": EDITS[0]}})
+    await live.start()
+    await eventually(lambda: live.events("GpuLost"))
+
+
+@pytest.mark.parametrize("key", ["nvidia.com/gpu", "requests.amd.com/gpu"])
+async def test_a_limit_that_would_limit_nothing_is_refused(live, key):
+    with pytest.raises(ApiError, match=r"go by the key gpu|unlike in a ResourceQuota"):
+        await live.add_queue("team", limit={key: 1})
+    faults = []
+    assert not to_queue("team", QueueSpec(limit={key: 1}), faults).limit
+    assert [path for path, _ in faults] == [("limit", key)]

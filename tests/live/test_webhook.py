@@ -9,7 +9,7 @@ import pytest
 
 from gpuyard.engine.sharing.queues import QueueTree
 from gpuyard.errors import GpuyardError
-from gpuyard.kube.admission.enforcement import enforce_policy
+from gpuyard.kube.admission.enforcement import enforce_policy, withdraw_policy
 from gpuyard.kube.admission.registration import CONFIGURATIONS
 from gpuyard.kube.client.api import Api, ApiError
 from gpuyard.kube.client.credentials import load_credentials
@@ -123,6 +123,9 @@ async def test_default_scheduler_is_no_way_round_a_limit_on_an_extended_resource
     for resource in "example.com/unlimited", "cpu":
         assert await scheduler_of(live, asking("p", resource)) == DEFAULT
     assert await scheduler_of(other, asking("p", amd)) == DEFAULT
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "made-up"}
+    (daemon := asking("p", amd))["metadata"]["ownerReferences"] = [owner | {"controller": True}]
+    assert await scheduler_of(live, daemon) == "gpuyard"
 
 
 async def test_a_scaler_foresees_that_replicas_with_a_limited_resource_come_to_us(live):
@@ -276,6 +279,8 @@ async def test_policy_refuses_what_would_get_past_us(live, policy_in_force):
     assert "set schedulerName: gpuyard" in await is_refused(live, plain())
     assert await is_refused(live, pod("p", nodeName="somewhere"))
     assert await is_refused(live, plain(gpus=0, initContainers=[container("init", gpus=1)]))
+    assert "nodeName" in await is_refused(live, asking("p", "amd.com/gpu", nodeName="somewhere"))
+    assert not await is_refused(live, plain(gpus=0, nodeName="somewhere"))
     for greedy in SEES_ALL, SEES_ALL | container(gpus=1):
         assert "may not set" in await is_refused(live, pod("p", containers=[greedy]))
     for fine in pod("p"), plain(schedulerName="volcano"), plain(gpus=0), sharer("p", {}):
@@ -307,6 +312,19 @@ async def test_tenant_can_neither_bind_its_pod_nor_give_it_a_card(live, policy_i
     await tenant.patch(path, {"metadata": {"labels": {"a": "b"}}})
 
 
+async def test_tenant_cannot_edit_the_share_of_a_bound_pod(
+    live, policy_in_force, tenant, cards_cleared
+):
+    await start(live, *nodes(1))
+    await live.create(sharer("half", {"gpu-fraction": "0.5"}))
+    await live.until_running("half")
+    path = f"{live.path}/pods/half"
+    for edit in *({key: None} for key in cards.GIVEN[:3]), {cards.GIVEN[3]: "1Mi"}:
+        with pytest.raises(ApiError, match="keeps the card"):
+            await tenant.patch(path, {"metadata": {"annotations": edit}})
+    await tenant.patch(path, {"metadata": {"annotations": {"a": "b"}}})
+
+
 async def test_schedulers_bind_as_ever_under_the_policy(
     live, policy_in_force, kube_scheduler, cards_cleared
 ):
@@ -331,8 +349,18 @@ async def test_leave_hands_pods_over_with_the_policy_in_force(live, policy_in_fo
 
 async def test_without_the_chart_the_policy_comes_with_the_webhook(live, printed_policy):
     address = f"--webhook=127.0.0.1:{free_ports(1)[0]}"
-    await live.start(flags=[address], kubeconfig=live.sandbox.kubeconfig)
+    controller = await live.start(flags=[address], kubeconfig=live.sandbox.kubeconfig)
     await eventually(lambda: is_refused(live, pod("p", nodeName="somewhere")))
+    controller.kill()
+    flags = [f"--webhook=127.0.0.1:{free_ports(1)[0]}", "--no-admission-policy"]
+    await live.start(flags=flags, kubeconfig=live.sandbox.kubeconfig)
+    await eventually(lambda: is_refused(live, pod("p", nodeName="somewhere")), None)
+
+
+async def test_an_administrators_policy_is_not_withdrawn(live, policy_in_force):
+    await withdraw_policy(live.api)
+    kinds = "validatingadmissionpolicy,validatingadmissionpolicybinding"
+    assert (await live.sandbox.kubectl("get", kinds)).count("gpuyard-no-bypass") >= 2
 
 
 async def test_under_the_chart_the_policy_is_left_to_helm(live, printed_policy):

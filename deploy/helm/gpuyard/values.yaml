@@ -50,7 +50,7 @@ webhook:
   keepGpuNodesClear: false
 
 admissionPolicy:
-  # The objects of `gpuyard policy`. In namespaces that opt in, they leave no way round a queue.
+  # The objects of `gpuyard policy`. In namespaces that opt in, they keep GPU pods in their queues.
   enabled: true
 
 serving:

@@ -16,7 +16,14 @@ from gpuyard.kube.client.api import Api
 from gpuyard.kube.client.watch import follow
 from gpuyard.kube.declarations.shares import as_kai_shares
 from gpuyard.kube.events import Events
-from gpuyard.kube.hardware.cards import CARD_TAG, Cards, is_holder, place_of
+from gpuyard.kube.hardware.cards import (
+    CARD_TAG,
+    Cards,
+    as_bound,
+    has_disowned_card,
+    is_holder,
+    place_of,
+)
 from gpuyard.kube.objects import NodeObject, Object, PodObject
 from gpuyard.kube.reading import volumes
 from gpuyard.kube.reading.budgets import BudgetObject
@@ -247,7 +254,7 @@ class View:
         if place_of(pod):
             self._sharing_nodes.add(pod.node)
             return replace(pod, has_lost_card=self.cards.has_lost_card(pod, given))
-        return pod
+        return replace(pod, has_lost_card=True) if has_disowned_card(pod, given) else pod
 
     def _pod_changed(self, old: PodObject | None, new: PodObject | None) -> None:
         pod = new or old
@@ -272,7 +279,7 @@ class View:
             self._apply(uid, time.time())  # Whether it finished may not have been passed on yet.
             del self.pods[uid]
         else:
-            self.pods[uid] = new
+            self.pods[uid] = as_bound(self.pods[uid], new) if uid in self.pods else new
         self.touch(uid)
 
     def _node_changed(self, changed: Object) -> None:

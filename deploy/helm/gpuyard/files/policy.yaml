@@ -56,6 +56,11 @@ spec:
     message: 'GPU pods in this namespace are placed by gpuyard: set schedulerName:
       gpuyard, and no nodeName. Its webhook does that while it is up, except for a
       DaemonSet.'
+  - expression: '!variables.isNewPod || !has(object.spec.nodeName) || !( variables.containers.exists(c,
+      c.?resources.?limits.orValue({}).exists(name, name.contains(''/'') && string(c.resources.limits[name])
+      != ''0'')) )'
+    message: A pod with an extended resource may not set nodeName, which would take
+      it past its queue. Select the node by its label kubernetes.io/hostname.
   - expression: 'variables.added.all(c, c.?env.orValue([]).all(e, e.name != ''NVIDIA_VISIBLE_DEVICES''
       || (has(e.valueFrom) ? variables.isOurs && e.valueFrom.?fieldRef.?fieldPath.orValue('''')
       == "metadata.annotations[''gpuyard.io/gpu-uuid'']" : e.?value.orValue('''')
@@ -70,6 +75,11 @@ spec:
   - expression: variables.card in ['', variables.oldCard] || variables.isScheduler
     message: gpuyard.io/gpu-uuid names the card that a pod may use, and only gpuyard
       may set it.
+  - expression: oldObject == null || !has(oldObject.spec.nodeName) || variables.oldCard
+      == '' || ["gpuyard.io/gpu-uuid", "gpuyard.io/card", "gpuyard.io/gpu-fraction",
+      "gpuyard.io/gpu-memory"].all(key, object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
+      || variables.isScheduler
+    message: A pod keeps the card and the share that it was bound with.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -30,7 +30,7 @@ def stranded_gpu(pod: Pod, node: Node) -> int:
     if plain_pods_repelled(pod):
         part = 1
     starved = int(min(part, 1) * node.cards * CARD)
-    is_greedy = starved > APPETITE * request.milli_gpu and not pod.is_daemon
+    is_greedy = starved > APPETITE * request.milli_gpu and (pod.managed or not pod.is_daemon)
     return starved - request.milli_gpu if is_greedy else 0
 
 

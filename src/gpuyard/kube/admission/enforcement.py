@@ -12,6 +12,7 @@ from gpuyard.kube.objects import Object
 log = logging.getLogger(__name__)
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_MANAGED_BY = "app.kubernetes.io/managed-by"
 _AS_OURS = {"fieldManager": "gpuyard", "force": "true"}
 
 
@@ -35,15 +36,34 @@ async def enforce_policy(api: Api, scheduler_names: Iterable[str]) -> None:
         return
 
 
+async def withdraw_policy(api: Api) -> None:
+    """Delete the policy if an earlier run applied it. An administrator's or the chart's stays."""
+    for plural in reversed(PLURALS.values()):
+        try:
+            found = await api.get(_path(plural), Object)
+        except RequestFailed:
+            continue  # Usually there is none, or we never had the right to apply it.
+        if found.metadata.labels.get(_MANAGED_BY) == "gpuyard":
+            try:
+                await api.delete(_path(plural), {})
+            except RequestFailed as error:
+                log.warning("Delete the %s %s, which is still in force: %s", plural, NAME, error)
+
+
+def _path(plural: str) -> str:
+    return f"/apis/{GROUP}/v1/{plural}/{NAME}"
+
+
 async def _apply(api: Api, scheduler_names: Iterable[str]) -> str | None:
     webhook = await api.get(f"{registration.CONFIGURATIONS}/{registration.NAME}", Object)
-    if webhook.metadata.labels.get("app.kubernetes.io/managed-by") == "Helm":
+    if webhook.metadata.labels.get(_MANAGED_BY) == "Helm":
         return None  # The chart has installed the policy, or was told not to.
     for plural in PLURALS.values():
         if not (await _may(api, "create", plural) and await _may(api, "patch", plural)):
             return f"gpuyard may not create and patch {plural}"
     for each in policy(scheduler_names):
-        await api.patch(f"/apis/{GROUP}/v1/{PLURALS[each['kind']]}/{NAME}", each, "apply", _AS_OURS)
+        each["metadata"]["labels"] = {_MANAGED_BY: "gpuyard"}
+        await api.patch(_path(PLURALS[each["kind"]]), each, "apply", _AS_OURS)
     return None
 
 

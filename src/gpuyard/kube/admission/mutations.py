@@ -40,7 +40,7 @@ def admit_pod(
         ]
     if pod.spec.resource_claims:
         return
-    if is_daemon(pod):  # Anybody can name a DaemonSet as a pod's owner.
+    if is_daemon(pod) and not is_limited:  # Anybody can name a DaemonSet as a pod's owner.
         _set_visible_devices(spec, pod, None)
         return
     sharer = None if pod.spec.node_name else _sharing_container(manifest, pod, owners)

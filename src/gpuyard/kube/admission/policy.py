@@ -41,6 +41,17 @@ authorizer.group('').resource('pods').subresource('binding').check('create').all
 || authorizer.group('').resource('bindings').check('create').allowed()
 """
 _CARD = f"metadata.?annotations[?'{cards.GPU_UUID}'].orValue('')"
+_KEEPS_ITS_SHARE = f"""
+oldObject == null || !has(oldObject.spec.nodeName) || variables.oldCard == ''
+|| {json.dumps(cards.GIVEN)}.all(key,
+    object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
+|| variables.isScheduler
+"""
+# The policy cannot see which of these a queue limits.
+_ASKS_FOR_DEVICES = """
+variables.containers.exists(c, c.?resources.?limits.orValue({}).exists(name,
+    name.contains('/') && string(c.resources.limits[name]) != '0'))
+"""
 
 
 def policy(scheduler_names: Iterable[str]) -> list[dict[str, Any]]:
@@ -62,6 +73,10 @@ def policy(scheduler_names: Iterable[str]) -> list[dict[str, Any]]:
             "GPU pods in this namespace are placed by gpuyard: set schedulerName: gpuyard, and no "
             "nodeName. Its webhook does that while it is up, except for a DaemonSet."
         ),
+        f"!variables.isNewPod || !has(object.spec.nodeName) || !({_ASKS_FOR_DEVICES})": (
+            "A pod with an extended resource may not set nodeName, which would take it past its "
+            "queue. Select the node by its label kubernetes.io/hostname."
+        ),
         _SEES_ONLY_ITS_OWN: f"A container may not set {cards.VISIBLE_DEVICES} in this namespace.",
         "!variables.isNewPod || !has(object.spec.resourceClaims)": (
             "A DRA claim could take a GPU past gpuyard, which places this namespace's GPU pods."
@@ -72,6 +87,7 @@ def policy(scheduler_names: Iterable[str]) -> list[dict[str, Any]]:
         "variables.card in ['', variables.oldCard] || variables.isScheduler": (
             f"{cards.GPU_UUID} names the card that a pod may use, and only gpuyard may set it."
         ),
+        _KEEPS_ITS_SHARE: "A pod keeps the card and the share that it was bound with.",
     }
     operations = {
         "CREATE": ["pods", "pods/binding", "bindings"],

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from gpuyard.kube.admission.certificate import self_signed
-from gpuyard.kube.admission.enforcement import enforce_policy
+from gpuyard.kube.admission.enforcement import enforce_policy, withdraw_policy
 from gpuyard.kube.admission.registration import Address, Registration
 from gpuyard.kube.admission.server import Admitter
 from gpuyard.kube.client.api import Api
@@ -33,6 +33,5 @@ async def serve_webhook(
         in_background(tasks := TaskGroup()),
     ):
         tasks.create_task(registration.keep_forever())
-        if with_policy:
-            tasks.create_task(enforce())
+        tasks.create_task(enforce() if with_policy else withdraw_policy(api))
         yield

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuyard.kube.keys import PREFIX
 from gpuyard.kube.objects import Container, PodObject
 from gpuyard.model.pods import Pod, Seat
@@ -15,6 +17,8 @@ NAMESPACE = "gpuyard-reservations"
 GPU_UUID = f"{PREFIX}gpu-uuid"
 CARD_TAG = f"{PREFIX}card"
 """On a sharer, the engine's tag for its card, or else the resource of its slice."""
+GIVEN = GPU_UUID, CARD_TAG, f"{PREFIX}gpu-fraction", f"{PREFIX}gpu-memory"
+"""The annotations that a sharer is bound with."""
 HOLDS = f"{PREFIX}holds"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 UUID_FIELD = f"metadata.annotations['{GPU_UUID}']"
@@ -54,6 +58,24 @@ def seat_of(pod: PodObject, request: Request) -> Seat:
     if tag.isascii() and tag.isdigit() and len(tag) < 5 and int(tag) < _MOST_CARDS:
         return Seat(node, card=int(tag))
     return Seat(node, slice=tag if is_slice(tag) else None)
+
+
+def as_bound(old: PodObject, new: PodObject) -> PodObject:
+    """Undo edits to what a bound pod was given, since its containers keep their card."""
+    before, after = old.metadata.annotations, new.metadata.annotations
+    if not old.spec.node_name or all(before.get(key) == after.get(key) for key in GIVEN):
+        return new
+    annotations = {key: text for key, text in after.items() if key not in GIVEN}
+    annotations |= {key: before[key] for key in GIVEN if key in before}
+    return replace(new, metadata=replace(new.metadata, annotations=annotations))
+
+
+def has_disowned_card(pod: Pod, given: PodObject) -> bool:
+    """Whether a pod that has no share was given a card, as its remaining annotations show."""
+    said = given.metadata.annotations
+    is_bound = pod.managed and bool(given.spec.node_name) and not pod.shape.request.wants_gpu
+    was_given = GPU_UUID in said or CARD_TAG in said
+    return is_bound and was_given and any(map(is_wired, given.spec.containers))
 
 
 def place_of(pod: Pod) -> Place | None:

@@ -72,6 +72,10 @@ spec:
                   x-kubernetes-validations:
                     - rule: self.all(k, k in ['gpu', 'cpu', 'memory'] || k.contains('/'))
                       message: the keys are gpu, gpu/<product label>, cpu, memory and extended resources
+                    - rule: "!('nvidia.com/gpu' in self)"
+                      message: NVIDIA's GPUs go by the key gpu
+                    - rule: self.all(k, !k.startsWith('requests.') && !k.startsWith('limits.'))
+                      message: a key has no requests. or limits. before it, unlike in a ResourceQuota
                 weight:
                   description: Its part of the GPUs that are lent, against its siblings. Default 1.
                   type: number

@@ -98,6 +98,8 @@ def _quota(amounts: Amounts, field: str, faults: list[Fault]) -> Quota:
 
 def _check_resource(name: str, field: str) -> None:
     """Raise ValueError unless the field takes this key, which is not one of GPUs."""
+    if name.startswith(("requests.", "limits.")):
+        raise ValueError(f"write it without {name.partition('.')[0]}., unlike in a ResourceQuota")
     if name == GPU:
         raise ValueError("NVIDIA's GPUs go by the key gpu")
     if field == "servingLimit":
