@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from gpuyard.kube.hardware import cards
 from gpuyard.kube.leading.election import USUAL_LEASE, Election
 from gpuyard.kube.leading.ledger import LEDGERS
 from gpuyard.kube.reading.translate import QUARANTINE, RESHAPING
@@ -18,7 +19,7 @@ from gpuyard.sandbox.control_plane import answers
 from gpuyard.sandbox.device_plugin import XID
 from gpuyard.sandbox.gpu_operator import OPERATORS
 from gpuyard.sandbox.machines import SimulatedNode
-from gpuyard.sandbox.manifests import job, pod
+from gpuyard.sandbox.manifests import job, pod, sharer
 from gpuyard.sandbox.processes import Process, free_ports
 from tests.support import slow_plans
 from tests.support.command import environment
@@ -107,6 +108,29 @@ async def test_a_standby_whose_pod_watch_lags_does_not_book_a_node_twice(live, p
     await live.create(pod("later", gpus=0))
     await live.until_bound("later")
     assert [call.pod for call in proxy.calls if call.is_bind] == ["later"]
+
+
+async def test_a_standby_that_saw_a_card_held_before_the_bind_keeps_its_sharer(
+    live, proxy, cards_cleared
+):
+    async def refuse_binds(call):
+        return refusal(500) if call.is_bind else None
+
+    async def has_holder():
+        return bool(await live.sandbox.pods(cards.NAMESPACE))
+
+    proxy.intercept = refuse_binds
+    leader = await live.start(*nodes(1), kubeconfig=proxy.kubeconfig)
+    await live.create(sharer("half", {"gpu-fraction": "0.5"}))
+    await eventually(has_holder)
+    standby = await live.start()
+    proxy.intercept = Mock(side_effect=lambda _: asyncio.sleep(0))
+    await live.until_running("half")
+    leader.handle.send_signal(signal.SIGTERM)
+    await eventually(lambda: "Ready:" in standby.log.read_text())
+    await live.create(pod("later", gpus=0))
+    await live.until_running("later")
+    assert await live.running("half") == 1
 
 
 @pytest.mark.parametrize("before_its_term", [standing_by, lapsed])

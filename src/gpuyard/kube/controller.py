@@ -131,6 +131,7 @@ class Controller:
         self._tasks.create_task(succession.hold(view))
         await succession.begin_term(self._api, view)
         view.cluster.reread_node_records()
+        view.review_cards()
         self._tasks.create_task(succession.begin_later_terms(self._api, view))
         for _ in range(_EVENT_SENDERS):
             self._tasks.create_task(self._events.send_forever())

@@ -149,6 +149,10 @@ class View:
                 self._apply(uid, now)
         self._sharing_nodes.clear()
 
+    def review_cards(self) -> None:
+        """A standby sees a holder before its sharer is bound, and takes it for an unused one."""
+        self._sharing_nodes |= self.cards.reinstate()
+
     def listen(self) -> asyncio.Event:
         """An event that is set at every change, for its one listener to clear."""
         self._listeners.add(listener := asyncio.Event())

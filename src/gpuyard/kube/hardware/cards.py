@@ -174,6 +174,12 @@ class Cards:
                 self.retired[uid] = holder
         return list(self._holders[node])
 
+    def reinstate(self) -> set[str]:
+        """Take back every retirement, and return the nodes to look at again."""
+        nodes = {holder.spec.node_name for holder in self.retired.values()}
+        self.retired.clear()
+        return nodes
+
     def has_lost_card(self, sharer: Pod, given: PodObject) -> bool:
         if not (given.spec.node_name and (place := place_of(sharer))):
             return False
