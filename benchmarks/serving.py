@@ -1,31 +1,31 @@
-"""GPU-hours and attainment of one service, beside an HPA and beside the best HPA in hindsight."""
+"""GPU-hours and attainment of one service, beside the best `keda` and `fixed` in hindsight."""
 
 import argparse
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
+from benchmarks import traffic
 from benchmarks.machines import machines
 from benchmarks.tables import Table
-from gpuyard.model.readings import Measure
-from gpuyard.model.resources import CARD
-from gpuyard.model.services import Scaler, Slo
-from gpuyard.replay.inputs.traffic_files import read_rates, read_requests
-from gpuyard.replay.model.trace import Scenario, ServiceTrace, requirements_of
-from gpuyard.replay.model.traffic import Rates, Traffic
-from gpuyard.replay.results.service_figures import ServiceFigures, figures_of
-from gpuyard.replay.simulation.services.load_test import load_test
+from benchmarks.traffic import DAY, LARGE, bursts, noisy, servegen, service_of, steady
+from gpuyard.replay.inputs.traffic_files import read_requests
+from gpuyard.replay.model.history import ServiceRecord
+from gpuyard.replay.model.trace import Scenario, ServiceTrace
+from gpuyard.replay.model.traffic import TICK, Rates
+from gpuyard.replay.results.service_figures import attainment_in
+from gpuyard.replay.simulation.services.hindsight import Hindsight
 from gpuyard.replay.simulation.simulator import replay
-from gpuyard.simulation.profiles import shipped
 
-DAY = 86_400
-SMALL, LARGE = "llama-3.1-8b-h200", "llama-2-70b-4xh100"
-# The HPA's target, as a share of the most that a replica sustains.
-USUAL_SHARE, FIRST_SHARE, STEP = 0.7, 0.2, 1.12
+Ticks = NDArray[np.bool_]
+
+# A burst is new if its work over three ticks is this many times the most of any before.
+_NEW_BURST, _BURST_TICKS = 1.25, 3
 
 
 class Case(NamedTuple):
@@ -33,101 +33,157 @@ class Case(NamedTuple):
 
     name: str
     service: ServiceTrace
+    counted_from: float = 0.0
+    """The seconds of traffic that serve only as gpuyard's history."""
+
+    @property
+    def is_short(self) -> bool:
+        return self.service.traffic.end - self.service.traffic.begin < DAY / 2
 
 
-def service_of(traffic: Traffic, profile: str, ttft: float, itl: float) -> ServiceTrace:
-    slo, model = Slo({Measure.TTFT: ttft, Measure.ITL: itl}), shipped()[profile]
-    scaler = Scaler(namespace="default", name="chat", slo=slo, max_replicas=40)
-    return ServiceTrace(
-        scaler=scaler,
-        traffic=traffic,
-        profile=model,
-        requirements=requirements_of(model.gpus * CARD),
-    )
+def short_cases(data: Path, seed: int) -> Iterator[tuple[str, ServiceTrace]]:
+    yield "`on-off.csv`", service_of(read_requests(data / "made-up" / "on-off.csv"))
+    yield "Azure, 70B", service_of(traffic.azure(data), LARGE, 1.0, 0.075)
+    yield "Mooncake", traffic.mooncake(data)
+    yield "Bursts 1 to 4 min apart", service_of(bursts(seed, (60, 240)))
+    yield "Bursts about 5 min apart", service_of(bursts(seed, (200, 400)))
+    yield "Bursts about 15 min apart", service_of(bursts(seed, (600, 1200)))
+    yield "Bursts of minutes", service_of(bursts(seed, (300, 900), (60, 240), (40, 90), 20))
+    yield "Noise of 30%, varied lengths", service_of(noisy(steady(seed, 60, spread=1.0), 0.3))
 
 
-def servegen(data: Path, day: int, spread: float = 0.0) -> ServiceTrace:
-    times, rates = read_rates(data / "servegen" / "m-large-rates.csv")
-    chosen = ((day - 1) * DAY <= times) & (times <= day * DAY)
-    return service_of(Rates(times[chosen], rates[chosen], 1000, 200, spread, day), SMALL, 0.5, 0.05)
+def day_cases(data: Path, first: int, last: int) -> Iterator[tuple[str, ServiceTrace]]:
+    yield f"Day {last}", service_of(servegen(data, first, last))
+    yield f"Day {last}, noisy", service_of(noisy(servegen(data, first, last)))
 
 
-def cases(data: Path, part: str, days: list[int]) -> Iterator[Case]:
-    if part == "servegen":
-        yield from (Case(f"Day {day}", servegen(data, day)) for day in days)
-    elif part == "starts":
-        for seconds in 15, 180, 600:
-            yield Case(f"Start {seconds} s", replace(servegen(data, days[0]), start_time=seconds))
+def cases(data: Path, part: str, given: argparse.Namespace) -> Iterator[Case]:
+    day, history = given.days[-1], 0.0
+    if part == "hours":
+        found = list(short_cases(data, given.seed))
+    elif part == "days":
+        found = [each for day in given.days for each in day_cases(data, day, day)]
+    elif part == "history":
+        history = given.history * DAY
+        earlier = day_cases(data, day - given.history, day)
+        found = [(f"{name}, after {given.history} days", service) for name, service in earlier]
     elif part == "variants":
-        yield Case("Lengths vary", servegen(data, days[0], spread=1.0))
-        yield Case("Random balancer", replace(servegen(data, days[0]), is_balanced_at_random=True))
+        varied = service_of(noisy(servegen(data, day, day, spread=1.0)))
+        at_random = replace(service_of(servegen(data, day, day)), is_balanced_at_random=True)
+        found = [(f"Day {day}, noisy, varied lengths", varied), (f"Day {day}, random", at_random)]
     else:
-        azure = read_requests(data / "azure-llm-2023" / "AzureLLMInferenceTrace_conv.csv")
-        mooncake = read_requests(data / "mooncake" / "conversation_trace.jsonl")
-        yield Case("Azure, 8B", service_of(azure, SMALL, 0.5, 0.05))
-        yield Case("Azure, 70B", service_of(azure, LARGE, 1.0, 0.075))
-        yield Case("Mooncake, 8B", service_of(mooncake, SMALL, 10.0, 0.1))
+        found = [("Alibaba's images, days 18 to 24", traffic.pictures(data, 18, 24))]
+    for name, service in found:
+        for start in given.starts:
+            yield Case(name, replace(service, start_time=start), history)
 
 
-def run(service: ServiceTrace, policy: str) -> tuple[ServiceFigures, float]:
+def in_new_bursts(service: ServiceTrace) -> Ticks:
+    """Return the ticks from each burst that is larger than any before, until it can be served.
+
+    That is a start and a timeout later, when no request that queued meanwhile is left.
+    """
+    stream, begin = service.traffic.stream(), service.traffic.begin
+    arrivals = (stream(begin + TICK * (tick + 1)) for tick in range(service.ticks))
+    work = np.array([prompts.sum() + 3 * outputs.sum() for _, prompts, outputs in arrivals])
+    work = np.convolve(work, np.ones(_BURST_TICKS))[: len(work)]
+    lag, length = int(service.start_time / TICK) + 3, int(service.timeout / TICK)
+    known = np.concatenate([np.zeros(lag), np.maximum.accumulate(work)])[: len(work)]
+    is_new = work > _NEW_BURST * known
+    excused = np.zeros(len(work), bool)
+    for tick in np.flatnonzero(is_new):
+        excused[max(tick - _BURST_TICKS, 0) : tick + length + 1] = True
+    return excused
+
+
+def run(service: ServiceTrace, policy: str) -> ServiceRecord:
     nodes = machines(5 * service.profile.gpus)
-    began = time.process_time()
-    history = replay(Scenario(nodes=nodes, jobs=[], services=[service]), policy)
-    return figures_of(history.services[0]), time.process_time() - began
+    return replay(Scenario(nodes=nodes, jobs=[], services=[service]), policy).services[0]
 
 
-def sweep(service: ServiceTrace, attainment: float) -> dict[float, ServiceFigures]:
-    """Raise the HPA's target until two in a row miss 99%, and lower it until `attainment`."""
-    most, found = load_test(service, None).in_flight, {}
+def gpu_hours(record: ServiceRecord, since: float) -> float:
+    held = (max(0.0, (each.end or since) - max(each.start, since)) for each in record.runs)
+    return sum(held) * record.service.profile.gpus / 3600
 
-    def attained(share: float) -> float:
-        found[share] = run(replace(service, hpa_target=share * most), "hpa")[0]
-        return found[share].attainment
 
-    share, misses = FIRST_SHARE, 0
-    while misses < 2 and share < 2:
-        misses = misses + 1 if attained(share) < 0.99 else 0
-        share *= STEP
-    share = FIRST_SHARE
-    while max(each.attainment for each in found.values()) < attainment and share > 0.08:
-        attained(share := share / STEP)
-    attained(USUAL_SHARE)
-    return found
+def last_part(case: Case) -> ServiceTrace:
+    """Return the service for a baseline, which has no use for more than an hour of history."""
+    whole = case.service.traffic
+    if not case.counted_from:
+        return case.service
+    assert isinstance(whole, Rates)
+    kept = whole.times >= whole.begin + case.counted_from - 3600
+    part = Rates(whole.times[kept], whole.rates[kept], whole.prompt, whole.output, whole.spread)
+    return replace(case.service, traffic=part, warm_up=3600)
+
+
+def ours(case: Case, excused: Callable[[ServiceTrace], Ticks]) -> tuple[float, float, float]:
+    """Return gpuyard's attainment with and without the excused ticks, and its GPU-hours."""
+    service = replace(case.service, warm_up=case.counted_from or case.service.warm_up)
+    record, counted = run(service, "gpuyard"), service.after_warm_up
+    hours = gpu_hours(record, service.traffic.begin + case.counted_from)
+    return attainment_in(counted, record), attainment_in(counted & ~excused(service), record), hours
+
+
+def theirs(
+    case: Case, policy: str, excused: Callable[[ServiceTrace], Ticks]
+) -> tuple[float, float, str]:
+    """Return a tuned baseline's attainment, GPU-hours and settings. It is excused the same."""
+    service = last_part(case)
+    counted = service.after_warm_up & ~excused(service)
+    hindsight = Hindsight(service, None, counted)
+    if policy == "keda":
+        record = run(replace(service, keda=hindsight.keda()), policy)
+    else:
+        record = run(replace(service, fixed=hindsight.fixed()), policy)
+    hours = gpu_hours(record, case.service.traffic.begin + case.counted_from)
+    return attainment_in(counted, record), hours, str(record.settings)
+
+
+def excuses(case: Case) -> Callable[[ServiceTrace], Ticks]:
+    """Whole days are excused nothing, since every morning is then larger than any before."""
+    return in_new_bursts if case.is_short else lambda service: np.zeros(service.ticks, bool)
 
 
 def compare(case: Case) -> list[str]:
-    ours, seconds = run(case.service, "gpuyard")
-    hpas = sweep(case.service, max(ours.attainment, 0.99))
-
-    def cheapest(attainment: float) -> str:
-        good = [share for share, each in hpas.items() if each.attainment >= attainment]
-        if (best := min(good, key=lambda it: hpas[it].gpu_hours, default=None)) is None:
-            return "none"
-        return f"{hpas[best].gpu_hours:,.1f} at {best:.0%}"
-
-    usual = hpas[USUAL_SHARE]
+    met, met_if_excused, hours = ours(case, excuses(case))
+    keda_met, keda_hours, settings = theirs(case, "keda", excuses(case))
+    _, fixed_hours, _ = theirs(case, "fixed", excuses(case))
     return [
         case.name,
-        *(f"{each.attainment:.2%} | {each.gpu_hours:,.1f}" for each in (ours, usual)),
-        cheapest(0.99),
-        cheapest(ours.attainment),
-        f"{seconds:.0f} s",
+        f"{case.service.start_time:g} s",
+        f"{met_if_excused:.2%}",
+        f"{met:.2%}",
+        f"{hours:,.1f}",
+        f"{hours / keda_hours:.2f}",
+        f"{hours / fixed_hours:.2f}",
+        f"{keda_met:.2%} for {keda_hours:,.1f}: {settings}",
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="with servegen/, azure-llm-2023/ and mooncake/")
-    parts = ["servegen", "requests", "starts", "variants"]
+    parser.add_argument("data", type=Path, help="laid out as docs/benchmarks.md says")
+    parts = ["hours", "days", "history", "variants", "images"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--days", type=int, nargs="+", default=[2, 4, 7, 9, 12])
+    parser.add_argument("--days", type=int, nargs="+", default=[2, 9])
+    parser.add_argument("--history", type=int, default=7, help="days before the last of --days")
+    parser.add_argument("--starts", type=float, nargs="+", default=[60, 600], help="in seconds")
+    parser.add_argument("--seed", type=int, default=101)
     parser.add_argument("--processes", type=int, default=2)
-    arguments = parser.parse_args()
-    chosen = [it for part in arguments.parts for it in cases(arguments.data, part, arguments.days)]
-    columns = "Case", "Met", "GPU-hours", "`hpa` met", "`hpa` GPU-hours"
-    columns += "Best HPA that meets 99%", "Best HPA that meets as many", "Replay time"
-    table = Table(*columns)
-    with ProcessPoolExecutor(arguments.processes) as pool:
+    given = parser.parse_args()
+    chosen = [each for part in given.parts for each in cases(given.data, part, given)]
+    columns = (
+        "Case",
+        "Start",
+        "Met",
+        "Met, none excused",
+        "GPU-hours",
+        "Of `keda`'s",
+        "Of `fixed`'s",
+    )
+    table = Table(*columns, "The best `keda`")
+    with ProcessPoolExecutor(given.processes) as pool:
         for row in pool.map(compare, chosen):
             table.add(*row)
 

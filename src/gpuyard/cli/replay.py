@@ -48,8 +48,8 @@ def replay(
         str,
         typer.Option(
             metavar="A,B",
-            help="The policies to compare: gpuyard, fifo, static, and the models of peers, "
-            "hpa and stack.",
+            help="The policies to compare: gpuyard, fifo, static, fixed, and the models of peers, "
+            "hpa, keda and stack.",
         ),
     ] = "gpuyard",
     drop_unplaced: Annotated[

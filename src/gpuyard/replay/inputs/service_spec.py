@@ -20,7 +20,9 @@ from gpuyard.kube.api.specs import Fault
 from gpuyard.model.resources import CARD
 from gpuyard.model.services import Role, Scaler
 from gpuyard.replay.inputs.fields import NOTATION, beside, near, value
+from gpuyard.replay.inputs.keda_spec import KedaSpec, read_keda
 from gpuyard.replay.inputs.traffic_files import read_rates, read_requests
+from gpuyard.replay.model.baselines import FixedSettings
 from gpuyard.replay.model.trace import DEFAULT_QUEUE, ServiceTrace, requirements_of
 from gpuyard.replay.model.traffic import MOST_TOKENS, Rates, Traffic
 from gpuyard.simulation.profiles import Profile, shipped
@@ -57,6 +59,9 @@ class ServiceSpec(Struct, forbid_unknown_fields=True, rename="camel", kw_only=Tr
     models: list[str] = []
     replicas: Replicas | None = None
     hpa_target: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    keda: KedaSpec | None = None
+    fixed_replicas: Annotated[int, Meta(ge=1, le=MOST_REPLICAS)] | None = None
+    warm_up: _Time = "10m"
     # As in an InferenceScaler, and in place of one that has the service's name.
     slo: _Slo | None = None
     min_replicas: Replicas | None = None
@@ -102,6 +107,9 @@ def _service(
         timeout=seconds(stated.timeout, "timeout"),
         is_balanced_at_random=stated.balance == "random",
         hpa_target=stated.hpa_target,
+        keda=read_keda(part.part("keda"), stated.keda) if stated.keda else None,
+        fixed=FixedSettings(stated.fixed_replicas) if stated.fixed_replicas else None,
+        warm_up=seconds(stated.warm_up, "warmUp"),
     )
 
 

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuyard.model.arrays import Ints
 from gpuyard.model.pools import NodeGroup
+from gpuyard.replay.model.baselines import FixedSettings, KedaSettings
 from gpuyard.replay.model.runs import Outcome, Run
 from gpuyard.replay.model.trace import Job, ServiceTrace
 
@@ -63,6 +66,11 @@ class ServiceRecord:
     """One run for each replica."""
     samples: list[CounterSample] = field(default_factory=list)
     changes: int = 0
+    requests_by_tick: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    met_by_tick: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Both count a request in the tick in which it arrived."""
+    settings: KedaSettings | FixedSettings | None = None
+    """Those of the baseline that scaled it."""
 
 
 @dataclass(slots=True)

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from gpuyard.model.advance_reservations import AdvanceReservation
 from gpuyard.model.constraints import Constraints
@@ -20,8 +22,9 @@ from gpuyard.model.selectors import HOSTNAME, AnyOf, Labels
 from gpuyard.model.services import Scaler
 from gpuyard.model.settings import Settings
 from gpuyard.model.units import LARGEST_QUANTITY
+from gpuyard.replay.model.baselines import FixedSettings, KedaSettings
 from gpuyard.replay.model.runs import Run
-from gpuyard.replay.model.traffic import Traffic
+from gpuyard.replay.model.traffic import TICK, Traffic
 from gpuyard.simulation.profiles import Profile
 
 DEFAULT_QUEUE = "default"
@@ -73,12 +76,31 @@ class ServiceTrace(Struct, frozen=True, kw_only=True):
     queue: str = DEFAULT_QUEUE
     priority: int = 0
     replicas: int | None = None
-    """The replicas that are ready at the first request. None is what its first minutes need."""
+    """The replicas that are ready at the first request. None is `minReplicas`, or one."""
     start_time: float = 60.0
     grace: float = 120.0
     timeout: float = 60.0
     is_balanced_at_random: bool = False
     hpa_target: float | None = None
+    keda: KedaSettings | None = None
+    fixed: FixedSettings | None = None
+    """The settings of two baselines. None is whatever proves best on this traffic."""
+    warm_up: float = 600.0
+    """The first seconds of traffic, which the second figure of attainment leaves out."""
+
+    @property
+    def first_size(self) -> int:
+        return max(self.scaler.min_replicas, 1) if self.replicas is None else self.replicas
+
+    @property
+    def ticks(self) -> int:
+        return max(math.ceil((self.traffic.end - self.traffic.begin) / TICK), 1)
+
+    @property
+    def after_warm_up(self) -> NDArray[np.bool_]:
+        """Return which ticks lie after the warm-up: all, if the traffic is no longer than that."""
+        is_after = TICK * np.arange(self.ticks) >= self.warm_up
+        return is_after if is_after.any() else ~is_after
 
 
 class StockOut(Struct, frozen=True):

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from gpuyard.model.arrays import Floats, Ints
 
 MOST_TOKENS = 10_000_000
+TICK = 5.0
+"""The seconds between two scrapes. Requests are also counted by the tick in which they arrive."""
 # Arrivals are drawn a stretch at a time, so that every policy sees the very same ones.
 _STRETCH = 5.0
 

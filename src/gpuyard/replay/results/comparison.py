@@ -11,11 +11,13 @@ _NONE = "-"
 _SERVICE_MEASURES: dict[str, Callable[[ServiceFigures], str]] = {
     "requests": lambda service: f"{service.requests:,}",
     "within the target": lambda service: f"{service.attainment:.2%}",
+    "the same after the warm-up": lambda service: f"{service.attainment_after_warm_up:.2%}",
     "dropped": lambda service: f"{service.dropped:,}",
     "GPU-hours": lambda service: f"{service.gpu_hours:,.1f}",
     "mean replicas": lambda service: f"{service.mean_replicas:,.1f}",
     "changes of size": lambda service: f"{service.changes:,}",
     "replicas evicted": lambda service: f"{service.evictions:,}",
+    "settings": lambda service: service.settings or _NONE,
 }
 _POOL_MEASURES: dict[str, Callable[[PoolFigures], str]] = {
     "cost": lambda pool: f"{pool.cost:,.2f}",
@@ -23,6 +25,7 @@ _POOL_MEASURES: dict[str, Callable[[PoolFigures], str]] = {
 }
 _MODELS = {
     "hpa": "Kubernetes' HPA",
+    "keda": "KEDA",
     "stack": "a gang scheduler, the HPA and Karpenter",
 }
 
@@ -74,7 +77,12 @@ def overview(summary: Summary) -> Comparison:
         pools = [each.pools.get(name) for each in summary.policies.values()]
         for what, tell in _POOL_MEASURES.items():
             rows.append([f"Pool {name}: {what}", *(tell(it) if it else _NONE for it in pools)])
-    return Comparison(title, ["", *summary.policies], [r for r in rows if set(r[1:]) != {"0"}])
+    return Comparison(title, ["", *summary.policies], [r for r in rows if _says_something(r)])
+
+
+def _says_something(row: list[str]) -> bool:
+    cells = set(row[1:])
+    return cells != {"0"} and not (row[0].endswith(": settings") and cells == {_NONE})
 
 
 def by_size(summary: Summary) -> Comparison:

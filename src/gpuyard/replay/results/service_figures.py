@@ -2,6 +2,7 @@
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from gpuyard.model.arrays import Floats, Ints
 from gpuyard.model.readings import Measure
@@ -17,12 +18,15 @@ class ServiceFigures(Struct, rename="camel", kw_only=True):
     dropped: int
     attainment: float
     """The share of all requests, dropped ones included, that met every target."""
+    attainment_after_warm_up: float
     gpu_hours: float
     mean_replicas: float
     changes: int
     evictions: int
     latency: dict[str, float | None]
     """Seconds at the target's percentile, over the requests that were answered."""
+    settings: str | None = None
+    """Those of the `keda` or `fixed` baseline, in words."""
 
 
 def figures_of(record: ServiceRecord) -> ServiceFigures:
@@ -34,12 +38,20 @@ def figures_of(record: ServiceRecord) -> ServiceFigures:
         requests=last.requests,
         dropped=last.requests - last.answered,
         attainment=round(last.met / last.requests, 6) if last.requests else 1.0,
+        attainment_after_warm_up=round(attainment_in(service.after_warm_up, record), 6),
+        settings=str(record.settings) if record.settings else None,
         gpu_hours=round(held * service.profile.gpus / 3600, 3),
         mean_replicas=round(held / max(last.at - begin, 1), 3),
         changes=record.changes,
         evictions=sum(run.outcome is Outcome.EVICTED for run in record.runs),
         latency={name: None if np.isnan(it) else round(it, 4) for name, it in latencies.items()},
     )
+
+
+def attainment_in(ticks: NDArray[np.bool_], record: ServiceRecord) -> float:
+    """Return the share of the requests of some ticks that met every target."""
+    requests = record.requests_by_tick[ticks].sum()
+    return float(record.met_by_tick[ticks].sum() / requests) if requests else 1.0
 
 
 def load(record: ServiceRecord, edges: Floats) -> Floats:

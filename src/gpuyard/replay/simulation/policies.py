@@ -10,7 +10,7 @@ from gpuyard.engine import DEFAULT, FIFO, GANG_SCHEDULER, OBSERVER, Engine, Prof
 from gpuyard.model.queues import Queue
 from gpuyard.model.resources import CARD
 from gpuyard.model.updates import PutNode, SetQueues
-from gpuyard.replay.model.trace import NodeLifetime, Scenario
+from gpuyard.replay.model.trace import NodeLifetime, Scenario, ServiceTrace
 from gpuyard.replay.simulation.pools.karpenter import Karpenter
 from gpuyard.replay.simulation.pools.provisioners import ByGpuyard, Provisioner
 
@@ -23,7 +23,11 @@ class Policy(NamedTuple):
     profile: Callable[[Scenario], Profile]
     queues: Callable[[Scenario], Sequence[Queue]]
     provisioner: type[Provisioner]
-    uses_hpa: bool = True
+    autoscaler: str | None = None
+    """None is KEDA for a service whose scenario has settings for it, and else the HPA."""
+
+    def autoscaler_of(self, service: ServiceTrace) -> str:
+        return self.autoscaler or ("keda" if service.keda else "hpa")
 
 
 def _as_stated(scenario: Scenario) -> Sequence[Queue]:
@@ -59,8 +63,10 @@ def _pools_by_guarantee(scenario: Scenario) -> Profile:
 
 
 POLICIES = {
-    "gpuyard": Policy(lambda _: DEFAULT, _as_stated, ByGpuyard, uses_hpa=False),
-    "hpa": Policy(lambda _: DEFAULT, _as_stated, ByGpuyard),
+    "gpuyard": Policy(lambda _: DEFAULT, _as_stated, ByGpuyard, "gpuyard"),
+    "hpa": Policy(lambda _: DEFAULT, _as_stated, ByGpuyard, "hpa"),
+    "keda": Policy(lambda _: DEFAULT, _as_stated, ByGpuyard, "keda"),
+    "fixed": Policy(lambda _: DEFAULT, _as_stated, ByGpuyard, "fixed"),
     "stack": Policy(lambda _: GANG_SCHEDULER, _with_priorities_granted, Karpenter),
     "fifo": Policy(lambda _: FIFO, lambda _: (), Karpenter),
     "static": Policy(_pools_by_guarantee, _without_limits, Karpenter),

@@ -102,13 +102,16 @@ class _Simulator:
 
     def _deploy(self, scenario: Scenario, policy: str) -> dict[str, "Deployment"]:
         # Numba takes a moment to load, which a replay of jobs alone need not spend.
-        from gpuyard.replay.simulation.services.autoscalers import ByGpuyard, ByHpa
+        from gpuyard.replay.simulation.services.autoscalers import AUTOSCALERS
         from gpuyard.replay.simulation.services.deployment import Deployment
 
-        autoscaler = ByHpa if POLICIES[policy].uses_hpa else ByGpuyard
         return {
             each.scaler.key: Deployment(
-                each, self._submitter.template(each), autoscaler, self._engine, self._devices
+                each,
+                self._submitter.template(each),
+                AUTOSCALERS[POLICIES[policy].autoscaler_of(each)],
+                self._engine,
+                self._devices,
             )
             for each in scenario.services
         }

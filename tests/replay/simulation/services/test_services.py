@@ -109,7 +109,7 @@ def test_every_request_is_answered_or_dropped_and_dropped_ones_miss():
 
 
 def test_slow_tide_is_met_with_little_to_spare_and_with_less_than_the_hpa_takes():
-    tide = service(rates((0, 100), (1800, 300), (3600, 100)))
+    tide = service(rates((0, 100), (1800, 300), (3600, 100)), replicas=4)
     ours, theirs = figures(tide), figures(tide, policy="hpa")
     assert ours.requests == theirs.requests and ours.attainment >= 0.99
     assert ours.mean_replicas < 1.3 * 200 / load_test(tide, None).rate
@@ -258,6 +258,8 @@ DAY = "time,requests_per_second\n0,20\n10m,90\n"
         ("ttft", "tftt", r"slo\.tftt: there is no such field"),
         ("    slo: {ttft: 500ms, itl: 50ms}\n", "", "slo: it needs a ttft"),
         ("    tokens: {input: 1000, output: 200}\n", "", "rates: it needs `tokens` too"),
+        ("    slo", "    keda: {window: 2h}\n    slo", r"7:12: window: it is at most an hour"),
+        ("    slo", "    keda: {metric: cpu}\n    slo", "metric"),
         ("day.csv", "night.csv", "4:5: rates: there is no file"),
     ],
 )
@@ -274,6 +276,17 @@ def test_service_takes_its_scaler_from_a_manifest_and_its_profile_from_a_file(fi
     stated = SCENARIO.partition("    tokens")[0] + "    profile: mine.yaml\n    minReplicas: 2\n"
     (chat,) = load_scenario(file("s.yaml", stated), None, None, [manifest]).services
     assert (chat.scaler.min_replicas, chat.scaler.max_replicas, chat.profile.step_ms) == (2, 3, 7)
+
+
+def test_baselines_take_their_settings_from_the_scenario_and_stack_then_uses_keda(file):
+    file("day.csv", DAY)
+    keda = "{threshold: 20, window: 30s, scaleDown: {stabilizationWindow: 10m, pods: 1}}"
+    scenario = load_scenario(
+        file("s.yaml", f"{SCENARIO}    keda: {keda}\n    fixedReplicas: 5\n"), None, None
+    )
+    assert scenario.services[0].keda.scale_down.percent is None
+    shown = [str(replay(scenario, it).services[0].settings) for it in ("stack", "fixed", "hpa")]
+    assert shown == ["20 requests/s over 30 s, held 10 min", "5 replicas", "None"]
 
 
 def test_command_compares_policies_and_plots_load_replicas_and_latency(file, tmp_path):

@@ -1,4 +1,4 @@
-"""Whatever sets a replayed service's replicas: gpuyard's engine, or the HPA."""
+"""Whatever sets a replayed service's replicas: gpuyard's engine, or a baseline."""
 
 from collections.abc import Collection
 from typing import Protocol
@@ -15,9 +15,12 @@ from gpuyard.model.updates import (
     RemoveService,
     SetService,
 )
+from gpuyard.replay.model.baselines import FixedSettings, KedaSettings
 from gpuyard.replay.model.trace import ServiceTrace
 from gpuyard.replay.simulation.services import hpa
-from gpuyard.replay.simulation.services.load_test import SustainedLoad
+from gpuyard.replay.simulation.services.hindsight import Hindsight
+from gpuyard.replay.simulation.services.keda import Keda
+from gpuyard.replay.simulation.services.load_test import load_test
 
 
 class Metrics(Protocol):
@@ -28,12 +31,17 @@ class Metrics(Protocol):
     def in_flight(self) -> list[int]:
         """Return the requests that run or wait on each ready replica."""
 
+    def at_the_balancer(self) -> tuple[int, int]:
+        """Return how many requests have arrived in all, and how many wait for a first replica."""
+
 
 class Autoscaler(Protocol):
-    """Sizes one simulated service."""
+    """Sizes one simulated service. `gpu_model` is that of most nodes that it fits."""
+
+    settings: KedaSettings | FixedSettings | None
 
     def __init__(
-        self, engine: Engine, service: ServiceTrace, target: ScaleTarget, sustained: SustainedLoad
+        self, engine: Engine, service: ServiceTrace, target: ScaleTarget, gpu_model: str | None
     ) -> None: ...
 
     def as_replica(self, pod: Pod) -> Pod: ...
@@ -47,8 +55,10 @@ class Autoscaler(Protocol):
 class ByGpuyard:
     """Passes a service's metrics to the engine, whose plans scale it."""
 
+    settings: KedaSettings | FixedSettings | None = None
+
     def __init__(
-        self, engine: Engine, service: ServiceTrace, target: ScaleTarget, sustained: SustainedLoad
+        self, engine: Engine, service: ServiceTrace, target: ScaleTarget, gpu_model: str | None
     ) -> None:
         engine.apply(SetService(service.scaler, target), service.traffic.begin)
         status = engine.status.service(service.scaler.key)
@@ -65,21 +75,31 @@ class ByGpuyard:
         self._engine.apply(RemoveService(self._service.key), now)
 
 
-class ByHpa:
+class _Baseline:
+    """An autoscaler that the engine knows nothing of."""
+
+    settings: KedaSettings | FixedSettings | None = None
+    _key: str
+
+    def as_replica(self, pod: Pod) -> Pod:
+        return replace(pod, service=self._key, disruption=replace(pod.disruption, serving=True))
+
+    def close(self, now: float) -> None:
+        pass
+
+
+class ByHpa(_Baseline):
     """Scales a service as a HorizontalPodAutoscaler would, on its requests in flight."""
 
     def __init__(
-        self, engine: Engine, service: ServiceTrace, target: ScaleTarget, sustained: SustainedLoad
+        self, engine: Engine, service: ServiceTrace, target: ScaleTarget, gpu_model: str | None
     ) -> None:
-        self._scaler, self._synced_at = service.scaler, -float("inf")
-        threshold = service.hpa_target or hpa.TARGET_UTILIZATION * sustained.in_flight
-        limits = self._scaler.min_replicas, self._scaler.max_replicas
+        self._key, self._synced_at = service.scaler.key, -float("inf")
+        threshold = service.hpa_target
+        if threshold is None:
+            threshold = hpa.TARGET_UTILIZATION * load_test(service, gpu_model).in_flight
+        limits = service.scaler.min_replicas, service.scaler.max_replicas
         self._hpa = hpa.Hpa(max(threshold, 0.001), *limits)
-
-    def as_replica(self, pod: Pod) -> Pod:
-        return replace(
-            pod, service=self._scaler.key, disruption=replace(pod.disruption, serving=True)
-        )
 
     def observe(self, now: float, pods: Collection[Pod], metrics: Metrics) -> Scale | None:
         if now - self._synced_at < hpa.SYNC_EVERY - 1e-6:
@@ -88,7 +108,45 @@ class ByHpa:
         in_flight = metrics.in_flight()
         missing = len(pods) - pending - len(in_flight)
         replicas = self._hpa.replicas(now, len(pods), in_flight, missing, pending)
-        return Scale(self._scaler.key, len(pods), replicas, (), "")
+        return Scale(self._key, len(pods), replicas, (), "")
 
-    def close(self, now: float) -> None:
-        pass
+
+class ByKeda(_Baseline):
+    """Scales a service as KEDA would: with the scenario's settings, or the best in hindsight."""
+
+    def __init__(
+        self, engine: Engine, service: ServiceTrace, target: ScaleTarget, gpu_model: str | None
+    ) -> None:
+        settings = service.keda or Hindsight(service, gpu_model).keda()
+        if (threshold := settings.threshold) is None:
+            sustained = load_test(service, gpu_model)
+            most = sustained.rate if settings.metric == "requestRate" else sustained.in_flight
+            threshold = max(hpa.TARGET_UTILIZATION * most, 0.001)
+        self._key, self.settings = service.scaler.key, replace(settings, threshold=threshold)
+        self._keda = Keda(settings, threshold, service.scaler)
+
+    def observe(self, now: float, pods: Collection[Pod], metrics: Metrics) -> Scale:
+        arrived, held = metrics.at_the_balancer()
+        replicas = self._keda.replicas(now, len(pods), arrived, held + sum(metrics.in_flight()))
+        return Scale(self._key, len(pods), replicas, (), "")
+
+
+class Fixed(_Baseline):
+    """Gives a service one size from its first request: the scenario's, or the best in hindsight."""
+
+    def __init__(
+        self, engine: Engine, service: ServiceTrace, target: ScaleTarget, gpu_model: str | None
+    ) -> None:
+        self.settings = settings = service.fixed or Hindsight(service, gpu_model).fixed()
+        self._key, self._replicas = service.scaler.key, settings.replicas
+
+    def observe(self, now: float, pods: Collection[Pod], metrics: Metrics) -> Scale:
+        return Scale(self._key, len(pods), self._replicas, (), "")
+
+
+AUTOSCALERS: dict[str, type[Autoscaler]] = {
+    "gpuyard": ByGpuyard,
+    "hpa": ByHpa,
+    "keda": ByKeda,
+    "fixed": Fixed,
+}

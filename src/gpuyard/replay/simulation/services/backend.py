@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
+from gpuyard.model.arrays import Ints
 from gpuyard.model.readings import Measure, Reading, Timing
 from gpuyard.model.services import Role
 from gpuyard.replay.model.histogram import FINE_BUCKETS, MEASURES
 from gpuyard.replay.model.trace import ServiceTrace
-from gpuyard.replay.model.traffic import Arrivals
+from gpuyard.replay.model.traffic import TICK, Arrivals
 from gpuyard.replay.simulation.services import batching
 from gpuyard.simulation.profiles import BOUNDS
 
@@ -21,7 +22,8 @@ _NO_PICKS = np.zeros(0, np.int64)
 class Backend:
     """A service's simulated model servers, each in a numbered slot, behind a load balancer."""
 
-    def __init__(self, service: ServiceTrace, now: float) -> None:
+    def __init__(self, service: ServiceTrace, now: float, begin: float = 0, ticks: int = 1) -> None:
+        """Requests are counted in so many ticks from `begin`. Later ones count in the last."""
         self._service, self._now = service, now
         targets = service.scaler.slo.for_role(service.scaler.role).targets
         bounds = [[*BOUNDS[it], *[math.inf] * (_BUCKETS - len(BOUNDS[it]))] for it in MEASURES]
@@ -29,7 +31,8 @@ class Backend:
             np.array([targets.get(each, math.inf) for each in MEASURES]),
             np.array(bounds),
             np.zeros((len(MEASURES), FINE_BUCKETS), np.int64),
-            np.zeros(1, np.int64),
+            np.zeros(ticks, np.int64),
+            float(begin),
             float(service.timeout),
         )
         self._servers = self._blank_servers(0)
@@ -39,10 +42,16 @@ class Backend:
         self.unrouted = np.zeros(0, batching.REQUEST)
         """The requests that wait at the balancer, since no replica is ready."""
         self.requests = 0
+        self.requests_by_tick = np.zeros(ticks, np.int64)
 
     @property
     def met(self) -> int:
-        return int(self.scoring.met[0])
+        return int(self.scoring.met.sum())
+
+    @property
+    def missed_by_tick(self) -> Ints:
+        """Return the requests of each tick that have not, or not yet, met every target."""
+        return self.requests_by_tick - self.scoring.met
 
     @property
     def answered(self) -> int:
@@ -85,6 +94,8 @@ class Backend:
         elif self._service.scaler.role is Role.PREFILL:
             requests["output"] = 1
         self.requests += len(requests)
+        ticks = np.ceil((arrivals[0] - self.scoring.begin) / TICK).astype(np.int64) - 1
+        np.add.at(self.requests_by_tick, ticks.clip(0, len(self.requests_by_tick) - 1), 1)
         if len(self.unrouted):
             requests = np.concatenate([self.unrouted, requests])
         routed = len(requests) if self._open else 0

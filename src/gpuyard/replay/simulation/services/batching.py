@@ -11,6 +11,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from gpuyard.replay.model.histogram import FINE_BUCKETS, FINE_PER_DOUBLING, FINEST
+from gpuyard.replay.model.traffic import TICK
 from gpuyard.simulation.profiles import step_time
 
 Records = NDArray[np.void]
@@ -72,6 +73,9 @@ class Scoring(NamedTuple):
     histograms: NDArray[np.int64]
     """A histogram of the whole service, for the report."""
     met: NDArray[np.int64]
+    """How many of the requests that arrived in each tick met every target."""
+    begin: float
+    """When the first tick begins."""
     timeout: float
 
 
@@ -194,7 +198,8 @@ def _finish(
     if request.output > 1:
         is_met &= _time(ITL, (now - request.begun) / (request.output - 1), buckets, sums, scoring)
     if is_met:
-        scoring.met[0] += 1
+        tick = math.ceil((request.arrived - scoring.begin) / TICK) - 1
+        scoring.met[min(max(tick, 0), len(scoring.met) - 1)] += 1
 
 
 @njit(inline="always")

@@ -19,16 +19,12 @@ from gpuyard.model.updates import (
 from gpuyard.replay.model.history import CounterSample, ServiceRecord
 from gpuyard.replay.model.runs import Outcome, Run
 from gpuyard.replay.model.trace import ServiceTrace
+from gpuyard.replay.model.traffic import TICK
 from gpuyard.replay.simulation.devices import Devices
 from gpuyard.replay.simulation.services.autoscalers import Autoscaler
 from gpuyard.replay.simulation.services.backend import Backend
-from gpuyard.replay.simulation.services.hpa import TARGET_UTILIZATION
-from gpuyard.replay.simulation.services.load_test import load_test
-
-SCRAPE_EVERY = 5.0
 
 _SAMPLES = 2000
-_FIRST_MINUTES = 120.0
 
 
 @dataclass(slots=True, eq=False)
@@ -53,20 +49,23 @@ class Deployment:
         self._service, self._template = service, template
         self._engine, self._devices = engine, devices
         traffic, self._opens_at = service.traffic, service.traffic.begin - service.start_time
-        self._stream, self._backend = traffic.stream(), Backend(service, self._opens_at)
+        self._stream = traffic.stream()
+        self._backend = Backend(service, self._opens_at, traffic.begin, service.ticks)
         self._autoscaler_kind = autoscaler
         self._autoscaler: Autoscaler | None = None
         self._live: dict[str, _Replica] = {}
         self._draining: list[_Replica] = []
         self._serials, self._scrapes, self._seen_requests = count(1), 0, 0
-        self._sample_every = max(1, int((traffic.end - traffic.begin) / SCRAPE_EVERY / _SAMPLES))
+        self._sample_every = max(1, int((traffic.end - traffic.begin) / TICK / _SAMPLES))
         self.record = ServiceRecord(service)
+        self.record.requests_by_tick = self._backend.requests_by_tick
+        self.record.met_by_tick = self._backend.scoring.met
         self.next_moment = self._opens_at
 
     @property
     def progress(self) -> float:
         traffic = self._service.traffic
-        return min(self._scrapes * SCRAPE_EVERY / max(traffic.end - traffic.begin, 1), 1.0)
+        return min(self._scrapes * TICK / max(traffic.end - traffic.begin, 1), 1.0)
 
     def advance(self, now: float) -> None:
         if self._autoscaler is None:
@@ -140,6 +139,9 @@ class Deployment:
     def in_flight(self) -> list[int]:
         return list(map(self._backend.in_flight, self._slots.values()))
 
+    def at_the_balancer(self) -> tuple[int, int]:
+        return self._backend.requests, len(self._backend.unrouted)
+
     @property
     def _slots(self) -> dict[str, int]:
         return {uid: each.slot for uid, each in self._live.items() if each.slot is not None}
@@ -150,7 +152,7 @@ class Deployment:
 
     @property
     def _next_scrape(self) -> float:
-        return self._service.traffic.begin + self._scrapes * SCRAPE_EVERY
+        return self._service.traffic.begin + self._scrapes * TICK
 
     def _ready_at(self, replica: _Replica) -> float:
         if replica.run is None or replica.slot is not None:
@@ -166,16 +168,11 @@ class Deployment:
         return replica.slot is not None and self._backend.is_busy(replica.slot)
 
     def _open(self, now: float) -> None:
-        service, scaler, begin = self._service, self._service.scaler, self._service.traffic.begin
-        sustained = load_test(service, self._usual_gpu_model())
-        replicas = service.replicas
-        if replicas is None:
-            rate = service.traffic.rate(begin, min(begin + _FIRST_MINUTES, service.traffic.end))
-            replicas = max(math.ceil(rate / sustained.rate / TARGET_UTILIZATION), 1)
-            replicas = min(max(replicas, scaler.min_replicas), scaler.max_replicas)
+        service, replicas, model = self._service, self._service.first_size, self._usual_gpu_model()
         selector = Selector.of(self._template.labels)
         target = ScaleTarget(selector=selector, replicas=replicas, template=(self._template,))
-        self._autoscaler = self._autoscaler_kind(self._engine, service, target, sustained)
+        self._autoscaler = self._autoscaler_kind(self._engine, service, target, model)
+        self.record.settings = self._autoscaler.settings
         for _ in range(replicas):
             self._create(now)
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 SYNC_EVERY = 15.0
 TARGET_UTILIZATION = 0.7
 """The share of a replica's sustained load at which an operator sets the threshold."""
+TOLERANCE = 0.1
 
-_TOLERANCE = 0.1
 _DOWNSCALE_WINDOW = 300.0
 
 
@@ -39,12 +39,12 @@ class Hpa:
     def _recommend(self, current: int, samples: Sequence[float], missing: int, pending: int) -> int:
         ratio = sum(samples) / len(samples) / self._target
         if not missing and not (pending and ratio > 1):
-            return current if abs(1 - ratio) <= _TOLERANCE else math.ceil(ratio * len(samples))
+            return current if abs(1 - ratio) <= TOLERANCE else math.ceil(ratio * len(samples))
         # Pods without a sample are given whatever value damps the change.
         filled = [*samples, *([self._target] * missing if ratio < 1 else [])]
         filled += [0.0] * (missing + pending) if ratio > 1 else []
         damped = sum(filled) / len(filled) / self._target
-        if abs(1 - damped) <= _TOLERANCE or (ratio - 1) * (damped - 1) < 0:
+        if abs(1 - damped) <= TOLERANCE or (ratio - 1) * (damped - 1) < 0:
             return current
         replicas = math.ceil(damped * len(filled))
         is_against_the_metric = (damped - 1) * (replicas - current) < 0

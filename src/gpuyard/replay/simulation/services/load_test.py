@@ -1,6 +1,6 @@
 """The most that a replica sustains within the target, found as an operator would find it.
 
-It sets the baseline's threshold and the replicas that a replay begins with. The engine is not told.
+It sets the baselines' thresholds. The engine is not told.
 """
 
 import math
