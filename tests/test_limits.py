@@ -30,6 +30,8 @@ STATED_AS = {
     "YAML nesting": "DEEPEST_YAML",
     "YAML aliases and merge keys": "MOST_VALUES_A_CHARACTER",
     "A gang": "MOST_PODS_A_GANG",
+    "A scaler's `schedules`": "MOST_SCHEDULES",
+    "A schedule's `duration`": "LONGEST_WINDOW_DAYS",
     "Queue depth": "DEEPEST_QUEUE",
     "The `nodes` listed in a scenario": "MOST_NODES_A_SCENARIO",
     "Spread constraints, or pod affinity terms": "MOST_POD_TERMS",

@@ -2,6 +2,7 @@
 
 import re
 
+from gpuyard.importing.keda_cron import import_cron_trigger
 from gpuyard.importing.scalers import BY_THE_SLO, Draft, Scalers
 from gpuyard.importing.sources import Field, Source
 
@@ -20,12 +21,20 @@ def import_scaled_object(source: Source, scalers: Scalers) -> None:
     if not most:
         most.approximate(f"maxReplicas is KEDA's default of {_USUAL_MOST_REPLICAS}.")
     scaler.follow(spec["advanced"]["horizontalPodAutoscalerConfig"]["behavior"])
-    if least.count(default=0) == 0:
-        _scale_to_zero(scaler, spec)
+    triggers, has_formula = [], bool(spec["advanced"]["scalingModifiers"]["formula"])
     for trigger in spec["triggers"].elements():
+        known = len(scaler.schedules)
+        # Under a formula, a trigger's value is no longer a number of replicas.
+        if trigger["type"].value == "cron" and not has_formula:
+            import_cron_trigger(trigger, scaler)
+        if len(scaler.schedules) == known:
+            triggers.append(trigger)
+    if least.count(default=0) == 0:
+        _scale_to_zero(scaler, spec, triggers, has_formula)
+    for trigger in triggers:
         if scaler.wake_query and trigger["type"].value == "prometheus":
             trigger["metadata"]["threshold"].leave_out(BY_THE_SLO)
-        else:
+        elif trigger["type"].value != "cron" or has_formula:
             trigger.leave_out(BY_THE_SLO)
     spec["idleReplicaCount"].leave_out("It never goes below minReplicas, which may be 0.")
     spec["pollingInterval"].leave_out("gpuyard run --scrape-interval sets this for all scalers.")
@@ -35,17 +44,17 @@ def import_scaled_object(source: Source, scalers: Scalers) -> None:
             annotation.leave_out("mode: Recommend is how a scaler is paused.")
 
 
-def _scale_to_zero(scaler: Draft, spec: Field) -> None:
-    waking = [it for it in spec["triggers"].elements() if it["type"].text() not in _NEVER_WAKE]
-    has_formula = bool(spec["advanced"]["scalingModifiers"]["formula"])
+def _scale_to_zero(scaler: Draft, spec: Field, triggers: list[Field], has_formula: bool) -> None:
+    """`triggers` are those that have not become schedules."""
+    waking = [it for it in triggers if it["type"].text() not in _NEVER_WAKE]
     is_promql = not has_formula and all(it["type"].value == "prometheus" for it in waking)
     query = " + ".join(_is_active(it["metadata"]) for it in waking) if is_promql else ""
-    if not 0 < len(query) <= _LONGEST_QUERY:
+    if not (0 < len(query) <= _LONGEST_QUERY or (scaler.schedules and not waking)):
         spec["minReplicaCount"].approximate(
             "KEDA may go to zero. One replica stays here, until you write a wakeQuery."
         )
         return
-    scaler.min_replicas, scaler.wake_query = 0, query
+    scaler.min_replicas, scaler.wake_query = 0, query or None
     scaler.zero_after = spec["cooldownPeriod"].count(default=_USUAL_COOLDOWN)
     if not spec["cooldownPeriod"]:
         spec["cooldownPeriod"].approximate(f"zeroAfter is KEDA's default of {_USUAL_COOLDOWN} s.")

@@ -1,6 +1,6 @@
 """InferenceScalers in the making, from HPAs and ScaledObjects alike."""
 
-from dataclasses import dataclass
+import dataclasses
 
 from gpuyard.importing.resources import Resource, duration, free_name
 from gpuyard.importing.sources import Field, Source
@@ -10,7 +10,7 @@ BY_THE_SLO = "Replicas are sized for the slo, from the model server's own metric
 _MADE_UP_LATENCY = "10s"
 
 
-@dataclass
+@dataclasses.dataclass
 class Draft:
     """An InferenceScaler that is still being built from a peer's object."""
 
@@ -22,6 +22,7 @@ class Draft:
     scale_down_delay: int | None = None
     wake_query: str | None = None
     zero_after: int | None = None
+    schedules: list[dict[str, object]] = dataclasses.field(default_factory=list)
 
     def bound(self, least: Field, most: Field, usual_most: int | None = None) -> None:
         low, high = max(1, least.count(default=1)), most.count(default=usual_most, least=1)
@@ -86,6 +87,7 @@ def _spec(draft: Draft) -> dict[str, object]:
         "slo": {"latency": _MADE_UP_LATENCY},
         "minReplicas": draft.min_replicas,
         "maxReplicas": draft.max_replicas,
+        "schedules": draft.schedules or None,
         "scaleDownDelay": duration(draft.scale_down_delay),
         "wakeQuery": draft.wake_query,
         "zeroAfter": duration(draft.zero_after),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -37,6 +38,21 @@ class Slo(Struct, frozen=True):
         return Slo(own, self.percentile)
 
 
+class Windows(Protocol):
+    """Periods that recur. The answer depends on the arguments alone."""
+
+    def overlap(self, since: float, until: float) -> bool:
+        """Return whether one is open at any time in this span of the engine's clock."""
+
+
+class Schedule(Struct, frozen=True):
+    """A higher minimum of replicas, for as long as one of its windows is open."""
+
+    title: str
+    min_replicas: int
+    windows: Windows
+
+
 class Scaler(Struct, frozen=True, kw_only=True):
     """An InferenceScaler's spec, in the engine's units. Times are in seconds."""
 
@@ -45,6 +61,7 @@ class Scaler(Struct, frozen=True, kw_only=True):
     slo: Slo
     min_replicas: int = 1
     max_replicas: int
+    schedules: tuple[Schedule, ...] = ()
     role: Role = Role.UNIFIED
     only_recommends: bool = False
     spare_replicas: int = 0
@@ -57,6 +74,11 @@ class Scaler(Struct, frozen=True, kw_only=True):
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    @property
+    def may_sleep(self) -> bool:
+        """Return whether it may go to zero, which takes something that brings it back."""
+        return not self.min_replicas and (self.can_wake or bool(self.schedules))
 
 
 class ScaleTarget(Struct, frozen=True, kw_only=True):

@@ -490,7 +490,7 @@ spec:
                       maxLength: 253
                       pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
                 minReplicas:
-                  description: The fewest replicas. Default 1. Zero needs a wakeQuery.
+                  description: The fewest replicas. Default 1. Zero needs a wakeQuery or schedules.
                   type: integer
                   minimum: 0
                   maximum: 5000
@@ -499,6 +499,34 @@ spec:
                   type: integer
                   minimum: 1
                   maximum: 5000
+                schedules:
+                  description: >-
+                    Windows in which the minimum is higher. Replicas are started early enough to be
+                    ready when one opens.
+                  type: array
+                  maxItems: 32
+                  items:
+                    type: object
+                    required: [cron, duration, minReplicas]
+                    properties:
+                      cron:
+                        description: When a window opens, in five fields as for a CronJob.
+                        type: string
+                        maxLength: 256
+                      duration:
+                        description: How long it stays open by the zone's clock, from 1m to 366d.
+                        type: string
+                        maxLength: 64
+                        pattern: '^([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+$'
+                      timeZone:
+                        description: An IANA time zone, such as Europe/Berlin. Default UTC.
+                        type: string
+                        maxLength: 64
+                      minReplicas:
+                        description: The fewest replicas meanwhile. Of open windows, the highest holds.
+                        type: integer
+                        minimum: 1
+                        maximum: 5000
                 slo:
                   description: The latency target. Give any of ttft, itl and latency.
                   type: object
@@ -679,6 +707,19 @@ spec:
                     message:
                       description: Why it was made.
                       type: string
+                observedTarget:
+                  description: The target as it was last read or written.
+                  type: object
+                  properties:
+                    uid:
+                      description: Its uid.
+                      type: string
+                    replicas:
+                      description: Its replicas.
+                      type: integer
+                    stopped:
+                      description: Whether somebody else has scaled it to zero, where it then stays.
+                      type: boolean
                 learned:
                   description: What gpuyard must remember across a restart.
                   type: object

@@ -37,15 +37,16 @@ def replicas_needed(
 
 
 def _least(service: ScaledService, target: ScaleTarget, now: float) -> int:
-    """Return `minReplicas`, or where that is zero, 1 unless the service may sleep."""
+    """Return the minimum in force, or where that is zero, 1 unless the service may sleep."""
     scaler, recommender, latest = service.scaler, service.recommender, service.recommender.latest
-    if scaler.min_replicas or not scaler.can_wake:
-        return max(scaler.min_replicas, 1)
+    if service.min_replicas or not scaler.may_sleep:
+        return max(service.min_replicas, 1)
     if target.replicas:
         idle_since = recommender.idle_since
         is_idle = idle_since is not None and now - idle_since >= scaler.zero_after
-        return 0 if is_idle and latest and latest.wake is not None else 1
-    if latest is None:
+        has_signal = latest is not None and latest.wake is not None
+        return 0 if is_idle and (has_signal or not scaler.can_wake) else 1
+    if latest is None or not scaler.can_wake:
         return 0
     has_lost_signal = latest.at - service.wake_known_at > _WAKE_SIGNAL_LOST_FOR
     return 1 if latest.wake or has_lost_signal else 0

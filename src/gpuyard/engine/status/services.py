@@ -65,6 +65,7 @@ class ServiceStatus:
         recommender, target = service.recommender, service.target
         current = target.replicas if target else 0
         size = recommender.work.per_request if recommender.waiting is not None else None
+        held_back = _why_held_back(cycle, service, target, statuses, clock) if target else None
         return ServiceReport(
             current=current,
             ready=len(service.in_state(ReplicaState.READY)),
@@ -77,21 +78,27 @@ class ServiceStatus:
             latencies=worst_latencies(service),
             capacities=sustained_rates(service),
             start_time=recommender.start_time if recommender.starts else None,
-            unable=_why_unable(service),
+            unable=_why_unable(service, held_back),
             unknown=_why_load_is_unknown(service, now),
-            held_back=_why_held_back(cycle, service, target, statuses, clock) if target else None,
+            held_back=held_back,
             unreachable=_why_unreachable(service),
         )
 
 
-def _why_unable(service: ScaledService) -> Problem | None:
+def _why_unable(service: ScaledService, held_back: Problem | None) -> Problem | None:
     scaler, target = service.scaler, service.target
     if target and target.conflicting_scaler and not scaler.only_recommends:
         message = f"{target.conflicting_scaler} also scales the target, so this does not."
         return Problem("Conflict", f"{message} Delete one of them, or set mode: Recommend.")
     if service.is_paused and not scaler.only_recommends:
         return Problem("Paused", "Scaling is paused. `gpuyard resume scaling` starts it again.")
-    if not (scaler.min_replicas or scaler.can_wake):
+    wanted = service.desired if service.acts else target and target.replicas
+    if wanted and not service.in_state(ReplicaState.READY):
+        cause = f" RoomAvailable says why: {held_back.reason}." if held_back else ""
+        return Problem(
+            "NotServing", f"It wants {counted(wanted, 'replica')}, and none is ready.{cause}"
+        )
+    if not (scaler.min_replicas or scaler.may_sleep):
         message = "Nothing could wake it from zero, so it keeps one replica. Give it a wakeQuery."
         return Problem("ZeroRefused", message)
     return None

@@ -112,15 +112,15 @@ def load_scenario(
     )
     if export:
         scenario = with_export(scenario, export)
+    if document and stated.origin is not None:
+        scenario = replace(scenario, origin=value(document, a_time, stated.origin, "origin"))
     if document:
-        services = read_services(document, stated.services, scalers, scenario.most_gpus)
+        services = read_services(document, stated.services, scalers, scenario)
         failures = read_failures(document, stated.failures, scenario.nodes)
         sharings = list(map(time_sliced, stated.time_slicing))
         scenario = replace(scenario, services=services, failures=failures, sharings=sharings)
     scenario = _with_namespaces_queues(scenario)
     _warn_of_undeclared_queues(scenario)
-    if document and stated.origin is not None:
-        scenario = replace(scenario, origin=value(document, a_time, stated.origin, "origin"))
     scenario = with_reservations(scenario, reservations)
     return _with_times(scenario, document, stated) if document else scenario
 

@@ -16,6 +16,7 @@ from gpuyard.kube.api.resources.inference_scaler import (
     SloSpec,
     to_scaler,
 )
+from gpuyard.kube.api.resources.schedules import ScheduleSpec
 from gpuyard.kube.api.specs import Fault
 from gpuyard.model.resources import CARD
 from gpuyard.model.services import Role, Scaler
@@ -23,7 +24,7 @@ from gpuyard.replay.inputs.fields import NOTATION, beside, near, value
 from gpuyard.replay.inputs.keda_spec import KedaSpec, read_keda
 from gpuyard.replay.inputs.traffic_files import read_rates, read_requests
 from gpuyard.replay.model.baselines import FixedSettings
-from gpuyard.replay.model.trace import DEFAULT_QUEUE, ServiceTrace, requirements_of
+from gpuyard.replay.model.trace import DEFAULT_QUEUE, Scenario, ServiceTrace, requirements_of
 from gpuyard.replay.model.traffic import MOST_TOKENS, Rates, Traffic
 from gpuyard.simulation.profiles import Profile, shipped
 
@@ -39,6 +40,10 @@ class _Tokens(Struct, forbid_unknown_fields=True):
 
 
 class _Slo(SloSpec, forbid_unknown_fields=True):
+    pass
+
+
+class _Schedule(ScheduleSpec, forbid_unknown_fields=True):
     pass
 
 
@@ -66,6 +71,7 @@ class ServiceSpec(Struct, forbid_unknown_fields=True, rename="camel", kw_only=Tr
     slo: _Slo | None = None
     min_replicas: Replicas | None = None
     max_replicas: Annotated[int, Meta(ge=1, le=MOST_REPLICAS)] | None = None
+    schedules: list[_Schedule] | None = None
     role: Role | None = None
     spare_replicas: Replicas | None = None
     scale_down_delay: str | None = None
@@ -73,19 +79,22 @@ class ServiceSpec(Struct, forbid_unknown_fields=True, rename="camel", kw_only=Tr
 
 
 def read_services(
-    document: Document, stated: list[ServiceSpec], scalers: Mapping[str, SizingSpec], gpus: int
+    document: Document,
+    stated: list[ServiceSpec],
+    scalers: Mapping[str, SizingSpec],
+    cluster: Scenario,
 ) -> list[ServiceTrace]:
     services: dict[str, ServiceTrace] = {}
     for index, each in enumerate(stated):
         part = document.part("services", index)
         if each.name in services:
             raise part.error(f"a second service named {each.name}", "name")
-        services[each.name] = _service(part, each, scalers.get(each.name), gpus)
+        services[each.name] = _service(part, each, scalers.get(each.name), cluster)
     return list(services.values())
 
 
 def _service(
-    part: Document, stated: ServiceSpec, manifest: SizingSpec | None, gpus: int
+    part: Document, stated: ServiceSpec, manifest: SizingSpec | None, cluster: Scenario
 ) -> ServiceTrace:
     def seconds(given: _Time, field: str) -> float:
         return value(part, NOTATION.seconds, given, field) or 0.0
@@ -95,7 +104,9 @@ def _service(
     if traffic.end - traffic.begin > _LONGEST_TRAFFIC:
         raise part.error("its traffic lasts over 400 days. Are its times in milliseconds?")
     return ServiceTrace(
-        scaler=_scaler(part, stated, manifest, max(gpus // profile.gpus, 1)),
+        scaler=_scaler(
+            part, stated, manifest, max(cluster.most_gpus // profile.gpus, 1), cluster.origin
+        ),
         traffic=traffic,
         profile=profile,
         requirements=requirements_of(profile.gpus * CARD, models=stated.models),
@@ -114,7 +125,11 @@ def _service(
 
 
 def _scaler(
-    part: Document, stated: ServiceSpec, manifest: SizingSpec | None, most_that_fit: int
+    part: Document,
+    stated: ServiceSpec,
+    manifest: SizingSpec | None,
+    most_that_fit: int,
+    origin: float | None,
 ) -> Scaler:
     given = {
         name: it for name, it in asdict(stated).items() if name in SizingSpec.__struct_fields__
@@ -122,7 +137,11 @@ def _scaler(
     spec = manifest or SizingSpec(max_replicas=min(most_that_fit, MOST_REPLICAS))
     spec = replace(spec, **{name: it for name, it in given.items() if it is not None})
     faults: list[Fault] = []
-    scaler = to_scaler(stated.queue, stated.name, spec, faults)
+    if spec.schedules and origin is None:
+        raise part.error(
+            "it has schedules, so the scenario needs an `origin`, the time of second 0"
+        )
+    scaler = to_scaler(stated.queue, stated.name, spec, faults, origin or 0.0)
     for steps, problem in faults:
         raise part.error(problem, *steps)
     # Replay has no DCGM, and a scaler that only recommends is replayed to see what it would do.

@@ -13,6 +13,7 @@ from gpuyard.engine.cache.snapshot.queue_usage import total_request
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.profile import Action
+from gpuyard.engine.solvers.provisioning import pods_per_node
 from gpuyard.engine.solvers.replica_calculator import replicas_needed
 from gpuyard.engine.util import tuning
 from gpuyard.model.actions import Scale
@@ -83,6 +84,8 @@ def _virtual_replicas(
 ) -> _Virtual:
     whole = _whole_nominations(cycle.cache, service, target)
     models = [gpu_product_under(each.pods, cycle.cache.node_table) for each in whole]
+    has_schedules = bool(service.scaler.schedules)
+    service.follow_schedules(cycle.now, _wait_for_node(cycle.cache, target) if has_schedules else 0)
     desired = service.set_needed(replicas_needed(service, target, models, cycle.now))
     if not (service.acts and target.template[0].managed):
         return _Virtual()
@@ -96,6 +99,12 @@ def _virtual_replicas(
         unplaced = 0
     pending = min(unplaced, max(1, _FIRST_VIRTUAL_PODS // len(target.template), len(whole)))
     return _Virtual(lacking + unready + nominated - len(whole), pending, unplaced - pending)
+
+
+def _wait_for_node(cache: Cache, target: ScaleTarget) -> float:
+    """Return the seconds that the slowest node takes to come, of those a replica may need."""
+    groups = pods_per_node(cache, cache.pods.resolved(target.template[0]))
+    return max((each.start_time for each in groups), default=0.0)
 
 
 def _scale(cycle: Cycle, service: ScaledService) -> bool:
@@ -122,7 +131,7 @@ def _schedulable(cycle: Cycle, service: ScaledService, target: ScaleTarget, desi
     stuck = sum(not (pod.managed and of_pod[pod.uid].key in nominated) for pod in leaders)
     service.note_unschedulable(stuck > 0)
     placed = len(service.replicas) - stuck + len(_whole_nominations(cache, service, target))
-    most_pending, least = MOST_PENDING_PODS // len(template), service.scaler.min_replicas
+    most_pending, least = MOST_PENDING_PODS // len(template), service.min_replicas
     assured = max(target.replicas, min(placed, desired))
     if least - placed <= most_pending:
         assured = max(assured, least)

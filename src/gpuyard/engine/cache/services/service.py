@@ -17,10 +17,12 @@ from gpuyard.model.constraints import Peers, Spread
 from gpuyard.model.nodes import ZONE
 from gpuyard.model.pods import Gang, Phase, Pod, PodRequirements
 from gpuyard.model.readings import MetricsSnapshot
-from gpuyard.model.services import Scaler, ScaleTarget
+from gpuyard.model.services import Scaler, ScaleTarget, Schedule
 
 _LONGEST_START = 2 * 3600.0
 _OVERDUE_AFTER = 600.0
+_TIME_TO_ACT = 40.0
+"""The seconds until the next round of metrics, and for evicted pods to use their usual grace."""
 
 
 class ScaledService:
@@ -39,6 +41,8 @@ class ScaledService:
         """Each of these replicas is pending or nominated."""
         self.backlog = 0
         """How many more it lacks. They become virtual replicas as those ahead are nominated."""
+        self.schedule: Schedule | None = None
+        """The schedule that sets its minimum now."""
         self.desired: int | None = None
         self.needs_more_than_max = False
         self.granted: int | None = None
@@ -54,6 +58,8 @@ class ScaledService:
         """What the fit of its spares last rested on, and the node table's clock at that time."""
         self.displaced: frozenset[str] = frozenset()
         """The uids of its pods that must leave the nodes of an advance reservation."""
+        self._ready_at = -math.inf
+        """By when a replica that is asked for now would be ready."""
         self._serials = count()
         self._were_ready: set[str] = set()
         self._replicas: list[Replica] | None = None
@@ -61,6 +67,11 @@ class ScaledService:
     @property
     def scaler(self) -> Scaler:
         return self.recommender.scaler
+
+    @property
+    def min_replicas(self) -> int:
+        """Return `minReplicas`, or that of the schedule in force."""
+        return (self.schedule or self.scaler).min_replicas
 
     @property
     def acts(self) -> bool:
@@ -163,6 +174,16 @@ class ScaledService:
         self.recommender.scaler, self.target, self.is_stale = scaler, target, True
         if is_new_goal:
             self.reset()
+
+    def follow_schedules(self, now: float, wait_for_node: float) -> None:
+        """Put in force the highest schedule that is open, or that replicas must start for now."""
+        recommender, scaler = self.recommender, self.scaler
+        slowest = max(recommender.starts, default=recommender.start_time)
+        # A start that turns out quicker must not call off the replicas that are already coming.
+        self._ready_at = max(self._ready_at, now + wait_for_node + slowest + _TIME_TO_ACT)
+        higher = (it for it in scaler.schedules if it.min_replicas > scaler.min_replicas)
+        due = (it for it in higher if it.windows.overlap(now, self._ready_at))
+        self.schedule = max(due, key=lambda each: each.min_replicas, default=None)
 
     def set_displaced(self, uids: frozenset[str]) -> None:
         self.displaced, self.is_stale, self._replicas = uids, True, None

@@ -13,7 +13,7 @@ def explain_size(service: ScaledService, now: float) -> str:
     if desired == 0:
         idle = format_duration(now - (recommender.idle_since or now))
         return f"It has had no traffic for {idle}."
-    if not service.replicas and recommender.latest and scaler.can_wake and not scaler.min_replicas:
+    if not service.replicas and recommender.latest and scaler.can_wake and not service.min_replicas:
         wake = recommender.latest.wake
         return f"Its wake query gives {'no answer' if wake is None else format_figure(wake)}."
     sentences = list(_load_in_words(service))
@@ -25,7 +25,9 @@ def explain_size(service: ScaledService, now: float) -> str:
         sentences.append(f"{counted(len(service.displaced), 'replica')} must leave reserved nodes.")
     if service.target and service.target.is_rolling:
         sentences.append("It does not shrink during a rollout.")
-    if desired == scaler.max_replicas:
+    if service.schedule and desired == service.min_replicas:
+        sentences.append(f"The schedule {service.schedule.title} sets minReplicas to {desired:,}.")
+    elif desired == scaler.max_replicas:
         sentences.append(f"maxReplicas is {desired:,}.")
     elif desired == scaler.min_replicas:
         sentences.append(f"minReplicas is {desired:,}.")

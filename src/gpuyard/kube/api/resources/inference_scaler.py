@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from gpuyard.kube.api.objects import Fields, Object
+from gpuyard.kube.api.resources.schedules import ScheduleSpec, to_schedules
 from gpuyard.kube.api.specs import API_VERSION, Fault, seconds_in
 from gpuyard.model.readings import Measure
 from gpuyard.model.services import Role, Scaler, Slo
@@ -37,6 +38,7 @@ class SizingSpec(Fields, kw_only=True):
     slo: SloSpec = field(default_factory=SloSpec)
     min_replicas: Replicas = 1
     max_replicas: Annotated[int, Meta(ge=1, le=MOST_REPLICAS)]
+    schedules: list[ScheduleSpec] = []
     role: Role = Role.UNIFIED
     spare_replicas: Replicas = 0
     scale_down_delay: str | None = None
@@ -97,8 +99,13 @@ class ScalerObject(Object):
         return f"/apis/{API_VERSION}/namespaces/{about.namespace}/inferencescalers/{about.name}"
 
 
-def to_scaler(namespace: str, name: str, spec: SizingSpec, faults: list[Fault]) -> Scaler:
-    """Return the model's scaler. A field that cannot be used is added to `faults`."""
+def to_scaler(
+    namespace: str, name: str, spec: SizingSpec, faults: list[Fault], origin: float = 0.0
+) -> Scaler:
+    """Return the model's scaler. A field that cannot be used is added to `faults`.
+
+    `origin` is the Unix time of second 0 on the engine's clock.
+    """
     stated = {
         Measure.TTFT: spec.slo.ttft,
         Measure.ITL: spec.slo.itl,
@@ -119,6 +126,7 @@ def to_scaler(namespace: str, name: str, spec: SizingSpec, faults: list[Fault]) 
         slo=slo,
         min_replicas=spec.min_replicas,
         max_replicas=spec.max_replicas,
+        schedules=to_schedules(spec.schedules, spec.max_replicas, faults, origin),
         role=spec.role,
         spare_replicas=spec.spare_replicas,
         scale_down_delay=seconds_in(spec.scale_down_delay, faults, "scaleDownDelay"),

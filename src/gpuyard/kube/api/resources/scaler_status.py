@@ -53,7 +53,9 @@ def learned_in(status: Status) -> ServiceCheckpoint:
 def gist_of(status: Status) -> object:
     """Return the part of a status whose change is written at once, unlike the figures."""
     counts = [value for key, value in status.items() if key.endswith("Replicas")]
-    kept = status.get("observedGeneration"), status.get("lastScale"), status.get("server")
+    kept = [
+        status.get(it) for it in ("observedGeneration", "observedTarget", "lastScale", "server")
+    ]
     return sorted(counts), status.get("desiredReplicas"), kept, set(failures_in(status))
 
 

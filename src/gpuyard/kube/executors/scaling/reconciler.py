@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from gpuyard.engine import ServiceStatus
@@ -27,6 +28,7 @@ from gpuyard.kube.client.rest import Api, Params, RequestFailed
 from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.scaling.conflicts import conflict_of
+from gpuyard.kube.executors.scaling.other_writers import OtherWriters, manager_of_replicas
 from gpuyard.kube.executors.scaling.target_reader import next_replica, read_target
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.kube.translate.endpoints import (
@@ -81,6 +83,7 @@ class ScalerReconciler:
         self._fault: Problem | None = None
         self._refused: tuple[int, Problem] | None = None
         self._found: TargetObject | None = None
+        self._others = OtherWriters(given.status)
         self._writing = asyncio.Lock()
         self._asked = self._answered = 0
         self.is_taking_over = not self._engine.status.has_planned
@@ -116,6 +119,11 @@ class ScalerReconciler:
         self._is_awaited = True
         self.due.set()
 
+    def note_edited(self) -> None:
+        """Act on a new spec soon. Whoever edits a scaler may have mended what held it back."""
+        self._others.forget_overwrites()
+        self.due.set()
+
     def expect_change(self) -> None:
         """Note that a change is coming, until which the replicas that are read are outdated."""
         self._asked += 1
@@ -133,6 +141,7 @@ class ScalerReconciler:
             return
         finally:
             self._answered += 1
+        self._others.note_written(change.replicas)
         message = f"Scaled {what}. {change.why}"
         counts = {"from": change.before, "to": change.replicas}
         self._last_scale = {"time": timestamp(), **counts, "message": change.why}
@@ -183,12 +192,21 @@ class ScalerReconciler:
                 fault, target, self._found = _fault_among(faults) or missing, None, None
         if self._refused and not fault:
             await self._try_again(self._refused[0])
-        self._fault = fault or (self._refused[1] if self._refused else None)
+        is_overwritten, now = False, time.monotonic()
         if target and self._service.target and self._asked != answered:
             target = replace(target, replicas=self._service.target.replicas)
-        target = target and replace(target, is_halted=self._fault is not None)
+        elif target and self._found and not fault:
+            may_be_zero = scaler.may_sleep or scaler.only_recommends or target.conflicting_scaler
+            is_overwritten = self._others.note_read(self._found, bool(may_be_zero), now)
+        fault = fault or (self._refused[1] if self._refused else None)
+        self._fault = fault or self._others.problem(named, now)
+        target = target and replace(target, is_halted=bool(fault) or self._others.halts(now))
         self._informers.set_service(scaler, target, self._found)
         self._note_read(reference, began)
+        if is_overwritten:
+            path = path_of(reference, scaler.namespace)
+            self._others.writer = await manager_of_replicas(self._api, path)
+            self._fault = fault or self._others.problem(named, now)
         return True
 
     def _note_read(self, reference: TargetReference, began: float) -> None:
@@ -278,6 +296,7 @@ class ScalerReconciler:
             shown = self.status | {"lastScale": self._last_scale}
         status = scaler_status.status_of(found, service.checkpoint(), self._fault, shown)
         status["observedGeneration"] = self.given.metadata.generation
+        status["observedTarget"] = to_builtins(self._others.observed)
         if self._informers.scope.is_read_only:
             self.status = status
             return

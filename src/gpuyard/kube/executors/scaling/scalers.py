@@ -26,7 +26,7 @@ class Scalers:
             reconciler, task = self._reconcilers.get(key, (None, None))
             if reconciler and given and reconciler.given.metadata.uid == given.metadata.uid:
                 if given.metadata.generation != reconciler.given.metadata.generation:
-                    reconciler.due.set()
+                    reconciler.note_edited()
                 reconciler.given = given
                 continue
             if task:
