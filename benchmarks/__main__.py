@@ -47,6 +47,7 @@ BENCHMARKS = {
     "sharing": Benchmark(3, (PHILLY,)),
     "estimates": Benchmark(4, (PHILLY,)),
     "serving": Benchmark(13, (FOLDER,), (SERVEGEN, AZURE, MOONCAKE)),
+    "gpu_mix": Benchmark(10),
     "bursting": Benchmark(12, (FOLDER,), (SERVEGEN, PHILLY)),
     "topology": Benchmark(3, (LINGJUN, PHILLY)),
     "repartitioning": Benchmark(6),

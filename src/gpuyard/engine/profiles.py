@@ -19,6 +19,7 @@ from gpuyard.engine.actions.pending.schedule import SchedulePending
 from gpuyard.engine.actions.quarantine import QuarantineNodes
 from gpuyard.engine.actions.repartition import ReconcileRepartitions
 from gpuyard.engine.actions.returning_victims import NominateReturningVictims
+from gpuyard.engine.actions.serving.gpu_models import MoveToCheaperGpus, RankGpuModels
 from gpuyard.engine.actions.serving.scaling import ScaleTargets, SizeServices
 from gpuyard.engine.actions.serving.spare_replicas import ReserveSpares
 from gpuyard.engine.actions.stale_gang_eviction import EvictStaleGangs
@@ -60,8 +61,8 @@ _PLUGINS = Plugins(
         [scoring.HealthyNodes], [FollowersFit],
         [preferences.SoftTaints, preferences.PreferredNodes, preferences.PreferredPods,
          preferences.PreferredSpread],
-        [GangTopology], [ReservedFirst], [scoring.OwnedNodes], [dra.DynamicResources],
-        [BinPacking], [scoring.SmallestGpu], [scoring.FullestDomain],
+        [GangTopology], [ReservedFirst], [scoring.CheapestForRequests], [scoring.OwnedNodes],
+        [dra.DynamicResources], [BinPacking], [scoring.SmallestGpu], [scoring.FullestDomain],
     ),
     reserves=(BinPacking, CardIsolation, VolumeBinding, dra.DynamicResources),
     admits=(NonPreemptibleQuota, UserLimit, QueueLimit),
@@ -86,7 +87,7 @@ DEFAULT = Profile(
         ReconcileNodeGroups(), ReconcileRepartitions(), QuarantineNodes(), WarnIdleWork(),
         EnforceTimeLimits(), *_RESERVING,
         # 2. Make pending the replicas that services lack.
-        SizeServices(),
+        RankGpuModels(), SizeServices(),
         # 3. Keep the promises that were made.
         AllocateNominated(), ReserveForLostRanks(), ReserveSpares(),
         # 4. Take what is pending in order, and try the cheapest step first.
@@ -99,7 +100,7 @@ DEFAULT = Profile(
         # 5. Undo what would be in vain.
         NominateReturningVictims(_AT_ONCE), EvictStaleGangs(), BreakGangDeadlocks(),
         # 6. Scale the services to what they were given, and the pools to what is left.
-        ScaleTargets(), ScaleDown(),
+        ScaleTargets(), MoveToCheaperGpus(), ScaleDown(),
     ),
     on_close=[housekeeping.decay_usage],
     timers=[housekeeping.housekeeping_times],

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gpuyard.engine.actions import commit
+from gpuyard.engine.actions.serving.gpu_models import waits_for_its_node
 from gpuyard.engine.cache.nominations import Nomination
 from gpuyard.engine.cache.snapshot.queue_usage import total_request
 from gpuyard.engine.framework.cycle import Cycle
@@ -19,7 +20,8 @@ class AllocateNominated(Action):
         nominations, has_ended_any = cycle.cache.nominations, False
         for nomination in list(nominations.nominated.values()):
             pods = nomination.matching_pods()
-            is_worth_trying = pods and nominations.is_worth_trying(nomination)
+            may_start = bool(pods) and not waits_for_its_node(cycle.cache, nomination.pods[0])
+            is_worth_trying = may_start and nominations.is_worth_trying(nomination)
             if pods and is_worth_trying and (placed := place_nominated(cycle, nomination, pods)):
                 commit.start(cycle, nomination.workload, placed)
                 has_ended_any = True
@@ -27,7 +29,7 @@ class AllocateNominated(Action):
                 nominations.release(nomination.workload)
                 has_ended_any = True
             else:
-                nominations.note_tried(nomination, had_pods=bool(pods))
+                nominations.note_tried(nomination, had_pods=may_start)
         return has_ended_any
 
     def wake_times(self, cycle: Cycle) -> Iterable[float]:

@@ -1,8 +1,11 @@
 """The scores that serve the cluster rather than the pod, bin packing aside."""
 
+import numpy as np
+
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.framework.hooks import Score
 from gpuyard.model.arrays import Floats, Ints, Mask, Rows
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import GPU
@@ -22,6 +25,28 @@ class HealthyNodes(Score):
     def _find_faulty(self) -> Mask | None:
         faulty = self.cache.node_index.columns.mask(_has_faults)
         return faulty if faulty.any() else None
+
+
+class CheapestForRequests(Score):
+    """Puts a replica on the GPU model on which its service's requests cost the least."""
+
+    def costs(self, pod: Pod, rows: Rows) -> Ints | None:
+        service, index = self.cache.services.by_key.get(pod.service or ""), self.cache.node_index
+        if not (service and any(ranking := service.mix.ranking)):
+            return None
+        models, is_rented = index.label(GPU_MODEL), index.in_pool[rows]
+        places = np.array(
+            [
+                [ranking.place_of(it, kind) for it in (None, *models.values)]
+                for kind in (False, True)
+            ]
+        )
+        # A node that is paid for comes before any that is rented, or that has yet to arrive.
+        tier = is_rented.astype(np.int64) + index.in_flight[rows]
+        costs: Ints = (
+            tier * (places.max() + 1) + places[is_rented.astype(np.int64), models.codes[rows]]
+        )
+        return costs
 
 
 class OwnedNodes(Score):

@@ -16,6 +16,7 @@ from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.solvers.allocation import find_placement
 from gpuyard.engine.solvers.placement import shared_topologies
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD
@@ -69,8 +70,9 @@ def find_scale_up(cycle: Cycle, unit: SchedulingUnit, backlog: int) -> ScaleUpOp
     is_any_ordered = any(group.claims for group in cache.node_groups.by_key.values())
     if is_any_ordered and (option := _try(cycle, unit, {})):
         return option
-    tries = (_try(cycle, unit, each) for each in _combinations(cycle, unit, backlog) if each)
-    return next(filter(None, tries), None)
+    choices = _groups_in_turn(cycle, unit)
+    counts = (each for among in choices for each in _combinations(cycle, unit, backlog, among))
+    return next(filter(None, (_try(cycle, unit, each) for each in counts if each)), None)
 
 
 def pods_per_node(cache: Cache, pod: Pod) -> PodsPerNode:
@@ -105,13 +107,26 @@ def _can_order(cache: Cache, group: NodeGroupState, queue: str) -> bool:
     return bool(cache.node_groups.headroom(group)) and not group.is_backing_off_for(queue)
 
 
-def _combinations(cycle: Cycle, unit: SchedulingUnit, backlog: int) -> list[NodeCounts]:
+def _groups_in_turn(cycle: Cycle, unit: SchedulingUnit) -> Iterator[list[NodeGroupState]]:
+    """Yield the groups to choose among: for a replica those of each ranked model, and then all."""
+    cache, queue = cycle.cache, unit.workload.queue
+    groups = [it for it in groups_open_to(cache, queue) if _can_order(cache, it, queue)]
+    service = cache.services.by_key.get(unit.pods[0].service or "")
+    sound = [it for it in groups if not it.is_suspect(cycle.now)]
+    for model in service.mix.ranking.rented if service else ():
+        yield [it for it in sound if it.template and it.template.label(GPU_MODEL) == model]
+    yield groups
+
+
+def _combinations(
+    cycle: Cycle, unit: SchedulingUnit, backlog: int, among: list[NodeGroupState]
+) -> list[NodeCounts]:
     """Return node counts to try, the cheapest first. Only a placement shows that one will do."""
-    cache, headroom, queue = cycle.cache, cycle.cache.node_groups.headroom, unit.workload.queue
+    cache, headroom = cycle.cache, cycle.cache.node_groups.headroom
     counts = Counter(pod.requirements for pod in unit.minimum)
     samples = {pod.requirements: pod for pod in unit.minimum}
     usable = {
-        kind: {it: n for it, n in pods_per_node(cache, pod).items() if _can_order(cache, it, queue)}
+        kind: {it: n for it, n in pods_per_node(cache, pod).items() if it in among}
         for kind, pod in samples.items()
     }
     lacking = {kind: n - free_copies(cycle, samples[kind], True) for kind, n in counts.items()}

@@ -289,7 +289,8 @@ ADMINISTRATORS_KEYS = {
     "price-per-hour": OtherKey(
         "A node's label",
         "What the whole node costs an hour, such as `55.04`, for `gpuyard usage`. It overrides the "
-        "`pricePerHour` of its pool there.",
+        "`pricePerHour` of its pool there. On an owned node it also guides a service's choice of "
+        "GPU model.",
     ),
     "health": OtherKey(
         "A node's label",

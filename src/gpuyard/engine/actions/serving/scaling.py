@@ -86,7 +86,9 @@ def _virtual_replicas(
     models = [gpu_product_under(each.pods, cycle.cache.node_table) for each in whole]
     has_schedules = bool(service.scaler.schedules)
     service.follow_schedules(cycle.now, _wait_for_node(cycle.cache, target) if has_schedules else 0)
-    desired = service.set_needed(replicas_needed(service, target, models, cycle.now))
+    needed, move = replicas_needed(service, target, models, cycle.now), service.mix.move
+    for_the_move = min(move.replicas, service.scaler.max_replicas) if move else 0
+    desired = service.set_needed(max(needed, for_the_move))
     if not (service.acts and target.template[0].managed):
         return _Virtual()
     lacking = max(0, desired - len(service.replicas))

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 from gpuyard.engine.autoscaling.replica import Replica, ReplicaState
+from gpuyard.engine.cache.services.gpu_mix import Ranking
 from gpuyard.engine.cache.snapshot.node_table import NodeTable
 from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.nodes import ZONE, Effect, Node
@@ -34,22 +35,28 @@ def by_index(replicas: Iterable[Replica]) -> list[Replica]:
 
 
 def most_needed_first(
-    replicas: Iterable[Replica], busyness: Callable[[Replica], float]
+    replicas: Iterable[Replica], busyness: Callable[[Replica], float], ranking: Ranking
 ) -> list[Replica]:
     """Order replicas so that, wherever the list is cut, zones are even and the idlest go.
 
     Those that would leave a pool's node empty go before the idlest, since that saves its price.
+    Where GPU models are ranked, the dearest go first of all, for as long as each zone keeps one.
     """
+
+    def dearness(replica: Replica) -> tuple[bool, int]:
+        is_rented = any(ranking) and replica.removal_gain > 0
+        return is_rented, ranking.place_of(replica.model, is_rented)
 
     def worth(replica: Replica) -> tuple[float, float, float, str]:
         return replica.removal_gain, -busyness(replica), replica.leader.created, replica.leader.name
 
     in_zone: Counter[object] = Counter()
     ranked = []
-    for replica in sorted(replicas, key=worth):
+    for replica in sorted(replicas, key=lambda each: (dearness(each), worth(each))):
         state = replica.is_displaced, replica.state
         in_zone[state, replica.zone] += 1
-        ranked.append(((state, in_zone[state, replica.zone]), replica))
+        number = in_zone[state, replica.zone]
+        ranked.append(((state, number > 1, dearness(replica), number), replica))
     return [replica for _, replica in sorted(ranked, key=lambda each: each[0])]
 
 

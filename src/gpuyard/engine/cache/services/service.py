@@ -10,6 +10,7 @@ from gpuyard.engine.autoscaling.capacity_estimator import ReplicaKind
 from gpuyard.engine.autoscaling.capacity_model import Capacity
 from gpuyard.engine.autoscaling.recommender import Recommender
 from gpuyard.engine.autoscaling.replica import Replica, ReplicaState
+from gpuyard.engine.cache.services.gpu_mix import GpuMix, Ranking
 from gpuyard.engine.cache.services.replicas import by_index, most_needed_first, replicas_of
 from gpuyard.engine.cache.snapshot.node_table import NodeTable
 from gpuyard.engine.cache.workloads.workload import Workload
@@ -35,6 +36,7 @@ class ScaledService:
     def __init__(self, scaler: Scaler, table: NodeTable, is_paused: bool) -> None:
         self.key, self._table, self.is_paused = scaler.key, table, is_paused
         self.recommender = Recommender(scaler)
+        self.mix = GpuMix()
         self.target: ScaleTarget | None = None
         self.pods: dict[str, Pod] = {}
         self.virtual: list[Workload] = []
@@ -87,7 +89,9 @@ class ScaledService:
             found = replicas_of(self.pods.values(), self._table, self._were_ready, self.displaced)
             is_ours_to_say = self.target is None or self.target.lets_us_choose
             self._replicas = (
-                most_needed_first(found, self._busyness) if is_ours_to_say else by_index(found)
+                most_needed_first(found, self._busyness, self.mix.ranking)
+                if is_ours_to_say
+                else by_index(found)
             )
         return self._replicas
 
@@ -187,6 +191,15 @@ class ScaledService:
 
     def set_displaced(self, uids: frozenset[str]) -> None:
         self.displaced, self.is_stale, self._replicas = uids, True, None
+
+    def set_ranking(self, ranking: Ranking, now: float) -> None:
+        if ranking != self.mix.ranking:
+            self.is_stale, self._replicas = True, None
+        self.mix.note_review(ranking, now)
+
+    def end_move(self, now: float, moves: int) -> None:
+        self.mix.end(now, moves)
+        self.is_stale = True
 
     def doubt_spares(self) -> None:
         """Have the fit of all its spares checked anew."""

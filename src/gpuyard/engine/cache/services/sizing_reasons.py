@@ -21,6 +21,8 @@ def explain_size(service: ScaledService, now: float) -> str:
         sentences.append(f"{recommender.need.cause[0].upper()}{recommender.need.cause[1:]}.")
     if lost := service.in_state(ReplicaState.LOST):
         sentences.append(f"{counted(len(lost), 'replica')} stopped being ready.")
+    if service.mix.move:
+        sentences.append(service.mix.move.why)
     if service.displaced:
         sentences.append(f"{counted(len(service.displaced), 'replica')} must leave reserved nodes.")
     if service.target and service.target.is_rolling:
