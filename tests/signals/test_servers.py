@@ -43,6 +43,7 @@ def test_vllm_is_summed_over_its_engines_and_aborts_are_not_answers():
         vllm:request_success_total{engine="0",finished_reason="stop"} 50.0
         vllm:request_success_total{engine="0",finished_reason="length"} 5.0
         vllm:request_success_total{engine="0",finished_reason="abort"} 2.0
+        vllm:admission_rejections_total{reason="queue_full"} 3.0
         vllm:request_success_created{engine="0",finished_reason="stop"} 1.76e+09
         vllm:prompt_tokens_total{engine="0"} 1.5e+04
         vllm:generation_tokens_total{engine="0"} 900.0
@@ -52,7 +53,7 @@ def test_vllm_is_summed_over_its_engines_and_aborts_are_not_answers():
     )
     assert server == "vLLM"
     assert (reading.waiting, reading.running, reading.kv_cache) == (7, 20, 0.6)
-    assert (reading.finished, reading.abandoned) == (55, 2)
+    assert (reading.finished, reading.abandoned) == (55, 5)
     assert (reading.prompt_tokens, reading.output_tokens) == (15_000, 900)
     assert reading.timings == {Measure.TTFT: Timing(100, 15, (0.1, 0.5), (90, 100))}
 
@@ -95,6 +96,62 @@ def test_sglang_requests_that_wait_for_a_grammar_are_waiting():
     assert reading.waiting == 7
 
 
+def test_sglang_is_judged_on_each_requests_mean_and_its_aborts_count():
+    _, reading = read(
+        "sglang:num_queue_reqs 0\nsglang:num_requests_total 9\nsglang:num_aborted_requests_total 4"
+        + histogram("sglang:inter_token_latency_seconds", fast=9000)
+        + histogram("sglang:request_time_per_output_token_seconds", 'is_streaming="true",')
+    )
+    assert (reading.finished, reading.abandoned, reading.timings[Measure.ITL]) == (9, 4, TIMED)
+
+
+@pytest.mark.parametrize(
+    ("queue", "refused"),
+    [
+        ("request_queue", "rejection_request_total"),
+        ("backend_admission_request_queue_count", "backend_admission_rejection_total"),
+    ],
+)
+def test_dynamos_queue_and_refusals_are_added_to_its_engines(queue, refused):
+    server, reading = read(
+        f"""
+        dynamo_component_inflight_requests{{dynamo_endpoint="generate"}} 3
+        dynamo_{queue} 40
+        dynamo_{refused} 7
+        vllm:num_requests_waiting{{engine="0"}} 2
+        vllm:num_requests_running{{engine="0"}} 1
+        """
+        + histogram("vllm:e2e_request_latency_seconds")
+    )
+    assert server == "vLLM in Dynamo"
+    assert (reading.waiting, reading.running) == (42, 1)
+    assert (reading.finished, reading.abandoned) == (100, 7)
+
+
+def test_tensorrt_llm_is_summed_over_its_ranks():
+    server, reading = read(
+        """
+        dynamo_component_inflight_requests{dynamo_endpoint="generate"} 15
+        trtllm_num_requests_waiting{dp_rank="0"} 2
+        trtllm_num_requests_waiting{dp_rank="1"} 5
+        trtllm_num_requests_running{dp_rank="0"} 8
+        trtllm_kv_cache_utilization{dp_rank="0"} 0.25
+        trtllm_request_success_total{finished_reason="stop"} 100
+        trtllm_num_aborted_requests_total 1
+        trtllm_prompt_tokens_total 900
+        trtllm_generation_tokens_total 300
+        """
+        + histogram("trtllm_time_to_first_token_seconds")
+        + histogram("trtllm_time_per_output_token_seconds")
+        + histogram("trtllm_e2e_request_latency_seconds")
+    )
+    assert server == "TensorRT-LLM in Dynamo"
+    assert (reading.waiting, reading.running, reading.kv_cache) == (7, 8, 0.25)
+    assert (reading.finished, reading.abandoned) == (100, 1)
+    assert (reading.prompt_tokens, reading.output_tokens) == (900, 300)
+    assert reading.timings == dict.fromkeys([Measure.TTFT, Measure.ITL, Measure.LATENCY], TIMED)
+
+
 def test_tgi_is_judged_on_its_queue_time_for_want_of_a_first_token():
     server, reading = read(
         """
@@ -102,6 +159,7 @@ def test_tgi_is_judged_on_its_queue_time_for_want_of_a_first_token():
         tgi_batch_current_size 8
         tgi_request_success 100
         tgi_request_failure{err="overloaded"} 3
+        tgi_request_failure{err="dropped"} 2
         tgi_request_failure{err="validation"} 9
         tgi_request_input_length_sum 5000
         tgi_request_generated_tokens_sum 700
@@ -111,7 +169,7 @@ def test_tgi_is_judged_on_its_queue_time_for_want_of_a_first_token():
         + histogram("tgi_request_duration", fast=0, slow=100)
     )
     assert server == "TGI"
-    assert (reading.finished, reading.abandoned, reading.output_tokens) == (100, 3, 700)
+    assert (reading.finished, reading.abandoned, reading.output_tokens) == (100, 5, 700)
     assert Quantiles.of(Measure.TTFT, reading.timings, 0.01).share_above(0.1) == pytest.approx(0.1)
 
 
@@ -132,12 +190,14 @@ def test_tritons_microseconds_are_seconds_and_its_tail_is_estimated_from_its_que
         nv_inference_request_success{model="a",version="1"} 100
         nv_inference_exec_count{model="a",version="1"} 100
         nv_inference_request_failure{model="a",reason="REJECTED",version="1"} 4
+        nv_inference_request_failure{model="a",reason="CANCELED",version="1"} 2
+        nv_inference_request_failure{model="a",reason="BACKEND",version="1"} 9
         nv_inference_request_duration_us{model="a",version="1"} 3000000
         nv_inference_queue_duration_us{model="a",version="1"} 1000000
         nv_inference_compute_infer_duration_us{model="a",version="1"} 2000000
         """
     )
-    assert (server, reading.waiting, reading.abandoned) == ("Triton", 9, 4)
+    assert (server, reading.waiting, reading.abandoned) == ("Triton", 9, 6)
     tail = Quantiles.of(Measure.LATENCY, reading.timings, 0.01)
     assert tail.percentile() == pytest.approx(0.02 + 4.605 * 0.01, abs=1e-4)
     assert tail.share_above(tail.percentile()) == pytest.approx(0.01)
@@ -146,7 +206,8 @@ def test_tritons_microseconds_are_seconds_and_its_tail_is_estimated_from_its_que
 @pytest.mark.parametrize(
     ("page", "reason", "saying"),
     [
-        ("", "UnknownServer", "has no metrics of vLLM, SGLang, TGI, llama.cpp or Triton"),
+        ("", "UnknownServer", "has no metrics of vLLM, SGLang, TensorRT-LLM, TGI, llama.cpp or"),
+        ("dynamo_component_inflight_requests 1", "MetricMissing", "none of its engine's"),
         ("# TYPE up gauge\nup 1\n", "UnknownServer", "has no metrics of"),
         ("vllm:num_requests_running 1", "MetricMissing", "no vllm:num_requests_waiting"),
         ("vllm:num_requests_waiting NaN", "BadValue", "gives NaN for vllm:num_requests_waiting"),

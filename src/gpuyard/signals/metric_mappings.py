@@ -18,11 +18,11 @@ class Mean(NamedTuple):
 
 
 class Labelled(NamedTuple):
-    """The samples of a metric that have one value of a label."""
+    """The samples of a metric that have one value of a label, or with no label all of them."""
 
     name: str
-    label: str
-    value: str
+    label: str = ""
+    value: str = ""
 
 
 class MetricMapping(NamedTuple):
@@ -35,7 +35,8 @@ class MetricMapping(NamedTuple):
     running: Names = ()
     kv_cache: Names = ()
     finished: Names = ()
-    abandoned: Labelled | None = None
+    abandoned: tuple[Labelled, ...] = ()
+    """Counters of requests that were refused or given up, which are added up."""
     prompt_tokens: Names = ()
     output_tokens: Names = ()
     histograms: Mapping[Measure, Names] = {}
@@ -44,7 +45,7 @@ class MetricMapping(NamedTuple):
     def names(self) -> Iterator[str]:
         histograms = (name for names in self.histograms.values() for name in names)
         plain = [*self.waiting, *self.running, *self.kv_cache, *self.finished]
-        plain += [*self.prompt_tokens, *self.output_tokens, *(self.abandoned or ())[:1]]
+        plain += [*self.prompt_tokens, *self.output_tokens, *(it.name for it in self.abandoned)]
         plain += [name for mean in self.means.values() for name in (mean.counted, mean.total)]
         plain += [f"{name}_{part}" for name in histograms for part in ("bucket", "count", "sum")]
         return (self.prefix + name for name in plain)
@@ -56,8 +57,12 @@ VLLM = MetricMapping(
     waiting=("num_requests_waiting",),
     running=("num_requests_running",),
     kv_cache=("kv_cache_usage_perc", "gpu_cache_usage_perc"),
-    finished=("request_success_total",),
-    abandoned=Labelled("request_success_total", "finished_reason", "abort"),
+    # Dynamo's simulated engine has only the second.
+    finished=("request_success_total", "e2e_request_latency_seconds_count"),
+    abandoned=(
+        Labelled("request_success_total", "finished_reason", "abort"),
+        Labelled("admission_rejections_total"),
+    ),
     prompt_tokens=("prompt_tokens_total",),
     output_tokens=("generation_tokens_total",),
     histograms={
@@ -85,11 +90,28 @@ SGLANG = MetricMapping(
     running=("num_running_reqs",),
     kv_cache=("token_usage",),
     finished=("num_requests_total",),
+    abandoned=(Labelled("num_aborted_requests_total"),),
     prompt_tokens=("prompt_tokens_total",),
     output_tokens=("generation_tokens_total",),
     histograms={
         Measure.TTFT: ("time_to_first_token_seconds",),
-        Measure.ITL: ("inter_token_latency_seconds",),
+        Measure.ITL: ("request_time_per_output_token_seconds", "inter_token_latency_seconds"),
+        Measure.LATENCY: ("e2e_request_latency_seconds",),
+    },
+)
+TENSORRT_LLM = MetricMapping(
+    "TensorRT-LLM",
+    "trtllm_",
+    waiting=("num_requests_waiting",),
+    running=("num_requests_running",),
+    kv_cache=("kv_cache_utilization",),
+    finished=("request_success_total",),
+    abandoned=(Labelled("num_aborted_requests_total"),),  # Dynamo adds it.
+    prompt_tokens=("prompt_tokens_total",),
+    output_tokens=("generation_tokens_total",),
+    histograms={
+        Measure.TTFT: ("time_to_first_token_seconds",),
+        Measure.ITL: ("time_per_output_token_seconds",),
         Measure.LATENCY: ("e2e_request_latency_seconds",),
     },
 )
@@ -99,7 +121,7 @@ TGI = MetricMapping(
     waiting=("queue_size",),
     running=("batch_current_size",),
     finished=("request_success",),
-    abandoned=Labelled("request_failure", "err", "overloaded"),
+    abandoned=tuple(Labelled("request_failure", "err", it) for it in ("overloaded", "dropped")),
     prompt_tokens=("request_input_length_sum",),
     output_tokens=("request_generated_tokens_sum",),
     histograms={
@@ -122,7 +144,7 @@ TRITON = MetricMapping(
     "nv_inference_",
     waiting=("pending_request_count",),
     finished=("request_success",),
-    abandoned=Labelled("request_failure", "reason", "REJECTED"),
+    abandoned=tuple(Labelled("request_failure", "reason", it) for it in ("REJECTED", "CANCELED")),
     means={
         Measure.LATENCY: Mean("request_success", "request_duration_us", 1e-6),
         Measure.QUEUE: Mean("request_success", "queue_duration_us", 1e-6),
@@ -130,15 +152,26 @@ TRITON = MetricMapping(
     },
 )
 
+DYNAMO = MetricMapping(
+    "Dynamo",
+    "dynamo_",
+    # The first of each pair is 1.6's. Its successor renames them.
+    waiting=("request_queue", "backend_admission_request_queue_count"),
+    running=("component_inflight_requests",),
+    abandoned=(Labelled("rejection_request_total"), Labelled("backend_admission_rejection_total")),
+)
+"""What a Dynamo worker shows beside its engine's metrics. Its queue comes before the engine's."""
+
 # Some collectors turn a colon into an underscore.
 METRIC_MAPPINGS = (
     VLLM,
     VLLM._replace(prefix="vllm_"),
     SGLANG,
     SGLANG._replace(prefix="sglang_"),
+    TENSORRT_LLM,
     TGI,
     LLAMA_CPP,
     LLAMA_CPP._replace(prefix="llamacpp_"),
     TRITON,
 )
-NAMES = frozenset(name for mapping in METRIC_MAPPINGS for name in mapping.names())
+NAMES = frozenset(name for mapping in (*METRIC_MAPPINGS, DYNAMO) for name in mapping.names())

@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from gpuyard.limits import MOST_BUCKETS
 from gpuyard.model.readings import Reading, Timing
-from gpuyard.signals.metric_mappings import METRIC_MAPPINGS, MetricMapping, Names
+from gpuyard.signals.metric_mappings import DYNAMO, METRIC_MAPPINGS, Labelled, MetricMapping, Names
 from gpuyard.signals.series import Sample, Series, SignalFault
 
 # Series that differ in any other label, such as a tensor-parallel rank, repeat one another.
@@ -14,6 +16,20 @@ _OWN_QUEUES = "engine", "dp_rank", "model_name", "model", "version"
 
 def read_server(series: Series, at: float) -> tuple[str, Reading]:
     """Return the name of the model server that the samples are from, and its reading."""
+    if DYNAMO.prefix + DYNAMO.running[0] not in series:
+        return _read_engine(series, at)
+    if all(name.startswith(DYNAMO.prefix) for name in series):
+        raise SignalFault(
+            "MetricMissing",
+            "has Dynamo's metrics, but none of its engine's. "
+            "SGLang needs --enable-metrics, and TensorRT-LLM --publish-metrics",
+        )
+    (server, engine), worker = _read_engine(series, at), _Reader(DYNAMO, series).reading(at)
+    waiting, abandoned = engine.waiting + worker.waiting, engine.abandoned + worker.abandoned
+    return f"{server} in Dynamo", replace(engine, waiting=waiting, abandoned=abandoned)
+
+
+def _read_engine(series: Series, at: float) -> tuple[str, Reading]:
     for mapping in METRIC_MAPPINGS:
         if mapping.prefix + mapping.waiting[0] in series:
             reading = _Reader(mapping, series).reading(at)
@@ -45,16 +61,17 @@ class _Reader:
             count, total = self._counter((mean.counted,)), self._counter((mean.total,))
             if count is not None and total is not None:
                 timings[measure] = Timing(count, total * mean.unit)
-        finished, abandoned = self._counter(mapping.finished), self._abandoned()
-        if finished and mapping.abandoned and mapping.abandoned.name in mapping.finished:
-            finished -= abandoned
+        if finished := self._counter(mapping.finished):
+            finished -= sum(
+                self._sum(it) for it in mapping.abandoned if it.name in mapping.finished
+            )
         return Reading(
             at=at,
             waiting=sum(sum(self._gauges((name,))) for name in mapping.waiting),
             running=sum(running) if running else None,
             kv_cache=min(sum(caches) / len(caches), 1.0) if caches else None,
             finished=finished,
-            abandoned=abandoned,
+            abandoned=sum(map(self._sum, mapping.abandoned)),
             prompt_tokens=self._counter(mapping.prompt_tokens),
             output_tokens=self._counter(mapping.output_tokens),
             timings=timings,
@@ -76,12 +93,10 @@ class _Reader:
             gauges[own] = max(gauges[own], sample.checked_value)
         return list(gauges.values())
 
-    def _abandoned(self) -> float:
-        if not (stated := self._mapping.abandoned):
-            return 0.0
+    def _sum(self, stated: Labelled) -> float:
         samples = self._samples((stated.name,))
         return sum(
-            it.checked_value for it in samples if it.labels.get(stated.label) == stated.value
+            it.checked_value for it in samples if it.labels.get(stated.label, "") == stated.value
         )
 
     def _histogram(self, names: Names) -> Timing | None:
