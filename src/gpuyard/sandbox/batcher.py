@@ -4,12 +4,16 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NoReturn
 
 from gpuyard.model.readings import Measure, Reading, Timing
 from gpuyard.simulation.profiles import BOUNDS, Profile, step_time
+
+_MOST_MADE_UP = 1.0
+"""The seconds of lateness that the following steps make up for."""
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +23,7 @@ class _Request:
     arrived: float = field(default_factory=time.monotonic)
     first_token: float = 0.0
     generated: int = 0
+    begun: asyncio.Event = field(default_factory=asyncio.Event)
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -48,20 +53,36 @@ class Batcher:
         self._finished = self._prompt_tokens = self._output_tokens = self._steps = 0
         self._computing = 0.0
 
-    async def answer(self, prompt: int, output: int) -> None:
+    async def answer(
+        self, prompt: int, output: int, on_first_token: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """Return once the request is answered. If its caller leaves, it is dropped."""
         self._waiting.append(request := _Request(prompt, output))
         self._has_work.set()
-        await request.done.wait()
+        try:
+            if on_first_token:
+                await request.begun.wait()
+                await on_first_token()
+            await request.done.wait()
+        finally:
+            for held in () if request.done.is_set() else (self._waiting, self._running):
+                if request in held:
+                    held.remove(request)
 
     async def work_forever(self) -> NoReturn:
+        step_ends = 0.0
         while True:
-            await self._has_work.wait()
+            if not self._has_work.is_set():
+                await self._has_work.wait()
+                step_ends = time.monotonic()
             fresh = self._admit()
             resident = sum(each.prompt + each.generated for each in self._running)
             read, attended = (sum(each.prompt**power for each in fresh) for power in (1, 2))
             seconds = step_time(self._profile, len(self._running), resident, read, attended)
             self._running += fresh
-            await asyncio.sleep(seconds / self._speed)
+            # From when the last step was due, so that a busy processor does not slow the model.
+            step_ends = max(step_ends, time.monotonic() - _MOST_MADE_UP) + seconds / self._speed
+            await asyncio.sleep(step_ends - time.monotonic())
             self._end_step(seconds / self._speed)
             if not (self._waiting or self._running):
                 self._has_work.clear()
@@ -99,6 +120,7 @@ class Batcher:
             request.generated += 1
             if request.generated == 1:
                 request.first_token = now
+                request.begun.set()
                 self._prompt_tokens += request.prompt
                 histograms[Measure.TTFT].add(now - request.arrived)
             if request.generated == request.output:

@@ -24,6 +24,7 @@ _USUAL_PORT = 8000
 class _Completion(Struct):
     prompt: str = ""
     max_tokens: Annotated[int, Meta(ge=1)] = 16
+    stream: bool = False
 
 
 @asynccontextmanager
@@ -62,8 +63,25 @@ def _speeds(listed: str) -> dict[str, float]:
     return speeds
 
 
+async def _stream(
+    batcher: Batcher, request: web.Request, prompt: int, output: int
+) -> web.StreamResponse:
+    """Send the first token and then all the others, since an event for each would be slow."""
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+
+    async def send(tokens: int = 1) -> None:
+        event = msgspec.json.encode({"choices": [{"text": " token" * tokens}]})
+        await response.write(b"data: %b\n\n" % event)
+
+    await response.prepare(request)
+    await batcher.answer(prompt, output, send)
+    await send(output - 1)
+    await response.write_eof(b"data: [DONE]\n\n")
+    return response
+
+
 def _app(batcher: Batcher, profile: Profile, server: str) -> web.Application:
-    async def complete(request: web.Request) -> web.Response:
+    async def complete(request: web.Request) -> web.StreamResponse:
         try:
             asked = msgspec.json.decode(await request.read() or b"{}", type=_Completion)
         except msgspec.DecodeError as error:
@@ -71,6 +89,8 @@ def _app(batcher: Batcher, profile: Profile, server: str) -> web.Application:
         prompt, output = max(len(asked.prompt.split()), 1), asked.max_tokens
         if prompt + output > profile.kv_tokens:
             raise web.HTTPBadRequest(text="It is longer than the KV cache.")
+        if asked.stream:
+            return await _stream(batcher, request, prompt, output)
         await batcher.answer(prompt, output)
         usage = {"prompt_tokens": prompt, "completion_tokens": output}
         return web.json_response({"choices": [{"text": " token" * output}], "usage": usage})
