@@ -43,7 +43,7 @@ def test_vllm_is_summed_over_its_engines_and_aborts_are_not_answers():
         vllm:request_success_total{engine="0",finished_reason="stop"} 50.0
         vllm:request_success_total{engine="0",finished_reason="length"} 5.0
         vllm:request_success_total{engine="0",finished_reason="abort"} 2.0
-        vllm:admission_rejections_total{reason="queue_full"} 3.0
+        vllm:admission_rejections_total{reason="max_num_queued_reqs"} 3.0
         vllm:request_success_created{engine="0",finished_reason="stop"} 1.76e+09
         vllm:prompt_tokens_total{engine="0"} 1.5e+04
         vllm:generation_tokens_total{engine="0"} 900.0
