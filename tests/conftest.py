@@ -60,6 +60,8 @@ async def sandbox(programs, helm, denials):
     async with open_sandbox(programs, denials.api_flags | dra_driver.api_flags(programs)) as opened:
         fork_controllers(opened._processes)
         opened.controller_kubeconfig = await account.create(opened, helm)
+        activator = account.NAMESPACE, account.ACTIVATOR
+        opened.activator_kubeconfig = await account.kubeconfig_of(opened, *activator)
         yield opened
 
 
@@ -69,7 +71,7 @@ async def live(sandbox, denials):
     await sandbox.add_namespace(part.namespace)
     sandbox.kubelet.refusals.clear()
     yield part
-    logs = [each.log.read_text() for each in part.controllers]
+    logs = [each.log.read_text() for each in (*part.activators, *part.controllers)]
     print(*logs[-1:])
     await part.clean_up()
     assert await denials.take(sandbox.api) == set(), "the chart lacks a right"

@@ -11,6 +11,7 @@ import yaml
 from gpuyard.cli.run import run
 from gpuyard.kube.api.resources.crds import definitions
 from gpuyard.kube.api.resources.roles import roles
+from gpuyard.kube.api.routes import POD_LABEL, PORTS
 from gpuyard.kube.controller.admission.policy import policy
 from gpuyard.kube.translate.integrations.owner_kinds import KINDS
 from tests.support.chart import CHART, CHECKOUT, HelmFailed, of_kind
@@ -67,9 +68,13 @@ def on_volume(helm):
     return helm.render(EVERYTHING | {"history": {"volumeClaim": "disk"}, "replicas": 1})
 
 
+def pod_of(manifests, name="gpuyard"):
+    (found,) = (it for it in of_kind(manifests, "Deployment") if it["metadata"]["name"] == name)
+    return found["spec"]["template"]["spec"]
+
+
 def arguments_in(manifests):
-    (deployment,) = of_kind(manifests, "Deployment")
-    return deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+    return pod_of(manifests)["containers"][0]["args"]
 
 
 def rights_in(manifests):
@@ -116,9 +121,6 @@ def test_schema_refuses_and_names_a_bad_value(helm, values, named):
 def test_history_comes_from_a_secret_or_lies_on_one_replicas_volume(
     helm, everything, shadow, on_volume
 ):
-    def pod_of(manifests):
-        return of_kind(manifests, "Deployment")[0]["spec"]["template"]["spec"]
-
     from_secret = {"secretKeyRef": {"name": "database", "key": "url"}}
     assert pod_of(everything)["containers"][0]["env"] == [
         {"name": "GPUYARD_HISTORY", "valueFrom": from_secret}
@@ -137,7 +139,7 @@ def test_its_copies_are_current(everything):
     crds = of_kind(everything, "CustomResourceDefinition")
     assert specs(crds) == specs(yaml.safe_load_all(definitions())), STALE
     policies = of_kind(everything, "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding")
-    policies = [each for each in policies if not each["metadata"]["name"].endswith("only-suspends")]
+    policies = [each for each in policies if "-only-" not in each["metadata"]["name"]]
     assert specs(policies) == specs(policy(["gpuyard", "volcano", "kai-scheduler"])), STALE
     shipped = {it["metadata"]["name"]: it["rules"] for it in of_kind(everything, "ClusterRole")}
     assert all(shipped[each["metadata"]["name"]] == each["rules"] for each in roles()), STALE
@@ -162,9 +164,30 @@ def test_the_admission_policy_is_installed_unless_it_is_turned_off(helm):
         return sorted(each["metadata"]["name"] for each in of_kind(helm.render(values), *kinds))
 
     on_pods, on_us = ["gpuyard-no-bypass"] * 2, ["gpuyard-only-suspends"] * 2
-    assert names({}) == on_pods + on_us
-    assert names({"admissionPolicy": {"enabled": False}}) == on_us
-    assert names({"scheduling": {"patchOwners": False}}) == on_pods
+    on_slices = ["gpuyard-only-own-endpoints"] * 2
+    assert names({}) == on_pods + on_slices + on_us
+    assert names({"admissionPolicy": {"enabled": False}}) == on_slices + on_us
+    assert names({"scheduling": {"patchOwners": False}, "serving": {"enabled": False}}) == on_pods
+
+
+def test_the_activator_has_pods_of_its_own_and_an_account_that_changes_nothing(helm, everything):
+    own = [each for each in everything if each["metadata"]["name"] == "gpuyard-activator"]
+    assert pod_of(own, "gpuyard-activator")["serviceAccountName"] == "gpuyard-activator"
+    assert {(verb, kind, name) for verb, _, kind, name, _ in rights_in(own)} == {
+        (verb, *what)
+        for verb in ("list", "watch")
+        for what in (("pods", None), ("gpuledgers", "gpuyard-activator"))
+    }
+    (deployment,), (service,) = of_kind(own, "Deployment"), of_kind(everything, "Service")
+    labels = deployment["spec"]["template"]["metadata"]["labels"]
+    assert not service["spec"]["selector"].items() <= labels.items()
+    found_by = f"--activator={deployment['metadata']['namespace']}/{labels[POD_LABEL]}"
+    assert found_by in arguments_in(everything)
+    opened = of_kind(own, "NetworkPolicy")[0]["spec"]["ingress"][0]["ports"]
+    assert opened == [{"port": PORTS[0], "endPort": PORTS[-1]}]
+
+    without = helm.render({"activator": {"enabled": False}})
+    assert found_by not in arguments_in(without) and len(of_kind(without, "Deployment")) == 1
 
 
 def test_limits_are_passed_as_they_were_written(everything):

@@ -2,6 +2,7 @@
 
 import base64
 import sys
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import pytest
@@ -36,6 +37,7 @@ class Release:
         self._helm, self.home, self.logs = helm, home, []
         self.addresses = {}
         """Of the pods that are ready, by name."""
+        self.activators = {}
 
     async def apply(self, **values):
         """The sandbox has the CRDs already, as a cluster does that ran gpuyard without Helm."""
@@ -56,8 +58,13 @@ class Release:
         """With the pod's arguments and account, on its address, and with its ConfigMap's files."""
         sandbox, spec = self.home.sandbox, (await self.home.get(given.path))["spec"]
         with Processes() as processes:
-            folder, url = processes.directory, f"http://{address}:8420"
-            for volume in (it for it in spec["volumes"] if "configMap" in it):
+            (main,) = spec["containers"]
+            folder, url = (
+                processes.directory,
+                f"http://{address}:{main['ports'][0]['containerPort']}",
+            )
+            ready = self.activators if main["args"][0] == "activator" else self.addresses
+            for volume in (it for it in spec.get("volumes", ()) if "configMap" in it):
                 files = await self.home.get(
                     f"{self.home.path}/configmaps/{volume['configMap']['name']}"
                 )
@@ -68,19 +75,19 @@ class Release:
             sandbox.control_plane.write_kubeconfig(folder / "kubeconfig", user={"token": token})
             arguments = [
                 it.replace("=:", f"={address}:").replace("/etc/gpuyard", str(folder))
-                for it in spec["containers"][0]["args"]
+                for it in main["args"]
             ]
             process = processes.start("gpuyard", sys.executable, "-m", "gpuyard", *arguments)
             try:
                 await process.until(lambda: answers(f"{url}/readyz"))
-                self.addresses[given.metadata.name] = url
+                ready[given.metadata.name] = url
                 yield
                 process.handle.terminate()
                 await process.ended()
             except GpuyardError as error:
                 raise OSError(error) from None  # The pod fails, and not the kubelet.
             finally:
-                self.addresses.pop(given.metadata.name, None)
+                ready.pop(given.metadata.name, None)
                 self.logs.append(process.log.read_text())
 
 
@@ -110,7 +117,9 @@ async def test_install_upgrade_and_uninstall_disturb_no_pod_hold_or_order(
     }
     await release.apply(**values)
     first = await release.until_replicas(2)
-    assert len(set(await release.home.where())) == 2
+    await eventually(lambda: len(release.activators), 2)
+    spread = await release.home.where("gpuyard-activator"), await release.home.where()
+    assert len(set(spread[0])) == len(set(Counter(spread[1]) - Counter(spread[0]))) == 2
 
     # A card is shared, a node is on order, and a pod is nominated until a victim has stopped.
     owner, cloud = await live.other_namespace("owner"), clouds.ClusterApiCloud(live)

@@ -45,9 +45,11 @@ async def controller(sandbox, tmp_path_factory):
     audit = tmp_path_factory.mktemp("controller") / "audit.jsonl"
     flags = await sandbox.add_operator_configs()
     layouts = (await sandbox.api.get(path_of(MIG_LAYOUTS), dict))["data"]
-    process = await sandbox.start_controller(*flags, *FAST, f"--audit-log={audit}")
+    activator, found_at = await sandbox.start_activator()
+    process = await sandbox.start_controller(*flags, *FAST, found_at, f"--audit-log={audit}")
     yield sandbox.controller_address.removeprefix("http://"), audit
     process.kill()
+    activator.kill()
     await sandbox.api.patch(path_of(MIG_LAYOUTS), {"data": layouts})
     assert "Traceback" not in process.log.read_text()
 

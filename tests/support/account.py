@@ -9,6 +9,7 @@ from tests.support.proxy import PROXY_USER
 
 NAMESPACE, NAME = "kube-system", "tested-gpuyard"
 USER = f"system:serviceaccount:{NAMESPACE}:{NAME}"
+ACTIVATOR = f"{NAME}-activator"
 EVERY_RIGHT = {
     "scheduling": {
         "schedulerNames": ["volcano"],
@@ -31,7 +32,7 @@ async def create(sandbox, helm):
     await sandbox.add_operator_configs()
     rendered = helm.render(EVERY_RIGHT | {"crds": {"enabled": False}}, NAME, NAMESPACE)
     items = of_kind(rendered, "Namespace", "ServiceAccount", *_ROLES)
-    items += (it for it in rendered if it["metadata"]["name"].endswith("-only-suspends"))
+    items += (it for it in rendered if it["metadata"]["name"].startswith(f"{NAME}-only-"))
     for each in items:  # So that a real release can take the reservations' namespace over.
         del each["metadata"]["labels"]["app.kubernetes.io/instance"]
     await sandbox.kubectl("create", "-f", "-", given="".join(map(json.dumps, items)))
@@ -54,7 +55,7 @@ class Denials:
     """Finds the calls that the API server has forbidden gpuyard, which ignores many silently."""
 
     def __init__(self, folder):
-        rules = [{"level": "Metadata", "users": [USER, PROXY_USER]}]
+        rules = [{"level": "Metadata", "users": [USER, f"{USER}-activator", PROXY_USER]}]
         policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}
         (folder / "policy").write_text(json.dumps(policy | {"omitStages": ["RequestReceived"]}))
         self._log, self._taken = folder / "log", 0

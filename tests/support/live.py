@@ -61,11 +61,18 @@ class Live:
         self.path = f"/api/v1/namespaces/{namespace}"
         self.scalers = f"/apis/{API_VERSION}/namespaces/{namespace}/inferencescalers"
         self.controllers, self.custom_collections, self._others = [], [], []
+        self.activators = []
 
     async def start(self, *machines, flags=(), kubeconfig=None):
         await self.sandbox.add_nodes(*machines)
         self.controllers.append(await self.sandbox.start_controller(*flags, kubeconfig=kubeconfig))
         return self.controllers[-1]
+
+    async def start_activator(self, host=None):
+        """Return `gpuyard activator`, and the flag that tells a controller of it."""
+        process, flag = await self.sandbox.start_activator(host)
+        self.activators.append(process)
+        return process, flag
 
     async def create(self, *manifests):
         """Create the objects in the order given."""
@@ -184,8 +191,8 @@ class Live:
         return (await self.api.get("/api/v1/events", dict, chosen))["items"]
 
     async def clean_up(self):
-        for controller in self.controllers:
-            controller.kill()
+        for process in *self.controllers, *self.activators:
+            process.kill()
         for other in self._others:
             await other.clean_up()
         scope, at_once = f"namespaces/{self.namespace}", {"gracePeriodSeconds": 0}

@@ -81,6 +81,15 @@ serving:
   # `--scrape-interval`
   scrapeInterval: ""
 
+activator:
+  # `--activator`, and the pods of `gpuyard activator`, for scalers that name a `service`.
+  enabled: true
+  # Its replicas. They take the controller's image, priority class, node selector and tolerations.
+  replicas: 2
+  # There is no limit, since a kill would lose every request that it holds.
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
 prometheus:
   # `--prometheus`: where scalers' queries go.
   url: ""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import typer
 
+from gpuyard.cli.activator import activator
 from gpuyard.cli.control import cancel, hold, release, top
 from gpuyard.cli.crds import crds
 from gpuyard.cli.demo import demo
@@ -35,6 +36,7 @@ for command in (
     demo,
     sandbox,
     run,
+    activator,
     crds,
     policy,
     roles,

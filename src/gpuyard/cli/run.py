@@ -5,6 +5,7 @@ import gc
 import logging
 import re
 from contextlib import AsyncExitStack
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,6 +21,7 @@ from gpuyard.model.nodes import Autoscaler
 
 if TYPE_CHECKING:
     from gpuyard.kube.controller.admission.registration import Address
+    from gpuyard.kube.executors.activation.activators import ActivatorAddress, ActivatorPods
 
 
 def run(
@@ -118,6 +120,14 @@ def run(
     scrape_interval: Annotated[
         str, typer.Option(metavar="TIME", help="How often each service's metrics are read.")
     ] = "5s",
+    activator: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NS/NAME|IP:PORT",
+            help="Where `gpuyard activator` runs, for scalers that name a `service`: in the pods "
+            "of NS with the label gpuyard.io/activator=NAME, or at this address.",
+        ),
+    ] = None,
     node_autoscaler: Annotated[
         Autoscaler | None,
         typer.Option(
@@ -211,6 +221,9 @@ def run(
     )
     if audit_log and shadow:
         raise InputError("--audit-log: it tells of changes, and --shadow changes nothing")
+    if activator and shadow:
+        raise InputError("--activator: it gets Services' requests, and --shadow changes nothing")
+    activators = _activators(activator) if activator else None
     kept = _history_settings(history, history_retention, shadow)
     scope = Scope(
         options.selector_from(node_selector),
@@ -262,7 +275,7 @@ def run(
             AsyncExitStack() as servers,
         ):
             parts = api, scope, settings, collector, signal_settings
-            acting = hardware, failover, kept
+            acting = hardware, failover, kept, activators
             loop = Shadow(*parts, overrides) if shadow else Controller(*parts, *acting)
             if addresses:
                 admitting = serve_webhook(serving_api, loop.informers, *addresses, admission_policy)
@@ -314,6 +327,18 @@ def _history_settings(url: str | None, retention: str, is_shadow: bool) -> Histo
 
     Database(url).close()  # So that a bad URL ends it before anything is begun.
     return HistorySettings(url, seconds)
+
+
+def _activators(text: str) -> "ActivatorPods | ActivatorAddress":
+    from gpuyard.kube.executors.activation.activators import ActivatorAddress, ActivatorPods
+
+    if ":" not in text:
+        return ActivatorPods(*(options.object_from("--activator", text) or "").split("/"))
+    host, port = options.address_from("--activator", text)
+    try:
+        return ActivatorAddress(str(ip_address(host)), port)
+    except ValueError:
+        raise InputError(f"--activator: {host!r} is not an IP address") from None
 
 
 def _webhook_addresses(webhook: str, listen: str | None) -> tuple["Address", tuple[str, int]]:

@@ -17,7 +17,9 @@ def sandbox(
         int, typer.Option(min=0, max=5000, help="How many GPU nodes, each with 96 CPUs and 1 TiB.")
     ] = 4,
     gpus: Annotated[int, typer.Option(min=0, max=1024, help="GPUs on each node.")] = 8,
-    controller: Annotated[bool, typer.Option(help="Run gpuyard in it too.")] = True,
+    controller: Annotated[
+        bool, typer.Option(help="Run gpuyard and its activator in it too.")
+    ] = True,
     cluster_api: Annotated[
         bool,
         typer.Option(
@@ -57,7 +59,8 @@ def sandbox(
             if cluster_api:
                 await burst.create()
             if controller:
-                flags = [*flags, f"--history=sqlite:///{box.directory / 'history.db'}"]
+                _, activator = await box.start_activator()
+                flags = [*flags, activator, f"--history=sqlite:///{box.directory / 'history.db'}"]
                 await box.start_controller(*flags, f"--webhook=127.0.0.1:{free_ports(1)[0]}")
             dashboard = f"The dashboard is at {box.controller_address}/\n" if controller else ""
             output.print(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -19,6 +20,7 @@ from gpuyard.kube.api import dra
 from gpuyard.kube.api.objects import Fields, Object, PodObject
 from gpuyard.kube.api.operator_configs import MIG_FILE, path_of
 from gpuyard.kube.api.resources.crds import definitions
+from gpuyard.kube.api.routes import REPORT_PORT
 from gpuyard.kube.client.credentials import load_credentials
 from gpuyard.kube.client.rest import Api, ApiError
 from gpuyard.model.resources import GPU
@@ -33,6 +35,7 @@ from gpuyard.sandbox.programs import Programs
 from gpuyard.sandbox.service_proxy import ServiceProxy
 
 _FIRST_NODE_ADDRESS = IPv4Address("127.64.0.1")
+_FIRST_ACTIVATOR_ADDRESS = IPv4Address("127.66.0.1")
 
 
 class _Pods(Fields):
@@ -48,7 +51,7 @@ class Sandbox:
         self._programs, self._processes = programs, processes
         self.control_plane, self.api = control_plane, api
         self.directory, self.kubeconfig = processes.directory, control_plane.kubeconfig
-        self.controller_kubeconfig = self.kubeconfig
+        self.controller_kubeconfig = self.activator_kubeconfig = self.kubeconfig
         self.kubelet = Kubelet(api)
         self.controller_address: str | None = None
         """The URL of the controller that started last."""
@@ -175,6 +178,16 @@ class Sandbox:
         await process.until(lambda: answers(f"{address}/readyz"))
         self.controller_address = address
         return process
+
+    async def start_activator(self, host: str | None = None) -> tuple[Process, str]:
+        """Start `gpuyard activator`. Return it, and the flag that tells a controller of it."""
+        # An address of its own, so that its ports are free whatever else runs here.
+        host = host or str(_FIRST_ACTIVATOR_ADDRESS + random.randrange(2**16 - 2))
+        listen = f"{host}:{REPORT_PORT}"
+        given = "activator", f"--listen={listen}", f"--kubeconfig={self.activator_kubeconfig}"
+        process = self._processes.start("activator", sys.executable, "-m", "gpuyard", *given)
+        await process.until(lambda: answers(f"http://{listen}/readyz"))
+        return process, f"--activator={listen}"
 
     async def until_failure(self) -> NoReturn:
         while True:

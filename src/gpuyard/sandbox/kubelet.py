@@ -191,7 +191,8 @@ class Kubelet:
         async def report(is_ready: bool) -> None:
             status = _status(pod, {"running": {"startedAt": began}}, is_ready)
             status["initContainerStatuses"] = self._init_statuses(pod)
-            await self._report(worker, status | {"podIP": address, "startTime": began})
+            addresses = {"podIP": address, "podIPs": [{"ip": address}]}
+            await self._report(worker, status | addresses | {"startTime": began})
 
         if (loading := _duration(stated.get(START_AFTER), 0)) or program:
             await report(is_ready=False)

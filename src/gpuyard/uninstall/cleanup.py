@@ -9,6 +9,7 @@ from gpuyard.kube.api.objects import Object, PodObject
 from gpuyard.kube.api.pauses import set_paused
 from gpuyard.kube.api.resources.inference_scaler import API_VERSIONS, ScalerObject
 from gpuyard.kube.api.scope import OPT_IN
+from gpuyard.kube.api.services import DISCOVERY, OUR_SLICES, SERVICE_NAME, SliceObject
 from gpuyard.kube.api.specs import API_VERSION
 from gpuyard.kube.api.well_known import (
     CORDONED,
@@ -17,6 +18,7 @@ from gpuyard.kube.api.well_known import (
     QUARANTINE,
     REPARTITION_RECORD,
 )
+from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.client.rest import RequestFailed
 from gpuyard.kube.executors.node_groups.do_not_disrupt import MARKS_ON_NODES
 from gpuyard.kube.translate.targets import path_of
@@ -28,7 +30,7 @@ async def cleanup_steps(scope: UninstallScope) -> AsyncIterator[Step]:
     """Yield the steps, in an order in which a controller that still runs cannot undo them."""
     if scope.namespace is None:
         yield Step("Pause all but binding", partial(set_paused, scope.api, Pause, True))
-    for part in _opt_out, _free_services, _drop_placeholders, _clear_nodes:
+    for part in _opt_out, _free_services, _restore_services, _drop_placeholders, _clear_nodes:
         async for step in part(scope):
             yield step
 
@@ -76,6 +78,21 @@ async def _is_at_zero(scope: UninstallScope, path: str) -> bool:
         if error.is_missing:
             return False
         raise
+
+
+async def _restore_services(scope: UninstallScope) -> AsyncIterator[Step]:
+    async def delete(path: str) -> None:
+        try:
+            await scope.api.delete(path)
+        except RequestFailed as error:
+            if not error.is_missing:  # A controller that still runs deletes it too.
+                raise
+
+    within = f"/namespaces/{scope.namespace}" if scope.namespace else ""
+    path = f"{DISCOVERY}{within}/endpointslices"
+    for each in await list_objects(scope.api, path, SliceObject, OUR_SLICES):
+        service = f"{each.metadata.namespace}/{each.metadata.labels.get(SERVICE_NAME)}"
+        yield Step(f"Take the activator out of Service {service}", partial(delete, each.path))
 
 
 async def _drop_placeholders(scope: UninstallScope) -> AsyncIterator[Step]:

@@ -254,7 +254,7 @@ def test_idle_service_goes_to_zero_and_wakes_on_its_query():
     assert chat.run(600).replicas == 0 and chat.status.unknown is None
 
     chat.wake = 1
-    assert chat.run(5).sizes == [0, 1] and chat.changes[-1].why == "Its wake query gives 1."
+    assert chat.run(5).sizes == [0, 1] and chat.changes[-1].why == "Its wake signal is 1."
 
 
 def test_zero_is_refused_without_a_wake_signal():

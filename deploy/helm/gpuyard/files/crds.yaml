@@ -425,7 +425,7 @@ spec:
         openAPIV3Schema:
           description: >-
             The state that gpuyard keeps across a restart. It writes gpuyard, gpuyard-pools,
-            gpuyard-history, and for usage gpuyard-usage and one for each month.
+            gpuyard-history, gpuyard-activator, and for usage gpuyard-usage and one for each month.
           type: object
           properties:
             memory:
@@ -433,6 +433,7 @@ spec:
                 Each queue's recent borrowing, each workload's run time and exemption from
                 preemption, and what has been used of the rate limits. In gpuyard-pools, the groups
                 that pools have named. In gpuyard-history, the runs that wait for the database.
+                In gpuyard-activator, the ports and limits of each Service.
               type: object
               x-kubernetes-preserve-unknown-fields: true
 ---
@@ -490,7 +491,7 @@ spec:
                       maxLength: 253
                       pattern: '^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$'
                 minReplicas:
-                  description: The fewest replicas. Default 1. Zero needs a wakeQuery or schedules.
+                  description: The fewest replicas. Default 1. Zero needs a service, or a wakeQuery or schedules.
                   type: integer
                   minimum: 0
                   maximum: 5000
@@ -638,6 +639,31 @@ spec:
                   type: string
                   maxLength: 64
                   pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
+                service:
+                  description: >-
+                    The Service whose requests wake it. The activator holds them while no replica
+                    is ready.
+                  type: string
+                  maxLength: 63
+                  pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'
+                hold:
+                  description: What the activator holds for that Service. Past these, it answers 503.
+                  type: object
+                  properties:
+                    maxRequests:
+                      description: The most requests in each activator at once. Default 2000.
+                      type: integer
+                      minimum: 1
+                      maximum: 3000
+                    maxBytes:
+                      description: The most bytes of held requests in each, up to 256Mi. Default 64Mi.
+                      x-kubernetes-int-or-string: true
+                      maxLength: 64
+                    timeout:
+                      description: How long a request waits for a replica, up to 1h. Default 10m.
+                      type: string
+                      maxLength: 64
+                      pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
                 wakeQuery:
                   description: PromQL that is above zero while anybody wants the service.
                   type: string

@@ -31,6 +31,7 @@
 {{- else }}
 {{- $flags = merge $flags (dict
   "lease" $v.lease
+  "activator" (and (include "gpuyard.hasActivator" .) (printf "%s/%s" .Release.Namespace (include "gpuyard.fullname" .)))
   "history" (and $v.history.volumeClaim "sqlite:////var/lib/gpuyard/history.db")
   "history-retention" $v.history.retention
   "max-evictions-per-hour" (include "gpuyard.limit" $v.brakes.maxEvictionsPerHour)

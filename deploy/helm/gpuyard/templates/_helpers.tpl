@@ -32,6 +32,10 @@ labels: {{- include "gpuyard.labels" . | nindent 2 }}
 {{ if and .Values.webhook.enabled (not .Values.shadow.enabled) }}true{{ end }}
 {{- end }}
 
+{{- define "gpuyard.hasActivator" -}}
+{{ if and .Values.activator.enabled .Values.serving.enabled (not .Values.shadow.enabled) }}true{{ end }}
+{{- end }}
+
 {{/* Takes the root, some YAML documents and annotations. Prints each with our labels and those. */}}
 {{- define "gpuyard.adopt" -}}
 {{- $labels := include "gpuyard.labels" (index . 0) | fromYaml }}

@@ -63,6 +63,11 @@
 - {apiGroups: [gpuyard.io], resources: [inferencescalers/status], verbs: [patch]}
 - {apiGroups: [apps], resources: [deployments/scale, statefulsets/scale], verbs: [patch]}
 - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets/scale], verbs: [patch]}
+# To put the activator before a Service. The policy in endpoint-slice-policy.yaml keeps it to its own slices.
+- {apiGroups: [""], resources: [services], verbs: [get]}
+- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [gpuyard.io], resources: [gpuledgers], resourceNames: [gpuyard-activator], verbs: [list, watch, patch]}
 {{- end }}
 {{- if or $v.scheduling.patchOwners $v.serving.enabled (ne $v.nodeAutoscaler.name "none") }}
 # For a victim's Job finalizer, a replica's deletion cost, and another autoscaler's do-not-disrupt key
@@ -102,6 +107,12 @@
 # To register the webhook
 - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [gpuyard], verbs: [get, patch]}
 {{- end }}
+{{- end }}
+
+{{/* The activator takes tenants' traffic, and so may change nothing. */}}
+{{- define "gpuyard.rights.activator" -}}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+- {apiGroups: [gpuyard.io], resources: [gpuledgers], resourceNames: [gpuyard-activator], verbs: [list, watch]}
 {{- end }}
 
 {{- define "gpuyard.rights.lease" -}}

@@ -99,8 +99,8 @@ def _why_unable(service: ScaledService, held_back: Problem | None) -> Problem | 
             "NotServing", f"It wants {counted(wanted, 'replica')}, and none is ready.{cause}"
         )
     if not (scaler.min_replicas or scaler.may_sleep):
-        message = "Nothing could wake it from zero, so it keeps one replica. Give it a wakeQuery."
-        return Problem("ZeroRefused", message)
+        message = "Nothing could wake it from zero, so it keeps one replica."
+        return Problem("ZeroRefused", f"{message} Give it a service, or a wakeQuery.")
     return None
 
 

@@ -283,6 +283,9 @@ ADMINISTRATORS_KEYS = {
     "enabled": OtherKey(
         "A namespace's label", '`"true"` opts it in to the webhook and the admission policy.'
     ),
+    "activator": OtherKey(
+        "The label of an activator's pod", "The NAME of `gpuyard run --activator NS/NAME`."
+    ),
     "reshape": OtherKey(
         "A node's label", '`"true"` lets gpuyard change its MIG or sharing layout.'
     ),

@@ -20,6 +20,8 @@ from gpuyard.kube.controller.leader_election.election import TIME_TO_LAND
 from gpuyard.kube.controller.leader_election.failover import Failover
 from gpuyard.kube.executors.accounting.bookkeeper import Bookkeeper
 from gpuyard.kube.executors.accounting.history_writer import HistoryWriter
+from gpuyard.kube.executors.activation.activators import ActivatorAddress, ActivatorPods
+from gpuyard.kube.executors.activation.steering import Steering
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.hardware.gpu_monitor import GpuMonitor
 from gpuyard.kube.executors.hardware.gpu_reservation_pods import GpuReservationPods
@@ -90,6 +92,7 @@ class Controller:
         hardware: HardwareSettings,
         failover: Failover,
         history: HistorySettings | None = None,
+        activators: ActivatorPods | ActivatorAddress | None = None,
     ) -> None:
         self._api, self._failover, self._election = api, failover, failover.election
         self._tasks = asyncio.TaskGroup()
@@ -119,9 +122,9 @@ class Controller:
         self._status_updater = StatusUpdater(
             api, self.informers, priority_gate, (reservations, *others)
         )
-        dependencies = Dependencies(
-            api, self.informers, self._events, audit, collector, signal_settings, self._plan_for
-        )
+        self._steering = Steering(api, self.informers, activators)
+        shared = api, self.informers, self._events, audit, collector, signal_settings
+        dependencies = Dependencies(*shared, self._plan_for, self._steering)
         self.scalers = Scalers(dependencies, self._tasks)
         self._gate = ReplicaGate(api, self.informers, self.scalers, self._tasks)
         self.informers.gate = self._gate.obstacle
@@ -197,6 +200,7 @@ class Controller:
             deciding.create_task(self._reservation_pods.release_forever())
             deciding.create_task(ClaimReleaser(self._api, self.informers).release_forever())
             deciding.create_task(self._answer_forever())
+            deciding.create_task(self._steering.steer_forever())
             deciding.create_task(self._bookkeeper.keep_forever(self._has_restored))
             if self.history:
                 deciding.create_task(self.history.write_forever())

@@ -14,8 +14,11 @@ def explain_size(service: ScaledService, now: float) -> str:
         idle = format_duration(now - (recommender.idle_since or now))
         return f"It has had no traffic for {idle}."
     if not service.replicas and recommender.latest and scaler.can_wake and not service.min_replicas:
-        wake = recommender.latest.wake
-        return f"Its wake query gives {'no answer' if wake is None else format_figure(wake)}."
+        if (wake := recommender.latest.wake) is None:
+            return "Neither a wake query nor an activator tells whether it is wanted."
+        if held := recommender.latest.totals.waiting:
+            return f"It has no replica for the {counted(round(held), 'request')} waiting."
+        return f"Its wake signal is {format_figure(wake)}."
     sentences = list(_load_in_words(service))
     if recommender.need.replicas >= max(desired or 0, 2):
         sentences.append(f"{recommender.need.cause[0].upper()}{recommender.need.cause[1:]}.")

@@ -6,9 +6,12 @@ from msgspec import Meta, field
 
 from gpuyard.kube.api.objects import Fields, Object
 from gpuyard.kube.api.resources.schedules import ScheduleSpec, to_schedules
+from gpuyard.kube.api.routes import HoldLimits
 from gpuyard.kube.api.specs import API_VERSION, Fault, seconds_in
+from gpuyard.limits import LONGEST_HOLD, MIB, MOST_ACTIVATOR_REQUESTS, MOST_HELD_BYTES
 from gpuyard.model.readings import Measure
 from gpuyard.model.services import Role, Scaler, Slo
+from gpuyard.model.units import format_bytes, format_duration, parse_quantity
 
 SCALERS = f"/apis/{API_VERSION}/inferencescalers"
 MOST_REPLICAS = 5000
@@ -21,6 +24,7 @@ API_VERSIONS = {
 Replicas = Annotated[int, Meta(ge=0, le=MOST_REPLICAS)]
 _Share = Annotated[float, Meta(gt=0, le=1)]
 _USUAL_TENSOR_ACTIVITY = 0.6
+_USUAL_HOLD = HoldLimits(requests=2000, bytes=64 * MIB, seconds=600.0)
 
 
 class SloSpec(Fields):
@@ -78,6 +82,14 @@ class MetricsSpec(Fields):
     dcgm: DcgmSpec | None = None
 
 
+class HoldSpec(Fields):
+    """How much the activator holds for the scaler's Service, and for how long."""
+
+    max_requests: Annotated[int, Meta(ge=1, le=MOST_ACTIVATOR_REQUESTS // 2)] | None = None
+    max_bytes: int | str | None = None
+    timeout: str | None = None
+
+
 class ScalerSpec(SizingSpec, kw_only=True):
     """The spec of an InferenceScaler."""
 
@@ -85,6 +97,8 @@ class ScalerSpec(SizingSpec, kw_only=True):
     metrics: MetricsSpec = field(default_factory=MetricsSpec)
     mode: Literal["Scale", "Recommend"] = "Scale"
     wake_query: str | None = None
+    service: str | None = None
+    hold: HoldSpec | None = None
 
 
 class ScalerObject(Object):
@@ -134,6 +148,25 @@ def to_scaler(
     )
 
 
+def hold_limits_of(spec: ScalerSpec, faults: list[Fault]) -> HoldLimits:
+    """Return the activator's limits. A field that cannot be used is added to `faults`."""
+    hold, usual, most = spec.hold or HoldSpec(), _USUAL_HOLD, MOST_HELD_BYTES // 2
+    if spec.hold and not spec.service:
+        faults.append((("hold",), "it needs a `service` whose requests are held"))
+    seconds = seconds_in(hold.timeout, faults, "hold", "timeout")
+    if seconds is not None and not 0 < seconds <= LONGEST_HOLD:
+        longest, seconds = format_duration(LONGEST_HOLD), None
+        faults.append((("hold", "timeout"), f"it must be above zero, and at most {longest}"))
+    try:
+        size = usual.bytes if hold.max_bytes is None else parse_quantity(str(hold.max_bytes))
+    except ValueError:
+        size = 0
+    if not 0 < size <= most:
+        size = usual.bytes
+        faults.append((("hold", "maxBytes"), f"it is not a size from 1 to {format_bytes(most)}"))
+    return HoldLimits(hold.max_requests or usual.requests, size, seconds or usual.seconds)
+
+
 def _live_fields(spec: ScalerSpec, faults: list[Fault]) -> dict[str, Any]:
     metrics, dcgm, target = spec.metrics, spec.metrics.dcgm, spec.scale_target_ref
     if target.kind not in API_VERSIONS:
@@ -142,10 +175,11 @@ def _live_fields(spec: ScalerSpec, faults: list[Fault]) -> dict[str, Any]:
         faults.append((("scaleTargetRef", "apiVersion"), f"a {target.kind} is of {version}"))
     if metrics.source == "None" and not (metrics.queries.request_rate or dcgm):
         faults.append((("metrics", "source"), "None needs `queries.requestRate` or `dcgm`"))
+    hold_limits_of(spec, faults)
     activity = dcgm and (dcgm.tensor_activity or (None if dcgm.memory else _USUAL_TENSOR_ACTIVITY))
     return {
         "only_recommends": spec.mode == "Recommend",
-        "can_wake": bool(spec.wake_query),
+        "can_wake": bool(spec.wake_query or spec.service),
         "most_tensor_activity": activity,
         "most_gpu_memory": dcgm and dcgm.memory,
     }

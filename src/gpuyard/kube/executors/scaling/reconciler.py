@@ -26,6 +26,7 @@ from gpuyard.kube.api.scope import OPT_IN, Scope
 from gpuyard.kube.api.specs import Fault, in_words
 from gpuyard.kube.client.rest import Api, Params, RequestFailed
 from gpuyard.kube.client.tasks import wait_at_most
+from gpuyard.kube.executors.activation.steering import Steering
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.scaling.conflicts import conflict_of
 from gpuyard.kube.executors.scaling.other_writers import OtherWriters, manager_of_replicas
@@ -64,6 +65,8 @@ class Dependencies:
     settings: SignalSettings
     plan: Callable[[ServiceStatus], Awaitable[Mapping[str, PendingStatus]]]
     """Plans at once, and returns the pending status of the service's pods, by uid."""
+    steering: Steering | None = None
+    """None in a shadow, which steers no requests."""
 
 
 class ScalerReconciler:
@@ -74,6 +77,7 @@ class ScalerReconciler:
         self._api, self._informers = dependencies.api, dependencies.informers
         self._engine, self.given = dependencies.informers.engine, given
         self.first_read, self.due = asyncio.Event(), asyncio.Event()
+        self._steering, self._woken = dependencies.steering, asyncio.Event()
         self._service = self._informers.set_service(self._scaler([]), None, None)
         learned = scaler_status.learned_in(given.status)
         self._engine.apply(updates.RestoreService(self._service.key, learned), time.time())
@@ -96,13 +100,14 @@ class ScalerReconciler:
         while True:
             began = time.monotonic()
             self.due.clear()
+            self._woken.clear()
             is_current = self._is_current = await self._read_target()
             self.first_read.set()
             await self._read_metrics(is_current)
             await self._write_status()
             # Rounds that come too close together would show only noise.
             if self._service.target or not is_current:
-                await asyncio.sleep(began + interval / 2 - time.monotonic())
+                await wait_at_most(began + interval / 2 - time.monotonic(), self._woken)
             await wait_at_most(began + interval - time.monotonic(), self.due)
 
     @property
@@ -124,6 +129,11 @@ class ScalerReconciler:
         self._others.forget_overwrites()
         self.due.set()
 
+    def _wake(self) -> None:
+        """Begin a round at once, since a request waits and no replica is ready."""
+        self._woken.set()
+        self.due.set()
+
     def expect_change(self) -> None:
         """Note that a change is coming, until which the replicas that are read are outdated."""
         self._asked += 1
@@ -134,6 +144,8 @@ class ScalerReconciler:
         what = f"{reference.kind} {reference.name} from {change.before} to {change.replicas}"
         try:
             async with self._writing:
+                if not (change.replicas or await self._may_go_to_zero()):
+                    return  # The next round tells the engine that the replica is still there.
                 await self._set_deletion_costs(change)
                 await self._set_replicas(change.replicas)
         except RequestFailed as error:
@@ -152,6 +164,9 @@ class ScalerReconciler:
         self._dependencies.audit.scaled(change, queue, reason, message)
         log.info("%s: %s", change.service, message)
 
+    async def _may_go_to_zero(self) -> bool:
+        return self._steering is None or await self._steering.make_way(self.given)
+
     @property
     def _admitter(self) -> Scope | None:
         scope, namespaces = self._informers.scope, self._engine.status.namespaces
@@ -161,6 +176,8 @@ class ScalerReconciler:
     def _scaler(self, faults: list[Fault]) -> Scaler:
         about = self.given.metadata
         scaler = to_scaler(about.namespace, about.name, self.given.spec, faults)
+        if self._steering and self._steering.refusal(self.given):
+            scaler = replace(scaler, min_replicas=max(scaler.min_replicas, 1))
         return (
             replace(scaler, only_recommends=True) if self._informers.scope.is_read_only else scaler
         )
@@ -190,6 +207,9 @@ class ScalerReconciler:
             if error.is_missing:
                 missing = Problem("TargetNotFound", f"There is no {named} in its namespace.")
                 fault, target, self._found = _fault_among(faults) or missing, None, None
+        if self._steering:
+            await self._steering.check(self.given, self._found, self._service, self._wake)
+            scaler = self._scaler([])
         if self._refused and not fault:
             await self._try_again(self._refused[0])
         is_overwritten, now = False, time.monotonic()
@@ -254,6 +274,8 @@ class ScalerReconciler:
         ready = service.ready_pods()
         endpoints = [endpoint_of(pod, informers.pods[pod.uid], port, exporters) for pod in ready]
         seen = await self._dependencies.collector.collect(config, endpoints)
+        if self._steering:
+            seen = self._steering.with_demand(self.given, seen)
         if not is_current:
             outage = Problem("TargetUnreadable", "The API server did not answer for the target.")
             seen = replace(seen, problems=(outage, *seen.problems))
@@ -289,7 +311,11 @@ class ScalerReconciler:
             return
         pending = await dependencies.plan(service)
         now = time.time()
-        found = self.report = service.report(pending, now, moment_in_words)
+        found = service.report(pending, now, moment_in_words)
+        if self._steering and (problem := self._steering.problem(self.given)):
+            is_halted = found.unable and found.unable.reason in ("Conflict", "Paused")
+            found = found if is_halted else replace(found, unable=problem)
+        self.report = found
         # A change that has just been decided goes first, so that the status includes it.
         await asyncio.sleep(0)
         async with self._writing:

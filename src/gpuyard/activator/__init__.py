@@ -1,0 +1,1 @@
+"""The process that holds the requests of a service while it has no ready replica."""
