@@ -3,7 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from statistics import fmean
+
+import numpy as np
 
 from gpuyard.engine.autoscaling.replica import Replica
 from gpuyard.engine.cache.cache import Cache
@@ -18,6 +19,8 @@ from gpuyard.model.resources import CARD
 # A model that is in use stays first unless another is cheaper by more than the error of estimates.
 _INCUMBENTS_EDGE = 0.96
 _MOST_HOPED_FOR = 4.0
+# The load will not stay where it is, so the luck of rounding to whole replicas must not decide.
+_LIKELY_CHANGES = np.linspace(0.7, 1.3, 7)
 # At the same utilisation a faster model has lower latencies, so it can be run closer to its limit.
 _GAIN_OF_SPEED = 1.25
 
@@ -99,7 +102,10 @@ class Comparison:
     @property
     def ranking(self) -> tuple[str, ...]:
         """Return the tried models by their cost, and then the others by their price."""
-        most_used = max(self.counts, key=self.counts.__getitem__, default=None)
+        carried = {
+            it: count * self.capacities.get(it or "", 0) for it, count in self.counts.items()
+        }
+        most_used = max(carried, key=carried.__getitem__, default=None)
 
         def order(model: str) -> tuple[bool, float, float, str]:
             cost = self.costs.get(model, math.inf) * (_INCUMBENTS_EDGE if model == most_used else 1)
@@ -114,10 +120,15 @@ class Comparison:
 
     def _mean_cost(self, model: str, capacity: float) -> float:
         most, offer = self._service.scaler.max_replicas, self.offers[model]
-        counts = [self._count(each, capacity) for each in self._needs] if capacity else []
         # A model that would need more than `maxReplicas` is no choice, unless all would.
-        fits = counts and (max(counts) <= most or capacity >= max(self.capacities.values()))
-        return fmean(map(offer.cost, counts)) if fits else math.inf
+        is_too_slow = max(self._needs) > most * capacity and capacity < max(
+            self.capacities.values()
+        )
+        if is_too_slow or not capacity:
+            return math.inf
+        needed = np.ceil(np.outer(self._needs, _LIKELY_CHANGES) / capacity).clip(self._least)
+        counts, times = np.unique(needed, return_counts=True)
+        return float(np.average([offer.cost(int(each)) for each in counts], weights=times))
 
     def hoped_saving(self, model: str) -> float:
         """Return the most that an untried model could plausibly save now, from 0 to 1."""
