@@ -48,6 +48,7 @@ BENCHMARKS = {
     "estimates": Benchmark(4, (PHILLY,)),
     "serving": Benchmark(13, (FOLDER,), (SERVEGEN, AZURE, MOONCAKE)),
     "gpu_mix": Benchmark(10),
+    "disaggregation": Benchmark(9),
     "bursting": Benchmark(12, (FOLDER,), (SERVEGEN, PHILLY)),
     "topology": Benchmark(3, (LINGJUN, PHILLY)),
     "repartitioning": Benchmark(6),

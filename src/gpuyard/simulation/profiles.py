@@ -42,6 +42,8 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, ren
     attention_ms: Milliseconds = 0.0
     """The cost for the square of a prompt's length in thousands of tokens."""
     kv_tokens: Tokens = 2**31 - 1
+    kv_bytes: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    """The size of one token in the KV cache, or 0 if that is not stated."""
     batch_tokens: Tokens = 8192
     max_sequences: Annotated[int, Meta(ge=1, le=MOST_SEQUENCES)] = 256
     speed: Mapping[str, Annotated[float, Meta(ge=0.001, le=1000)]] = {}

@@ -6,6 +6,7 @@ llama-3.1-8b-h200:
   promptMs: 15.5
   attentionMs: 0.38
   kvTokens: 945029
+  kvBytes: 131072
   batchTokens: 8192
   maxSequences: 1024
 llama-2-70b-4xh100:
@@ -16,6 +17,7 @@ llama-2-70b-4xh100:
   promptMs: 72
   attentionMs: 5
   kvTokens: 450000
+  kvBytes: 327680
   batchTokens: 8192
   maxSequences: 1024
 llama-2-70b-4xa100:
@@ -26,6 +28,7 @@ llama-2-70b-4xa100:
   promptMs: 140
   attentionMs: 15
   kvTokens: 450000
+  kvBytes: 327680
   batchTokens: 2048
   maxSequences: 256
 llama-3.3-70b-2xh100:
@@ -34,6 +37,7 @@ llama-3.3-70b-2xh100:
   residentMs: 0.018
   promptMs: 78
   kvTokens: 470000
+  kvBytes: 163840
   batchTokens: 8192
   maxSequences: 1024
 triton-20ms:

@@ -24,19 +24,31 @@ from gpuyard.replay.inputs.fields import NOTATION, beside, near, value
 from gpuyard.replay.inputs.keda_spec import KedaSpec, read_keda
 from gpuyard.replay.inputs.traffic_files import read_rates, read_requests
 from gpuyard.replay.model.baselines import FixedSettings
-from gpuyard.replay.model.trace import DEFAULT_QUEUE, Scenario, ServiceTrace, requirements_of
+from gpuyard.replay.model.trace import (
+    DEFAULT_QUEUE,
+    KvTransfer,
+    Scenario,
+    ServiceTrace,
+    requirements_of,
+)
 from gpuyard.replay.model.traffic import MOST_TOKENS, Rates, Traffic
 from gpuyard.simulation.profiles import Profile, shipped
 
 _Time = str | int | float
 _Length = Annotated[int, Meta(ge=1, le=MOST_TOKENS)]
 _LONGEST_TRAFFIC = 400 * 86_400
+_LONGEST_TRANSFER_DELAY = 60.0
 
 
 class _Tokens(Struct, forbid_unknown_fields=True):
     input: _Length
     output: _Length
     spread: Annotated[float, Meta(ge=0, le=10)] = 0.0
+
+
+class _KvTransfer(Struct, forbid_unknown_fields=True, rename="camel"):
+    gigabits_per_second: Annotated[float, Meta(ge=0.1, le=1e6)] = 200.0
+    delay: _Time = "5ms"
 
 
 class _Slo(SloSpec, forbid_unknown_fields=True):
@@ -54,6 +66,8 @@ class ServiceSpec(Struct, forbid_unknown_fields=True, rename="camel", kw_only=Tr
     requests: str | None = None
     rates: str | None = None
     tokens: _Tokens | None = None
+    prefill: str | None = None
+    kv_transfer: _KvTransfer | None = None
     profile: str
     start_time: _Time = "60s"
     grace_period: _Time = "120s"
@@ -85,25 +99,63 @@ def read_services(
     cluster: Scenario,
 ) -> list[ServiceTrace]:
     services: dict[str, ServiceTrace] = {}
-    for index, each in enumerate(stated):
+    # A decode service may be listed before the one whose traffic it takes.
+    for index, each in sorted(enumerate(stated), key=lambda it: it[1].prefill is not None):
         part = document.part("services", index)
         if each.name in services:
             raise part.error(f"a second service named {each.name}", "name")
-        services[each.name] = _service(part, each, scalers.get(each.name), cluster)
-    return list(services.values())
+        prefill = _prefill_of(part, each, services)
+        services[each.name] = _service(part, each, scalers.get(each.name), cluster, prefill)
+    return [services[each.name] for each in stated]
+
+
+def _prefill_of(
+    part: Document, stated: ServiceSpec, others: Mapping[str, ServiceTrace]
+) -> ServiceTrace | None:
+    if stated.prefill is None:
+        if stated.kv_transfer:
+            raise part.error("it goes with `prefill`, on the decode service", "kvTransfer")
+        return None
+    if stated.requests or stated.rates or stated.tokens:
+        raise part.error("its requests come from that service, so it can have none", "prefill")
+    prefill = others.get(stated.prefill)
+    if prefill is None or prefill.scaler.role is not Role.PREFILL:
+        raise part.error(f"no service named {stated.prefill} has `role: prefill`", "prefill")
+    if taken := [name for name, each in others.items() if each.prefill == stated.prefill]:
+        raise part.error(f"{taken[0]} takes that service's requests already", "prefill")
+    if not prefill.profile.kv_bytes or prefill.profile.server == "triton":
+        problem = "that service's profile has no `kvBytes`, the size of a token's cache"
+        raise part.error(problem, "prefill")
+    return prefill
+
+
+def _kv_transfer(part: Document, stated: ServiceSpec, service: ServiceTrace) -> KvTransfer:
+    if service.scaler.role is not Role.DECODE:
+        raise part.error("only a service with `role: decode` comes after another", "prefill")
+    if service.profile.server == "triton":
+        raise part.error("Triton has no KV cache to take over", "profile")
+    given = stated.kv_transfer or _KvTransfer()
+    delay = value(part.part("kvTransfer"), NOTATION.seconds, given.delay, "delay") or 0.0
+    if delay > _LONGEST_TRANSFER_DELAY:
+        raise part.error("it is over a minute. A bare number is seconds", "kvTransfer", "delay")
+    return KvTransfer(given.gigabits_per_second * 1e9 / 8, delay)
 
 
 def _service(
-    part: Document, stated: ServiceSpec, manifest: SizingSpec | None, cluster: Scenario
+    part: Document,
+    stated: ServiceSpec,
+    manifest: SizingSpec | None,
+    cluster: Scenario,
+    prefill: ServiceTrace | None,
 ) -> ServiceTrace:
     def seconds(given: _Time, field: str) -> float:
         return value(part, NOTATION.seconds, given, field) or 0.0
 
     profile = _profile(part, stated.profile)
-    traffic = _traffic(part, stated, profile)
+    traffic = prefill.traffic if prefill else _traffic(part, stated, profile)
     if traffic.end - traffic.begin > _LONGEST_TRAFFIC:
         raise part.error("its traffic lasts over 400 days. Are its times in milliseconds?")
-    return ServiceTrace(
+    service = ServiceTrace(
         scaler=_scaler(
             part, stated, manifest, max(cluster.most_gpus // profile.gpus, 1), cluster.origin
         ),
@@ -121,7 +173,9 @@ def _service(
         keda=read_keda(part.part("keda"), stated.keda) if stated.keda else None,
         fixed=FixedSettings(stated.fixed_replicas) if stated.fixed_replicas else None,
         warm_up=seconds(stated.warm_up, "warmUp"),
+        prefill=stated.prefill,
     )
+    return replace(service, kv_transfer=_kv_transfer(part, stated, service)) if prefill else service
 
 
 def _scaler(

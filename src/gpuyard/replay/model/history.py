@@ -73,6 +73,15 @@ class ServiceRecord:
     """Those of the baseline that scaled it."""
 
 
+class PairRecord(NamedTuple):
+    """A prefill service and the decode service after it."""
+
+    prefill: ServiceRecord
+    decode: ServiceRecord
+    whole: ServiceRecord
+    """Their requests from end to end, as of one service. It has no runs."""
+
+
 @dataclass(slots=True)
 class Rental:
     """A machine of a pool, which is paid for from its launch to its release."""
@@ -98,5 +107,6 @@ class History:
     services: list[ServiceRecord] = field(default_factory=list)
     rentals: list[Rental] = field(default_factory=list)
     reshapes: int = 0
+    pairs: list[PairRecord] = field(default_factory=list)
     is_actual: bool = False
     """True if it really happened. It then knows nothing of the scenario's services and pools."""

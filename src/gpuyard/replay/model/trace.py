@@ -66,6 +66,13 @@ class Job(Struct, frozen=True, kw_only=True):
         return own + sum(part.milli_gpu for part in self.parts)
 
 
+class KvTransfer(Struct, frozen=True):
+    """The link of each replica of a pair, and the seconds that each transfer takes besides."""
+
+    bytes_per_second: float
+    delay: float
+
+
 class ServiceTrace(Struct, frozen=True, kw_only=True):
     """An inference service to replay: its scaler, traffic and model server."""
 
@@ -87,6 +94,9 @@ class ServiceTrace(Struct, frozen=True, kw_only=True):
     """The settings of two baselines. None is whatever proves best on this traffic."""
     warm_up: float = 600.0
     """The first seconds of traffic, which the second figure of attainment leaves out."""
+    prefill: str | None = None
+    """The name of the service that reads its prompts. `traffic` is then that service's."""
+    kv_transfer: KvTransfer | None = None
 
     @property
     def first_size(self) -> int:
@@ -101,6 +111,14 @@ class ServiceTrace(Struct, frozen=True, kw_only=True):
         """Return which ticks lie after the warm-up: all, if the traffic is no longer than that."""
         is_after = TICK * np.arange(self.ticks) >= self.warm_up
         return is_after if is_after.any() else ~is_after
+
+
+def as_one_service(prefill: ServiceTrace, decode: ServiceTrace) -> ServiceTrace:
+    """Return a pair as its callers see it. A target that both state is the decode service's."""
+    targets = {**prefill.scaler.slo.targets, **decode.scaler.slo.targets}
+    name, slo = f"{prefill.scaler.name}+{decode.scaler.name}", decode.scaler.slo
+    scaler = replace(decode.scaler, name=name, slo=replace(slo, targets=targets))
+    return replace(decode, scaler=scaler)
 
 
 class StockOut(Struct, frozen=True):

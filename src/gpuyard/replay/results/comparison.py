@@ -4,16 +4,19 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpuyard.model.units import counted, format_duration
-from gpuyard.replay.results.service_figures import ServiceFigures
+from gpuyard.replay.results.service_figures import PairFigures, ServiceFigures
 from gpuyard.replay.results.summary import Figures, PolicySummary, PoolFigures, Summary
 
 _NONE = "-"
-_SERVICE_MEASURES: dict[str, Callable[[ServiceFigures], str]] = {
+_PAIR_MEASURES: dict[str, Callable[[ServiceFigures | PairFigures], str]] = {
     "requests": lambda service: f"{service.requests:,}",
     "within the target": lambda service: f"{service.attainment:.2%}",
     "the same after the warm-up": lambda service: f"{service.attainment_after_warm_up:.2%}",
     "dropped": lambda service: f"{service.dropped:,}",
     "GPU-hours": lambda service: f"{service.gpu_hours:,.1f}",
+}
+_SERVICE_MEASURES: dict[str, Callable[[ServiceFigures], str]] = {
+    **_PAIR_MEASURES,
     "mean replicas": lambda service: f"{service.mean_replicas:,.1f}",
     "changes of size": lambda service: f"{service.changes:,}",
     "replicas evicted": lambda service: f"{service.evictions:,}",
@@ -69,6 +72,11 @@ def overview(summary: Summary) -> Comparison:
         work = counted(len(services), "service")
         title = f"{work} and {title}" if summary.jobs else f"{work} on {where}"
         rows = rows if summary.jobs else []
+    for name, first in next(iter(summary.policies.values())).pairs.items():
+        pairs = [each.pairs.get(name) for each in summary.policies.values()]
+        for what, of_pair in _PAIR_MEASURES.items():
+            cells = (of_pair(it) if it else _NONE for it in pairs)
+            rows.append([f"{first.prefill}+{name}: {what}", *cells])
     for name in services:
         served = [each.services.get(name) for each in summary.policies.values()]
         for what, show in _SERVICE_MEASURES.items():

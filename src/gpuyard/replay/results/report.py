@@ -72,15 +72,22 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
 
 
 def _service_charts(histories: dict[str, History]) -> Iterator[tuple[str, Markup]]:
-    for number, first in enumerate(next(iter(histories.values())).services):
-        records = {policy: each.services[number] for policy, each in histories.items()}
+    charted = {
+        policy: [*(pair.whole for pair in each.pairs), *each.services]
+        for policy, each in histories.items()
+    }
+    pairs = len(next(iter(histories.values())).pairs)
+    for number, first in enumerate(next(iter(charted.values()))):
+        records = {policy: each[number] for policy, each in charted.items()}
         scaler, traffic = first.service.scaler, first.service.traffic
-        name, slo = scaler.name, scaler.slo
+        name, is_pair = scaler.name, number < pairs
+        slo = scaler.slo if is_pair else scaler.slo.for_role(scaler.role)
         edges = np.linspace(traffic.begin, max(traffic.end, traffic.begin + 1), _POINTS + 1)
         plots: dict[str, Callable[[ServiceRecord, Floats], Floats]] = {
             "requests a second": service_figures.load,
             "replicas, starting and draining ones included": timelines.replicas,
         }
+        plots = {} if is_pair else plots  # Each half has those two.
         tops: dict[str, float] = {}
         for measure, target in slo.targets.items():
             title = f"p{slo.percentile:g} {measure} in seconds, for a target of {target:g}"

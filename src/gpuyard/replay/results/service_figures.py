@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from gpuyard.model.arrays import Floats, Ints
 from gpuyard.model.readings import Measure
 from gpuyard.replay.model.histogram import FINE_PER_DOUBLING, FINEST, MEASURES
-from gpuyard.replay.model.history import ServiceRecord
+from gpuyard.replay.model.history import PairRecord, ServiceRecord
 from gpuyard.replay.model.runs import Outcome
 
 
@@ -27,6 +27,33 @@ class ServiceFigures(Struct, rename="camel", kw_only=True):
     """Seconds at the target's percentile, over the requests that were answered."""
     settings: str | None = None
     """Those of the `keda` or `fixed` baseline, in words."""
+
+
+class PairFigures(Struct, rename="camel", kw_only=True):
+    """The figures of a prefill service and its decode service, with requests from end to end."""
+
+    prefill: str
+    decode: str
+    requests: int
+    dropped: int
+    attainment: float
+    attainment_after_warm_up: float
+    gpu_hours: float
+    latency: dict[str, float | None]
+
+
+def figures_of_pair(pair: PairRecord) -> PairFigures:
+    prefill, decode, whole = map(figures_of, pair)
+    return PairFigures(
+        prefill=pair.prefill.service.scaler.name,
+        decode=pair.decode.service.scaler.name,
+        requests=whole.requests,
+        dropped=whole.dropped,
+        attainment=whole.attainment,
+        attainment_after_warm_up=whole.attainment_after_warm_up,
+        gpu_hours=round(prefill.gpu_hours + decode.gpu_hours, 3),
+        latency=whole.latency,
+    )
 
 
 def figures_of(record: ServiceRecord) -> ServiceFigures:

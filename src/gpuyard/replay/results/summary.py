@@ -12,7 +12,12 @@ from gpuyard.model.resources import CARD
 from gpuyard.replay.model.history import History, JobRecord
 from gpuyard.replay.model.runs import Outcome
 from gpuyard.replay.model.trace import Job, Scenario
-from gpuyard.replay.results.service_figures import ServiceFigures, figures_of
+from gpuyard.replay.results.service_figures import (
+    PairFigures,
+    ServiceFigures,
+    figures_of,
+    figures_of_pair,
+)
 
 FORMAT_VERSION = 1
 
@@ -81,6 +86,8 @@ class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     stuck: dict[str, str]
     """Some of the jobs that were left waiting, and why."""
     services: dict[str, ServiceFigures]
+    pairs: dict[str, PairFigures] = {}
+    """Each is under the name of its decode service."""
     pools: dict[str, PoolFigures]
     reshapes: int
 
@@ -124,6 +131,7 @@ def _policy(history: History, scenario: Scenario) -> PolicySummary:
         by_queue={name: _sized_figures(team, history.end) for name, team in queues},
         stuck=dict(stuck[:_STUCK_LISTED]),
         services=services,
+        pairs={each.decode.service.scaler.name: figures_of_pair(each) for each in history.pairs},
         reshapes=history.reshapes,
         pools={pool.name: _pool(history, pool.name) for pool in pools},
     )

@@ -27,7 +27,7 @@ from gpuyard.model.updates import (
     SetQueues,
     SetReservations,
 )
-from gpuyard.replay.model.history import History, JobRecord
+from gpuyard.replay.model.history import History, JobRecord, PairRecord
 from gpuyard.replay.model.runs import Outcome, Run
 from gpuyard.replay.model.submission import Submitter
 from gpuyard.replay.model.trace import Scenario
@@ -95,6 +95,7 @@ class _Simulator:
         self._live: dict[int, _LiveJob] = {}
         self._unfinished = sum(job.duration is not None for job in scenario.jobs)
         self._wake_at = math.inf
+        self._pairs: list[PairRecord] = []
         self._deployments = self._deploy(scenario, policy) if scenario.services else {}
         starts = [each.job.submit for each in self._records[:1]]
         starts += [each.traffic.begin for each in scenario.services]
@@ -104,16 +105,19 @@ class _Simulator:
         # Numba takes a moment to load, which a replay of jobs alone need not spend.
         from gpuyard.replay.simulation.services.autoscalers import AUTOSCALERS
         from gpuyard.replay.simulation.services.deployment import Deployment
+        from gpuyard.replay.simulation.services.inlets import AfterPrefill, inlets_of
 
+        inlets = inlets_of(scenario.services)
+        self._pairs += [each.pair for each in inlets if isinstance(each, AfterPrefill)]
         return {
-            each.scaler.key: Deployment(
+            each.service.scaler.key: Deployment(
                 each,
-                self._submitter.template(each),
-                AUTOSCALERS[POLICIES[policy].autoscaler_of(each)],
+                self._submitter.template(each.service),
+                AUTOSCALERS[POLICIES[policy].autoscaler_of(each.service)],
                 self._engine,
                 self._devices,
             )
-            for each in scenario.services
+            for each in inlets
         }
 
     def run(self, on_decided: Callable[[Engine, float], object]) -> History:
@@ -143,7 +147,15 @@ class _Simulator:
                 live.record.why_waiting = status.describe(lambda moment: f"{moment:,.0f} s")
         services = [each.record for each in self._deployments.values()]
         rentals, repartitions = self._provisioner.rentals, self._operator.repartitions
-        return History(self._records, start, self._last_event, services, rentals, repartitions)
+        return History(
+            self._records,
+            start,
+            self._last_event,
+            services,
+            rentals,
+            repartitions,
+            pairs=self._pairs,
+        )
 
     def _advance(self, deployment: "Deployment", now: float) -> None:
         steps = int(STEPS_A_SERVICE * deployment.progress)

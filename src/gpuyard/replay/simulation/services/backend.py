@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from gpuyard.model.arrays import Ints
+from gpuyard.model.arrays import Floats, Ints
 from gpuyard.model.readings import Measure, Reading, Timing
 from gpuyard.model.services import Role
 from gpuyard.replay.model.histogram import FINE_BUCKETS, MEASURES
-from gpuyard.replay.model.trace import ServiceTrace
+from gpuyard.replay.model.trace import KvTransfer, ServiceTrace
 from gpuyard.replay.model.traffic import TICK, Arrivals
 from gpuyard.replay.simulation.services import batching
 from gpuyard.simulation.profiles import BOUNDS
@@ -34,7 +34,10 @@ class Backend:
             np.zeros(ticks, np.int64),
             float(begin),
             float(service.timeout),
+            np.zeros(0, batching.REQUEST),
+            np.zeros(1, np.int64),
         )
+        self._link: dict[str, float] = {}
         self._servers = self._blank_servers(0)
         self._vacant: list[int] = []
         self._open: list[int] = []
@@ -57,6 +60,33 @@ class Backend:
     def answered(self) -> int:
         return int(self.scoring.histograms[batching.LATENCY].sum())
 
+    @property
+    def has_requests(self) -> bool:
+        """Return whether any request waits, runs, or has ended and not been popped."""
+        is_busy = self._servers.replicas["is_busy"].any()
+        return bool(is_busy or len(self.unrouted) or self.scoring.finished_count[0])
+
+    def join_pair(self, transfer: KvTransfer, kv_bytes: int) -> None:
+        """Give each server a link for KV caches, and keep the requests that end until popped."""
+        is_prefill = self._service.scaler.role is Role.PREFILL
+        self._link = {
+            "is_prefill": is_prefill,
+            "link_seconds_a_token": kv_bytes / transfer.bytes_per_second,
+            "link_delay": transfer.delay,
+        }
+        if not is_prefill:  # A cache that has come is not read in chunks, as a prompt is.
+            self._link["batch_tokens"] = 2**62
+
+    def pop_finished(self) -> batching.Records:
+        """Return the requests that have ended since the last call, in that order."""
+        finished = self.scoring.finished[: self.scoring.finished_count[0]]
+        self.scoring.finished_count[0] = 0
+        return finished[finished["arrived"].argsort(kind="stable")]
+
+    def ticks_of(self, times: Floats) -> Ints:
+        ticks = np.ceil((times - self.scoring.begin) / TICK).astype(np.int64) - 1
+        return ticks.clip(0, len(self.requests_by_tick) - 1)
+
     def open(self, gpu_model: str | None) -> int:
         """Start a server, send it requests from now on, and return its slot."""
         if not self._vacant:
@@ -70,6 +100,8 @@ class Backend:
             replica[name] /= profile.speed.get(gpu_model or "", 1.0)
         for name in batching.LIMITS:
             replica[name] = getattr(profile, name)
+        for name, figure in self._link.items():
+            replica[name] = figure
         return slot
 
     def drain(self, slot: int) -> None:
@@ -89,19 +121,25 @@ class Backend:
         """Route the arrivals, and advance every server to the time `until`."""
         requests = np.zeros(len(arrivals[0]), batching.REQUEST)
         requests["arrived"], requests["prompt"], requests["output"] = arrivals
+        requests["entered"], requests["answer"] = arrivals[0], arrivals[2]
         if self._service.profile.server == "triton":
             requests["prompt"] = requests["output"] = 1
         elif self._service.scaler.role is Role.PREFILL:
             requests["output"] = 1
+        self.serve(requests, until)
+
+    def serve(self, requests: batching.Records, until: float) -> None:
+        """Do the same with requests that are records already, as those from prefill are."""
         self.requests += len(requests)
-        ticks = np.ceil((arrivals[0] - self.scoring.begin) / TICK).astype(np.int64) - 1
-        np.add.at(self.requests_by_tick, ticks.clip(0, len(self.requests_by_tick) - 1), 1)
+        np.add.at(self.requests_by_tick, self.ticks_of(requests["arrived"]), 1)
         if len(self.unrouted):
             requests = np.concatenate([self.unrouted, requests])
         routed = len(requests) if self._open else 0
         self.unrouted = requests[routed:]
         if not self._open:
             self.unrouted = requests[requests["arrived"] >= until - self._service.timeout]
+        if self._link:
+            self._make_room_for_finished(routed)
         picks = _NO_PICKS
         if self._service.is_balanced_at_random and routed:
             picks = self._rng.integers(len(self._open), size=routed)
@@ -148,6 +186,16 @@ class Backend:
     def in_flight(self, slot: int) -> int:
         replica = self._servers.replicas[slot]
         return int(replica["end"] - replica["first"] + replica["decoding"])
+
+    def _make_room_for_finished(self, arriving: int) -> None:
+        """Compiled code checks no bounds, so there must be a place for all that could end."""
+        finished, in_flight = (
+            self.scoring.finished,
+            map(self.in_flight, range(len(self._servers[0]))),
+        )
+        most = int(self.scoring.finished_count[0]) + sum(in_flight) + arriving
+        if most > len(finished):
+            self.scoring = self.scoring._replace(finished=np.resize(finished, 2 * most))
 
     def _grow(self) -> None:
         size = len(self._servers.replicas)

@@ -38,13 +38,23 @@ _STATE = {
     "prompt_tokens": np.int64,
     "output_tokens": np.int64,
     "queue_time": np.float64,
+    # In a pair of services, a prefill replica sends each prompt's cache and a decode one gets it.
+    "is_prefill": np.bool_,
+    "link_seconds_a_token": np.float64,
+    "link_delay": np.float64,
+    "link_free_at": np.float64,
 }
 REPLICA = np.dtype(
     list((dict.fromkeys(COSTS, np.float64) | dict.fromkeys(LIMITS, np.int64) | _STATE).items()),
     align=True,
 )
 REQUEST = np.dtype(
-    [("arrived", "f8"), ("begun", "f8"), ("last_step", "i8"), ("prompt", "i4"), ("output", "i4")]
+    [
+        *[("arrived", "f8"), ("begun", "f8"), ("last_step", "i8")],
+        *[("prompt", "i4"), ("output", "i4")],
+        # When it reached the first of a pair, when its cache has moved, and its whole answer.
+        *[("entered", "f8"), ("cache_at", "f8"), ("answer", "i8")],
+    ]
 )
 
 TTFT, ITL, LATENCY = range(3)
@@ -77,6 +87,9 @@ class Scoring(NamedTuple):
     begin: float
     """When the first tick begins."""
     timeout: float
+    finished: Records
+    """The requests of one half of a pair that have ended, each with that time as `arrived`."""
+    finished_count: NDArray[np.int64]
 
 
 @njit(cache=True)
@@ -114,10 +127,21 @@ def _enqueue(replica: Record, queue: Records, request: Record, timeout: float, n
     if is_full or request.prompt + request.output > replica.kv_tokens:
         replica.abandoned += 1
         return
+    if replica.link_seconds_a_token and not replica.is_prefill:
+        received_at = _transfer(replica, request, now)
+        request.cache_at = max(request.cache_at, received_at) + replica.link_delay
     queue[replica.end % len(queue)] = request
     replica.end += 1
     if not replica.is_busy:
         _begin_step(replica, queue, timeout, now)
+
+
+@njit(inline="always")
+def _transfer(replica: Record, request: Record, now: float) -> float:
+    """Put a prompt's cache on a replica's link behind the others, and return when it is through."""
+    seconds = request.prompt * replica.link_seconds_a_token
+    replica.link_free_at = max(replica.link_free_at, now) + seconds
+    return float(replica.link_free_at)
 
 
 @njit
@@ -167,6 +191,8 @@ def _begin_step(replica: Record, queue: Records, timeout: float, now: float) -> 
             running, size = replica.decoding + replica.admitted - replica.first, _size(request)
             if running == replica.max_sequences or replica.reserved + size > replica.kv_tokens:
                 break
+            if request.cache_at > now:
+                break
             replica.admitted += 1
             replica.reserved += size
             replica.queue_time += now - request.arrived
@@ -179,6 +205,8 @@ def _begin_step(replica: Record, queue: Records, timeout: float, now: float) -> 
     replica.step_ends = now + _step_time(
         replica, replica.decoding, replica.resident, read, attended
     )
+    if not replica.is_busy and replica.admitted < replica.end:  # It waits for a cache.
+        replica.is_busy, replica.step_ends = True, queue[replica.admitted % len(queue)].cache_at
 
 
 @njit(inline="always")
@@ -200,6 +228,12 @@ def _finish(
     if is_met:
         tick = math.ceil((request.arrived - scoring.begin) / TICK) - 1
         scoring.met[min(max(tick, 0), len(scoring.met) - 1)] += 1
+    if replica.link_seconds_a_token:
+        if replica.is_prefill:
+            request.cache_at = _transfer(replica, request, now)
+        request.arrived, request.output = now, request.answer
+        scoring.finished[scoring.finished_count[0]] = request
+        scoring.finished_count[0] += 1
 
 
 @njit(inline="always")

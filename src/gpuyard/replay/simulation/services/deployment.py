@@ -16,13 +16,11 @@ from gpuyard.model.updates import (
     PutPod,
     RemovePod,
 )
-from gpuyard.replay.model.history import CounterSample, ServiceRecord
 from gpuyard.replay.model.runs import Outcome, Run
-from gpuyard.replay.model.trace import ServiceTrace
 from gpuyard.replay.model.traffic import TICK
 from gpuyard.replay.simulation.devices import Devices
 from gpuyard.replay.simulation.services.autoscalers import Autoscaler
-from gpuyard.replay.simulation.services.backend import Backend
+from gpuyard.replay.simulation.services.inlets import Inlet
 
 _SAMPLES = 2000
 
@@ -40,26 +38,23 @@ class Deployment:
 
     def __init__(
         self,
-        service: ServiceTrace,
+        inlet: Inlet,
         template: Pod,
         autoscaler: type[Autoscaler],
         engine: Engine,
         devices: Devices,
     ) -> None:
-        self._service, self._template = service, template
+        service = self._service = inlet.service
+        self._inlet, self._backend, self._template = inlet, inlet.backend, template
         self._engine, self._devices = engine, devices
         traffic, self._opens_at = service.traffic, service.traffic.begin - service.start_time
-        self._stream = traffic.stream()
-        self._backend = Backend(service, self._opens_at, traffic.begin, service.ticks)
         self._autoscaler_kind = autoscaler
         self._autoscaler: Autoscaler | None = None
         self._live: dict[str, _Replica] = {}
         self._draining: list[_Replica] = []
         self._serials, self._scrapes, self._seen_requests = count(1), 0, 0
         self._sample_every = max(1, int((traffic.end - traffic.begin) / TICK / _SAMPLES))
-        self.record = ServiceRecord(service)
-        self.record.requests_by_tick = self._backend.requests_by_tick
-        self.record.met_by_tick = self._backend.scoring.met
+        self.record = inlet.record
         self.next_moment = self._opens_at
 
     @property
@@ -70,7 +65,7 @@ class Deployment:
     def advance(self, now: float) -> None:
         if self._autoscaler is None:
             self._open(now)
-        self._backend.run(self._stream(now), now)
+        self._inlet.run(now)
         for replica in self._live.values():
             if self._ready_at(replica) <= now:
                 replica.slot = self._backend.open(self._gpu_model_under(replica.pod))
@@ -81,7 +76,7 @@ class Deployment:
         if now >= self._next_scrape:
             self._scrape(now)
         is_busy = len(self._backend.unrouted) or any(map(self._is_busy, self._all))
-        if now >= self._service.traffic.end and not is_busy:
+        if not (is_busy or self._inlet.has_more(now)):
             self._close(now)
         else:
             self.next_moment = min([self._next_scrape, *map(self._ready_at, self._live.values())])
@@ -187,23 +182,11 @@ class Deployment:
     def _scrape(self, now: float) -> None:
         assert self._autoscaler is not None
         if self._scrapes % self._sample_every == 0:
-            self._sample(now)
+            self._inlet.sample(now)
         change = self._autoscaler.observe(now, [each.pod for each in self._live.values()], self)
         self._scrapes, self._seen_requests = self._scrapes + 1, self._backend.requests
         if change:
             self.scale(change, now)
-
-    def _sample(self, now: float) -> None:
-        backend = self._backend
-        self.record.samples.append(
-            CounterSample(
-                now,
-                backend.requests,
-                backend.answered,
-                backend.met,
-                backend.scoring.histograms.copy(),
-            )
-        )
 
     def _create(self, now: float) -> None:
         assert self._autoscaler is not None
@@ -222,7 +205,7 @@ class Deployment:
         if replica.run:
             replica.run.outcome = outcome
         if replica.slot is not None:
-            self._backend.run(self._stream(now), now)
+            self._inlet.run(now)
             self._backend.drain(replica.slot)
         if self._is_busy(replica):
             leaving = replace(pod, phase=Phase.TERMINATING, leaves_by=now + pod.disruption.grace)
@@ -241,7 +224,7 @@ class Deployment:
 
     def _close(self, now: float) -> None:
         assert self._autoscaler is not None
-        self._sample(now)
+        self._inlet.sample(now)
         for replica in list(self._live.values()):
             self._delete(replica, Outcome.FINISHED, now)
         self._autoscaler.close(now)
