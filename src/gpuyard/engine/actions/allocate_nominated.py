@@ -3,14 +3,19 @@
 from collections.abc import Iterable
 
 from gpuyard.engine.actions import commit
-from gpuyard.engine.actions.serving.gpu_models import waits_for_its_node
+from gpuyard.engine.autoscaling.replica import ReplicaState
+from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.nominations import Nomination
 from gpuyard.engine.cache.snapshot.queue_usage import total_request
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.profile import Action
 from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.solvers.placement import place
+from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.pods import Pod
+
+_SHORT_BELOW = 0.9
+"""With less than this share of its need, a service takes any GPU model that is free."""
 
 
 class AllocateNominated(Action):
@@ -20,7 +25,7 @@ class AllocateNominated(Action):
         nominations, has_ended_any = cycle.cache.nominations, False
         for nomination in list(nominations.nominated.values()):
             pods = nomination.matching_pods()
-            may_start = bool(pods) and not waits_for_its_node(cycle.cache, nomination.pods[0])
+            may_start = bool(pods) and not _waits_for_its_node(cycle.cache, nomination.pods[0])
             is_worth_trying = may_start and nominations.is_worth_trying(nomination)
             if pods and is_worth_trying and (placed := place_nominated(cycle, nomination, pods)):
                 commit.start(cycle, nomination.workload, placed)
@@ -56,6 +61,19 @@ def place_nominated(cycle: Cycle, nomination: Nomination, pods: list[Pod]) -> li
         return []  # Its cap was checked for the GPU models of the nominated nodes alone.
     with Statement(cycle, nomination.pods) as statement:
         return statement.placed if place(statement, pods) else []
+
+
+def _waits_for_its_node(cache: Cache, nominated: Pod) -> bool:
+    """Return whether a replica was added for a move, and so must not start on another model."""
+    service = cache.services.by_key.get(nominated.service or "")
+    if not (service and (move := service.mix.move)):
+        return False
+    node = cache.node_table.node(nominated.node)
+    if not (node and node.is_in_flight and node.label(GPU_MODEL) == move.model):
+        return False
+    placed = (it for it in service.replicas if it.state <= ReplicaState.STARTING)
+    capacities = filter(None, (service.capacity(it.model, it.leader.revision) for it in placed))
+    return sum(it.expected for it in capacities) >= _SHORT_BELOW * service.recommender.need.work
 
 
 def _is_void(cycle: Cycle, nomination: Nomination, has_pods: bool) -> bool:

@@ -31,7 +31,6 @@ _PAYS_BACK_IN = 6 * tuning.HOUR
 _LONGEST_TRIAL = 600.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 300.0, 24 * tuning.HOUR
 _MOST_AT_ONCE = 32
-_SHORT_BELOW = 0.9
 
 
 class RankGpuModels(Action):
@@ -66,19 +65,6 @@ class MoveToCheaperGpus(Action):
                 service.mix.note_considered()
                 changed |= _may_move(cycle, service) and _move(cycle, service)
         return changed
-
-
-def waits_for_its_node(cache: Cache, nominated: Pod) -> bool:
-    """Return whether a replica was added for a move, and so must not start on another model."""
-    service = cache.services.by_key.get(nominated.service or "")
-    if not (service and (move := service.mix.move)):
-        return False
-    node = cache.node_table.node(nominated.node)
-    if not (node and node.is_in_flight and node.label(GPU_MODEL) == move.model):
-        return False
-    placed = (it for it in service.replicas if it.state <= ReplicaState.STARTING)
-    capacities = filter(None, (service.capacity(it.model, it.leader.revision) for it in placed))
-    return sum(it.expected for it in capacities) >= _SHORT_BELOW * service.recommender.need.work
 
 
 def _compare_speeds(service: ScaledService) -> None:
