@@ -10,10 +10,12 @@ import aiohttp
 import pytest
 from grpclib.const import Status
 from grpclib.exceptions import GRPCError
+from hyperframe.frame import GoAwayFrame
 from yarl import URL
 
 from gpuyard.activator import listener, server
 from gpuyard.activator.holding import Capacity
+from gpuyard.activator.http2_streams import Peer
 from gpuyard.activator.replicas import address_of
 from gpuyard.kube.api.ledger import LEDGERS, ledger_manifest
 from gpuyard.kube.api.objects import Container, Metadata, PodObject, PodSpec, PodStatus, Port
@@ -155,6 +157,38 @@ async def test_grpc_calls_are_held_and_stream_both_ways_and_then_their_connectio
                 await stream.cancel()
             await eventually(lambda: rig.echo.abandoned, 1)
             await eventually(lambda: caller.channel._connected, False)
+
+
+async def test_busy_connection_is_asked_to_leave_with_its_call_intact_and_a_silent_one_is_closed(
+    rig, monkeypatch
+):
+    monkeypatch.setattr(listener, "_BUSY_FOR", 0.1)
+    monkeypatch.setattr(listener, "_IDLE_IF_NEW", 0.5)
+    call = {":method": "POST", ":scheme": "http", ":authority": "chat", ":path": "/test.Echo/Talk"}
+    call |= {"content-type": "application/grpc", "te": "trailers"}
+    go_away, received = GoAwayFrame(last_stream_id=2**31 - 1).serialize(), bytearray()
+
+    def framed(text):
+        return len(message := bytes(Text(text))).to_bytes(5) + message
+
+    await rig.add_replica()
+    async with rig.running():
+        silent, unused = await asyncio.open_connection(rig.host, 10_000)
+        # grpclib drops its calls at a GOAWAY, so the activator's own client is the caller here.
+        reader, writer = await asyncio.open_connection(rig.host, 11_000)
+        peer, feed = Peer(reader, writer), reader.feed_data
+        reader.feed_data = lambda data: (received.extend(data), feed(data))
+        reading = asyncio.create_task(peer.read_until_closed())
+        (stream := peer.open_stream()).send_headers(list(call.items()), is_last=False)
+        await eventually(lambda: go_away in received)
+        await stream.send(framed("still here"))
+        stream.end()
+        assert b"".join([part async for part in stream.parts()]) == framed("STILL HERE")
+        assert dict(stream.trailers)[b"grpc-status"] == b"0"
+        assert await silent.read() == b""
+        writer.close()
+        unused.close()
+        await reading
 
 
 async def test_past_the_limit_in_number_bytes_or_time_a_request_is_told_to_retry(rig):

@@ -111,4 +111,6 @@ class Echo:
         except asyncio.CancelledError:
             self.abandoned += 1
             raise
-        await stream.send_trailing_metadata(metadata={"caller": stream.metadata.get("name", "")})
+        await stream.send_trailing_metadata(
+            metadata={"caller": stream.metadata.get("name", "anon")}
+        )

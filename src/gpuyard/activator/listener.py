@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from gpuyard.activator.holding import Capacity, Holder
 from gpuyard.activator.http1 import Http1Connection
 from gpuyard.activator.http2 import PREFACE, Http2Connection
+from gpuyard.activator.pods import ReadyPods
 from gpuyard.activator.replicas import SOCKET_BUFFER, Replicas, hand_over
 from gpuyard.kube.api.routes import Route, RouteLoad
-from gpuyard.kube.client.rest import Api
 
 _BACKLOG = 4096
 # Past its limit of requests, a Service has this many more connections on which to be refused.
@@ -36,10 +36,15 @@ class Listener:
     """Accepts one Service's connections, and closes them once its replicas can take them."""
 
     def __init__(
-        self, api: Api, host: str, route: Route, capacity: Capacity, on_wake: Callable[[], object]
+        self,
+        pods: ReadyPods,
+        host: str,
+        route: Route,
+        capacity: Capacity,
+        on_wake: Callable[[], object],
     ) -> None:
         """Open the route's ports, or raise OSError."""
-        self._capacity, self._replicas = capacity, Replicas(api)
+        self._capacity, self._replicas = capacity, Replicas(pods)
         self.holder = Holder(route, self._replicas, capacity, on_wake)
         self._callers: dict[asyncio.Task[None], _Caller] = {}
         self._is_wanted = asyncio.Event()
@@ -67,11 +72,9 @@ class Listener:
         """Follow the pods only while there are callers, so that a warm service costs nothing."""
         while self._callers or not self.holder.is_closed:
             await self._is_wanted.wait()
-            async with asyncio.TaskGroup() as tasks:
-                following = tasks.create_task(self._replicas.follow(self.holder.route))
+            with self._replicas.followed(self.holder.route):
                 await self._review_while_used()
-                following.cancel()
-                self._is_wanted.clear()
+            self._is_wanted.clear()
 
     async def _review_while_used(self) -> None:
         used_at = unready_at = time.monotonic()

@@ -2,17 +2,16 @@
 
 import asyncio
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ipaddress import ip_address
 from itertools import count
-from typing import NoReturn
 
+from gpuyard.activator.pods import ReadyPods
 from gpuyard.kube.api.objects import PodObject
 from gpuyard.kube.api.routes import Route
 from gpuyard.kube.api.store import Store
-from gpuyard.kube.client.rest import Api
-from gpuyard.kube.client.watch import list_and_watch
 from gpuyard.limits import KIB
-from gpuyard.model.selectors import Operator
 
 SOCKET_BUFFER = 64 * KIB
 """A socket's receive buffer. It bounds what one read brings into memory."""
@@ -23,13 +22,10 @@ _RETRY_AFTER = 0.1
 
 
 class Replicas:
-    """Follows a route's pods by itself, so that it forwards while no controller runs.
+    """Follows a route's pods by itself, so that it forwards while no controller runs."""
 
-    It reads pods and not EndpointSlices, in which a tenant may be able to write any address.
-    """
-
-    def __init__(self, api: Api) -> None:
-        self._api, self._ready = api, Store[PodObject]()
+    def __init__(self, pods: ReadyPods) -> None:
+        self._pods, self._ready = pods, Store[PodObject]()
         self._turns, self._connects = count(), asyncio.Semaphore(_CONNECTS_AT_ONCE)
         self._changed = asyncio.Event()
 
@@ -37,20 +33,15 @@ class Replicas:
     def are_ready(self) -> bool:
         return bool(self._ready)
 
-    async def follow(self, route: Route) -> NoReturn:
+    @contextmanager
+    def followed(self, route: Route) -> Iterator[None]:
         def note(old: PodObject | None, new: PodObject | None) -> None:
-            is_ready = new is not None and new.is_ready and not new.metadata.deletion_timestamp
-            is_own = new is not None and route.pods.matches(new.metadata.labels)
-            self._ready.apply(old, new if is_ready and is_own else None)
+            self._ready.apply(old, new if new and route.pods.matches(new.metadata.labels) else None)
             self._changed.set()
 
-        listings = (it for it in route.pods.requirements if it.operator is Operator.IN)
-        chosen = {
-            "labelSelector": ",".join(f"{it.key} in ({','.join(it.values)})" for it in listings)
-        }
-        path = f"/api/v1/namespaces/{route.namespace}/pods"
         try:
-            await list_and_watch(self._api, path, PodObject, note, lambda _: None, chosen)
+            with self._pods.followed(route.namespace, note):
+                yield
         finally:
             self._ready.clear()
 

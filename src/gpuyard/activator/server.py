@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuyard.activator.holding import Capacity
 from gpuyard.activator.listener import Listener
+from gpuyard.activator.pods import ReadyPods
 from gpuyard.kube.api.routes import REPORT_PATH, Report, Route, RouteLedger, RouteLoad, watch_routes
 from gpuyard.kube.client.rest import Api
 from gpuyard.kube.client.tasks import in_background, wait_at_most
@@ -33,6 +34,7 @@ class Activator:
         self._running: dict[asyncio.Task[None], Listener] = {}
         self._unopened: set[str] = set()
         self._tasks, self._news = asyncio.TaskGroup(), asyncio.Event()
+        self._pods = ReadyPods(api, self._tasks)
         self._version = random.getrandbits(48)
         self._has_synced = self._is_stopping = False
 
@@ -93,7 +95,7 @@ class Activator:
         for uid in self._routes.keys() - self._listeners.keys():
             route = self._routes[uid]
             try:
-                listener = Listener(self._api, self._host, route, self._capacity, self._announce)
+                listener = Listener(self._pods, self._host, route, self._capacity, self._announce)
             except OSError as error:
                 if uid not in self._unopened:
                     log.warning(

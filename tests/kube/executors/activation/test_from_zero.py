@@ -195,3 +195,21 @@ async def test_service_is_restored_by_leave_and_when_its_scaler_lets_go_of_it(li
     assert f"Take the activator out of Service {live.namespace}/chat." in left.stdout
     assert await slices(live) == []
     assert await held == {200: 1}
+
+
+async def test_request_that_comes_just_before_the_last_replica_goes_keeps_it(live):
+    _, flag = await live.start_activator()
+    await live.start(*nodes(1), flags=[*FAST, flag])
+    url = await live.sandbox.expose("chat", live.namespace)
+    await live.create(replicas(count=1))
+    await live.until_running("chat")
+    await live.create(sleeper(zeroAfter="100ms"))
+    await until_in_path(live)
+    (found,) = await slices(live)
+    activator = f"http://{found['endpoints'][0]['addresses'][0]}:{found['ports'][0]['port']}"
+    assert await send(activator) == {200: 1}
+
+    await live.api.patch(f"{live.scalers}/chat", {"spec": {"zeroAfter": "1h"}})
+    await until_in_path(live, 0)
+    assert await live.events("ScaledDown") == await live.events("ScaledUp") == []
+    assert await send(url) == {200: 1}

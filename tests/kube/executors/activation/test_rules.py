@@ -138,7 +138,7 @@ async def test_slices_of_a_real_cluster_are_accepted_and_the_controller_may_touc
     assert len(slices_for(owner, service(ipFamilies=["IPv4"]), *both[1:])) == 1
 
     async with Api(load_credentials(live.sandbox.controller_kubeconfig)) as api:
-        slices = EndpointSlices(api, lambda: None)
+        slices = EndpointSlices(api)
         following = asyncio.create_task(slices.follow_forever())
         try:
             await eventually(lambda: slices.has_synced)

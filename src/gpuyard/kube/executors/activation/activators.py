@@ -68,9 +68,10 @@ class Activators:
         self,
         api: Api,
         where: ActivatorPods | ActivatorAddress | None,
-        on_change: Callable[[], object],
+        on_request: Callable[[str], object],
     ) -> None:
-        self._api, self._where, self._on_change = api, where, on_change
+        """`on_request` is given the uid of a route for which a request has come, or is held."""
+        self._api, self._where, self._on_request = api, where, on_request
         self._known: dict[str, tuple[_Activator, asyncio.Task[NoReturn]]] = {}
         self._tasks, self._are_listed = asyncio.TaskGroup(), False
         self._has_synced = False
@@ -83,6 +84,11 @@ class Activators:
         were_asked = all(each.was_asked for each, _ in self._known.values())
         self._has_synced |= self._are_listed and were_asked
         return self._has_synced
+
+    @property
+    def addresses(self) -> set[str]:
+        """Return the addresses of all activators, whether or not they answer."""
+        return {address for each, _ in self._known.values() for address in each.addresses}
 
     def loads(self, uid: str) -> list[RouteLoad]:
         reports = (each.report for each, _ in self._known.values() if each.report)
@@ -125,7 +131,6 @@ class Activators:
             if new.metadata.uid not in self._known:
                 self._add(new.metadata.uid, _Activator(addresses, REPORT_PORT))
             self._known[new.metadata.uid][0].is_deleted = bool(new.metadata.deletion_timestamp)
-        self._on_change()
 
     def _add(self, key: str, activator: _Activator) -> None:
         self._known[key] = activator, self._tasks.create_task(self._ask_forever(activator))
@@ -144,13 +149,14 @@ class Activators:
                     if activator.report and not activator.report.is_stopping:
                         log.warning("The activator at %s does not answer: %r", host, error)
                     activator.report, activator.was_asked = None, True
-            self._on_change()
             await asyncio.sleep(_AFTER_FAILURE if failures else _BETWEEN_REPORTS)
 
     def _take(self, activator: _Activator, report: Report) -> None:
         before = (activator.report or report).routes
+        activator.report, activator.was_asked = report, True
         for uid, load in report.routes.items():
             known = before[uid].arrived if uid in before else 0
             if more := load.arrived - (known if known <= load.arrived else 0):
                 self.arrivals[uid] += more
-        activator.report, activator.was_asked = report, True
+            if more or load.held:
+                self._on_request(uid)

@@ -5,7 +5,7 @@ kube-proxy merges all the slices of a Service, so the Service itself is never ch
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
 from typing import NoReturn
 
@@ -87,8 +87,8 @@ def _gist(it: SliceObject | None) -> object:
 class EndpointSlices:
     """Makes our slices what they should be. Each is written alone, and delays no other."""
 
-    def __init__(self, api: Api, on_change: Callable[[], object]) -> None:
-        self._api, self._on_change = api, on_change
+    def __init__(self, api: Api) -> None:
+        self._api = api
         self._present, self._tasks = Store[SliceObject](), asyncio.TaskGroup()
         self._written_until: dict[str, float] = {}
         self.has_synced = False
@@ -104,15 +104,12 @@ class EndpointSlices:
         return _gist(self._present.get(wanted.metadata.key)) == _gist(wanted)
 
     async def follow_forever(self) -> NoReturn:
-        def note(old: SliceObject | None, new: SliceObject | None) -> None:
-            self._present.apply(old, new)
-            self._on_change()
-
         def note_synced(is_synced: bool) -> None:
             self.has_synced = is_synced
 
         async with self._tasks:
             path = f"{DISCOVERY}/endpointslices"
+            note = self._present.apply
             await list_and_watch(self._api, path, SliceObject, note, note_synced, OUR_SLICES)
 
     def make(self, wanted: Mapping[str, SliceObject]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import NoReturn
 
@@ -67,8 +67,8 @@ def _size_of(route: Route) -> int:
 class StoredRoutes:
     """The routes as the API server has them."""
 
-    def __init__(self, api: Api, on_change: Callable[[], object]) -> None:
-        self._api, self._on_change = api, on_change
+    def __init__(self, api: Api) -> None:
+        self._api = api
         self._ledger: RouteLedger | None = None
         self.has_synced = self._has_complained = False
 
@@ -79,7 +79,6 @@ class StoredRoutes:
     async def follow_forever(self) -> NoReturn:
         def note(ledger: RouteLedger | None) -> None:
             self._ledger = ledger
-            self._on_change()
 
         def note_synced(is_synced: bool) -> None:
             self.has_synced = is_synced

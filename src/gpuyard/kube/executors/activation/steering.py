@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -14,7 +15,6 @@ from gpuyard.kube.api.routes import Route
 from gpuyard.kube.api.services import PolicyObject, ServiceObject, SliceObject
 from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.client.rest import Api, RequestFailed
-from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.activation.activators import ActivatorAddress, ActivatorPods, Activators
 from gpuyard.kube.executors.activation.endpoint_slices import (
     EndpointSlices,
@@ -30,9 +30,11 @@ from gpuyard.model.readings import MetricsSnapshot, Problem
 
 SETTLE = 2.0
 """The seconds that every node gets to follow a change of endpoints, before we rely on it."""
-_EVERY, _AT_MOST_EVERY = 0.25, 0.02
-_TIME_TO_ENTER = 5.0
-_TIME_TO_OPEN = 3.0
+_EVERY = 0.1
+# With many scalers, each of the loops slows down to take no more of our time than this.
+_MOST_BUSY = 0.02
+_LIST_EVERY = 0.5
+_TIME_TO_ENTER, _TIME_TO_OPEN = 10.0, 3.0
 
 
 @dataclass
@@ -67,10 +69,10 @@ class Steering:
         self, api: Api, informers: Informers, where: ActivatorPods | ActivatorAddress | None
     ) -> None:
         self._api, self._informers, self._has_activator = api, informers, where is not None
-        self._changed, self._is_used = asyncio.Event(), asyncio.Event()
-        self._activators = Activators(api, where, self._changed.set)
-        self._routes = StoredRoutes(api, self._changed.set)
-        self._slices = EndpointSlices(api, self._changed.set)
+        self._is_used = asyncio.Event()
+        self._activators = Activators(api, where, self._note_request)
+        self._routes = StoredRoutes(api)
+        self._slices = EndpointSlices(api)
         self._steered: dict[str, _Steered] = {}
         """The scalers whose Service has been read, by their uid."""
         self._routed_at: dict[str, float] = {}
@@ -97,7 +99,6 @@ class Steering:
         if isinstance(steered.verdict, Problem):
             steered.served_at = time.monotonic()
         steered.verdict = verdict
-        self._changed.set()
         for each in self._slices_to_enter(given):
             if each.metadata.key in self._slices.refused:
                 await self._slices.try_again(each)
@@ -120,7 +121,8 @@ class Steering:
         if refusal := self.refusal(given):
             return replace(refusal, message=f"{refusal.message} It keeps one replica.")
         steered = self._of(given)
-        if steered and time.monotonic() - steered.served_at > _TIME_TO_OPEN:
+        is_overdue = steered is not None and time.monotonic() - steered.served_at > _TIME_TO_OPEN
+        if is_overdue and not self._slices_to_enter(given):
             message = "No activator answers for its Service, so it does not go to zero."
             return Problem("NoActivator", f"{message} Look at the activator's pods and their logs.")
         return None
@@ -150,16 +152,16 @@ class Steering:
             wanted = self._slices_to_enter(given)
             return bool(wanted) and all(map(self._slices.is_present, wanted))
 
-        steered.is_leaving = True
-        self._changed.set()
+        uid, counted, steered.is_leaving = given.metadata.uid, steered.counted, True
         try:
             deadline = time.monotonic() + _TIME_TO_ENTER
             while not is_in_path():
                 if time.monotonic() > deadline or self.refusal(given):
                     return False
-                await asyncio.sleep(_AT_MOST_EVERY)
+                await asyncio.sleep(_EVERY)
             await asyncio.sleep(SETTLE)
-            return is_in_path() and not self._demand(given.metadata.uid)
+            is_wanted = self._demand(uid) or self._activators.arrivals[uid] > counted
+            return is_in_path() and not is_wanted
         finally:
             steered.is_leaving = False
 
@@ -170,12 +172,22 @@ class Steering:
                 tasks.create_task(each.follow_forever())
             tasks.create_task(self._route_forever())
             tasks.create_task(self._confirm_forever())
-            while True:
-                await asyncio.sleep(_AT_MOST_EVERY)
-                await wait_at_most(_EVERY, self._changed)
-                self._changed.clear()
-                if self._has_synced:
-                    self._steer()
+            async for _ in self._rounds():
+                self._steer()
+
+    async def _rounds(self) -> AsyncIterator[None]:
+        """Yield again and again, while all that we follow is current."""
+        while True:
+            began = time.thread_time()
+            if self._has_synced:
+                yield
+            await asyncio.sleep(min(max((time.thread_time() - began) / _MOST_BUSY, _EVERY), SETTLE))
+
+    def _note_request(self, uid: str) -> None:
+        steered = self._steered.get(uid)
+        if steered and not steered.was_wanted and steered.needs_activator and self._demand(uid):
+            steered.was_wanted = True
+            steered.wake()
 
     @property
     def _has_synced(self) -> bool:
@@ -242,31 +254,35 @@ class Steering:
                 steered.needed_at, steered.is_listed = now, False
             is_replaced = steered.is_listed and now - steered.needed_at > SETTLE
             if not is_paused and (is_needed or (present and not is_replaced)):
-                wanted += entering
-            if is_needed and not steered.was_wanted and self._demand(uid):
-                steered.was_wanted = True
-                steered.wake()
+                wanted += entering or self._still_ours(uid, present)
         self._slices.make({each.metadata.key: each for each in wanted})
+
+    def _still_ours(self, uid: str, present: list[SliceObject]) -> list[SliceObject]:
+        """Return the slices that lead to activators which may only be slow, or out of our reach."""
+        route, known = self._routes.table.routes.get(uid), self._activators.addresses
+        return [
+            each
+            for each in present
+            if route and route.listens_on == [port.port for port in each.ports or ()]
+            if known.issuperset(each.ready_addresses)
+            and isinstance(self._steered[uid].verdict, Accepted)
+        ]
 
     async def _confirm_forever(self) -> None:
         """Note when Kubernetes lists a replica, until which the activator stays in the path."""
-        while True:
-            await asyncio.sleep(_EVERY)
+        async for _ in self._rounds():
             for uid, given in self._scalers().items():
                 steered, present = self._steered.get(uid), self._slices.of(given.metadata)
-                if steered and present and not (steered.is_listed or steered.needs_activator):
-                    try:
+                if not (steered and present) or steered.is_listed or steered.needs_activator:
+                    continue
+                if time.monotonic() - steered.needed_at > _LIST_EVERY:
+                    with suppress(RequestFailed):
                         steered.is_listed = await lists_a_replica(self._api, present[0])
-                    except RequestFailed:
-                        continue
                     steered.needed_at = time.monotonic()
 
     async def _route_forever(self) -> None:
         """Store the routes. One that is no longer wanted stays until no node sends to it."""
-        while True:
-            await asyncio.sleep(_EVERY)
-            if not self._has_synced:
-                continue
+        async for _ in self._rounds():
             now, stored, wanted = time.monotonic(), self._routes.table, dict[str, Route]()
             for uid in self._scalers():
                 if (steered := self._steered.get(uid)) and isinstance(steered.verdict, Accepted):
