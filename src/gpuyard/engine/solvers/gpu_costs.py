@@ -19,6 +19,7 @@ from gpuyard.model.resources import CARD
 # A model that is in use stays first unless another is cheaper by more than the error of estimates.
 _INCUMBENTS_EDGE = 0.96
 _MOST_HOPED_FOR = 4.0
+_FAR_TOO_MANY = 1e6
 # The load will not stay where it is, so the luck of rounding to whole replicas must not decide.
 _LIKELY_CHANGES = np.linspace(0.7, 1.3, 7)
 # At the same utilisation a faster model has lower latencies, so it can be run closer to its limit.
@@ -126,7 +127,8 @@ class Comparison:
         )
         if is_too_slow or not capacity:
             return math.inf
-        needed = np.ceil(np.outer(self._needs, _LIKELY_CHANGES) / capacity).clip(self._least)
+        replicas = [min(need / capacity, _FAR_TOO_MANY) for need in self._needs]
+        needed = np.ceil(np.outer(replicas, _LIKELY_CHANGES)).clip(self._least)
         counts, times = np.unique(needed, return_counts=True)
         return float(np.average([offer.cost(int(each)) for each in counts], weights=times))
 
@@ -140,7 +142,7 @@ class Comparison:
         return 1 - self.offers[model].cost(count) / least if least else 0.0
 
     def _count(self, need: float, capacity: float) -> int:
-        return max(math.ceil(need / capacity), self._least)
+        return max(math.ceil(min(need / capacity, _FAR_TOO_MANY)), self._least)
 
 
 def _estimated_capacities(service: ScaledService) -> dict[str, float]:

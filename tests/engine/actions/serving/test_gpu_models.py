@@ -121,3 +121,19 @@ def test_a_new_price_moves_the_service():
     fast = chat.yard.status.nodes["fast"]
     chat.yard.add(replace(fast, labels={**fast.labels, PRICE: "8"}))
     assert list(models(chat.run(600))) == ["FAST"]
+
+
+@pytest.mark.parametrize("factor", [0, 1e-300, 1e12])
+def test_one_models_absurd_counters_stop_no_plan(factor):
+    chat = deploy(owned(1, 2), max_replicas=8).run(60)
+
+    def tamper(seen):
+        on_fast = {each.uid for each in chat.ready if each.node == "fast"}
+        readings = {
+            uid: replace(it, finished=it.finished * factor) if uid in on_fast else it
+            for uid, it in seen.readings.items()
+        }
+        return replace(seen, readings=readings)
+
+    chat.tamper = tamper
+    assert chat.run(200).ready and any("to try FAST" in each.why for each in chat.changes)

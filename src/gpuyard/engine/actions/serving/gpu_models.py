@@ -47,7 +47,8 @@ class RankGpuModels(Action):
                 _compare_speeds(service)
             if mix.move and _is_over(cycle, service, mix.move):
                 _end_move(service, mix.move, now)
-            if service.target and (now >= mix.reviewed_at + _REVIEW_EVERY or not service.pods):
+            may_start = service.is_stale and not service.pods
+            if service.target and (may_start or now >= mix.reviewed_at + _REVIEW_EVERY):
                 _review(cache, service, now)
         return False
 
@@ -152,7 +153,7 @@ def _move(cycle: Cycle, service: ScaledService) -> bool:
     count = compared.replicas_needed(best) - compared.counts[best]
     # Fewer than would replace one replica would only add to the cost.
     smallest = min(compared.capacities.get(it or "", 0.0) for it in compared.counts if it != best)
-    fewest = min(count, max(round(smallest / compared.capacities[best]), 1))
+    fewest = min(count, max(round(min(smallest / compared.capacities[best], count)), 1))
     return count > 0 and _add(cycle, service, best, count, may_buy, why, fewest=fewest)
 
 

@@ -12,6 +12,7 @@ from gpuyard.engine.autoscaling.activity import Activity
 _NEEDS_KEPT = 60
 _LEAST_SECONDS, _LEAST_REQUESTS = 60.0, 50.0
 _HALF_LIFE = 3600.0
+_LARGEST_RATIO = 100.0
 
 
 class Ranking(NamedTuple):
@@ -52,6 +53,12 @@ class _Tally:
         self.in_flight = kept * self.in_flight + share * sum(it.in_flight for it in activities)
 
     @property
+    def is_telling(self) -> bool:
+        """Return whether it is long enough, and its figures, which a tenant reports, are sound."""
+        is_sound = all(1e-9 < each < 1e15 for each in (self.requests, self.in_flight))
+        return is_sound and self.seconds >= _LEAST_SECONDS
+
+    @property
     def speed(self) -> float:
         """Return requests over requests in flight, less the part that is owed to crowding.
 
@@ -88,12 +95,11 @@ class GpuMix:
     def speed_ratio(self, model: str, other: str) -> float | None:
         """Return how many times as fast one model is as another, if that has been measured."""
         own, theirs = self._tallies.get((model, other)), self._tallies.get((other, model))
-        if not (own and theirs and own.in_flight and theirs.in_flight and theirs.requests):
+        if not (own and theirs and own.is_telling and theirs.is_telling):
             return None
-        is_enough = (
-            own.seconds >= _LEAST_SECONDS and own.requests + theirs.requests >= _LEAST_REQUESTS
-        )
-        return own.speed / theirs.speed if is_enough else None
+        if own.requests + theirs.requests < _LEAST_REQUESTS:
+            return None
+        return min(max(own.speed / theirs.speed, 1 / _LARGEST_RATIO), _LARGEST_RATIO)
 
     def note_review(self, ranking: Ranking, now: float) -> None:
         self.ranking, self.reviewed_at, self.is_move_due = ranking, now, any(ranking)
