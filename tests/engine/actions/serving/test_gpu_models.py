@@ -137,3 +137,12 @@ def test_one_models_absurd_counters_stop_no_plan(factor):
 
     chat.tamper = tamper
     assert chat.run(200).ready and any("to try FAST" in each.why for each in chat.changes)
+
+
+def test_a_lightly_loaded_service_moves_to_the_cheapest_by_the_hour():
+    yard = owned(1, 5)
+    busy = yard.submit(pods(8, on="slow"))
+    chat = deploy(yard, load=3, min_replicas=2).run(60)
+    assert models(chat) == {"FAST": 2}
+    yard.delete(busy)
+    assert models(chat.run(300)) == {"SLOW": 2}

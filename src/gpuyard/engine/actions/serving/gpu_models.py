@@ -87,9 +87,16 @@ def _comparisons(cache: Cache, service: ScaledService) -> tuple[Comparison, Comp
     )
 
 
+def _need(service: ScaledService, now: float) -> float:
+    """Return the work a second to compare models by. A light load counts as no need to grow."""
+    recommender = service.recommender
+    is_known = service.pods and recommender.is_fresh(now)
+    return max(recommender.need.work, recommender.forecast.level) if is_known else 0.0
+
+
 def _review(cache: Cache, service: ScaledService, now: float) -> None:
-    if service.recommender.need.work and service.recommender.is_fresh(now) and service.pods:
-        service.mix.needs.append(service.recommender.need.work)
+    if need := _need(service, now):
+        service.mix.needs.append(need)
     owned, rented = _comparisons(cache, service)
     service.set_ranking(Ranking(owned.ranking, rented.ranking), now)
 
@@ -98,7 +105,8 @@ def _is_over(cycle: Cycle, service: ScaledService, move: Move) -> bool:
     if cycle.now >= move.deadline or not service.acts:
         return True
     ready = service.in_state(ReplicaState.READY)
-    if len(ready) < min(move.replicas, service.scaler.max_replicas):
+    is_coming = service.virtual or len(ready) < len(service.replicas)
+    if is_coming or len(ready) < min(move.replicas, service.scaler.max_replicas):
         return False
     since = [each.leader.ready_since or 0.0 for each in ready if each.model == move.model]
     if not (move.is_trial and since) or cycle.now >= min(since) + _LONGEST_TRIAL:
@@ -125,10 +133,11 @@ def _may_move(cycle: Cycle, service: ScaledService) -> bool:
         or (recommender.waiting or 0) > recommender.running + len(service.replicas)
         or service.has_unschedulable
         or service.backlog
+        or len(service.replicas) > target.replicas
         or any(each.pods for each in service.virtual)
         or any(each.is_displaced or each.state is ReplicaState.LOST for each in service.replicas)
     )
-    is_known = recommender.is_fresh(cycle.now) and recommender.need.work and mix.needs
+    is_known = _need(service, cycle.now) and mix.needs
     is_ours = target.template[0].managed and service.desired == target.replicas
     return bool(is_known and is_ours and not is_disturbed and cycle.now >= mix.moved_at + pause)
 
