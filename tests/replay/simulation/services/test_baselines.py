@@ -21,8 +21,13 @@ def sizes(rate_at, seconds, replicas=1, least=1, **settings):
 
 
 def test_keda_grows_by_four_pods_or_a_doubling_at_each_sync():
-    found = sizes(lambda now: 400, 80)
+    found = sizes(lambda now: 400, 80, window=15)
     assert [found[now] for now in (5, 20, 35, 50, 65)] == [5, 10, 20, 40, 40]
+
+
+def test_kedas_rate_rises_only_as_its_window_fills():
+    found = sizes(lambda now: 40, 120, window=120)
+    assert [found[now] for now in (5, 35, 65, 95)] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(109, 10), (112, 12), (91, 10)])
@@ -39,7 +44,7 @@ def test_keda_shrinks_after_its_window_and_within_its_rate_limit():
 @pytest.mark.parametrize("metric", ["requestRate", "inFlight"])
 def test_keda_sees_a_burst_only_as_its_mean_over_the_window(metric):
     def burst(now):
-        return 240 if 120 < now <= 135 else 0
+        return 220 if 120 < now <= 135 else 0
 
     wide, narrow = (max(sizes(burst, 300, metric=metric, window=it).values()) for it in (120, 15))
     assert wide == 3 and narrow >= 5

@@ -5,6 +5,7 @@ from collections import deque
 
 from gpuyard.model.services import Scaler
 from gpuyard.replay.model.baselines import KedaSettings
+from gpuyard.replay.model.traffic import TICK
 from gpuyard.replay.simulation.services.hpa import SYNC_EVERY, TOLERANCE
 
 _POLL_EVERY = 30.0
@@ -29,7 +30,7 @@ class Keda:
             self._active_at = now
             self._highest.add(now, current)
         samples.append((now, arrived, in_flight))
-        while len(samples) > 2 and samples[0][0] < now - self._settings.window - 1e-6:
+        while len(samples) > 2 and samples[0][0] < now - self._settings.window + 1e-6:
             samples.popleft()
         if not self._scaler.min_replicas and now - self._polled_at >= _POLL_EVERY - 1e-6:
             self._polled_at = now
@@ -47,7 +48,9 @@ class Keda:
         if self._settings.metric == "inFlight":
             return sum(in_flight for _, _, in_flight in samples) / len(samples)
         (since, before, _), (until, after, _) = samples[0], samples[-1]
-        return (after - before) / (until - since) if until > since else 0.0
+        # Prometheus stretches what it saw by one scrape, and no further into an empty window.
+        covered = min((until - since + TICK) / self._settings.window, 1.0)
+        return covered * (after - before) / (until - since) if until > since else 0.0
 
     def _sync(self, now: float, current: int) -> int:
         exact = self._metric() / self._threshold
