@@ -34,9 +34,11 @@ class Peers:
     def __init__(self, folder, sandbox):
         self._folder, self._sandbox, self._running = Path(folder), sandbox, {}
 
+    def binary(self, program):
+        return self._folder / program / program
+
     def lacking(self, program):
-        binary = self._folder / program / program
-        if not binary.is_file():
+        if not (binary := self.binary(program)).is_file():
             return f"there is no {binary}"
         return None if self._definitions(program) else f"{binary.parent} has no CRD"
 
@@ -64,7 +66,7 @@ class Peers:
         self._issue_certificate()
         given = await (flags or _FLAGS[program])(sandbox, port)
         env = "env", "TMPDIR=/tmp", f"KUBECONFIG={sandbox.kubeconfig}", *environment
-        process = sandbox._processes.start(program, *env, self._folder / program / program, *given)
+        process = sandbox._processes.start(program, *env, self.binary(program), *given)
         for each in self.documents(program, "WebhookConfiguration"):
             await sandbox.create(self._on_loopback(each, program, port))
         return process

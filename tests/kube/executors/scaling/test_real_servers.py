@@ -1,4 +1,4 @@
-"""Closed loops through Triton and Prometheus themselves."""
+"""Closed loops through Triton, llama.cpp and Prometheus themselves."""
 
 import pytest
 from yarl import URL
@@ -11,7 +11,9 @@ from gpuyard.signals.collector import Collector, Endpoint, ScrapeConfig
 from gpuyard.signals.fetching import Fetcher
 from gpuyard.signals.prometheus import Prometheus
 from tests.support import real_servers
+from tests.support.language_servers import grows_sleeps_and_wakes
 from tests.support.live import FAST, eventually, nodes, or_left_out
+from tests.support.llama import find_llama_server, llama_program
 from tests.support.pages import answering, serving
 
 
@@ -46,6 +48,11 @@ async def test_real_triton_replicas_follow_the_load_and_the_queue_drains(live):
         await eventually(lambda: live.running("triton"), 1, patience=60)
     (capacity,) = (await live.scaler_status("triton"))["capacity"].values()
     assert 8 < capacity <= 21
+
+
+async def test_real_llama_server_is_scaled_up_to_zero_and_back(live):
+    program = llama_program(or_left_out(find_llama_server))
+    await grows_sleeps_and_wakes(live, program, "llama.cpp", ttft="250ms")
 
 
 async def test_service_is_read_through_prometheus_and_wakes_from_zero_on_its_query(
