@@ -21,6 +21,7 @@ ALIBABA, PHILLY = Path("alibaba-gpu-2023"), Path("philly/philly.csv")
 SERVEGEN, LINGJUN = Path("servegen/m-large-rates.csv"), Path("alibaba-lingjun/topo.csv")
 AZURE = Path("azure-llm-2023/AzureLLMInferenceTrace_conv.csv")
 MOONCAKE = Path("mooncake/conversation_trace.jsonl")
+PEERS, AUTOSCALERS = Path("peers"), ("keda", "keda-adapter", "prometheus-adapter")
 FOLDER = Path()
 
 
@@ -49,6 +50,7 @@ BENCHMARKS = {
     "serving": Benchmark(13, (FOLDER,), (SERVEGEN, AZURE, MOONCAKE)),
     "gpu_mix": Benchmark(10),
     "disaggregation": Benchmark(9),
+    "autoscalers": Benchmark(4, (PEERS,), tuple(PEERS / it for it in AUTOSCALERS)),
     "bursting": Benchmark(12, (FOLDER,), (SERVEGEN, PHILLY)),
     "topology": Benchmark(3, (LINGJUN, PHILLY)),
     "repartitioning": Benchmark(6),
