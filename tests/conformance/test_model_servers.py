@@ -77,7 +77,8 @@ async def test_llm_ds_simulator_is_scaled_up_to_zero_and_back(peers, live):
     # With any other tokenizer it looks the model up on the hub.
     flags = "--model=tiny", "--force-dummy-tokenizer", "--inter-token-latency=1ms"
     program = program_of(lambda address: [f"{_ADDRESS}={address}", binary, *flags])
-    await grows_sleeps_and_wakes(live, program, "vLLM", ttft="100ms")
+    # Unlike vLLM, it leaves the queue out of its time to the first token.
+    await grows_sleeps_and_wakes(live, program, "vLLM", {"latency": "500ms"})
 
 
 async def test_vllm_is_scaled_up_to_zero_and_back(peers, live, tmp_path):
@@ -86,4 +87,4 @@ async def test_vllm_is_scaled_up_to_zero_and_back(peers, live, tmp_path):
     for name, content in _MODEL.items():
         (tmp_path / name).write_text(json.dumps(content))
     program = program_of(lambda address: [*command, f"--host={address}", *flags])
-    await grows_sleeps_and_wakes(live, program, "vLLM", ttft="250ms", patience=_TIME_TO_START)
+    await grows_sleeps_and_wakes(live, program, "vLLM", {"ttft": "250ms"}, patience=_TIME_TO_START)

@@ -13,8 +13,8 @@ _TOKENS = 200
 _QUESTION = {"model": "tiny", "prompt": "a b c", "max_tokens": _TOKENS, "ignore_eos": True}
 
 
-async def grows_sleeps_and_wakes(live, program, server, ttft, patience=60):
-    """Run a server that answers one request at a time, with `ttft` as its target."""
+async def grows_sleeps_and_wakes(live, program, server, slo, patience=60):
+    """Run a server that answers one request at a time, and misses `slo` while callers queue."""
     live.sandbox.kubelet.images["real"] = program
     _, activator = await live.start_activator()
     await live.start(*nodes(1), flags=[*FAST, activator])
@@ -26,7 +26,7 @@ async def grows_sleeps_and_wakes(live, program, server, ttft, patience=60):
     async def ready():
         return (await live.scaler_status("chat")).get("readyReplicas")
 
-    stated = {"slo": {"ttft": ttft}, "service": "chat", "scaleDownDelay": "1s", "zeroAfter": "1s"}
+    stated = {"slo": slo, "service": "chat", "scaleDownDelay": "1s", "zeroAfter": "1s"}
     await live.create(scaler("chat", minReplicas=1, maxReplicas=2, **stated))
     await eventually(ready, 1, patience)
     await live.until_scaler("chat", "server", server)

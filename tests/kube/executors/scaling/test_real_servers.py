@@ -52,7 +52,7 @@ async def test_real_triton_replicas_follow_the_load_and_the_queue_drains(live):
 
 async def test_real_llama_server_is_scaled_up_to_zero_and_back(live):
     program = llama_program(or_left_out(find_llama_server))
-    await grows_sleeps_and_wakes(live, program, "llama.cpp", ttft="250ms")
+    await grows_sleeps_and_wakes(live, program, "llama.cpp", {"ttft": "250ms"})
 
 
 async def test_service_is_read_through_prometheus_and_wakes_from_zero_on_its_query(
