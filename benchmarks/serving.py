@@ -1,6 +1,7 @@
 """GPU-hours and attainment of one service, beside the best `keda` and `fixed` in hindsight."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -26,6 +27,7 @@ Ticks = NDArray[np.bool_]
 
 # A burst is new if its work over three ticks is this many times the most of any before.
 _NEW_BURST, _BURST_TICKS = 1.25, 3
+_DAYS_OF_HISTORY = 2
 
 
 class Case(NamedTuple):
@@ -52,27 +54,23 @@ def short_cases(data: Path, seed: int) -> Iterator[tuple[str, ServiceTrace]]:
     yield "Noise of 30%, varied lengths", service_of(noisy(steady(seed, 60, spread=1.0), 0.3))
 
 
-def day_cases(data: Path, first: int, last: int) -> Iterator[tuple[str, ServiceTrace]]:
-    yield f"Day {last}", service_of(servegen(data, first, last))
-    yield f"Day {last}, noisy", service_of(noisy(servegen(data, first, last)))
+def with_noise(name: str, rates: Rates) -> list[tuple[str, ServiceTrace]]:
+    return [(name, service_of(rates)), (f"{name}, noisy", service_of(noisy(rates)))]
 
 
 def cases(data: Path, part: str, given: argparse.Namespace) -> Iterator[Case]:
-    day, history = given.days[-1], 0.0
+    history = 0.0
     if part == "hours":
         found = list(short_cases(data, given.seed))
     elif part == "days":
-        found = [each for day in given.days for each in day_cases(data, day, day)]
-    elif part == "history":
-        history = given.history * DAY
-        earlier = day_cases(data, day - given.history, day)
-        found = [(f"{name}, after {given.history} days", service) for name, service in earlier]
-    elif part == "variants":
-        varied = service_of(noisy(servegen(data, day, day, spread=1.0)))
-        at_random = replace(service_of(servegen(data, day, day)), is_balanced_at_random=True)
-        found = [(f"Day {day}, noisy, varied lengths", varied), (f"Day {day}, random", at_random)]
+        days = ((f"ServeGen's day {day}", servegen(data, day, day)) for day in given.days)
+        found = [each for name, rates in days for each in with_noise(name, rates)]
+    elif part == "pattern":
+        history = _DAYS_OF_HISTORY * DAY
+        rates = traffic.working_days(_DAYS_OF_HISTORY + 1, given.seed)
+        found = with_noise("A working day, after two others", rates)
     else:
-        found = [("Alibaba's images, days 18 to 24", traffic.pictures(data, 18, 24))]
+        found = [("Alibaba's images, 2 days", traffic.pictures(data, 20, 21))]
     for name, service in found:
         for start in given.starts:
             yield Case(name, replace(service, start_time=start), history)
@@ -112,8 +110,9 @@ def last_part(case: Case) -> ServiceTrace:
     if not case.counted_from:
         return case.service
     assert isinstance(whole, Rates)
-    kept = whole.times >= whole.begin + case.counted_from - 3600
-    part = Rates(whole.times[kept], whole.rates[kept], whole.prompt, whole.output, whole.spread)
+    begin = whole.begin + case.counted_from - 3600
+    times = np.array([begin, *whole.times[whole.times > begin]])
+    part = dataclasses.replace(whole, times=times, rates=np.interp(times, whole.times, whole.rates))
     return replace(case.service, traffic=part, warm_up=3600)
 
 
@@ -164,10 +163,9 @@ def compare(case: Case) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="laid out as docs/benchmarks.md says")
-    parts = ["hours", "days", "history", "variants", "images"]
+    parts = ["hours", "days", "pattern", "images"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--days", type=int, nargs="+", default=[2, 9])
-    parser.add_argument("--history", type=int, default=7, help="days before the last of --days")
+    parser.add_argument("--days", type=int, nargs="+", default=[2, 12])
     parser.add_argument("--starts", type=float, nargs="+", default=[60, 600], help="in seconds")
     parser.add_argument("--seed", type=int, default=101)
     parser.add_argument("--processes", type=int, default=2)

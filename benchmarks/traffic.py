@@ -20,6 +20,18 @@ DAY = 86_400
 SMALL, LARGE = shipped()["llama-3.1-8b-h200"], shipped()["llama-2-70b-4xh100"]
 # One picture at a time, in steps of a second.
 PICTURES = Profile(step_ms=1000, max_sequences=1)
+_WORKING_DAY = [
+    (8, 20),
+    (8.75, 30),
+    (9, 150),
+    (12, 170),
+    (12.25, 60),
+    (13, 60),
+    (13.25, 160),
+    (17, 140),
+    (20, 20),
+]
+"""Hours of the day, and the requests a second at each."""
 
 
 def service_of(
@@ -67,6 +79,16 @@ def noisy(traffic: Rates, deviation: float = 0.15, correlation_time: float = 60.
 
 def steady(seed: int, rate: float, seconds: float = 7200.0, spread: float = 0.0) -> Rates:
     return Rates(np.array([0, seconds]), np.array([rate, rate]), 1000, 200, spread, seed)
+
+
+def working_days(days: int, seed: int) -> Rates:
+    """Return days with a steep rise in the morning and after lunch, each a little different."""
+    rng, points = np.random.default_rng(seed), [(0.0, _WORKING_DAY[0][1])]
+    for day in range(days):
+        shift, size = rng.normal(0, 180), rng.normal(1, 0.07)
+        points += [(day * DAY + hour * 3600 + shift, rate * size) for hour, rate in _WORKING_DAY]
+    times, rates = np.array([*points, (days * DAY, points[0][1])]).T
+    return Rates(times, rates, 1000, 200, seed=seed)
 
 
 def servegen(data: Path, first: int, last: int, spread: float = 0.0) -> Rates:

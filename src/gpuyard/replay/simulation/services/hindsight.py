@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable
 from enum import Enum
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from gpuyard.replay.model.baselines import SCALE_DOWN, FixedSettings, KedaSettings
 from gpuyard.replay.model.trace import ServiceTrace
 from gpuyard.replay.model.traffic import TICK
 from gpuyard.replay.simulation.services.backend import Backend
+from gpuyard.replay.simulation.services.hpa import TARGET_UTILIZATION
 from gpuyard.replay.simulation.services.keda import Keda
 from gpuyard.replay.simulation.services.load_test import load_test
 
@@ -29,10 +32,20 @@ _CANDIDATES = [
 # Thresholds are tried between these shares of what a replica sustains, to within this factor.
 _LOWEST_SHARE, _HIGHEST_SHARE = 0.03, 2.5
 _PRECISION = {"requestRate": 1.01, "inFlight": 1.05}
+_LONG_TRAFFIC = 2_000_000
+"""With more requests than this, settings that fall behind by `_HOPELESS` are given up early."""
+_HOPELESS = 1.3
 
 
 class _Verdict(Enum):
     MISSES, TOO_DEAR, BETTER = range(3)
+
+
+class _Trial(NamedTuple):
+    """The replicas in each tick, as far as it was run, and the requests that missed."""
+
+    sizes: list[int]
+    missed: int
 
 
 class Hindsight:
@@ -47,88 +60,120 @@ class Hindsight:
     ) -> None:
         self._service, self._gpu_model = service, gpu_model
         traffic, stream = service.traffic, service.traffic.stream()
-        self._moments = traffic.begin + TICK * np.arange(service.ticks + 1)
-        self._arrived = np.cumsum([len(stream(each)[0]) for each in self._moments]).tolist()
+        self._moments = (traffic.begin + TICK * np.arange(service.ticks + 1)).tolist()
+        self._arrivals = np.array([len(stream(each)[0]) for each in self._moments])
         self._counted = service.after_warm_up if counted is None else counted
-        self._cost = math.inf
-        """The fewest replica-ticks with which the target has been met."""
-        self._allowed = math.inf
-        _, unavoidable = self._simulate(lambda *_: service.scaler.max_replicas)
-        requests = np.diff(self._arrived)[self._counted].sum()
-        self._allowed = service.scaler.slo.budget * float(requests)
-        if unavoidable > self._allowed:
-            self._allowed += unavoidable
+        self._sustained = load_test(service, gpu_model)
+        self._is_long = self._arrivals.sum() > _LONG_TRAFFIC
+        self._allowed = service.scaler.slo.budget * self._arrivals[1:][self._counted].sum()
+        self._best: list[int] = []
+        """The replicas in each tick under the cheapest settings so far."""
+        self._is_target_lowered = False
 
     def fixed(self) -> FixedSettings:
         """Return the fewest replicas that meet the target."""
-        too_few, enough = self._service.scaler.min_replicas - 1, self._service.scaler.max_replicas
-        too_few, self._cost = max(too_few, 0), math.inf
+        scaler, self._best = self._service.scaler, []
+        too_few, enough = max(scaler.min_replicas - 1, 0), scaler.max_replicas + 1
         while enough > too_few + 1:
-            replicas = min((too_few + enough) // 2, 2 * too_few + 1)
-            if self._simulate(lambda *_, it=replicas: it)[1] <= self._allowed:
+            replicas = min((too_few + enough) // 2, too_few + 1 + too_few // 3)
+            if self._simulate(_always(replicas)).missed <= self._allowed:
                 enough = replicas
             else:
                 too_few = replicas
-        return FixedSettings(enough)
+        if enough > scaler.max_replicas and self._lower_target():
+            return self.fixed()
+        return FixedSettings(min(enough, scaler.max_replicas))
 
     def keda(self) -> KedaSettings:
         """Return the cheapest metric, windows and threshold that meet the target."""
-        sustained, self._cost = load_test(self._service, self._gpu_model), math.inf
-        best = replace(_CANDIDATES[0], threshold=_LOWEST_SHARE * sustained.rate)
+        best, self._best = None, []
         for candidate in _CANDIDATES:
-            most = sustained.rate if candidate.metric == "requestRate" else sustained.in_flight
-            best = self._improved(candidate, _LOWEST_SHARE * most, _HIGHEST_SHARE * most) or best
-        return best
+            best = self._improved(candidate) or best
+            if best is None and self._lower_target():
+                return self.keda()
+        return best or replace(_CANDIDATES[0], threshold=_LOWEST_SHARE * self._sustained.rate)
 
-    def _improved(self, candidate: KedaSettings, low: float, high: float) -> KedaSettings | None:
+    def _lower_target(self) -> bool:
+        """Allow for the misses of `maxReplicas`, once. Return whether that has changed anything."""
+        if self._is_target_lowered:
+            return False
+        allowed, self._allowed, self._is_target_lowered = self._allowed, math.inf, True
+        unavoidable = self._simulate(_always(self._service.scaler.max_replicas)).missed
+        self._allowed = allowed + unavoidable if unavoidable > allowed else allowed
+        return bool(unavoidable > allowed)
+
+    def _improved(self, candidate: KedaSettings) -> KedaSettings | None:
         """Return the candidate at its best threshold, if that is cheaper than any so far."""
-        best, precision = None, _PRECISION[candidate.metric]
-        if candidate.metric == "requestRate" and self._cost < math.inf:
-            low = self._break_even(candidate, low, high)
-            if self._try(best := replace(candidate, threshold=low)) is not _Verdict.BETTER:
+        is_rate, precision = candidate.metric == "requestRate", _PRECISION[candidate.metric]
+        most = self._sustained.rate if is_rate else self._sustained.in_flight
+        low, high, best = _LOWEST_SHARE * most, _HIGHEST_SHARE * most, None
+        threshold, step = TARGET_UTILIZATION * most, 1.1 if is_rate else 2.0
+        if is_rate and self._best:
+            if (threshold := self._break_even(candidate, low, high)) == 0:
                 return None
-        step = precision**2 if best else math.inf
+            low, step = threshold / precision**1.01, precision**2
         while high > low * precision:
-            threshold, step = min(math.sqrt(low * high), low * step), step**2
             verdict = self._try(tried := replace(candidate, threshold=threshold))
             best = tried if verdict is _Verdict.BETTER else best
-            low, high = (low, threshold) if verdict is _Verdict.MISSES else (threshold, high)
+            if verdict is _Verdict.MISSES:
+                high, threshold = threshold, max(math.sqrt(low * threshold), threshold / step)
+            else:
+                low, threshold = threshold, min(math.sqrt(high * threshold), threshold * step)
+            step *= step
         return best
 
     def _break_even(self, candidate: KedaSettings, low: float, high: float) -> float:
-        """Return the lowest threshold that beats the best cost.
+        """Return the lowest threshold that beats the best cost, or 0 if that has no chance.
 
         The request rate does not depend on the replicas, so this needs no simulated servers.
         """
+        cheaper, arrived = self._best, self._arrivals.cumsum().tolist()
         while high > low * math.sqrt(_PRECISION[candidate.metric]):
-            threshold = math.sqrt(low * high)
-            sizer, replicas, cost = self._keda(candidate, threshold), self._service.first_size, 0
-            for now, arrived in zip(self._moments.tolist(), self._arrived, strict=True):
-                cost += (replicas := sizer(now, replicas, arrived, 0))
-            low, high = (low, threshold) if cost < self._cost else (threshold, high)
+            threshold, sizes = math.sqrt(low * high), [self._service.first_size]
+            keda = Keda(candidate, threshold, self._service.scaler)
+            for now, so_far in zip(self._moments, arrived, strict=True):
+                sizes.append(keda.replicas(now, sizes[-1], so_far, 0))
+            if sum(sizes[1:]) < sum(self._best):
+                high, cheaper = threshold, sizes[1:]
+            else:
+                low = threshold
+        if self._is_long and self._overflow(cheaper) > _HOPELESS * self._overflow(self._best):
+            return 0.0
         return high
 
+    def _overflow(self, sizes: list[int]) -> int:
+        """Estimate the misses: the requests that would find a backlog, were they a fluid."""
+        lag = math.ceil(self._service.start_time / TICK)
+        ready = sliding_window_view(np.pad(sizes, (lag + 1, 0), "edge"), lag + 1).min(axis=1)[:-1]
+        surplus = (self._arrivals - ready * self._sustained.rate * TICK)[1:] * self._counted
+        backlog = surplus.cumsum() - np.minimum.accumulate(surplus.cumsum().clip(max=0))
+        return int(self._arrivals[1:][backlog > ready[1:] * self._sustained.rate].sum()) + 1
+
     def _try(self, settings: KedaSettings) -> _Verdict:
-        cost, missed = self._simulate(self._keda(settings, settings.threshold or 0.0))
+        keda = Keda(settings, settings.threshold or 0.0, self._service.scaler)
+        sizes, missed = self._simulate(keda.replicas)
         if missed > self._allowed:
             return _Verdict.MISSES
-        if cost >= self._cost:
+        if self._is_too_dear(sizes):
             return _Verdict.TOO_DEAR
-        self._cost = cost
+        self._best = sizes
         return _Verdict.BETTER
 
-    def _keda(self, settings: KedaSettings, threshold: float) -> Sizer:
-        return Keda(settings, threshold, self._service.scaler).replicas
+    def _is_too_dear(self, sizes: list[int]) -> bool:
+        cost, best = sum(sizes), self._best
+        is_telling = self._is_long and len(sizes) > len(best) / 6
+        is_hopeless = is_telling and cost > _HOPELESS * sum(best[: len(sizes)])
+        return bool(best) and (cost >= sum(best) or is_hopeless)
 
-    def _simulate(self, sizer: Sizer) -> tuple[int, int]:
-        """Return the replica-ticks and the misses. It stops as soon as either is too high."""
-        service, cost, missed = self._service, 0, 0
+    def _simulate(self, sizer: Sizer) -> _Trial:
+        """Run the traffic, but no further than until it has missed or cost too much."""
+        service, sizes = self._service, []
         stream, begin = service.traffic.stream(), service.traffic.begin
         backend = Backend(service, begin, begin, service.ticks)
         ready = [backend.open(self._gpu_model) for _ in range(service.first_size)]
         starting: list[float] = []
         draining: list[int] = []
-        for tick, now in enumerate(self._moments.tolist()):
+        for tick, now in enumerate(self._moments):
             backend.run(stream(now), now)
             while starting and starting[0] <= now:
                 del starting[0]
@@ -143,11 +188,15 @@ class Hindsight:
             while len(ready) > replicas:
                 draining.append(ready.pop())
                 backend.drain(draining[-1])
-            cost += replicas
-            if tick % 60 == 0:
-                busy = in_flight + sum(map(backend.in_flight, draining))
-                missed = int(backend.missed_by_tick[self._counted].sum()) - busy
-                if missed > self._allowed or cost >= self._cost:
-                    return cost, missed
+            sizes.append(replicas)
+            if tick % 120 == 0:
+                undecided = in_flight + sum(map(backend.in_flight, draining))
+                missed = int(backend.missed_by_tick[self._counted].sum()) - undecided
+                if missed > self._allowed or self._is_too_dear(sizes):
+                    return _Trial(sizes, missed)
         backend.run(stream(math.inf), math.inf)
-        return cost, int(backend.missed_by_tick[self._counted].sum())
+        return _Trial(sizes, int(backend.missed_by_tick[self._counted].sum()))
+
+
+def _always(replicas: int) -> Sizer:
+    return lambda *_: replicas
