@@ -59,6 +59,25 @@ class CurveCheckpoint(Struct, rename="camel", omit_defaults=True):
     ease_alone: float | None = None
 
 
+class BurstCheckpoint(Struct, rename="camel"):
+    """The work a second that a service's bursts reach, and until when another is waited for."""
+
+    peak: float
+    until: float
+    longest_gap: float = 0.0
+
+
+class WeekCheckpoint(Struct, rename="camel"):
+    """A service's peak load in each five minutes, up to the one numbered `slot` since 1970."""
+
+    slot: int
+    highest: float
+    peaks: bytes
+    """0 is unseen and 1 is idle. 255 is `highest`, and each step below it is 3% less."""
+    records: list[float] = []
+    """How well yesterday, most days and last week have foretold rises."""
+
+
 class ServiceCheckpoint(Struct, rename="camel"):
     """What has been learned of a service, as the status of its InferenceScaler stores it."""
 
@@ -67,6 +86,8 @@ class ServiceCheckpoint(Struct, rename="camel"):
     headroom: float = 0.0
     start_times: list[float] = []
     curves: list[CurveCheckpoint] = []
+    bursts: BurstCheckpoint | None = None
+    week: WeekCheckpoint | None = None
 
 
 class NodeGroupCheckpoint(Struct, frozen=True, kw_only=True):

@@ -1,17 +1,27 @@
 """Turning each kind of replica's activity into points on its curve."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuyard.engine.autoscaling.activity import Activity, pool_timings
-from gpuyard.engine.autoscaling.capacity_model import SATURATED, Capacity, CapacityModel
+from gpuyard.engine.autoscaling.capacity_model import (
+    SATURATED,
+    Capacity,
+    CapacityModel,
+    Observation,
+    Point,
+)
 from gpuyard.engine.autoscaling.slo_ratio import SloResult, judge
 from gpuyard.model.readings import Measure, Timing
 from gpuyard.model.services import Slo
 
 _MOST_ROUNDS, _LONGEST_SAMPLE = 6, 30.0
 _NEW_LOAD_FACTOR = 1.25
+_LEAST_BURST, _BURST_FACTOR = 30, 3.0
+_CHANCE_MISSES, _LEAST_FOR_CHANCE, _EASE_OF_A_CHANCE_MISS = 2.01, 10, 0.9
+_MOST_WEIGHT_OF_A_MISS = 4.0
 _FAR_MISS = 0.25
 _MISSES_AFTER_OVERLOAD = 3
 _PEAK_LOAD_DECAY = 0.97
@@ -35,6 +45,9 @@ class _Sample:
     seconds: float = 0.0
     work: float = 0.0
     in_flight: float = 0.0
+    has_queued: bool = False
+    is_onset: bool = False
+    """The load rose during its last round, and so was higher in the end than its mean shows."""
     timings: dict[Measure, Timing] = field(default_factory=dict)
 
     def add(self, activities: Sequence[Activity], load: float, outside: float | None) -> None:
@@ -43,12 +56,22 @@ class _Sample:
         self.work += load * seconds
         in_flight = sum(max(it.in_flight, (it.finished or 0) * (outside or 0)) for it in activities)
         self.in_flight += in_flight / len(activities) * seconds
+        self.has_queued |= any(each.waiting or each.waiting_growth for each in activities)
         pool_timings(self.timings, activities)
 
-    def is_full(self, budget: float) -> bool:
+    def is_outdone_by(self, activities: Sequence[Activity], load: float) -> bool:
+        """Return whether a round begins a burst, which the lull before it must not dilute."""
+        requests = sum((each.finished or 0.0) * each.seconds + each.running for each in activities)
+        return requests >= _LEAST_BURST and load * self.seconds > _BURST_FACTOR * self.work
+
+    @property
+    def requests(self) -> float:
         counts = (it.count for measure, it in self.timings.items() if measure != Measure.COMPUTE)
+        return max(counts, default=0)
+
+    def is_full(self, budget: float) -> bool:
         is_long = self.rounds >= _MOST_ROUNDS or self.seconds >= _LONGEST_SAMPLE
-        return is_long or max(counts, default=0) * budget >= 0.99
+        return is_long or self.requests * budget >= 0.99
 
 
 @dataclass(slots=True)
@@ -68,17 +91,14 @@ class CapacityEstimator:
         self._slo = slo
         self.curves: dict[ReplicaKind, CapacityModel] = {}
         self.slo_results: dict[ReplicaKind, SloResult] = {}
-        self.rounds_a_sample = 1.0
-        """A moving mean. Bursts shorter than a sample are in the curves already."""
         self._samples: dict[ReplicaKind, _Sample] = {}
         self._before: dict[ReplicaKind, _State] = {}
 
     @property
     def is_sure(self) -> bool:
-        """Return whether each kind has a load that meets the target, and no overload lingers."""
+        """Return whether each kind has a load that meets the target."""
         curves = [self.curves.get(kind) for kind in self.slo_results]
-        is_known = all(it and it.capacity.proven and it.best_ease is None for it in curves)
-        return is_known and not any(each.misses_to_ignore for each in self._before.values())
+        return all(it and it.capacity.proven and it.best_ease is None for it in curves)
 
     @property
     def knows_a_limit(self) -> bool:
@@ -101,22 +121,26 @@ class CapacityEstimator:
 
     def observe(
         self, kind: ReplicaKind, activities: Sequence[Activity], load: float, outside: float | None
-    ) -> None:
-        """Take in one round of a kind's activity.
+    ) -> float:
+        """Take in one round of a kind's activity, and return the work now known to have missed.
 
         `load` is what the mean replica served, and `outside` a latency seen by a gateway.
         """
         sample, curve = self._samples.setdefault(kind, _Sample()), self.curves.get(kind)
+        is_burst = sample.is_outdone_by(activities, load)
         sample.add(activities, load, outside)
         is_queued = all(each.is_queued for each in activities)
         is_new_load = curve is None or load > _NEW_LOAD_FACTOR * curve.points[-1].load
-        if is_new_load or is_queued or outside is not None or sample.is_full(self._slo.budget):
-            del self._samples[kind]
-            self.rounds_a_sample += (sample.rounds - self.rounds_a_sample) / 4
-            missed_target = self.misses_target(kind)
-            self.slo_results[kind] = judge(self._slo, sample.timings, is_queued, outside)
-            load = load if is_new_load else sample.work / sample.seconds
-            self._learn(kind, sample, activities, load, missed_target)
+        is_urgent = is_new_load or is_burst or is_queued or outside is not None
+        if not (is_urgent or sample.is_full(self._slo.budget)):
+            return 0.0
+        del self._samples[kind]
+        missed_target = self.misses_target(kind)
+        self.slo_results[kind] = judge(self._slo, sample.timings, is_queued, outside)
+        load = load if is_new_load or is_burst else sample.work / sample.seconds
+        sample.is_onset = is_burst or (is_new_load and curve is not None)
+        self._learn(kind, sample, activities, load, missed_target)
+        return self.slo_results[kind].missed * sample.work * len(activities)
 
     def keep_only(self, live: Collection[ReplicaKind]) -> None:
         """Forget other kinds. An old revision's curve stays until its successor has one."""
@@ -154,12 +178,29 @@ class CapacityEstimator:
             if ease == SATURATED:
                 state.load = max(state.load, load * _PEAK_LOAD_DECAY)
         if load > 0 and not state.misses_to_ignore:
-            self.curves.setdefault(kind, CapacityModel()).learn(
-                load, ease, sample.seconds, in_flight
+            ease, weight = _as_evidence(ease, self.slo_results[kind].missed, sample, self._slo)
+            seen = Observation(
+                Point(load, ease, weight),
+                sample.seconds,
+                in_flight,
+                sample.has_queued,
+                sample.is_onset,
             )
+            self.curves.setdefault(kind, CapacityModel()).learn(seen)
 
     def _goal(self, kind: ReplicaKind) -> float:
         return self.curves[kind].goal if kind in self.curves else 1.0
+
+
+def _as_evidence(ease: float, missed: float, sample: _Sample, slo: Slo) -> tuple[float, float]:
+    """Return a sample's ease and weight. `missed` is the share of its requests that missed.
+
+    One or two slow requests happen at any load, while many spend the budget of several samples.
+    """
+    overspent = missed * sample.requests / max(slo.budget * sample.requests, _CHANCE_MISSES)
+    if 0 < overspent <= 1 and ease > SATURATED and sample.requests > _LEAST_FOR_CHANCE:
+        return max(ease, _EASE_OF_A_CHANCE_MISS), 1.0
+    return ease, min(max(math.sqrt(overspent), 1.0), _MOST_WEIGHT_OF_A_MISS)
 
 
 def _is_draining(activities: Sequence[Activity]) -> bool:

@@ -5,6 +5,7 @@ continuous batching, ease falls about in a straight line as load rises, to 0 at 
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ _LONGEST_PROBE, _MOST_REACH = 1.15, 4.0
 _SHARE_OF_OVERLOAD = 0.75
 _LEAST_SPAN = 1.5
 _NEAR_MISS, _LEAST_WEIGHT_OF_A_MISS = 0.25, 2.0
+_BROKEN_BELOW, _MOST_TOLERANCE = 0.6, 1.4
+_UNQUEUED_KEPT = 120
 _SHARE_OF_BEST_EASE = 0.5
 
 
@@ -42,6 +45,16 @@ class Point:
         self.weight += other.weight
         self.load += (other.load - self.load) * other.weight / self.weight
         self.ease += (other.ease - self.ease) * other.weight / self.weight
+
+
+class Observation(NamedTuple):
+    """How the mean replica fared in one sample."""
+
+    point: Point
+    seconds: float
+    in_flight: float
+    has_queued: bool
+    is_onset: bool
 
 
 class Capacity(NamedTuple):
@@ -63,6 +76,12 @@ class CapacityModel:
         """The ease of an idle replica if even that misses the target, and otherwise None."""
         self.capacity = Capacity(0.0, 0.0)
         self._assured = 0.0
+        self._onset: Point | None = None
+        """A miss while the load was rising. It counts until the next sample says more."""
+        self.tolerance = 1.0
+        """How many times its capacity a replica may be given in a rare peak."""
+        self._unqueued: deque[tuple[float, float]] = deque(maxlen=_UNQUEUED_KEPT)
+        """The load and ease of the latest samples in which no request waited."""
         if self._bins:
             self._update_capacity()
 
@@ -75,12 +94,22 @@ class CapacityModel:
         """Return the ease to aim for: 1, or if that is out of reach, half an idle replica's."""
         return 1.0 if self.best_ease is None else self.best_ease * _SHARE_OF_BEST_EASE
 
-    def learn(self, load: float, ease: float, seconds: float, in_flight: float) -> None:
-        """Add a sample of `seconds`, let older points fade, and update `capacity`."""
-        ease, index, goal = min(max(ease, SATURATED), _GREATEST_EASE), _bin_of(load), self.goal
+    def learn(self, seen: Observation) -> None:
+        """Add a sample, let older points fade, and update `capacity`."""
+        load, ease = seen.point.load, min(max(seen.point.ease, SATURATED), _GREATEST_EASE)
+        in_flight, goal = seen.in_flight, self.goal
         self._assured += (load * _queueing_headroom(ease / goal, in_flight) - self._assured) / 2
         if in_flight < _ALONE_BELOW:
             self.ease_alone = ease if self.ease_alone is None else (3 * self.ease_alone + ease) / 4
+        if not seen.has_queued and ease > SATURATED:
+            self._unqueued.append((load, ease))
+        self._onset = Point(load, ease, 1.0) if seen.is_onset and ease < goal else None
+        if self._onset is None:
+            self._add(Point(load, ease, seen.point.weight if ease < goal else 1.0), seen.seconds)
+        self._update_capacity()
+
+    def _add(self, new: Point, seconds: float) -> None:
+        ease, index, goal = new.ease, _bin_of(new.load), self.goal
         fading = 0.5 ** (seconds / _FAILURE_HALF_LIFE)
         for other, point in list(self._bins.items()):
             if point.ease < goal:
@@ -89,17 +118,16 @@ class CapacityModel:
                 point.weight *= _CONTRADICTED
             if point.weight < _FORGOTTEN_BELOW:
                 del self._bins[other]
-        point = self._bins.setdefault(index, Point(load, ease, 0.0))
-        point.absorb(Point(load, ease, 1.0))
+        point = self._bins.setdefault(index, Point(new.load, ease, 0.0))
+        point.absorb(new)
         point.weight = min(point.weight, _MOST_WEIGHT)
         if len(self._bins) > _MOST_BINS:
             del self._bins[min(self._bins.keys() - {index})]
-        self._update_capacity()
 
     def _update_capacity(self) -> None:
-        points = self.points
+        points = sorted([*self.points, *filter(None, [self._onset])], key=lambda each: each.load)
         falling = _isotonic(points)
-        self.best_ease = None if falling[0].ease >= 1 else self._out_of_reach(points)
+        self.best_ease = None if falling[0].ease >= 1 else self._out_of_reach()
         goal = self.goal
         good = [point for point in falling if point.ease >= goal]
         if not good:
@@ -117,17 +145,29 @@ class CapacityModel:
             if first_bad.ease < _CLIFF_BELOW * goal:  # Somewhere between them is a cliff.
                 load = min(load, max(last.load, _SHARE_OF_OVERLOAD * first_bad.load))
             self.capacity = Capacity(load, load)
+        self.tolerance = _tolerance(falling, goal, self.capacity.expected)
 
-    def _out_of_reach(self, points: list[Point]) -> float | None:
+    def _out_of_reach(self) -> float | None:
+        """Return an idle replica's ease, if it is below 1. An overload says nothing of that."""
         if self.ease_alone is not None and self.ease_alone < 1:
             return self.ease_alone
-        points = [each for each in points if each.ease > 2 * SATURATED]
-        if not points or points[-1].load < _LEAST_SPAN * points[0].load:
+        if not self._unqueued:
             return None
-        loads, eases, weights = np.array([(it.load, it.ease, it.weight) for it in points]).T
-        when_idle = float(np.polyfit(loads / loads[-1], eases, 1, w=np.sqrt(weights))[1])
-        best = max(when_idle, float(np.average(eases, weights=weights)))
+        loads, eases = np.array(self._unqueued).T
+        if loads.max() < _LEAST_SPAN * loads.min():
+            return None
+        best = max(float(np.polyfit(loads / loads.max(), eases, 1)[1]), float(eases.max()))
         return best if best < 1 else None
+
+
+def _tolerance(falling: list[Point], goal: float, capacity: float) -> float:
+    """Return how far a rare peak may exceed capacity: halfway to where most requests miss.
+
+    Where latency falls off a cliff, that is not at all.
+    """
+    broken = next((it.load for it in falling if it.ease < _BROKEN_BELOW * goal), 0.0)
+    strained = max((it.load for it in falling if _CLIFF_BELOW * goal < it.ease < goal), default=0)
+    return min(max(math.sqrt(min(broken, strained) / capacity), 1.0), _MOST_TOLERANCE)
 
 
 def _extrapolated_load(good: list[Point], goal: float) -> float:

@@ -4,51 +4,39 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from statistics import median
-from typing import NamedTuple
 
 from gpuyard.engine.autoscaling.activity import FRESH_FOR, Activity, ReplicaMetrics
 from gpuyard.engine.autoscaling.capacity_estimator import CapacityEstimator, ReplicaKind
-from gpuyard.engine.autoscaling.forecast import Forecast
+from gpuyard.engine.autoscaling.demand import Demand, Round
+from gpuyard.engine.autoscaling.headroom import FIRST_HEADROOM, Headroom
+from gpuyard.engine.autoscaling.need import Need, backlog_allowance, gauge_needs, is_queue_steady
 from gpuyard.engine.autoscaling.replica import Replica
 from gpuyard.engine.autoscaling.scale_up_guard import ScaleUpGuard, Strain
 from gpuyard.engine.autoscaling.token_load import TokenLoad
-from gpuyard.model.readings import MetricsSnapshot, Problem, Totals
-from gpuyard.model.services import Role, Scaler
+from gpuyard.model.readings import Measure, MetricsSnapshot, Problem, Totals
+from gpuyard.model.services import Role, Scaler, Slo
 
 USUAL_START = 60.0
-_TIME_TO_NOTICE = 10.0
-_FIRST_HEADROOM, MOST_HEADROOM = 0.08, 0.6
-_HEADROOM_AN_HOUR = 0.02
+_TIME_TO_NOTICE, _TIME_TO_RELEASE = 10.0, 12.0
 _LIGHT_IN_FLIGHT = 1.0
 _OVERLOADED_AT = 1.5
-_BUDGET_SPENT = 0.5
-_LEAST_BACKLOG, _BACKLOG_CLEARED_IN = 0.5, 60.0
-"""The seconds of work that count as a backlog, and the seconds in which to clear one."""
-_MOST_FOR_A_BACKLOG = 0.25
-_KV_CEILINGS = {Role.UNIFIED: 0.85, Role.DECODE: 0.8, Role.PREFILL: math.inf}
+_DECODE_TTFT_FACTOR = 2.0
 _SHORTEST_DELAY, _LONGEST_DELAY = 60.0, 900.0
-
-
-class Need(NamedTuple):
-    """The capacity that a service needs: as work, and as a least number of replicas."""
-
-    work: float = 0.0
-    """The work a second, with headroom."""
-    replicas: int = 0
-    """The fewest replicas that the gauges allow, whatever each sustains."""
-    cause: str = ""
-    """Which gauge sets `replicas`, as a phrase for the user."""
 
 
 class Recommender:
     """Turns one service's metrics into the capacity that it needs now, and when to shrink."""
 
     def __init__(self, scaler: Scaler) -> None:
-        self.scaler, self._slo = scaler, scaler.slo.for_role(scaler.role)
-        self.replica_metrics, self.forecast = ReplicaMetrics(), Forecast()
+        self.scaler, self._slo = scaler, _own_targets(scaler)
+        self.replica_metrics, self.demand = ReplicaMetrics(), Demand(self._slo.budget)
+        self.forecast = self.demand.forecast
         self.work, self.estimator = TokenLoad(scaler.role), CapacityEstimator(self._slo)
+        self.wait_for_node = 0.0
+        """The seconds until a new node comes, where a replica may need one."""
         self.starts: deque[float] = deque(maxlen=9)
-        self.headroom = _FIRST_HEADROOM
+        self.headroom = Headroom(self._slo.budget)
+        self._is_recovering = False
         self.latest: MetricsSnapshot | None = None
         self.problems: Sequence[Problem] = ()
         self.waiting: float | None = None
@@ -58,10 +46,10 @@ class Recommender:
         self._needs: deque[tuple[float, Need]] = deque()
         self._calm_since: float | None = None
         """Since when all metrics have been known and within the target."""
-        self._sampled_at = self._known_until = -math.inf
+        self._known_until = self._unready_at = -math.inf
         self._for_backlog, self._standing_rounds = 0.0, 0
-        self._unused_margin = 0.0
-        """Capacity that the service keeps if it has it, but does not grow for."""
+        self._worth_keeping = 0.0
+        """The work a second that it keeps capacity for, even if it would not grow for that."""
 
     @property
     def start_time(self) -> float:
@@ -80,6 +68,10 @@ class Recommender:
         return (
             min(max(self.start_time, _SHORTEST_DELAY), _LONGEST_DELAY) if stated is None else stated
         )
+
+    @property
+    def _misses_target(self) -> bool:
+        return any(map(self.estimator.misses_target, self.estimator.slo_results))
 
     def is_fresh(self, now: float) -> bool:
         return self.latest is not None and now - self.latest.at <= FRESH_FOR
@@ -100,26 +92,45 @@ class Recommender:
         """Take in one round of metrics, and update `need`."""
         by_replica, before = self._activities(seen, ready), self.latest
         known, self.latest = list(by_replica.values()), seen
+        if any(each.reason == "CounterReset" for each in self.problems):
+            self.demand.note_counter_reset()
         self._known_until = min((each.at for each in known), default=self._known_until)
-        if known and (at := max(each.at for each in known)) > self._sampled_at:
+        if known and (at := max(each.at for each in known)) > self.demand.sampled_at:
             self._learn(by_replica, seen.totals, is_constrained)
-            if not self.replica_metrics.newcomers or at - self._sampled_at > _SHORTEST_DELAY / 2:
+            if self._shows_arrivals(at):
                 self._sample(at, known, len(ready), _totals_growth(before, seen))
-        # With no replica to read, as when a zone is lost, the load is taken to be what it was.
-        self.need = self._need(seen, known, ready, is_growing) if ready else self.need
+        if ready:
+            self.need = self._need(seen, known, ready, is_growing)
+        else:
+            self._observe_without_replicas(seen, is_growing)
         self.waiting = self.waiting if ready else None
         self._note_state(seen, known, len(ready), is_queued=bool(before and before.totals.waiting))
-        self._needs.append((seen.at, self.need._replace(work=self.need.work + self._unused_margin)))
+        kept = max(self.need.work, self._worth_keeping)
+        self._needs.append((seen.at, self.need._replace(work=kept)))
         oldest = max(self._known_until, seen.at - FRESH_FOR) - self.scale_down_delay
         while self._needs[0][0] < oldest:
             self._needs.popleft()
+
+    def _shows_arrivals(self, at: float) -> bool:
+        """Return whether the replicas' flows are the load, and not what was held for them."""
+        if at - self._unready_at <= _TIME_TO_RELEASE:
+            return False
+        is_overdue = at - self.demand.sampled_at > _SHORTEST_DELAY / 2
+        return is_overdue or not self.replica_metrics.newcomers
+
+    def _observe_without_replicas(self, seen: MetricsSnapshot, is_growing: bool) -> None:
+        """An idle service has no load. Else, as when a zone is lost, its load stays as it was."""
+        self._unready_at, since = seen.at, seen.at - self.demand.sampled_at
+        if seen.wake == 0 and not is_growing and since > 0:
+            self._add_to_demand(seen.at, min(since, _SHORTEST_DELAY), 0.0)
+            self.need, self._worth_keeping = Need(self._for_season), 0.0
 
     def _note_state(
         self, seen: MetricsSnapshot, known: list[Activity], ready: int, is_queued: bool
     ) -> None:
         """Update when it became calm or idle. `is_queued` is of the gateway's last round."""
         estimator, served = self.estimator, sum(map(self.work.served, known))
-        misses_target = any(map(estimator.misses_target, estimator.slo_results))
+        misses_target = self._misses_target
         self.running = sum(each.running for each in known)
         # Some servers count a request only when it ends, so work in flight may show no flow.
         self.is_unmeasured = self.running > 0 and not (self.forecast.level or served)
@@ -166,103 +177,110 @@ class Recommender:
         by_kind: dict[ReplicaKind, list[Activity]] = defaultdict(list)
         for replica, activity in known.items():
             by_kind[ReplicaKind(replica.leader.revision, replica.model or "")].append(activity)
+        missed = 0.0
         for kind, activities in by_kind.items():
             load = sum(map(self.work.served, activities)) / len(activities)
-            self.estimator.observe(kind, activities, load, totals.latency)
+            missed += self.estimator.observe(kind, activities, load, totals.latency)
         self.estimator.keep_only(by_kind)
-        slo_results, activities = self.estimator.slo_results, list(known.values())
-        served = sum(map(self.work.served, activities))
-        is_overloaded = sum(map(self.work.arriving, activities)) > _OVERLOADED_AT * served
-        # Misses that no headroom would have spared must not raise it.
-        if slo_results and self.estimator.is_sure and not (is_constrained or is_overloaded):
-            missed = sum(it.missed * len(by_kind[kind]) for kind, it in slo_results.items())
-            self._spend_budget(missed / len(known), max(it.seconds for it in known.values()))
+        self._spend_budget(list(known.values()), missed, is_constrained)
+        if not self._misses_target:
+            self.work.learn_answer_time(list(known.values()))
 
-    def _spend_budget(self, missed: float, seconds: float) -> None:
-        """Move the headroom toward where misses use half the error budget, whatever their cause."""
-        excess = missed / (_BUDGET_SPENT * self._slo.budget) - 1
-        headroom = self.headroom + _HEADROOM_AN_HOUR * excess * seconds / 3600
-        self.headroom = min(max(headroom, 0.0), MOST_HEADROOM)
+    def _spend_budget(self, known: list[Activity], missed: float, is_constrained: bool) -> None:
+        served, seconds = sum(map(self.work.served, known)), max(it.seconds for it in known)
+        is_overloaded = sum(map(self.work.arriving, known)) > _OVERLOADED_AT * served
+        self._is_recovering = self._misses_target and (
+            self._is_recovering or is_overloaded or is_constrained or not self.estimator.is_sure
+        )
+        could_help = self.estimator.is_sure and not (self._is_recovering or is_constrained)
+        self.headroom.add(seconds, served * seconds, missed, could_help)
 
     def _sample(self, at: float, known: list[Activity], ready: int, totals: Totals) -> None:
         size = self.work.per_request or 0.0
         arriving = max(0.0, sum(map(self.work.arriving, known))) * ready / len(known)
         arriving += (totals.waiting or 0.0) * size
         arriving = max(arriving, (totals.request_rate or 0.0) * size)
-        self.forecast.add(at, arriving, size / known[0].seconds, self.horizon)
-        self._sampled_at = at
+        self._add_to_demand(at, known[0].seconds, arriving)
+
+    def _add_to_demand(self, at: float, seconds: float, load: float) -> None:
+        seen = Round(at, seconds, load, self.work.per_request or 0.0, self.work.answer_time)
+        self.demand.add(seen, self.horizon, self.horizon + self.wait_for_node)
 
     def _need(
         self, seen: MetricsSnapshot, known: list[Activity], ready: list[Replica], is_growing: bool
     ) -> Need:
-        self.waiting = sum(each.waiting for each in known) + (seen.totals.waiting or 0.0)
-        gauges = [Need(), *self._gauges(seen, known, ready)]
+        gpus = [seen.gpus[each.leader.uid] for each in ready if each.leader.uid in seen.gpus]
+        gauges = [Need(), *gauge_needs(self.scaler, known, gpus)]
         if not known:
             self.waiting = seen.totals.waiting
             return max(gauges)
-        is_standing = not is_growing and len(known) == len(ready) and self._is_queue_steady(known)
+        waiting = self.waiting = sum(each.waiting for each in known) + (seen.totals.waiting or 0.0)
+        is_whole = not is_growing and len(known) == len(ready)
+        is_standing = is_whole and self._has_standing_queue(known, waiting)
         self._standing_rounds = self._standing_rounds + 1 if is_standing else 0
-        misses_target = any(map(self.estimator.misses_target, self.estimator.slo_results))
-        if misses_target and seen.totals.latency and not (self.estimator.curves or is_growing):
+        is_unlearned = not (self.estimator.curves or is_growing)
+        if self._misses_target and seen.totals.latency and is_unlearned:
             gauges.append(Need(0, len(ready) + 1, "the latency query is above the target"))
         if self._standing_rounds > 1:
             running = max(sum(each.running for each in known), len(known))
-            count = math.ceil(len(ready) * min(1 + self.waiting / running, 2))
+            count = math.ceil(len(ready) * min(1 + waiting / running, 2))
             gauges.append(Need(0, count, "every replica has a queue that does not clear"))
-        work = self.forecast.ahead(self.horizon) * (1 + self.headroom)
-        margin = self.forecast.noise / math.sqrt(self.estimator.rounds_a_sample)
-        self._unused_margin = 0.0
-        if not self.estimator.knows_a_limit:
-            # Capacity is then only a guess from the load itself, and no reason to grow.
-            is_light = sum(each.in_flight for each in known) <= _LIGHT_IN_FLIGHT * len(known)
-            self._unused_margin = margin + work if is_light else margin
-        work += margin - self._unused_margin
         if not is_growing:  # The replicas on their way were sized with the backlog included.
-            self._for_backlog = self._allowance_for_backlog(known, len(ready))
-        return max(gauges)._replace(work=work + self._for_backlog)
-
-    def _allowance_for_backlog(self, known: list[Activity], ready: int) -> float:
-        """Return the work a second that clears the backlog built up until new replicas start."""
-        level, served = self.forecast.level, sum(map(self.work.served, known)) * ready / len(known)
-        backlog = (self.waiting or 0.0) * (self.work.per_request or 0.0)
-        if backlog < _LEAST_BACKLOG * served:
-            return 0.0
-        backlog += max(0.0, level - served) * self.horizon
-        return min(backlog / _BACKLOG_CLEARED_IN, _MOST_FOR_A_BACKLOG * level)
-
-    def _gauges(
-        self, seen: MetricsSnapshot, known: list[Activity], ready: list[Replica]
-    ) -> list[Need]:
-        scaler = self.scaler
-        gpus = [seen.gpus[each.leader.uid] for each in ready if each.leader.uid in seen.gpus]
-        gauges = {
-            "KV cache": ([it.kv_cache for it in known], _KV_CEILINGS[scaler.role]),
-            "tensor activity": (
-                [it.tensor_activity or 0 for it in gpus],
-                scaler.most_tensor_activity,
-            ),
-            "GPU memory": ([it.memory or 0 for it in gpus], scaler.most_gpu_memory),
-        }
-        return [
-            Need(
-                0, count, f"{name} is at {sum(uses) / len(uses):.0%}, and is kept under {most:.0%}"
+            served = sum(map(self.work.served, known)) * len(ready) / len(known)
+            backlog = waiting * (self.work.per_request or 0.0)
+            self._for_backlog = backlog_allowance(
+                self._slo, backlog, self.forecast.level, served, self.horizon
             )
-            for name, (uses, most) in gauges.items()
-            if most and (count := math.ceil(sum(uses) / most - 1e-9)) > 0
-        ]
+        work, self._worth_keeping = self._work_to_have(known)
+        return max(gauges)._replace(work=work)
 
-    def _is_queue_steady(self, known: list[Activity]) -> bool:
-        """Return whether every replica has a standing queue.
+    def _work_to_have(self, known: list[Activity]) -> tuple[float, float]:
+        """Return the work a second to grow for, and that to keep capacity for."""
+        present = self.forecast.level * (1 + self.headroom.share)
+        if self.estimator.knows_a_limit:
+            work = max(present + self._for_backlog, self._for_peaks, self._for_season)
+            return work, work
+        # Capacity is then only a guess from the load itself, and a poor reason to grow.
+        is_light = sum(each.in_flight for each in known) <= _LIGHT_IN_FLIGHT * len(known)
+        ahead = 0.0 if is_light else self.forecast.ahead(self.horizon) * (1 + self.headroom.share)
+        work = max(ahead + self._for_backlog, self._for_season)
+        return work, max(work, present + self.forecast.noise, self._for_peaks)
+
+    @property
+    def _for_peaks(self) -> float:
+        """Return the work a second that the service's bursts call for.
+
+        A peak has its margin in it, so it gets only what experience has changed of the headroom.
+        """
+        tolerance = min((each.tolerance for each in self.estimator.curves.values()), default=1.0)
+        peak, change = self.demand.peak / tolerance, self.headroom.share - FIRST_HEADROOM
+        # Time without misses says little about bursts that are rare.
+        return peak + change * (peak if change > 0 else min(peak, self.demand.peaks.mean))
+
+    @property
+    def _for_season(self) -> float:
+        return self.demand.seasonality.expected * (1 + self.headroom.share)
+
+    def _has_standing_queue(self, known: list[Activity], waiting: float) -> bool:
+        """Return whether every replica has a queue that stays, and misses the target.
 
         Callers that wait for each answer send no more than is served, which hides the demand.
         """
         misses_target = all(map(self.estimator.misses_target, self.estimator.slo_results))
         if not (misses_target and all(each.is_queued for each in known)):
             return False
-        size, seconds = self.work.per_request, known[0].seconds
-        growth = abs(sum(each.waiting_growth for each in known))
-        finished = sum(each.finished or 0.0 for each in known)
-        return size is None or growth <= 0.05 * finished + math.sqrt(self.waiting or 0) / seconds
+        return self.work.per_request is None or is_queue_steady(known, waiting)
+
+
+def _own_targets(scaler: Scaler) -> Slo:
+    """Return the targets to size for.
+
+    Time to the first token is prefill's matter, unless requests queue for decode far beyond it.
+    """
+    slo, ttft = scaler.slo.for_role(scaler.role), scaler.slo.targets.get(Measure.TTFT)
+    if scaler.role is Role.DECODE and ttft:
+        return Slo({**slo.targets, Measure.TTFT: _DECODE_TTFT_FACTOR * ttft}, slo.percentile)
+    return slo
 
 
 def _totals_growth(before: MetricsSnapshot | None, seen: MetricsSnapshot) -> Totals:

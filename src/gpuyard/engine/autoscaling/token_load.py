@@ -17,6 +17,7 @@ class TokenLoad:
     def __init__(self, role: Role) -> None:
         self._prompt_weight, self._output_weight = _WEIGHTS[role]
         self._counts_tokens = self._counts_requests = False
+        self._in_service = self._finished = 0.0
         self._prompts = self._admitted = self._outputs = self._answered = 0.0
 
     def served(self, activity: Activity) -> float:
@@ -41,6 +42,16 @@ class TokenLoad:
             return None
         prompt = self._prompt_weight * self._prompts / self._admitted
         return (prompt + self._output_per_request) or None
+
+    @property
+    def answer_time(self) -> float:
+        """Return the seconds for which a request usually runs, by Little's law."""
+        return self._in_service / self._finished if self._finished else 0.0
+
+    def learn_answer_time(self, activities: Sequence[Activity]) -> None:
+        kept = 0.5 ** (activities[0].seconds / _HALF_LIFE)
+        self._in_service = kept * self._in_service + sum(each.running for each in activities)
+        self._finished = kept * self._finished + sum(each.finished or 0.0 for each in activities)
 
     def learn_sizes(self, activities: Sequence[Activity]) -> None:
         kept = 0.5 ** (activities[0].seconds / _HALF_LIFE)

@@ -42,7 +42,7 @@ def apply_update(cache: Cache, update: updates.Update, now: float) -> None:
         case updates.ResetService(key):
             cache.services.by_key[key].reset()
         case updates.RestoreService(key, learned):
-            restore_recommender(cache.services.by_key[key].recommender, learned)
+            restore_recommender(cache.services.by_key[key].recommender, learned, now)
 
         case updates.SetNodeGroup(pool, spec):
             node_group_updates.set_group(cache, pool, spec)

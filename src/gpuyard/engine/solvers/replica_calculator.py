@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from gpuyard.engine.autoscaling.capacity_model import Capacity
-from gpuyard.engine.autoscaling.recommender import Need
+from gpuyard.engine.autoscaling.need import Need
 from gpuyard.engine.autoscaling.replica import Replica, ReplicaState
 from gpuyard.engine.cache.services.service import ScaledService
 from gpuyard.model.services import ScaleTarget
@@ -41,6 +41,8 @@ def _least(service: ScaledService, target: ScaleTarget, now: float) -> int:
     scaler, recommender, latest = service.scaler, service.recommender, service.recommender.latest
     if service.min_replicas or not scaler.may_sleep:
         return max(service.min_replicas, 1)
+    if recommender.demand.seasonality.expected:
+        return 1
     if target.replicas:
         idle_since = recommender.idle_since
         is_idle = idle_since is not None and now - idle_since >= scaler.zero_after

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from gpuyard.engine.autoscaling.checkpoint import save_recommender
-from gpuyard.engine.autoscaling.recommender import MOST_HEADROOM
+from gpuyard.engine.autoscaling.headroom import MOST_HEADROOM
 from gpuyard.engine.autoscaling.replica import ReplicaState
 from gpuyard.engine.cache.services.service import ScaledService
 from gpuyard.engine.cache.services.sizing_reasons import (
@@ -81,7 +81,7 @@ class ServiceStatus:
             unable=_why_unable(service, held_back),
             unknown=_why_load_is_unknown(service, now),
             held_back=held_back,
-            unreachable=_why_unreachable(service),
+            unreachable=_why_unreachable(service, held_back),
         )
 
 
@@ -152,7 +152,7 @@ def _why_held_back(
     return None
 
 
-def _why_unreachable(service: ScaledService) -> Problem | None:
+def _why_unreachable(service: ScaledService, held_back: Problem | None) -> Problem | None:
     recommender, guard = service.recommender, service.recommender.scale_up_guard
     for kind, curve in recommender.estimator.curves.items():
         if curve.best_ease:
@@ -168,7 +168,17 @@ def _why_unreachable(service: ScaledService) -> Problem | None:
             "no more are added. Do they wait for something else, or get uneven shares of requests?"
         )
         return Problem("TargetUnreachable", message)
-    if recommender.headroom >= MOST_HEADROOM:
+    if recommender.headroom.share >= MOST_HEADROOM:
         message = f"Too many requests miss the target with {MOST_HEADROOM:.0%} of headroom."
         return Problem("TargetUnreachable", f"{message} No more is added.")
+    if recommender.headroom.keeps_missing:
+        missed = f"{recommender.headroom.missed:.1%} of the recent work missed the target."
+        cause = (
+            f"Load rose faster than replicas start, which takes "
+            f"{format_duration(recommender.start_time)}. It is now sized for the peaks that it has "
+            "seen. A higher minReplicas, a schedule or a quicker start would meet higher ones."
+        )
+        return Problem(
+            "TargetMissed", f"{missed} {'RoomAvailable says why.' if held_back else cause}"
+        )
     return None

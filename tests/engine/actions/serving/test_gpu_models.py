@@ -57,7 +57,7 @@ def test_replicas_end_on_the_model_that_is_cheapest_for_a_request(cluster, price
 def test_a_move_says_why_and_growth_after_it_goes_to_the_cheaper_model():
     chat = deploy(rented(1, 2), load=20).run(90)
     for chat.load in range(40, 481, 20):
-        chat.run(10)
+        chat.run(15)
     chat.run(600)
     said = " ".join(each.why for each in chat.changes)
     assert "One replica is added to try FAST." in said

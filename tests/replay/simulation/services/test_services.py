@@ -157,15 +157,15 @@ def test_triton_on_mixed_gpus_is_back_under_its_target_one_start_after_a_spike()
     assert (end.met - after.met) / (end.requests - after.requests) > 0.99
 
 
-def test_burst_evicts_a_sweep_which_resumes_afterwards():
+def test_burst_evicts_a_sweep_which_resumes_once_no_other_is_expected():
     sweep = [
-        Job(name=f"s{n}", submit=0, duration=3000, requirements=requirements_of(1000))
+        Job(name=f"s{n}", submit=0, duration=4000, requirements=requirements_of(1000))
         for n in range(7)
     ]
-    burst = service(rates((0, 5), (100, 5), (101, 90), (400, 90), (401, 5), (1500, 5)))
+    burst = service(rates((0, 5), (100, 5), (101, 90), (400, 90), (401, 5), (3000, 5)))
     history = run(burst, jobs=sweep, machines=[machine("n", 8)])
     evicted = [it for it in history.records if it.runs[0].outcome is Outcome.EVICTED]
-    assert sum(400 < it.runs[1].start < 1000 for it in evicted) >= 3
+    assert sum(400 < it.runs[1].start < 400 + 1800 + 600 for it in evicted) >= 3
     assert all(each.state == "finished" for each in history.records)
 
 

@@ -84,8 +84,7 @@ def _virtual_replicas(
 ) -> _Virtual:
     whole = _whole_nominations(cycle.cache, service, target)
     models = [gpu_product_under(each.pods, cycle.cache.node_table) for each in whole]
-    has_schedules = bool(service.scaler.schedules)
-    service.follow_schedules(cycle.now, _wait_for_node(cycle.cache, target) if has_schedules else 0)
+    service.follow_schedules(cycle.now, _wait_for_node(cycle.cache, target))
     needed, move = replicas_needed(service, target, models, cycle.now), service.mix.move
     for_the_move = min(move.replicas, service.scaler.max_replicas) if move else 0
     desired = service.set_needed(max(needed, for_the_move))

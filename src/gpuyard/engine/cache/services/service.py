@@ -175,13 +175,17 @@ class ScaledService:
 
     def set(self, scaler: Scaler, target: ScaleTarget | None) -> None:
         is_new_goal = (scaler.slo, scaler.role) != (self.scaler.slo, self.scaler.role)
+        role, seasonality = self.scaler.role, self.recommender.demand.seasonality
         self.recommender.scaler, self.target, self.is_stale = scaler, target, True
         if is_new_goal:
             self.reset()
+        if is_new_goal and scaler.role is role:
+            self.recommender.demand.seasonality = seasonality
 
     def follow_schedules(self, now: float, wait_for_node: float) -> None:
         """Put in force the highest schedule that is open, or that replicas must start for now."""
         recommender, scaler = self.recommender, self.scaler
+        recommender.wait_for_node = wait_for_node
         slowest = max(recommender.starts, default=recommender.start_time)
         # A start that turns out quicker must not call off the replicas that are already coming.
         self._ready_at = max(self._ready_at, now + wait_for_node + slowest + _TIME_TO_ACT)

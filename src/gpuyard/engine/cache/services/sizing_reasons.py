@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+from gpuyard.engine.autoscaling.demand import Demand
 from gpuyard.engine.autoscaling.replica import ReplicaState
 from gpuyard.engine.cache.services.service import ScaledService
 from gpuyard.model.readings import Measure
 from gpuyard.model.units import counted, format_duration, format_figure, format_latency
+
+_NOTABLE = 1.15
 
 
 def explain_size(service: ScaledService, now: float) -> str:
@@ -14,6 +17,8 @@ def explain_size(service: ScaledService, now: float) -> str:
         idle = format_duration(now - (recommender.idle_since or now))
         return f"It has had no traffic for {idle}."
     if not service.replicas and recommender.latest and scaler.can_wake and not service.min_replicas:
+        if (rise := recommender.demand.seasonality).expected:
+            return f"Its load rose at this time {rise.source}."
         if (wake := recommender.latest.wake) is None:
             return "Neither a wake query nor an activator tells whether it is wanted."
         if held := recommender.latest.totals.waiting:
@@ -57,6 +62,14 @@ def sustained_rates(service: ScaledService) -> dict[str, float]:
     return {model: each.expected / size for model, each in found.items() if each and size}
 
 
+def _history_in_words(demand: Demand, size: float) -> Iterator[str]:
+    rise, notable = demand.seasonality, _NOTABLE * demand.forecast.level
+    if rise.expected > max(demand.peak, notable):
+        yield f"They rose to {format_figure(rise.expected / size)} at this time {rise.source}."
+    elif demand.peak > notable:
+        yield f"Bursts may reach {format_figure(demand.peak / size)}."
+
+
 def _load_in_words(service: ScaledService) -> Iterator[str]:
     recommender, slo = service.recommender, service.scaler.slo
     if recommender.waiting is None:
@@ -67,6 +80,7 @@ def _load_in_words(service: ScaledService) -> Iterator[str]:
         if later > 1.02 * rate:
             trend = f", heading for {format_figure(later)} in {format_duration(horizon)}"
         yield f"{format_figure(rate)} requests/s arrive{trend}."
+        yield from _history_in_words(recommender.demand, size)
     elif recommender.running:
         yield f"{recommender.running:,.0f} requests are running."
     if rates := sustained_rates(service).items():

@@ -176,8 +176,8 @@ class Backend:
             waiting=waiting,
             running=running,
             kv_cache=state["reserved"] / state["kv_tokens"],
+            # vLLM does not count a caller that gives up waiting.
             finished=finished,
-            abandoned=state["abandoned"],
             prompt_tokens=state["prompt_tokens"],
             output_tokens=state["output_tokens"],
             timings=timings,

@@ -1,0 +1,79 @@
+"""A service's load: now, at its likely peaks, and at this time on earlier days."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from gpuyard.engine.autoscaling.forecast import Forecast
+from gpuyard.engine.autoscaling.peaks import Outlook, Peaks
+from gpuyard.engine.autoscaling.seasonality import Seasonality
+
+_REQUESTS_A_SAMPLE, _LONGEST_SAMPLE = 200, 30.0
+"""Bursts that are shorter than such a sample are in the capacity model already."""
+_ANSWERS_A_SAMPLE = 4
+"""A server spreads a request's work over its answer, and so evens out bursts about as long."""
+_WITHIN_A_RISE = 1.1
+_IMPLAUSIBLE_JUMP = 50
+
+
+class Round(NamedTuple):
+    """The work a second that arrived in the `seconds` before a time, and its usual request."""
+
+    at: float
+    seconds: float
+    load: float
+    request: float
+    """The work in one request."""
+    answer_time: float
+
+
+class Demand:
+    """Everything that is learned from the work a second that arrives at one service."""
+
+    def __init__(self, budget: float) -> None:
+        self.forecast, self.peaks, self.seasonality = Forecast(), Peaks(budget), Seasonality()
+        self.load = 0.0
+        """The present load, over as few rounds as hold enough requests to show it."""
+        self.sampled_at = -math.inf
+        self.inherited, self.inherited_until = 0.0, -math.inf
+        """The peak that an earlier process expected. It stands while that is learned anew."""
+        self._budget, self._was_jump = budget, False
+        self._rounds: deque[tuple[float, float]] = deque()
+
+    @property
+    def peak(self) -> float:
+        """Return the load that the service's bursts make likely within the horizon."""
+        is_in_force = self.sampled_at < self.inherited_until
+        return max(self.peaks.expected, self.inherited if is_in_force else 0.0)
+
+    def add(self, seen: Round, horizon: float, lead: float) -> None:
+        """Take in a round.
+
+        A new replica serves after `horizon` seconds, or after `lead` if it waits for a new node.
+        """
+        self.forecast.add(seen.at, seen.load, seen.request / seen.seconds, horizon)
+        self._was_jump = seen.load > _IMPLAUSIBLE_JUMP * self.load > 0
+        self.sampled_at, self.load = seen.at, self._smoothed(seen)
+        provided_for = _WITHIN_A_RISE * self.seasonality.expected
+        outlook = Outlook(horizon, self.forecast.ahead(horizon), provided_for)
+        self.peaks.add(seen.at, seen.seconds, self.load, outlook)
+        self.seasonality.add(seen.at, self.load, lead)
+
+    def note_counter_reset(self) -> None:
+        """A counter that leaps and then falls back was wrong, and showed no burst."""
+        if self._was_jump:
+            self.peaks, self._was_jump = Peaks(self._budget), False
+            self.seasonality.peaks[-1] = math.nan
+
+    def _smoothed(self, seen: Round) -> float:
+        rounds, work, length = self._rounds, 0.0, 0.0
+        shortest = _ANSWERS_A_SAMPLE * seen.answer_time
+        rounds.appendleft((seen.load * seen.seconds, seen.seconds))
+        for taken, (its_work, its_length) in enumerate(rounds, start=1):
+            work, length = work + its_work, length + its_length
+            is_full = work >= _REQUESTS_A_SAMPLE * seen.request and length >= shortest
+            if is_full or length >= _LONGEST_SAMPLE:
+                for _ in range(len(rounds) - taken):
+                    rounds.pop()
+                break
+        return work / length
