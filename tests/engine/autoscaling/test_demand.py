@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from gpuyard.engine.autoscaling.checkpoint import restore_recommender, save_recommender
-from gpuyard.engine.autoscaling.demand import Round
+from gpuyard.engine.autoscaling.demand import Demand, Round
 from gpuyard.engine.autoscaling.recommender import Recommender
 from gpuyard.engine.autoscaling.seasonality import Seasonality
 from gpuyard.model.checkpoints import BurstCheckpoint, ServiceCheckpoint, WeekCheckpoint
@@ -41,7 +41,7 @@ def test_burst_that_is_shorter_than_a_start_is_met_the_second_time():
     chat = Deployed(Yard(nodes(2)), load=10).run(60)
     assert burst(chat, 350, then=900) > 1000
     assert burst(chat, 350) == 0 and chat.replicas <= 6
-    assert "Bursts may reach" in chat.status.why
+    assert "Peaks may reach" in chat.status.why
 
 
 def test_bursts_that_are_provided_for_are_not_chased_and_those_that_end_are_not_waited_for():
@@ -76,6 +76,7 @@ def test_service_that_is_outrun_again_and_again_says_so_and_one_surprise_does_no
 
 def test_requests_that_were_held_for_the_first_replica_are_not_taken_for_a_rate():
     chat = Deployed(Yard(nodes(4)), replicas=0, load=50)
+    chat.wake = 50
     while not chat.ready:
         chat.run(5)
     chat.run(5).servers[chat.ready[0].uid].waiting = 3000
@@ -185,3 +186,19 @@ def test_edited_checkpoint_does_no_harm(edited):
     learned = msgspec.structs.replace(chat.service.checkpoint(), **edited)
     chat.yard.apply(RestoreService(chat.service.key, learned))
     assert chat.run(30).replicas == 1 and len(chat.service.checkpoint().week.peaks) < 2100
+
+
+def test_a_stated_delay_is_how_long_capacity_stays_after_a_burst():
+    chat = Deployed(Yard(nodes(2)), load=10, start=10, scale_down_delay=200).run(60)
+    burst(chat, 350, then=150)
+    assert chat.replicas >= 4 and chat.run(200).replicas == 1
+
+
+def test_a_slow_start_gets_a_margin_that_days_of_steady_load_take_away():
+    margins = {}
+    for horizon in 70, 610:
+        demand = Demand(0.01)
+        for at in range(0, 3 * DAY + 1, 300):
+            demand.add(Round(at, 300, 1000.0, 1, 0), horizon, horizon)
+            margins[horizon, at] = demand.peak / 1000 - 1
+    assert margins[70, HOUR] < 0.02 and margins[610, HOUR] > 0.2 and margins[610, 3 * DAY] < 0.07

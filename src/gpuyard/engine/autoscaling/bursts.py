@@ -16,6 +16,8 @@ class Bursts:
     def __init__(self) -> None:
         self.last_at: float | None = None
         self.longest_gap = 0.0
+        self.is_patient = True
+        """Whether another burst is waited for at all."""
         self._count = 0.0
 
     def observe(self, at: float, load: float, mean: float, peak: float, kept: float) -> None:
@@ -30,7 +32,9 @@ class Bursts:
     def expected_until(self, horizon: float) -> float:
         """Return until when another burst is waited for: somewhat longer than any took to come."""
         wait = max(_SHORTEST_WAIT, _WAIT_IN_HORIZONS * horizon, _WAIT_IN_GAPS * self.longest_gap)
-        return -math.inf if self.last_at is None else self.last_at + wait
+        if self.last_at is None:
+            return -math.inf
+        return self.last_at + wait if self.is_patient else self.last_at
 
     def likely_peak(self, now: float, certain: float, peak: float, horizon: float) -> float:
         """Return the peak with a margin for how few bursts it rests on, or 0 if they have ended.

@@ -103,7 +103,7 @@ class CapacityEstimator:
     @property
     def knows_a_limit(self) -> bool:
         """Return whether any kind has been seen to miss the target at some load."""
-        return any(each.ease < 1 for curve in self.curves.values() for each in curve.points)
+        return any(each.has_missed for each in self.curves.values())
 
     def capacity(self, kind: ReplicaKind) -> Capacity | None:
         """Return a kind's capacity. Until it has a curve, guess from another kind's.

@@ -78,6 +78,8 @@ class CapacityModel:
         self._assured = 0.0
         self._onset: Point | None = None
         """A miss while the load was rising. It counts until the next sample says more."""
+        self.has_missed = False
+        """Whether the target has been missed at some load, even if that point has faded since."""
         self.tolerance = 1.0
         """How many times its capacity a replica may be given in a rare peak."""
         self._unqueued: deque[tuple[float, float]] = deque(maxlen=_UNQUEUED_KEPT)
@@ -126,6 +128,7 @@ class CapacityModel:
 
     def _update_capacity(self) -> None:
         points = sorted([*self.points, *filter(None, [self._onset])], key=lambda each: each.load)
+        self.has_missed |= any(each.ease < 1 for each in points)
         falling = _isotonic(points)
         self.best_ease = None if falling[0].ease >= 1 else self._out_of_reach()
         goal = self.goal

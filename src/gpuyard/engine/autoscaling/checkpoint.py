@@ -67,11 +67,11 @@ def restore_recommender(recommender: Recommender, learned: ServiceCheckpoint, no
 
 
 def _saved_bursts(demand: Demand, horizon: float) -> BurstCheckpoint | None:
-    peaks, is_inherited = demand.peaks, demand.peak > demand.peaks.expected
-    if demand.peak <= _BURSTY_ABOVE * peaks.mean:
+    peaks, is_inherited = demand.peaks, demand.burst > demand.peaks.expected
+    if demand.burst <= _BURSTY_ABOVE * peaks.mean:
         return None
     until = demand.inherited_until if is_inherited else peaks.bursts.expected_until(horizon)
-    return BurstCheckpoint(_short(demand.peak), round(until), round(peaks.bursts.longest_gap))
+    return BurstCheckpoint(_short(demand.burst), round(until), round(peaks.bursts.longest_gap))
 
 
 def _saved_week(seasonality: Seasonality) -> WeekCheckpoint | None:

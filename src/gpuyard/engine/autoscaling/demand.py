@@ -12,6 +12,8 @@ _REQUESTS_A_SAMPLE, _LONGEST_SAMPLE = 200, 30.0
 """Bursts that are shorter than such a sample are in the capacity model already."""
 _ANSWERS_A_SAMPLE = 4
 """A server spreads a request's work over its answer, and so evens out bursts about as long."""
+_QUICK, _SLOW = 70.0, 610.0
+"""The horizons at which none, and all, of the usual rise in ten minutes is provided for."""
 _WITHIN_A_RISE = 1.1
 _IMPLAUSIBLE_JUMP = 50
 
@@ -37,14 +39,26 @@ class Demand:
         self.sampled_at = -math.inf
         self.inherited, self.inherited_until = 0.0, -math.inf
         """The peak that an earlier process expected. It stands while that is learned anew."""
+        self._slowness = 0.0
         self._budget, self._was_jump = budget, False
         self._rounds: deque[tuple[float, float]] = deque()
 
     @property
-    def peak(self) -> float:
-        """Return the load that the service's bursts make likely within the horizon."""
+    def burst(self) -> float:
+        """Return the load that the service's recent bursts make likely within the horizon."""
         is_in_force = self.sampled_at < self.inherited_until
         return max(self.peaks.expected, self.inherited if is_in_force else 0.0)
+
+    @property
+    def peak(self) -> float:
+        """Return the load to be ready for.
+
+        A few hours hold too few slow starts to show rare rises, so those of the week count too.
+        """
+        level, rise = self.forecast.level, self._slowness * self.seasonality.usual_rise
+        return (
+            level + math.hypot(max(self.burst - level, 0.0), rise * level) if rise else self.burst
+        )
 
     def add(self, seen: Round, horizon: float, lead: float) -> None:
         """Take in a round.
@@ -54,6 +68,7 @@ class Demand:
         self.forecast.add(seen.at, seen.load, seen.request / seen.seconds, horizon)
         self._was_jump = seen.load > _IMPLAUSIBLE_JUMP * self.load > 0
         self.sampled_at, self.load = seen.at, self._smoothed(seen)
+        self._slowness = min(max(horizon - _QUICK, 0.0) / (_SLOW - _QUICK), 1.5) ** 0.6
         provided_for = _WITHIN_A_RISE * self.seasonality.expected
         outlook = Outlook(horizon, self.forecast.ahead(horizon), provided_for)
         self.peaks.add(seen.at, seen.seconds, self.load, outlook)

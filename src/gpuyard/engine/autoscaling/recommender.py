@@ -46,7 +46,7 @@ class Recommender:
         self._needs: deque[tuple[float, Need]] = deque()
         self._calm_since: float | None = None
         """Since when all metrics have been known and within the target."""
-        self._known_until = self._unready_at = -math.inf
+        self._known_until = self._held_at = -math.inf
         self._for_backlog, self._standing_rounds = 0.0, 0
         self._worth_keeping = 0.0
         """The work a second that it keeps capacity for, even if it would not grow for that."""
@@ -95,9 +95,12 @@ class Recommender:
         if any(each.reason == "CounterReset" for each in self.problems):
             self.demand.note_counter_reset()
         self._known_until = min((each.at for each in known), default=self._known_until)
-        if known and (at := max(each.at for each in known)) > self.demand.sampled_at:
+        at = max((each.at for each in known), default=-math.inf)
+        # Requests that were held for a first replica reach it all at once, and show no rate.
+        if at > max(self.demand.sampled_at, self._held_at + _TIME_TO_RELEASE):
             self._learn(by_replica, seen.totals, is_constrained)
-            if self._shows_arrivals(at):
+            is_overdue = at - self.demand.sampled_at > _SHORTEST_DELAY / 2
+            if is_overdue or not self.replica_metrics.newcomers:
                 self._sample(at, known, len(ready), _totals_growth(before, seen))
         if ready:
             self.need = self._need(seen, known, ready, is_growing)
@@ -111,16 +114,11 @@ class Recommender:
         while self._needs[0][0] < oldest:
             self._needs.popleft()
 
-    def _shows_arrivals(self, at: float) -> bool:
-        """Return whether the replicas' flows are the load, and not what was held for them."""
-        if at - self._unready_at <= _TIME_TO_RELEASE:
-            return False
-        is_overdue = at - self.demand.sampled_at > _SHORTEST_DELAY / 2
-        return is_overdue or not self.replica_metrics.newcomers
-
     def _observe_without_replicas(self, seen: MetricsSnapshot, is_growing: bool) -> None:
         """An idle service has no load. Else, as when a zone is lost, its load stays as it was."""
-        self._unready_at, since = seen.at, seen.at - self.demand.sampled_at
+        since = seen.at - self.demand.sampled_at
+        if seen.wake or seen.totals.waiting:
+            self._held_at = seen.at
         if seen.wake == 0 and not is_growing and since > 0:
             self._add_to_demand(seen.at, min(since, _SHORTEST_DELAY), 0.0)
             self.need, self._worth_keeping = Need(self._for_season), 0.0
@@ -204,6 +202,8 @@ class Recommender:
 
     def _add_to_demand(self, at: float, seconds: float, load: float) -> None:
         seen = Round(at, seconds, load, self.work.per_request or 0.0, self.work.answer_time)
+        # A stated delay is the owner's word on how long capacity stays after a burst.
+        self.demand.peaks.bursts.is_patient = self.scaler.scale_down_delay is None
         self.demand.add(seen, self.horizon, self.horizon + self.wait_for_node)
 
     def _need(

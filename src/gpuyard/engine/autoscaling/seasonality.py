@@ -18,6 +18,7 @@ _LEAST_RISE, _MOST_RISE = math.log(1.2), math.log(10)
 _MOST_GROWTH = 1.5
 _FIRST_TRUST, _TRUST_HALF_LIFE = 0.5, 3 * _SLOTS_A_DAY
 _MOST_SLOTS_AHEAD = 24
+_ASSUMED_RISE, _MOST_USUAL_RISE = 0.25, 0.3
 
 
 @dataclass(slots=True)
@@ -57,6 +58,8 @@ class Seasonality:
         )
         self.expected, self.source = 0.0, ""
         """The load that a rise is about to bring, or 0, and the name of the season that says so."""
+        self.usual_rise = _ASSUMED_RISE
+        """The share by which the load rises in ten minutes, one time in twenty."""
         self._predictions: list[_Prediction] = []
         self._foretold_in: int | None = None
 
@@ -76,6 +79,7 @@ class Seasonality:
             self.peaks[-1] = load
         if self._foretold_in != slot:
             self._foretold_in, self.expected, self.source = slot, 0.0, ""
+            self.usual_rise = self._usual_rise()
             self._check_predictions(slot)
             for season in self.seasons:
                 self._foretell(season, slot, min(math.ceil(lead / _SLOT) + 1, _MOST_SLOTS_AHEAD))
@@ -85,6 +89,16 @@ class Seasonality:
         self.slot, self.peaks = slot, np.concatenate([self.peaks[passed:], np.full(passed, np.nan)])
         for season in self.seasons:
             season.record *= 0.5 ** (passed / _TRUST_HALF_LIFE)
+
+    def _usual_rise(self) -> float:
+        """Return that of the week. What is assumed of any service counts as much as a day."""
+        before, after = self.peaks[:-3], self.peaks[2:-1]
+        is_known = (before > 0) & (after > 0)
+        if not (count := int(is_known.sum())):
+            return _ASSUMED_RISE
+        rise = float(np.quantile(after[is_known] / before[is_known], 0.95)) - 1
+        seen = count / (count + _SLOTS_A_DAY)
+        return seen * min(max(rise, 0.0), _MOST_USUAL_RISE) + (1 - seen) * _ASSUMED_RISE
 
     def _foretell(self, season: Season, slot: int, ahead: int) -> None:
         coming = range(-1, ahead + 1)

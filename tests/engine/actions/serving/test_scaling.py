@@ -221,8 +221,6 @@ def test_services_and_jobs_at_random_keep_every_invariant(seed):
     chat.load = other.load = 0
     for server in *chat.servers.values(), *other.servers.values():
         server.waiting = 0
-    chat.run(10, other)
-    yard.now += 1800  # Until no more bursts are expected.
     assert chat.run(300, other).replicas == other.replicas == 1
     assert not any(each.is_virtual for each in yard.status.pods.values())
     residents = (it for on in yard.cache.node_table.pods for it in on.values())

@@ -93,7 +93,7 @@ async def test_each_fault_is_a_condition_and_nothing_shrinks(live):
     await live.until_problem("missing", "TargetNotFound", "There is no Deployment missing")
     await live.until_problem("port", "ScrapeFailed", ":8001/metrics cannot be reached")
     await live.until_problem("owned", "Conflict", "HorizontalPodAutoscaler theirs also scales")
-    await live.until_problem("zero", "ZeroRefused", "Give it a wakeQuery")
+    await live.until_problem("zero", "ZeroRefused", "Give it a service, or a wakeQuery")
     await live.until_problem("bounds", "BadField", "minReplicas: it is above maxReplicas")
     await live.until_problem("kind", "BadField", "it is none of Deployment")
     await live.until_scaler("advice", "desiredReplicas", 1)

@@ -67,7 +67,7 @@ def _history_in_words(demand: Demand, size: float) -> Iterator[str]:
     if rise.expected > max(demand.peak, notable):
         yield f"They rose to {format_figure(rise.expected / size)} at this time {rise.source}."
     elif demand.peak > notable:
-        yield f"Bursts may reach {format_figure(demand.peak / size)}."
+        yield f"Peaks may reach {format_figure(demand.peak / size)}."
 
 
 def _load_in_words(service: ScaledService) -> Iterator[str]:

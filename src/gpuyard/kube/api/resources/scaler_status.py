@@ -36,7 +36,7 @@ def status_of(
         "capacity": {model or "any": _rounded(it) for model, it in report.capacities.items()},
         "startSeconds": _rounded(report.start_time),
         "lastScale": shown.get("lastScale"),
-        "learned": msgspec.json.decode(msgspec.json.encode(learned)),
+        "learned": _as_stored(learned),
         "conditions": conditions(problems, failures, shown),
     }
     return {key: value for key, value in status.items() if value is not None}
@@ -57,6 +57,11 @@ def gist_of(status: Status) -> object:
         status.get(it) for it in ("observedGeneration", "observedTarget", "lastScale", "server")
     ]
     return sorted(counts), status.get("desiredReplicas"), kept, set(failures_in(status))
+
+
+def _as_stored(learned: ServiceCheckpoint) -> Status:
+    fields: Status = msgspec.json.decode(msgspec.json.encode(learned))
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _rounded(figure: float | None) -> float | None:
