@@ -635,7 +635,8 @@ spec:
                 scaleDownDelay:
                   description: >-
                     How long fewer replicas must have been enough before it scales down. The default
-                    is a replica's start time, kept between 1m and 15m.
+                    is a replica's start time, kept between 1m and 15m, and after a burst at least
+                    30m.
                   type: string
                   maxLength: 64
                   pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h|d|w))+)$'
