@@ -252,7 +252,9 @@ class Recommender:
 
         A peak has its margin in it, so it gets only what experience has changed of the headroom.
         """
-        tolerance = min((each.tolerance for each in self.estimator.curves.values()), default=1.0)
+        curves = self.estimator.curves
+        in_use = [curves[it] for it in self.estimator.slo_results if it in curves]
+        tolerance = min((each.tolerance for each in in_use or curves.values()), default=1.0)
         peak, change = self.demand.peak / tolerance, self.headroom.share - FIRST_HEADROOM
         # Time without misses says little about bursts that are rare.
         return peak + change * (peak if change > 0 else min(peak, self.demand.peaks.mean))
