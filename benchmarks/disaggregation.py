@@ -64,6 +64,12 @@ def run(halves: list[ServiceTrace], policy: str) -> PairRecord:
     return replay(Scenario(nodes=machines(10), jobs=[], services=halves), policy).pairs[0]
 
 
+def best_keda(halves: list[ServiceTrace]) -> PairRecord:
+    """Tune each half to half of the pair's error budget."""
+    scalers = (replace(it.scaler, slo=replace(it.scaler.slo, percentile=99.5)) for it in halves)
+    return run([replace(it, scaler=n) for it, n in zip(halves, scalers, strict=True)], "keda")
+
+
 def best_fixed(halves: list[ServiceTrace]) -> PairRecord:
     """Start from the fewest with which each half meets its target, and add until the pair does."""
 
@@ -86,7 +92,7 @@ def best_fixed(halves: list[ServiceTrace]) -> PairRecord:
 
 def measure(case: Case, phase: float, seed: int) -> Iterator[list[str]]:
     halves = pair_for(shifting(case.shift, phase, seed), case.gigabits)
-    pairs = {"gpuyard": run(halves, "gpuyard"), "`keda`": run(halves, "keda")}
+    pairs = {"gpuyard": run(halves, "gpuyard"), "`keda`": best_keda(halves)}
     for name, pair in (pairs | {"`fixed`": best_fixed(halves)}).items():
         figures, middles = figures_of_pair(pair), phase * (np.arange(3) + 0.5)
         sizes = ([replicas(it, np.array([at, at + 1]))[0] for it in pair[:2]] for at in middles)

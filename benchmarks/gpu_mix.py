@@ -141,7 +141,7 @@ def measure(case: Case, hours: float, seed: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hours", type=float, default=4)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     arguments = parser.parse_args()
     columns = "Nodes", "Speed", "Price", "Both on offer", "Slow alone", "Fast alone"
     table = Table(*columns, "Best fixed mix", "Over the best, first half", "Whole run")
