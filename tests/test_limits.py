@@ -57,6 +57,7 @@ STATED_AS = {
     "A scrape, or Prometheus's reply": "LARGEST_SCRAPE",
     "The samples read from one scrape": "MOST_SAMPLES",
     "The ports of one Service": "MOST_PORTS_A_SERVICE",
+    "The headers of an HTTP/1.1 request": "LARGEST_HEADERS",
     "A request's wait": "LONGEST_HOLD",
     "The ports of all Services": "MOST_ACTIVATOR_PORTS",
     "Their routes, with their selectors": "LARGEST_ROUTE_TABLE",

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import random
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 import pytest
@@ -232,6 +232,40 @@ async def test_caller_that_hangs_up_is_forgotten_and_scrapes_and_garbage_count_f
         await eventually(rig.under_way, 0)
         await rig.add_replica()
         assert (await rig.ask("/patient")).ok and rig.echo.seen == ["/patient"]
+
+
+async def test_port_on_which_no_replica_listens_holds_up_no_other(rig, live):
+    async with rig.running():
+        with rig.caller() as caller:
+            stuck = [asyncio.create_task(caller.say(Text("hello"))) for _ in range(10)]
+            await eventually(rig.under_way, 10)
+            without_grpc = CONTAINER | {"ports": []}
+            await live.create(
+                pod("chat", containers=[without_grpc], labels={"app": "chat"}, nodeName="n0")
+            )
+            assert (await rig.ask()).ok and not any(each.done() for each in stuck)
+            for each in stuck:
+                each.cancel()
+            await asyncio.gather(*stuck, return_exceptions=True)
+
+
+async def test_long_header_passes_and_what_is_no_body_is_not_read_without_end(rig):
+    fields = b"".join(b"X-%d: %b\r\n" % (number, b"x" * 8000) for number in range(100))
+    head = b"POST / HTTP/1.1\r\nHost: chat\r\n"
+    chunked = head + b"Transfer-Encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n"
+    async with rig.running():
+        for unfinished in head + fields, chunked + fields:
+            reader, writer = await asyncio.open_connection(rig.host, 10_000)
+            writer.write(unfinished)
+            with suppress(ConnectionError):
+                assert await asyncio.wait_for(reader.read(), 20) == b""
+            writer.close()
+
+        await eventually(rig.under_way, 0)
+        held = rig.ask(headers={"Authorization": "x" * 30 * KIB})
+        await eventually(lambda: held.done() or rig.under_way(), True)
+        assert not held.done()
+        held.cancel()
 
 
 async def test_one_namespace_cannot_use_up_what_another_needs(rig, live):

@@ -7,9 +7,9 @@ import asyncio
 import logging
 import socket
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
 
 import aiohttp
 from aiohttp import hdrs, web
@@ -20,7 +20,7 @@ from yarl import URL
 
 from gpuyard.activator.holding import RETRY_AFTER, Holder, Refused, Released
 from gpuyard.activator.replicas import hand_over
-from gpuyard.limits import KIB
+from gpuyard.limits import KIB, LARGEST_HEADERS
 
 _OF_ONE_HOP = {
     *("connection", "expect", "keep-alive", "proxy-connection"),
@@ -40,6 +40,49 @@ log = logging.getLogger(__name__)
 log.addFilter(_is_our_fault)
 
 
+class _OneRequest(web.RequestHandler):
+    """aiohttp's server, kept to one request and to a bounded amount of all that is not its body.
+
+    A Service's limits count headers only once they are whole, and trailers never.
+    """
+
+    def __init__(self, answer: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
+        self.closed = asyncio.Event()
+        self._body: aiohttp.StreamReader | None = None
+        self._body_size = self._since_body_grew = 0
+
+        async def begin(request: web.BaseRequest) -> web.StreamResponse:
+            self._body = request.content
+            return await answer(request)
+
+        super().__init__(
+            web.Server(begin, handler_cancellation=True),
+            loop=asyncio.get_running_loop(),
+            max_line_size=LARGEST_HEADERS,
+            max_field_size=LARGEST_HEADERS,
+            auto_decompress=False,
+            read_bufsize=_READ_BUFFER,
+            access_log=None,  # type: ignore[arg-type]
+            logger=log,
+        )
+
+    def data_received(self, data: bytes) -> None:
+        if self._body and self._body.is_eof():
+            return
+        if self._body and self._body.total_bytes > self._body_size:
+            self._body_size, self._since_body_grew = self._body.total_bytes, 0
+        # Until the request is begun, the first of its body counts too, and fills two buffers.
+        if self._since_body_grew > LARGEST_HEADERS + 2 * _READ_BUFFER:
+            self.force_close()
+            return
+        self._since_body_grew += len(data)
+        super().data_received(data)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self.closed.set()
+
+
 class Http1Connection:
     """Serves one caller's connection."""
 
@@ -54,25 +97,11 @@ class Http1Connection:
         return bool(self._transport and self._transport.get_write_buffer_size())
 
     async def serve(self, connection: socket.socket) -> None:
-        closed = asyncio.Event()
-
-        class Server(web.Server):
-            def connection_lost(self, *arguments: Any) -> None:
-                super().connection_lost(*arguments)
-                closed.set()
-
-        server = Server(
-            self._answer,
-            handler_cancellation=True,
-            auto_decompress=False,
-            read_bufsize=_READ_BUFFER,
-            access_log=None,
-            logger=log,
+        self._transport, protocol = await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: _OneRequest(self._answer), connection
         )
-        loop = asyncio.get_running_loop()
-        self._transport, _ = await loop.connect_accepted_socket(server, connection)
         try:
-            await closed.wait()
+            await protocol.closed.wait()
         finally:
             self._transport.abort()
 

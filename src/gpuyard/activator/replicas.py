@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ipaddress import ip_address
@@ -26,8 +27,11 @@ class Replicas:
 
     def __init__(self, pods: ReadyPods) -> None:
         self._pods, self._ready = pods, Store[PodObject]()
-        self._turns, self._connects = count(), asyncio.Semaphore(_CONNECTS_AT_ONCE)
-        self._changed = asyncio.Event()
+        self._turns, self._changed = count(), asyncio.Event()
+        # By port, since one on which nothing listens must not hold up the others.
+        self._connects: dict[int | str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_CONNECTS_AT_ONCE)
+        )
 
     @property
     def are_ready(self) -> bool:
@@ -47,7 +51,7 @@ class Replicas:
 
     async def connect(self, port: int | str) -> socket.socket:
         """Return a connection to the next ready pod, however long it takes until one accepts."""
-        async with self._connects:
+        async with self._connects[port]:
             while True:
                 ends = [end for pod in self._ready.values() if (end := address_of(pod, port))]
                 if not ends:
