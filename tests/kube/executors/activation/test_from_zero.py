@@ -172,17 +172,22 @@ async def test_refused_service_is_woken_and_one_with_no_activator_stays_awake(li
 async def test_service_is_restored_by_leave_and_when_its_scaler_lets_go_of_it(live):
     _, flag = await live.start_activator()
     controller = await live.start(*nodes(1), flags=[*FAST, flag])
-    names = "chat", "edited", "deleted"
+    names = "chat", "edited", "deleted", "stopped"
     urls = [await live.sandbox.expose(name, live.namespace) for name in names]
     made = [each for name in names for each in (replicas(name, nodeName="n0"), sleeper(name))]
     await live.sandbox.create(*made, namespace=live.namespace)
-    await until_in_path(live, 3)
+    await until_in_path(live, 4)
     try:
         await set_paused(live.api, [Pause.SCALING], True)
         await until_in_path(live, 0)
     finally:
         await set_paused(live.api, [Pause.SCALING], False)
-    await until_in_path(live, 3)
+    await until_in_path(live, 4)
+    await live.api.patch(f"{live.scalers}/stopped", {"spec": {"minReplicas": 1}})
+    await eventually(lambda: live.events("ScaledUp"))
+    stopped = f"/apis/apps/v1/namespaces/{live.namespace}/deployments/stopped/scale"
+    await live.api.patch(stopped, {"spec": {"replicas": 0}})
+    await live.until_problem("stopped", "ScaledToZero")
     await live.api.patch(f"{live.scalers}/edited", {"spec": {"service": None}})
     await live.api.delete(f"{live.scalers}/deleted")
     await until_in_path(live, 1)

@@ -61,6 +61,13 @@ class _Steered:
         has_replica = any(pods.matches(each.labels) for each in self.service.ready_pods())
         return self.is_leaving or not (has_replica and target and target.replicas)
 
+    @property
+    def is_stopped(self) -> bool:
+        """Return whether it is meant to stay at zero, so that callers would wait in vain."""
+        target = self.service.target
+        is_kept_at_zero = target is not None and target.is_halted and not target.replicas
+        return is_kept_at_zero and not self.service.scaler.may_sleep
+
 
 class Steering:
     """Keeps the routes and our EndpointSlices as scalers need them, and tells them of demand."""
@@ -253,7 +260,8 @@ class Steering:
             if is_needed := steered.needs_activator:
                 steered.needed_at, steered.is_listed = now, False
             is_replaced = steered.is_listed and now - steered.needed_at > SETTLE
-            if not is_paused and (is_needed or (present and not is_replaced)):
+            is_in_path = is_needed or (present and not is_replaced)
+            if is_in_path and not (is_paused or steered.is_stopped):
                 wanted += entering or self._still_ours(uid, present)
         self._slices.make({each.metadata.key: each for each in wanted})
 
