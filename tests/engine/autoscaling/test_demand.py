@@ -8,6 +8,7 @@ import pytest
 
 from gpuyard.engine.autoscaling.checkpoint import restore_recommender, save_recommender
 from gpuyard.engine.autoscaling.demand import Demand, Round
+from gpuyard.engine.autoscaling.headroom import Headroom
 from gpuyard.engine.autoscaling.recommender import Recommender
 from gpuyard.engine.autoscaling.seasonality import Seasonality
 from gpuyard.model.checkpoints import BurstCheckpoint, ServiceCheckpoint, WeekCheckpoint
@@ -192,6 +193,39 @@ def test_a_stated_delay_is_how_long_capacity_stays_after_a_burst():
     chat = Deployed(Yard(nodes(2)), load=10, start=10, scale_down_delay=200).run(60)
     burst(chat, 350, then=150)
     assert chat.replicas >= 4 and chat.run(200).replicas == 1
+
+
+def test_a_stated_delay_also_ends_the_wait_that_an_earlier_process_began():
+    first = Deployed(Yard(nodes(2)), load=10).run(60)
+    burst(first, 350)
+    second = Deployed(Yard(nodes(2)), replicas=first.replicas, load=10, scale_down_delay=30)
+    second.yard.apply(RestoreService(second.service.key, stored(first.service.checkpoint())))
+    assert second.run(200).replicas == 1
+
+
+@pytest.mark.parametrize("load", [0, 5, 60])
+def test_counter_that_leaps_and_falls_back_leaves_no_burst_and_no_rise(load):
+    def leap(seen):
+        readings = {
+            uid: msgspec.structs.replace(it, finished=1e7) for uid, it in seen.readings.items()
+        }
+        return msgspec.structs.replace(seen, readings=readings)
+
+    chat = Deployed(Yard(nodes(2)), load=load).run(60)
+    chat.tamper, as_it_is = leap, chat.tamper
+    chat.run(5).tamper = as_it_is
+    learned = chat.run(60).service.checkpoint()
+    assert learned.bursts is None and (learned.week.highest if learned.week else 0) <= 1.1 * load
+
+
+def test_one_surprise_counts_once_though_metrics_are_read_only_each_minute():
+    headroom = Headroom(0.01)
+    for missed in 0, 50, 50, 50:
+        headroom.add(60.1, 100, missed, could_help=False)
+    assert not headroom.keeps_missing
+    for missed in 0, 50:
+        headroom.add(60.1, 100, missed, could_help=False)
+    assert headroom.keeps_missing
 
 
 def test_a_slow_start_gets_a_margin_that_days_of_steady_load_take_away():

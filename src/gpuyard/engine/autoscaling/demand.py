@@ -46,7 +46,7 @@ class Demand:
     @property
     def burst(self) -> float:
         """Return the load that the service's recent bursts make likely within the horizon."""
-        is_in_force = self.sampled_at < self.inherited_until
+        is_in_force = self.peaks.bursts.is_patient and self.sampled_at < self.inherited_until
         return max(self.peaks.expected, self.inherited if is_in_force else 0.0)
 
     @property
@@ -66,7 +66,7 @@ class Demand:
         A new replica serves after `horizon` seconds, or after `lead` if it waits for a new node.
         """
         self.forecast.add(seen.at, seen.load, seen.request / seen.seconds, horizon)
-        self._was_jump = seen.load > _IMPLAUSIBLE_JUMP * self.load > 0
+        self._was_jump = seen.load > _IMPLAUSIBLE_JUMP * self.load
         self.sampled_at, self.load = seen.at, self._smoothed(seen)
         self._slowness = min(max(horizon - _QUICK, 0.0) / (_SLOW - _QUICK), 1.5) ** 0.6
         provided_for = _WITHIN_A_RISE * self.seasonality.expected
@@ -79,6 +79,7 @@ class Demand:
         if self._was_jump:
             self.peaks, self._was_jump = Peaks(self._budget), False
             self.seasonality.peaks[-1] = math.nan
+            self._rounds.clear()
 
     def _smoothed(self, seen: Round) -> float:
         rounds, work, length = self._rounds, 0.0, 0.0

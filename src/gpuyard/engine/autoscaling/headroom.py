@@ -40,15 +40,16 @@ class Headroom:
         self._seconds = kept * self._seconds + seconds
         self._work, self._missed = kept * self._work + work, kept * self._missed + missed
         self._risen, self._episodes = kept * self._risen, math.sqrt(kept) * self._episodes
-        self._calm_for += seconds
         if missed > _FAR_OVER_BUDGET * self._budget * work:
             self._note_episode()
+        else:
+            self._calm_for += seconds
         if could_help and self._work:
             excess = missed / (_BUDGET_TO_SPEND * self._budget) - work
             self._adjust(excess / self._work * self._seconds / 3600)
 
     def _note_episode(self) -> None:
-        if self._calm_for > _CALM_BETWEEN_EPISODES:
+        if self._calm_for >= _CALM_BETWEEN_EPISODES:
             self._episodes += 1
         if self.share < FIRST_HEADROOM / 2:
             self._fall_an_hour = _CHANGE_AN_HOUR
