@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from gpuyard.documents import Document
 from gpuyard.replay.inputs.fields import NOTATION, value
 from gpuyard.replay.model.baselines import SCALE_DOWN, SCALE_UP, KedaSettings, ScalingRule
+from gpuyard.replay.model.traffic import TICK
 
 _Time = str | int | float
 _LONGEST = 3600.0
@@ -30,10 +31,13 @@ class KedaSpec(Struct, forbid_unknown_fields=True, rename="camel"):
 
 
 def read_keda(part: Document, stated: KedaSpec) -> KedaSettings:
+    window = _seconds(part, stated.window, KedaSettings().window, "window")
+    if window < TICK:
+        raise part.error(f"it is at least {TICK:g} s, the time between two scrapes", "window")
     return KedaSettings(
         metric=stated.metric,
         threshold=stated.threshold,
-        window=_seconds(part, stated.window, KedaSettings().window, "window"),
+        window=window,
         scale_up=_rule(part, "scaleUp", stated.scale_up, SCALE_UP),
         scale_down=_rule(part, "scaleDown", stated.scale_down, SCALE_DOWN),
     )

@@ -55,6 +55,10 @@ def test_keda_goes_to_zero_after_its_cooldown_and_wakes_at_a_poll():
     assert (found[895], found[900], found[1015], found[1020]) == (1, 0, 0, 1)
 
 
+def test_keda_raises_a_target_that_is_at_zero_to_its_minimum():
+    assert set(sizes(lambda now: 5, 60, replicas=0, least=2).values()) == {2}
+
+
 WAVE = rates((0, 20), (900, 20), (1200, 100), (1500, 20), (2100, 20), output=20)
 
 

@@ -259,6 +259,7 @@ DAY = "time,requests_per_second\n0,20\n10m,90\n"
         ("    slo: {ttft: 500ms, itl: 50ms}\n", "", "slo: it needs a ttft"),
         ("    tokens: {input: 1000, output: 200}\n", "", "rates: it needs `tokens` too"),
         ("    slo", "    keda: {window: 2h}\n    slo", r"7:12: window: it is at most an hour"),
+        ("    slo", "    keda: {window: 0s}\n    slo", r"7:12: window: it is at least 5 s"),
         ("    slo", "    keda: {metric: cpu}\n    slo", "metric"),
         ("day.csv", "night.csv", "4:5: rates: there is no file"),
     ],

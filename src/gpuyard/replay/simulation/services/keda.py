@@ -32,6 +32,7 @@ class Keda:
         samples.append((now, arrived, in_flight))
         while len(samples) > 2 and samples[0][0] < now - self._settings.window + 1e-6:
             samples.popleft()
+        current = current or self._scaler.min_replicas
         if not self._scaler.min_replicas and now - self._polled_at >= _POLL_EVERY - 1e-6:
             self._polled_at = now
             if self._metric():
