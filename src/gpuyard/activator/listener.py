@@ -57,8 +57,8 @@ class Listener:
     @property
     def load(self) -> RouteLoad:
         holder = self.holder
-        forwarding = holder.under_way - holder.held
-        return RouteLoad(holder.route.listens_on, holder.held, forwarding, holder.arrived)
+        requests = holder.held, holder.under_way - holder.held, holder.arrived
+        return RouteLoad(holder.route.listens_on, *requests, len(self._callers))
 
     def close(self) -> None:
         """Take no more requests. Those that it has are still held, and forwarded."""

@@ -75,6 +75,7 @@ class RouteLoad(Fields):
     held: int
     forwarding: int
     arrived: int
+    connections: int
 
 
 class Report(Fields):

@@ -47,6 +47,8 @@ class EndpointConditions(Fields):
     """An endpoint's `conditions`. One that does not say counts as ready."""
 
     ready: bool = True
+    serving: bool = True
+    terminating: bool = False
 
 
 class SliceEndpoint(Fields):
@@ -75,6 +77,10 @@ class SliceObject(Object, kw_only=True):
     def path(self) -> str:
         about = self.metadata
         return f"{DISCOVERY}/namespaces/{about.namespace}/endpointslices/{about.name}"
+
+    @property
+    def addresses(self) -> list[str]:
+        return [each.addresses[0] for each in self.endpoints or ()]
 
     @property
     def ready_addresses(self) -> list[str]:

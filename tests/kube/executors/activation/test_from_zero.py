@@ -1,6 +1,7 @@
 """The controller and `gpuyard activator` together, with callers that use the Service's address."""
 
 import asyncio
+import time
 from collections import Counter
 
 import aiohttp
@@ -8,6 +9,7 @@ import aiohttp
 from gpuyard.kube.api.pauses import set_paused
 from gpuyard.kube.api.routes import POD_LABEL, REPORT_PATH
 from gpuyard.kube.api.services import DISCOVERY, OUR_SLICES
+from gpuyard.kube.executors.activation.steering import SETTLE
 from gpuyard.model.pause import Pause
 from gpuyard.sandbox.kubelet import START_AFTER, STOP_AFTER
 from gpuyard.sandbox.manifests import container, deployment, pod, scaler
@@ -33,9 +35,13 @@ async def slices(live):
     return (await live.api.get(path, dict, OUR_SLICES))["items"]
 
 
+async def conditions(live):
+    return [it["conditions"] for each in await slices(live) for it in each["endpoints"]]
+
+
 async def until_in_path(live, count=1):
     async def listed():
-        return sum(len(each["endpoints"]) for each in await slices(live))
+        return sum(each["ready"] for each in await conditions(live))
 
     await eventually(listed, count)
 
@@ -137,6 +143,19 @@ async def test_one_request_wakes_it_between_rounds_through_activators_that_are_p
     host = (await live.get(f"{live.path}/services/chat"))["spec"]["clusterIP"]
     with Caller(host, GRPC) as caller:
         assert await caller.say(Text("hello"), timeout=20) == Text("hello")
+        async with caller.talk.open() as call:
+            await call.send_request()
+            await until_in_path(live, 0)
+            until = time.monotonic() + 1.5 * SETTLE  # Without a caller, it goes after SETTLE.
+            while time.monotonic() < until:
+                assert {"ready": False, "serving": True, "terminating": True} in await conditions(
+                    live
+                )
+                await call.send_message(Text("more"))
+                assert await call.recv_message() == Text("MORE")
+                await asyncio.sleep(0.2)
+            await call.end()
+    await eventually(lambda: slices(live), [])
 
 
 async def test_refused_service_is_woken_and_one_with_no_activator_stays_awake(live):

@@ -94,10 +94,10 @@ class Activators:
         reports = (each.report for each, _ in self._known.values() if each.report)
         return [report.routes[uid] for report in reports if uid in report.routes]
 
-    def serving(self, uid: str, ports: list[int]) -> list[str]:
-        """Return the addresses at which a route's ports are open.
+    def serving(self, uid: str, ports: list[int]) -> tuple[list[str], list[str]]:
+        """Return where a route's ports are open: the addresses for new callers, and the others.
 
-        An activator that is stopping counts only if there is no other.
+        An activator that is stopping gets new callers only if there is no other.
         """
         staying: list[str] = []
         stopping: list[str] = []
@@ -105,7 +105,7 @@ class Activators:
             if each.report and (load := each.report.routes.get(uid)) and load.ports == ports:
                 is_stopping = each.is_deleted or each.report.is_stopping
                 (stopping if is_stopping else staying).extend(each.addresses)
-        return sorted(staying or stopping)
+        return (sorted(staying), sorted(stopping)) if staying else (sorted(stopping), [])
 
     async def follow_forever(self) -> None:
         timeout = aiohttp.ClientTimeout(_TIMEOUT)

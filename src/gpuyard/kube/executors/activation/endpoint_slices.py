@@ -5,7 +5,7 @@ kube-proxy merges all the slices of a Service, so the Service itself is never ch
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from ipaddress import ip_address
 from typing import NoReturn
 
@@ -19,6 +19,7 @@ from gpuyard.kube.api.services import (
     OUR_SLICES,
     SERVICE_NAME,
     US,
+    EndpointConditions,
     ServiceObject,
     SliceEndpoint,
     SliceObject,
@@ -38,14 +39,23 @@ _ON_LOOPBACK = "FQDN"
 
 
 def slices_for(
-    scaler: Metadata, service: ServiceObject, route: Route, addresses: Iterable[str]
+    scaler: Metadata,
+    service: ServiceObject,
+    route: Route,
+    ready: Sequence[str],
+    terminating: Sequence[str] = (),
 ) -> list[SliceObject]:
-    """Return a slice for each of the Service's IP families in which an activator has an address."""
+    """Return a slice for each of the Service's IP families in which an activator has an address.
+
+    A terminating endpoint keeps its connections. Cilium breaks those of one that is not listed.
+    """
     by_type: dict[str, list[SliceEndpoint]] = {}
-    for address in map(ip_address, addresses):
+    for given in *ready, *terminating:
+        address, is_ready = ip_address(given), given in ready
+        conditions = EndpointConditions(ready=is_ready, terminating=not is_ready)
         if (family := f"IPv{address.version}") in service.spec.ip_families:
             kind = _ON_LOOPBACK if address.is_loopback else family
-            by_type.setdefault(kind, []).append(SliceEndpoint([str(address)]))
+            by_type.setdefault(kind, []).append(SliceEndpoint([str(address)], conditions))
     speaks = {each.name: each.app_protocol for each in service.spec.ports}
     ports = [SlicePort(each.name, each.listen, speaks.get(each.name)) for each in route.ports]
     return [
@@ -81,7 +91,7 @@ def _prefix(scaler: Metadata) -> str:
 
 
 def _gist(it: SliceObject | None) -> object:
-    return it and (it.metadata.labels.get(SERVICE_NAME), it.ready_addresses, it.ports)
+    return it and (it.metadata.labels.get(SERVICE_NAME), it.endpoints, it.ports)
 
 
 class EndpointSlices:

@@ -240,11 +240,16 @@ class Steering:
 
     def _slices_to_enter(self, given: ScalerObject) -> list[SliceObject]:
         """Return the slices that would send its requests to the activators that listen for them."""
+        return self._slices_of(given, takes_callers=True)
+
+    def _slices_of(self, given: ScalerObject, takes_callers: bool) -> list[SliceObject]:
         steered, route = self._of(given), self._routes.table.routes.get(given.metadata.uid)
         if not (steered and route and isinstance(verdict := steered.verdict, Accepted)):
             return []
-        addresses = self._activators.serving(given.metadata.uid, route.listens_on)
-        return slices_for(given.metadata, verdict.service, route, addresses)
+        ready, terminating = self._activators.serving(given.metadata.uid, route.listens_on)
+        if not takes_callers:
+            ready, terminating = [], ready + terminating
+        return slices_for(given.metadata, verdict.service, route, ready, terminating)
 
     def _steer(self) -> None:
         now, wanted = time.monotonic(), list[SliceObject]()
@@ -259,10 +264,14 @@ class Steering:
                 steered.served_at = now
             if is_needed := steered.needs_activator:
                 steered.needed_at, steered.is_listed = now, False
-            is_replaced = steered.is_listed and now - steered.needed_at > SETTLE
-            is_in_path = is_needed or (present and not is_replaced)
-            if is_in_path and not (is_paused or steered.is_stopped):
+            if is_paused or steered.is_stopped or not (is_needed or present):
+                continue
+            replaced_for = now - steered.needed_at if steered.is_listed else 0.0
+            has_callers = any(each.connections for each in self._activators.loads(uid))
+            if replaced_for <= SETTLE:
                 wanted += entering or self._still_ours(uid, present)
+            elif replaced_for <= 2 * SETTLE or has_callers:
+                wanted += self._slices_of(given, takes_callers=False)
         self._slices.make({each.metadata.key: each for each in wanted})
 
     def _still_ours(self, uid: str, present: list[SliceObject]) -> list[SliceObject]:
@@ -272,8 +281,7 @@ class Steering:
             each
             for each in present
             if route and route.listens_on == [port.port for port in each.ports or ()]
-            if known.issuperset(each.ready_addresses)
-            and isinstance(self._steered[uid].verdict, Accepted)
+            if known.issuperset(each.addresses) and isinstance(self._steered[uid].verdict, Accepted)
         ]
 
     async def _confirm_forever(self) -> None:
