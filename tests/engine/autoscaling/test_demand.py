@@ -221,10 +221,10 @@ def test_counter_that_leaps_and_falls_back_leaves_no_burst_and_no_rise(load):
 def test_one_surprise_counts_once_though_metrics_are_read_only_each_minute():
     headroom = Headroom(0.01)
     for missed in 0, 50, 50, 50:
-        headroom.add(60.1, 100, missed, could_help=False)
+        headroom.add(60.1, 100, missed, 1, could_help=False)
     assert not headroom.keeps_missing
     for missed in 0, 50:
-        headroom.add(60.1, 100, missed, could_help=False)
+        headroom.add(60.1, 100, missed, 1, could_help=False)
     assert headroom.keeps_missing
 
 
@@ -236,3 +236,21 @@ def test_a_slow_start_gets_a_margin_that_days_of_steady_load_take_away():
             demand.add(Round(at, 300, 1000.0, 1, 0), horizon, horizon)
             margins[horizon, at] = demand.peak / 1000 - 1
     assert margins[70, HOUR] < 0.02 and margins[610, HOUR] > 0.2 and margins[610, 3 * DAY] < 0.07
+
+
+def test_capacity_that_one_overload_showed_is_not_forgotten_in_the_lull_after_it():
+    chat = Deployed(Yard(nodes(4)), load=2, start=300).run(60)
+    burst(chat, 350, then=400)
+    size = chat.replicas
+    for _ in range(4):
+        chat.yard.now += 1500
+        chat.run(35)
+    assert 4 <= size <= 8 and max(chat.sizes) == size
+
+
+@pytest.mark.parametrize(("rounds_apart", "is_added"), [(5, True), (20, False)])
+def test_scattered_misses_add_a_margin_within_minutes_if_they_overspend(rounds_apart, is_added):
+    headroom = Headroom(0.01)
+    for number in range(120):
+        headroom.add(5, 20, float(number % rounds_apart == 0), 1, could_help=True)
+    assert (headroom.for_scattered_misses > 0.1) == is_added and headroom.share < 0.09

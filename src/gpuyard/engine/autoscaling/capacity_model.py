@@ -28,7 +28,7 @@ _LONGEST_PROBE, _MOST_REACH = 1.15, 4.0
 _SHARE_OF_OVERLOAD = 0.75
 _LEAST_SPAN = 1.5
 _NEAR_MISS, _LEAST_WEIGHT_OF_A_MISS = 0.25, 2.0
-_BROKEN_BELOW, _MOST_TOLERANCE = 0.6, 1.4
+_BROKEN_BELOW, _MOST_TOLERANCE = 0.6, 1.2
 _UNQUEUED_KEPT = 120
 _SHARE_OF_BEST_EASE = 0.5
 
@@ -77,7 +77,7 @@ class CapacityModel:
         self.capacity = Capacity(0.0, 0.0)
         self._assured = 0.0
         self._onset: Point | None = None
-        """A miss while the load was rising. It counts until the next sample says more."""
+        """A miss while the load was rising. If the next sample misses too, that replaces it."""
         self.has_missed = False
         """Whether the target has been missed at some load, even if that point has faded since."""
         self.tolerance = 1.0
@@ -105,18 +105,24 @@ class CapacityModel:
             self.ease_alone = ease if self.ease_alone is None else (3 * self.ease_alone + ease) / 4
         if not seen.has_queued and ease > SATURATED:
             self._unqueued.append((load, ease))
-        self._onset = Point(load, ease, 1.0) if seen.is_onset and ease < goal else None
-        if self._onset is None:
+        onset, self._onset = self._onset, None
+        if onset and ease >= goal:
+            self._add(onset, 0.0)
+        if seen.is_onset and ease < goal and onset is None:
+            self._onset = Point(load, ease, 1.0)
+        else:
             self._add(Point(load, ease, seen.point.weight if ease < goal else 1.0), seen.seconds)
         self._update_capacity()
 
     def _add(self, new: Point, seconds: float) -> None:
         ease, index, goal = new.ease, _bin_of(new.load), self.goal
         fading = 0.5 ** (seconds / _FAILURE_HALF_LIFE)
+        sustained = max((it.load for it in self._bins.values() if it.ease >= goal), default=0.0)
         for other, point in list(self._bins.items()):
-            if point.ease < goal:
+            # Far above any load that was sustained, a miss is all that is known of the capacity.
+            if point.ease < goal and not 0 < _LEAST_SPAN * sustained < point.load:
                 point.weight *= fading * (_CONTRADICTED if ease >= goal and other < index else 1)
-            elif ease < goal and other > index:
+            elif point.ease >= goal > ease and other > index:
                 point.weight *= _CONTRADICTED
             if point.weight < _FORGOTTEN_BELOW:
                 del self._bins[other]

@@ -70,7 +70,9 @@ class Demand:
         self.sampled_at, self.load = seen.at, self._smoothed(seen)
         self._slowness = min(max(horizon - _QUICK, 0.0) / (_SLOW - _QUICK), 1.5) ** 0.6
         provided_for = _WITHIN_A_RISE * self.seasonality.expected
-        outlook = Outlook(horizon, self.forecast.ahead(horizon), provided_for)
+        # A burst shows only as its answers are written, which makes it look easier to follow.
+        unseen_for = min(_ANSWERS_A_SAMPLE * seen.answer_time, _LONGEST_SAMPLE)
+        outlook = Outlook(horizon + unseen_for, self.forecast.ahead(horizon), provided_for)
         self.peaks.add(seen.at, seen.seconds, self.load, outlook)
         self.seasonality.add(seen.at, self.load, lead)
 

@@ -8,6 +8,7 @@ _CHANGE_AN_HOUR, _MOST_RISE_AT_ONCE = 0.01, 0.04
 """Misses come in lumps, and a stronger answer to each would only add cost."""
 _FIRST_FALL_AN_HOUR = 0.03
 """It falls faster until it has once gone too low."""
+_A_FEW, _SCATTERED_GAIN, _MOST_FOR_SCATTERED = 3, 0.5, 0.25
 _HALF_LIFE = 1200.0
 _FAR_OVER_BUDGET, _CALM_BETWEEN_EPISODES, _MORE_THAN_ONCE = 10, 60.0, 1.2
 
@@ -19,6 +20,7 @@ class Headroom:
         self._budget = budget
         self.share = FIRST_HEADROOM
         self._seconds = self._work = self._missed = self._risen = self._episodes = 0.0
+        self._judged = self._scattered = self._a_few = 0.0
         self._calm_for, self._fall_an_hour = math.inf, _FIRST_FALL_AN_HOUR
 
     @property
@@ -27,12 +29,24 @@ class Headroom:
         return min(self._missed / self._work, 1.0) if self._work else 0.0
 
     @property
+    def for_scattered_misses(self) -> float:
+        """Return a further share for misses that come a few at a time, as from long prompts.
+
+        They fall only slowly with more replicas, so `share` would take hours to answer them.
+        """
+        allowed = _BUDGET_TO_SPEND * self._budget * self._judged
+        excess = (self._scattered - allowed) / (allowed + self._a_few) if allowed else 0.0
+        return min(max(_SCATTERED_GAIN * excess, 0.0), _MOST_FOR_SCATTERED)
+
+    @property
     def keeps_missing(self) -> bool:
         """Return whether the budget is overspent, and not by a single surprise."""
         return self._episodes > _MORE_THAN_ONCE and self.missed > 2 * self._budget
 
-    def add(self, seconds: float, work: float, missed: float, could_help: bool) -> None:
-        """Take in a round's work and the part of it that missed.
+    def add(
+        self, seconds: float, work: float, missed: float, request: float, could_help: bool
+    ) -> None:
+        """Take in a round's work and the part of it that missed. `request` is one's work.
 
         Misses that no headroom would have spared must not raise it, which `could_help` says.
         """
@@ -44,7 +58,11 @@ class Headroom:
             self._note_episode()
         else:
             self._calm_for += seconds
+        self._judged, self._scattered = kept * self._judged, kept * self._scattered
         if could_help and self._work:
+            self._a_few = _A_FEW * request
+            self._judged += work
+            self._scattered += min(missed, self._a_few)
             excess = missed / (_BUDGET_TO_SPEND * self._budget) - work
             self._adjust(excess / self._work * self._seconds / 3600)
 

@@ -191,7 +191,8 @@ class Recommender:
             self._is_recovering or is_overloaded or is_constrained or not self.estimator.is_sure
         )
         could_help = self.estimator.is_sure and not (self._is_recovering or is_constrained)
-        self.headroom.add(seconds, served * seconds, missed, could_help)
+        request = self.work.per_request or 0.0
+        self.headroom.add(seconds, served * seconds, missed, request, could_help)
 
     def _sample(self, at: float, known: list[Activity], ready: int, totals: Totals) -> None:
         size = self.work.per_request or 0.0
@@ -239,6 +240,7 @@ class Recommender:
         present = self.forecast.level * (1 + self.headroom.share)
         if self.estimator.knows_a_limit:
             work = max(present + self._for_backlog, self._for_peaks, self._for_season)
+            work *= 1 + self.headroom.for_scattered_misses
             return work, work
         # Capacity is then only a guess from the load itself, and a poor reason to grow.
         is_light = sum(each.in_flight for each in known) <= _LIGHT_IN_FLIGHT * len(known)
