@@ -3,6 +3,7 @@
 import argparse
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -21,18 +22,28 @@ DAY = traffic.DAY
 SERVING = "serving"
 
 
-RUNS = {
-    "stack": "`stack`, with the best `keda`",
-    "keda": "gpuyard's scheduling and provisioning, that `keda`",
-    "gpuyard": "gpuyard",
-}
-"""The name of each policy's row. Each adds one mechanism to the one before."""
+class Run(NamedTuple):
+    """One configuration to replay."""
+
+    name: str
+    policy: str
+    is_eager: bool = False
+    """Whether the pool consolidates as Karpenter does by default."""
+    tuned_for: float | None = None
+    """The start, in seconds, for which its `keda` is the best in hindsight."""
+
+
+RUNS = [
+    Run("`stack`", "stack", is_eager=True, tuned_for=60),
+    Run("`stack`, `keda` tuned for slow starts", "stack", is_eager=True, tuned_for=600),
+    Run("gpuyard, with Karpenter's consolidation", "gpuyard", is_eager=True),
+    Run("gpuyard", "gpuyard"),
+]
 
 
 def scenario_of(data: Path, day: int, nodes: int, jobs_yield: bool) -> Scenario:
     """Return four days of October's jobs, with the traffic on the last of them."""
     service = traffic.service_of(traffic.servegen(data, day, day))
-    keda = Hindsight(service, None).keda()
     shift = service.traffic.begin - (day + 6) * DAY
     jobs = sharing.jobs_of(data / "philly" / "philly.csv", [10])
     jobs = [
@@ -47,17 +58,24 @@ def scenario_of(data: Path, day: int, nodes: int, jobs_yield: bool) -> Scenario:
         fixed,
         nodes=machines(nodes),
         queues=[*fixed.queues, Queue(name=SERVING, guarantee={GPUS: 8 * CARD})],
-        services=[replace(service, queue=SERVING, priority=0 if jobs_yield else -1, keda=keda)],
+        services=[replace(service, queue=SERVING, priority=0 if jobs_yield else -1)],
         pools=[Pool(name="burst", queues=(SERVING,), groups=(group,))],
         supplies={"burst/h200": Supply()},
     )
 
 
-def measure(scenario: Scenario, policy: str) -> list[str]:
-    figures = summarise(scenario, {"": replay(scenario, policy)}).policies[""]
+def measure(scenario: Scenario, run: Run) -> list[str]:
+    if run.tuned_for:
+        (service,) = scenario.services
+        keda = Hindsight(replace(service, start_time=run.tuned_for), None).keda()
+        scenario = replace(scenario, services=[replace(service, keda=keda)])
+    if run.is_eager:
+        pools = [replace(it, consolidates=True, consolidate_after=0.0) for it in scenario.pools]
+        scenario = replace(scenario, pools=pools)
+    figures = summarise(scenario, {"": replay(scenario, run.policy)}).policies[""]
     chat, pool, delay = figures.services["chat"], figures.pools["burst"], figures.delay
     return [
-        RUNS[policy],
+        run.name,
         f"{pool.cost:,.0f}",
         f"{pool.nodes_bought:,}",
         f"{chat.attainment_after_warm_up:.2%}",
@@ -69,7 +87,7 @@ def measure(scenario: Scenario, policy: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="with philly/ and servegen/")
-    parser.add_argument("--days", type=int, nargs="+", default=[2, 4, 9])
+    parser.add_argument("--days", type=int, nargs="+", default=[2])
     parser.add_argument("--nodes", type=int, default=40)
     parser.add_argument("--jobs-yield", action="store_true", help="replicas may evict jobs")
     arguments = parser.parse_args()

@@ -197,8 +197,10 @@ class _Simulator:
             plan = self._engine.schedule(now)
             for action in sorted(plan.actions, key=lambda each: not isinstance(each, Start)):
                 self._carry_out(action, now)
+            for eviction in (evictions := self._provisioner.evictions(now)):
+                self._carry_out(eviction, now)
             self._wake_at = min(plan.wake_at or math.inf, self._provisioner.after_plan(now))
-            if all(isinstance(action, Start) for action in plan.actions):
+            if not evictions and all(isinstance(action, Start) for action in plan.actions):
                 return
 
     def _carry_out(self, action: Action, now: float) -> None:

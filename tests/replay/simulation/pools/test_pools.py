@@ -111,3 +111,18 @@ def test_command_reports_each_pools_cost_and_machines(scenario, tmp_path):
     with (tmp_path / "gpuyard" / "rentals.csv").open() as rentals:
         assert list(csv.reader(rentals))[1] == ["burst-a-1", "burst", "a", "0", "360", "3602"]
     assert "Nodes paid for in pools" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("policy", "moved"), [("WhenEmpty", 0), ("WhenEmptyOrUnderutilized", 2)])
+def test_karpenter_moves_replicas_one_at_a_time_to_gpus_that_jobs_have_left(
+    scenario, tmp_path, policy, moved
+):
+    (tmp_path / "day.csv").write_text("time,requests_per_second\n10m,1\n60m,1\n")
+    service = "name: chat, rates: day.csv, profile: triton-20ms, slo: {latency: 1s}, replicas: 2"
+    more = f"nodes: [{{count: 1, gpus: 8}}]\nservices: [{{{service}, minReplicas: 2}}]\n"
+    pool = POOL.replace("30m", f"0s\n  consolidationPolicy: {policy}")
+    loaded = load_scenario(scenario("a,0,30m,8,1", pool=pool, more=more), None, None)
+    history = replay(loaded, "stack")
+    starts = sorted(run.start for run in history.services[0].runs)[2:]
+    assert len(starts) == moved and all(1800 < each < 2000 for each in starts)
+    assert not moved or (starts[1] - starts[0] >= 60 and history.rentals[0].released < 2100)

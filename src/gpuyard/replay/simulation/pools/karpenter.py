@@ -1,4 +1,4 @@
-"""A model of Karpenter with `WhenEmpty`. It sees Pending pods, and no queue, limit or gang."""
+"""A model of Karpenter. It sees Pending pods, and no queue, limit or gang."""
 
 import math
 from collections import Counter
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpuyard.engine import ClusterStatus, Engine
-from gpuyard.model.actions import DeleteNode
+from gpuyard.model.actions import DeleteNode, Evict
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD, GPU
@@ -18,9 +18,9 @@ from gpuyard.replay.model.trace import Scenario
 from gpuyard.replay.simulation.devices import Devices
 from gpuyard.replay.simulation.pools.cloud import Cloud
 from gpuyard.replay.simulation.pools.provisioners import Provisioner
+from gpuyard.replay.simulation.pools.underutilized import VALIDATES_AFTER, Underutilized
 
 _BATCH_AFTER = 1.0
-_VALIDATES_AFTER = 15.0
 _UNAVAILABLE_FOR = 180.0
 
 
@@ -47,13 +47,17 @@ def _amounts(pod: Pod) -> dict[str, int]:
 
 
 class Karpenter(Provisioner):
-    """Launches nodes for the pods that do not fit, in batches, and removes those that are empty."""
+    """Launches nodes for the pods that do not fit, in batches, and consolidates nodes."""
 
     def __init__(self, engine: Engine, devices: Devices, scenario: Scenario) -> None:
         super().__init__(engine, devices, scenario)
         self._empty_since: dict[str, float] = {}
         self._unavailable_until = dict.fromkeys(self._clouds, -math.inf)
         self._batch_at = math.inf
+        self._underutilized = Underutilized(engine)
+
+    def evictions(self, now: float) -> list[Evict]:
+        return self._underutilized.evictions(self._clouds.values(), now)
 
     def after_plan(self, now: float) -> float:
         if not self._clouds:
@@ -146,6 +150,10 @@ class Karpenter(Provisioner):
                     self._empty_since.pop(name, None)
                     continue
                 since = self._empty_since.setdefault(name, now)
-                yield (due := since + cloud.pool.consolidate_after + _VALIDATES_AFTER)
+                is_drained = name == self._underutilized.draining
+                due = (
+                    since if is_drained else since + cloud.pool.consolidate_after + VALIDATES_AFTER
+                )
+                yield due
                 if due <= now and len(cloud.live) > cloud.group.min_nodes:
                     self.carry_out(DeleteNode(cloud.key, name, name, ""), now)

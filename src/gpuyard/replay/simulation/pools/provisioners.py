@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from msgspec.structs import replace
 
 from gpuyard.engine import Engine
-from gpuyard.model.actions import Cordon, DeleteNode, NodeAction, Resize
+from gpuyard.model.actions import Cordon, DeleteNode, Evict, NodeAction, Resize
 from gpuyard.model.nodes import Node
 from gpuyard.model.pools import group_key
 from gpuyard.model.updates import (
@@ -71,6 +71,10 @@ class Provisioner(ABC):
                 self._engine.apply(
                     PutNode(replace(node, cordoned=is_closed, is_closed=is_closed)), now
                 )
+
+    def evictions(self, now: float) -> list[Evict]:
+        """Return those that it makes by itself, outside the engine's plan."""
+        return []
 
     @abstractmethod
     def after_plan(self, now: float) -> float:
