@@ -36,6 +36,10 @@ class Draft:
     def follow(self, behavior: Field) -> None:
         if window := behavior["scaleDown"]["stabilizationWindowSeconds"]:
             self.scale_down_delay = window.count()
+            window.approximate(
+                "As scaleDownDelay, it is also all the time for which capacity stays after a "
+                "burst. Remove it if bursts come further apart."
+            )
         behavior["scaleUp"].leave_out("A scaler grows in one step, to what the load needs.")
         for key in "policies", "selectPolicy":
             behavior["scaleDown"][key].leave_out("A scaler sets its own pace of shrinking.")

@@ -254,3 +254,12 @@ def test_scattered_misses_add_a_margin_within_minutes_if_they_overspend(rounds_a
     for number in range(120):
         headroom.add(5, 20, float(number % rounds_apart == 0), 1, could_help=True)
     assert (headroom.for_scattered_misses > 0.1) == is_added and headroom.share < 0.09
+
+
+@for_seeds(3)
+def test_noisy_load_that_falls_for_good_gets_a_margin_at_its_new_level(seed):
+    dice, demand = random.Random(seed), Demand(0.01)
+    for at in range(0, 4 * HOUR, 30):
+        level = 400 if at < 3 * HOUR else 100
+        demand.add(Round(at, 30, level * math.exp(dice.gauss(0, 0.15)), 0.01, 0), 610, 610)
+    assert 120 < demand.burst < 280

@@ -28,7 +28,6 @@ _LONGEST_PROBE, _MOST_REACH = 1.15, 4.0
 _SHARE_OF_OVERLOAD = 0.75
 _LEAST_SPAN = 1.5
 _NEAR_MISS, _LEAST_WEIGHT_OF_A_MISS = 0.25, 2.0
-_BROKEN_BELOW, _MOST_TOLERANCE = 0.6, 1.2
 _UNQUEUED_KEPT = 120
 _SHARE_OF_BEST_EASE = 0.5
 
@@ -80,8 +79,6 @@ class CapacityModel:
         """A miss while the load was rising. If the next sample misses too, that replaces it."""
         self.has_missed = False
         """Whether the target has been missed at some load, even if that point has faded since."""
-        self.tolerance = 1.0
-        """How many times its capacity a replica may be given in a rare peak."""
         self._unqueued: deque[tuple[float, float]] = deque(maxlen=_UNQUEUED_KEPT)
         """The load and ease of the latest samples in which no request waited."""
         if self._bins:
@@ -154,7 +151,6 @@ class CapacityModel:
             if first_bad.ease < _CLIFF_BELOW * goal:  # Somewhere between them is a cliff.
                 load = min(load, max(last.load, _SHARE_OF_OVERLOAD * first_bad.load))
             self.capacity = Capacity(load, load)
-        self.tolerance = _tolerance(falling, goal, self.capacity.expected)
 
     def _out_of_reach(self) -> float | None:
         """Return an idle replica's ease, if it is below 1. An overload says nothing of that."""
@@ -167,16 +163,6 @@ class CapacityModel:
             return None
         best = max(float(np.polyfit(loads / loads.max(), eases, 1)[1]), float(eases.max()))
         return best if best < 1 else None
-
-
-def _tolerance(falling: list[Point], goal: float, capacity: float) -> float:
-    """Return how far a rare peak may exceed capacity: halfway to where most requests miss.
-
-    Where latency falls off a cliff, that is not at all.
-    """
-    broken = next((it.load for it in falling if it.ease < _BROKEN_BELOW * goal), 0.0)
-    strained = max((it.load for it in falling if _CLIFF_BELOW * goal < it.ease < goal), default=0)
-    return min(max(math.sqrt(min(broken, strained) / capacity), 1.0), _MOST_TOLERANCE)
 
 
 def _extrapolated_load(good: list[Point], goal: float) -> float:

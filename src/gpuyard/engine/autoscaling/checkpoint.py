@@ -67,7 +67,7 @@ def restore_recommender(recommender: Recommender, learned: ServiceCheckpoint, no
 
 
 def _saved_bursts(demand: Demand, horizon: float) -> BurstCheckpoint | None:
-    peaks, is_inherited = demand.peaks, demand.burst > demand.peaks.expected
+    peaks, is_inherited = demand.peaks, demand.burst == demand.inherited
     if demand.burst <= _BURSTY_ABOVE * peaks.mean:
         return None
     until = demand.inherited_until if is_inherited else peaks.bursts.expected_until(horizon)

@@ -14,6 +14,7 @@ _ANSWERS_A_SAMPLE = 4
 """A server spreads a request's work over its answer, and so evens out bursts about as long."""
 _QUICK, _SLOW = 70.0, 610.0
 """The horizons at which none, and all, of the usual rise in ten minutes is provided for."""
+_MANY_REQUESTS = 800
 _WITHIN_A_RISE = 1.1
 _IMPLAUSIBLE_JUMP = 50
 
@@ -39,7 +40,7 @@ class Demand:
         self.sampled_at = -math.inf
         self.inherited, self.inherited_until = 0.0, -math.inf
         """The peak that an earlier process expected. It stands while that is learned anew."""
-        self._slowness = 0.0
+        self._slowness = self._chance = 0.0
         self._budget, self._was_jump = budget, False
         self._rounds: deque[tuple[float, float]] = deque()
 
@@ -47,7 +48,7 @@ class Demand:
     def burst(self) -> float:
         """Return the load that the service's recent bursts make likely within the horizon."""
         is_in_force = self.peaks.bursts.is_patient and self.sampled_at < self.inherited_until
-        return max(self.peaks.expected, self.inherited if is_in_force else 0.0)
+        return max(self.peaks.expected - self._chance, self.inherited if is_in_force else 0.0)
 
     @property
     def peak(self) -> float:
@@ -73,6 +74,7 @@ class Demand:
         # A burst shows only as its answers are written, which makes it look easier to follow.
         unseen_for = min(_ANSWERS_A_SAMPLE * seen.answer_time, _LONGEST_SAMPLE)
         outlook = Outlook(horizon + unseen_for, self.forecast.ahead(horizon), provided_for)
+        self._chance = self._deviation_by_chance(seen.request)
         self.peaks.add(seen.at, seen.seconds, self.load, outlook)
         self.seasonality.add(seen.at, self.load, lead)
 
@@ -82,6 +84,17 @@ class Demand:
             self.peaks, self._was_jump = Peaks(self._budget), False
             self.seasonality.peaks[-1] = math.nan
             self._rounds.clear()
+
+    def _deviation_by_chance(self, request: float) -> float:
+        """Return two deviations of a sample that has few requests, and none for one with many.
+
+        The capacity model has learned from such samples, and so allows for it already.
+        """
+        length, mean = sum(seconds for _, seconds in self._rounds), self.peaks.mean
+        if not (request and mean):
+            return 0.0
+        requests = max(mean * length / request, 1.0)
+        return 2 * mean / math.sqrt(requests) * max(1 - requests / _MANY_REQUESTS, 0.0)
 
     def _smoothed(self, seen: Round) -> float:
         rounds, work, length = self._rounds, 0.0, 0.0

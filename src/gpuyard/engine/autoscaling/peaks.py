@@ -26,6 +26,7 @@ _BIN_WIDTH, _BINS = 0.02, 2000
 """A ratio is counted by its logarithm, with 1 in the middle bin."""
 _SHORTEST_HALF_LIFE, _HALF_LIFE_IN_HORIZONS = 3600.0, 30
 _MOST_ABOVE_ANY_SEEN = 1.25
+_FALLEN_BELOW, _FOR_GOOD = 0.7, 1500.0
 
 
 class Outlook(NamedTuple):
@@ -50,7 +51,7 @@ class Peaks:
         """For each predictor, the work that arrived at each ratio of load to prediction."""
         self._costs = np.zeros(len(_PREDICTORS))
         self._highest = self._highest_before = np.zeros(len(_PREDICTORS))
-        self._period = 0
+        self._period, self._constant_unused_for = 0, 0.0
 
     @property
     def mean(self) -> float:
@@ -69,6 +70,7 @@ class Peaks:
         self._costs = kept * self._costs + seconds * self._held(at, predictions, horizon)
         self._work *= kept
         self._work[_PREDICTORS, _bins_of(load, *predicted[0][1:])] += load * seconds
+        self._constant_unused_for += seconds
         peak, mean = self._cheapest(predictions, load), self.mean
         self.bursts.observe(at, load, mean, peak, kept)
         self.expected = self.bursts.likely_peak(at, max(mean, outlook.trend), peak, horizon)
@@ -92,9 +94,15 @@ class Peaks:
             return 0.0
         factors = np.exp((bins - _BINS // 2) * _BIN_WIDTH)
         # No factor helps a prediction of zero, which is counted in the last bin.
-        best = np.where(bins < _BINS - 1, _HANDICAPS * factors * self._costs, math.inf).argmin()
+        costs = np.where(bins < _BINS - 1, _HANDICAPS * factors * self._costs, math.inf)
+        peaks, best, following = factors * predictions, costs.argmin(), costs[:_CONSTANT].argmin()
+        # Where the load has fallen for good, the constant is cheap only by the scores of the past.
+        if load > _FALLEN_BELOW * factors[_CONSTANT]:
+            self._constant_unused_for = 0.0
+        if self._constant_unused_for > _FOR_GOOD and peaks[following] < _FALLEN_BELOW * peaks[best]:
+            best = following
         most = _MOST_ABOVE_ANY_SEEN * max(factors[_CONSTANT], load, predictions[0])
-        return float(min(factors[best] * predictions[best], most))
+        return float(min(peaks[best], most))
 
 
 def _bins_of(load: float, predictions: Floats, provided_for: float) -> list[int]:

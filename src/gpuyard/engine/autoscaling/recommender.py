@@ -185,7 +185,8 @@ class Recommender:
             self.work.learn_answer_time(list(known.values()))
 
     def _spend_budget(self, known: list[Activity], missed: float, is_constrained: bool) -> None:
-        served, seconds = sum(map(self.work.served, known)), max(it.seconds for it in known)
+        served, seconds = sum(map(self.work.served, known)), self._new_seconds(known)
+        missed *= seconds / max(each.seconds for each in known)
         is_overloaded = sum(map(self.work.arriving, known)) > _OVERLOADED_AT * served
         self._is_recovering = self._misses_target and (
             self._is_recovering or is_overloaded or is_constrained or not self.estimator.is_sure
@@ -199,7 +200,12 @@ class Recommender:
         arriving = max(0.0, sum(map(self.work.arriving, known))) * ready / len(known)
         arriving += (totals.waiting or 0.0) * size
         arriving = max(arriving, (totals.request_rate or 0.0) * size)
-        self._add_to_demand(at, known[0].seconds, arriving)
+        self._add_to_demand(at, self._new_seconds(known), arriving)
+
+    def _new_seconds(self, known: list[Activity]) -> float:
+        """Return the time that a round adds. Prometheus renews only some readings in each."""
+        latest = max(known, key=lambda each: each.at)
+        return min(latest.seconds, latest.at - self.demand.sampled_at)
 
     def _add_to_demand(self, at: float, seconds: float, load: float) -> None:
         seen = Round(at, seconds, load, self.work.per_request or 0.0, self.work.answer_time)
@@ -254,10 +260,7 @@ class Recommender:
 
         A peak has its margin in it, so it gets only what experience has changed of the headroom.
         """
-        curves = self.estimator.curves
-        in_use = [curves[it] for it in self.estimator.slo_results if it in curves]
-        tolerance = min((each.tolerance for each in in_use or curves.values()), default=1.0)
-        peak, change = self.demand.peak / tolerance, self.headroom.share - FIRST_HEADROOM
+        peak, change = self.demand.peak, self.headroom.share - FIRST_HEADROOM
         # Time without misses says little about bursts that are rare.
         return peak + change * (peak if change > 0 else min(peak, self.demand.peaks.mean))
 
