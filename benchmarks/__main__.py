@@ -21,7 +21,7 @@ ALIBABA, PHILLY = Path("alibaba-gpu-2023"), Path("philly/philly.csv")
 SERVEGEN, LINGJUN = Path("servegen/m-large-rates.csv"), Path("alibaba-lingjun/topo.csv")
 AZURE = Path("azure-llm-2023/AzureLLMInferenceTrace_conv.csv")
 MOONCAKE = Path("mooncake/conversation_trace.jsonl")
-ON_OFF, IMAGES = Path("made-up/on-off.csv"), Path("alibaba-genai/lora_request_trace.csv")
+IMAGES = Path("alibaba-genai/lora_request_trace.csv")
 PEERS, AUTOSCALERS = Path("peers"), ("keda", "keda-adapter", "prometheus-adapter")
 FOLDER = Path()
 
@@ -48,7 +48,7 @@ BENCHMARKS = {
     "packing": Benchmark(17, (ALIBABA,)),
     "sharing": Benchmark(3, (PHILLY,)),
     "estimates": Benchmark(4, (PHILLY,)),
-    "serving": Benchmark(33, (FOLDER,), (SERVEGEN, AZURE, MOONCAKE, ON_OFF, IMAGES)),
+    "serving": Benchmark(32, (FOLDER,), (SERVEGEN, AZURE, MOONCAKE, IMAGES)),
     "gpu_mix": Benchmark(10),
     "disaggregation": Benchmark(9),
     "autoscalers": Benchmark(4, (PEERS,), tuple(PEERS / it for it in AUTOSCALERS)),

@@ -15,7 +15,6 @@ from benchmarks import traffic
 from benchmarks.machines import machines
 from benchmarks.tables import Table
 from benchmarks.traffic import DAY, LARGE, bursts, noisy, servegen, service_of, steady
-from gpuyard.replay.inputs.traffic_files import read_requests
 from gpuyard.replay.model.history import ServiceRecord
 from gpuyard.replay.model.trace import Scenario, ServiceTrace
 from gpuyard.replay.model.traffic import TICK, Rates
@@ -28,6 +27,7 @@ Ticks = NDArray[np.bool_]
 # A burst is new if its work over three ticks is this many times the most of any before.
 _NEW_BURST, _BURST_TICKS = 1.25, 3
 _DAYS_OF_HISTORY = 2
+_STARTS = {"hours": [15, 60, 600], "days": [60, 600], "pattern": [600], "images": [60]}
 
 
 class Case(NamedTuple):
@@ -44,7 +44,6 @@ class Case(NamedTuple):
 
 
 def short_cases(data: Path, seed: int) -> Iterator[tuple[str, ServiceTrace]]:
-    yield "`on-off.csv`", service_of(read_requests(data / "made-up" / "on-off.csv"))
     yield "Azure, 70B", service_of(traffic.azure(data), LARGE, 1.0, 0.075)
     yield "Mooncake", traffic.mooncake(data)
     yield "Bursts 1 to 4 min apart", service_of(bursts(seed, (60, 240)))
@@ -72,7 +71,7 @@ def cases(data: Path, part: str, given: argparse.Namespace) -> Iterator[Case]:
     else:
         found = [("Alibaba's images, 2 days", traffic.pictures(data, 20, 21))]
     for name, service in found:
-        for start in given.starts:
+        for start in given.starts or _STARTS[part]:
             yield Case(name, replace(service, start_time=start), history)
 
 
@@ -163,10 +162,10 @@ def compare(case: Case) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="laid out as docs/benchmarks.md says")
-    parts = ["hours", "days", "pattern", "images"]
+    parts = list(_STARTS)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--days", type=int, nargs="+", default=[2, 12])
-    parser.add_argument("--starts", type=float, nargs="+", default=[60, 600], help="in seconds")
+    parser.add_argument("--starts", type=float, nargs="+", help="in seconds")
     parser.add_argument("--seed", type=int, default=101)
     parser.add_argument("--processes", type=int, default=2)
     given = parser.parse_args()
