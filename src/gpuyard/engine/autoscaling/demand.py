@@ -14,7 +14,7 @@ _ANSWERS_A_SAMPLE = 4
 """A server spreads a request's work over its answer, and so evens out bursts about as long."""
 _QUICK, _SLOW = 70.0, 610.0
 """The horizons at which none, and all, of the usual rise in ten minutes is provided for."""
-_MANY_REQUESTS = 800
+_SOME_REQUESTS, _MANY_REQUESTS = 30, 800
 _WITHIN_A_RISE = 1.1
 _IMPLAUSIBLE_JUMP = 50
 
@@ -88,13 +88,15 @@ class Demand:
     def _deviation_by_chance(self, request: float) -> float:
         """Return two deviations of a sample that has few requests, and none for one with many.
 
-        The capacity model has learned from such samples, and so allows for it already.
+        The capacity model has learned from such samples, and so allows for it already. It
+        learns nothing of the kind from a handful.
         """
         length, mean = sum(seconds for _, seconds in self._rounds), self.peaks.mean
         if not (request and mean):
             return 0.0
         requests = max(mean * length / request, 1.0)
-        return 2 * mean / math.sqrt(requests) * max(1 - requests / _MANY_REQUESTS, 0.0)
+        share = min(requests / _SOME_REQUESTS, max(1 - requests / _MANY_REQUESTS, 0.0))
+        return 2 * share * mean / math.sqrt(requests)
 
     def _smoothed(self, seen: Round) -> float:
         rounds, work, length = self._rounds, 0.0, 0.0

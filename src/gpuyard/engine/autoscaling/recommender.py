@@ -29,13 +29,15 @@ class Recommender:
 
     def __init__(self, scaler: Scaler) -> None:
         self.scaler, self._slo = scaler, _own_targets(scaler)
-        self.replica_metrics, self.demand = ReplicaMetrics(), Demand(self._slo.budget)
+        # A request must meet both halves of a split service, so they share the error budget.
+        budget = self._slo.budget if scaler.role is Role.UNIFIED else self._slo.budget / 2
+        self.replica_metrics, self.demand = ReplicaMetrics(), Demand(budget)
         self.forecast = self.demand.forecast
         self.work, self.estimator = TokenLoad(scaler.role), CapacityEstimator(self._slo)
         self.wait_for_node = 0.0
         """The seconds until a new node comes, where a replica may need one."""
         self.starts: deque[float] = deque(maxlen=9)
-        self.headroom = Headroom(self._slo.budget)
+        self.headroom = Headroom(budget)
         self._is_recovering = False
         self.latest: MetricsSnapshot | None = None
         self.problems: Sequence[Problem] = ()
