@@ -24,8 +24,8 @@ class Chart(NamedTuple):
     """The table that follows this chart's picture is the one drawn."""
     title: str
     columns: tuple[str, ...]
-    rows: str = ""
-    """Only the rows whose first cell begins with this are drawn."""
+    labels: int = 1
+    """How many of a row's first cells name it."""
     rest_of: float | None = None
     """Draw what each figure leaves of this."""
 
@@ -34,7 +34,7 @@ CHARTS = [
     Chart("Binding", "Pods bound a second", ("gpuyard", "kube-scheduler", "Bare binds")),
     Chart("Packing", "GPUs left unallocated, %", ("gpuyard", "FGD", "Best-fit"), rest_of=100),
     Chart("Sharing", "Mean delay in seconds with checkpoints, by GPUs a job", ()),
-    Chart("Serving", "GPU-hours a day", ("GPU-hours",), rows="Day"),
+    Chart("Serving", "GPU-hours, where the best keda has 1", ("Of `keda`'s",), labels=2),
 ]
 
 
@@ -56,18 +56,18 @@ def draw(chart: Chart, page: str) -> str:
         head, *rows = map(
             list, zip(*(it[: head.index("Lost")] for it in (head, *rows)), strict=True)
         )
-    rows = [row for row in rows if row[0].startswith(chart.rows)]
+    labels = [", ".join(row[: chart.labels]) for row in rows]
     bars = pygal.Bar(
         style=_STYLE, js=[], width=800, height=340, legend_at_bottom=True, no_prefix=True
     )
     bars.config.legend_at_bottom_columns = 3
     bars.config.x_label_rotation = 45 if len(rows) > 8 else 0
-    bars.title, bars.x_labels, bars.uuid = chart.title, [row[0] for row in rows], chart.section
+    bars.title, bars.x_labels, bars.uuid = chart.title, labels, chart.section
     for name in chart.columns or head[1:]:
         figures = [number_in(row[head.index(name)]) for row in rows]
         if chart.rest_of:
             figures = [round(chart.rest_of - each, 2) for each in figures]
-        bars.add(name.replace("`", "").replace("GPU-hours", "").strip() or "gpuyard", figures)
+        bars.add(name.replace("`", ""), figures)
     return re.sub(r"<!--.*?-->|<script.*?</script>", "", bars.render(is_unicode=True)) + "\n"
 
 
