@@ -157,7 +157,7 @@ def _answer() -> ServiceTrace:
     rates = np.array([quiet, quiet, spike, spike, quiet, quiet], float)
     slo = Slo({Measure.LATENCY: script.LATENCY})
     return ServiceTrace(
-        scaler=Scaler(namespace="nlp", name="answer", slo=slo, max_replicas=8),
+        scaler=Scaler(namespace="nlp", name="answer", slo=slo, max_replicas=8, scale_down_delay=60),
         traffic=Rates(times, rates, 1, 1),
         profile=shipped()[script.PROFILE],
         requirements=requirements_of(2 * CARD),
