@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from benchmarks.traffic import DAY, LARGE, bursts, noisy, servegen, service_of, 
 from gpuyard.replay.model.history import ServiceRecord
 from gpuyard.replay.model.trace import Scenario, ServiceTrace
 from gpuyard.replay.model.traffic import TICK, Rates
-from gpuyard.replay.results.service_figures import attainment_in
+from gpuyard.replay.results.service_figures import attainment_in, replica_seconds
 from gpuyard.replay.simulation.services.hindsight import Hindsight
 from gpuyard.replay.simulation.simulator import replay
 
@@ -38,9 +38,10 @@ class Case(NamedTuple):
     counted_from: float = 0.0
     """The seconds of traffic that serve only as gpuyard's history."""
 
-    @property
-    def is_short(self) -> bool:
-        return self.service.traffic.end - self.service.traffic.begin < DAY / 2
+    def excused(self, replayed: ServiceTrace) -> Ticks:
+        """Whole days are excused nothing, since every morning is then larger than any before."""
+        is_short = self.service.traffic.end - self.service.traffic.begin < DAY / 2
+        return in_new_bursts(replayed) if is_short else np.zeros(replayed.ticks, bool)
 
 
 def short_cases(data: Path, seed: int) -> Iterator[tuple[str, ServiceTrace]]:
@@ -78,7 +79,7 @@ def cases(data: Path, part: str, given: argparse.Namespace) -> Iterator[Case]:
 def in_new_bursts(service: ServiceTrace) -> Ticks:
     """Return the ticks from each burst that is larger than any before, until it can be served.
 
-    That is a start and a timeout later, when no request that queued meanwhile is left.
+    A burst is new for as long as a start takes, and its last requests time out after that.
     """
     stream, begin = service.traffic.stream(), service.traffic.begin
     arrivals = (stream(begin + TICK * (tick + 1)) for tick in range(service.ticks))
@@ -99,8 +100,7 @@ def run(service: ServiceTrace, policy: str) -> ServiceRecord:
 
 
 def gpu_hours(record: ServiceRecord, since: float) -> float:
-    held = (max(0.0, (each.end or since) - max(each.start, since)) for each in record.runs)
-    return sum(held) * record.service.profile.gpus / 3600
+    return replica_seconds(record, since) * record.service.profile.gpus / 3600
 
 
 def last_part(case: Case) -> ServiceTrace:
@@ -115,20 +115,22 @@ def last_part(case: Case) -> ServiceTrace:
     return replace(case.service, traffic=part, warm_up=3600)
 
 
-def ours(case: Case, excused: Callable[[ServiceTrace], Ticks]) -> tuple[float, float, float]:
+def ours(case: Case) -> tuple[float, float, float]:
     """Return gpuyard's attainment with and without the excused ticks, and its GPU-hours."""
     service = replace(case.service, warm_up=case.counted_from or case.service.warm_up)
     record, counted = run(service, "gpuyard"), service.after_warm_up
     hours = gpu_hours(record, service.traffic.begin + case.counted_from)
-    return attainment_in(counted, record), attainment_in(counted & ~excused(service), record), hours
+    return (
+        attainment_in(counted, record),
+        attainment_in(counted & ~case.excused(service), record),
+        hours,
+    )
 
 
-def theirs(
-    case: Case, policy: str, excused: Callable[[ServiceTrace], Ticks]
-) -> tuple[float, float, str]:
+def theirs(case: Case, policy: str) -> tuple[float, float, str]:
     """Return a tuned baseline's attainment, GPU-hours and settings. It is excused the same."""
     service = last_part(case)
-    counted = service.after_warm_up & ~excused(service)
+    counted = service.after_warm_up & ~case.excused(service)
     hindsight = Hindsight(service, None, counted)
     if policy == "keda":
         record = run(replace(service, keda=hindsight.keda()), policy)
@@ -138,15 +140,10 @@ def theirs(
     return attainment_in(counted, record), hours, str(record.settings)
 
 
-def excuses(case: Case) -> Callable[[ServiceTrace], Ticks]:
-    """Whole days are excused nothing, since every morning is then larger than any before."""
-    return in_new_bursts if case.is_short else lambda service: np.zeros(service.ticks, bool)
-
-
 def compare(case: Case) -> list[str]:
-    met, met_if_excused, hours = ours(case, excuses(case))
-    keda_met, keda_hours, settings = theirs(case, "keda", excuses(case))
-    _, fixed_hours, _ = theirs(case, "fixed", excuses(case))
+    met, met_if_excused, hours = ours(case)
+    keda_met, keda_hours, settings = theirs(case, "keda")
+    _, fixed_hours, _ = theirs(case, "fixed")
     return [
         case.name,
         f"{case.service.start_time:g} s",

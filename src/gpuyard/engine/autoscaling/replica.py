@@ -32,5 +32,10 @@ class Replica:
     """Its node is being removed or is reserved. It serves until another has taken its place."""
 
     @property
+    def is_rented(self) -> bool:
+        """Return whether it is on a pool's node."""
+        return self.removal_gain > 0
+
+    @property
     def keeps_serving(self) -> bool:
         return self.state is ReplicaState.READY and not self.is_displaced

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuyard.engine.autoscaling.replica import Replica
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.node_groups.templates import copies_on
 from gpuyard.engine.cache.services.service import ScaledService
@@ -84,9 +83,9 @@ class Comparison:
     def __init__(self, service: ScaledService, offers: Offers, is_rented: bool) -> None:
         self.offers, self._service = offers, service
         placed = [each for each in service.replicas if each.model is not None]
-        self.replicas = [it for it in placed if _is_rented(it) == is_rented]
+        self.replicas = [it for it in placed if it.is_rented == is_rented]
         self.counts = Counter(each.model for each in self.replicas)
-        owned = [it for it in placed if is_rented and not _is_rented(it)]
+        owned = [it for it in placed if is_rented and not it.is_rented]
         self.capacities = _estimated_capacities(service)
         """The work a second that a replica sustains, on each model that has been tried."""
         # Owned nodes are used first, so pools get only the rest.
@@ -175,10 +174,6 @@ def _able_models(service: ScaledService) -> set[str]:
     """Return the tried models, but for those on which even an idle replica misses the target."""
     curves = service.recommender.estimator.curves
     return {kind.model for kind, curve in curves.items() if curve.best_ease is None}
-
-
-def _is_rented(replica: Replica) -> bool:
-    return replica.removal_gain > 0
 
 
 def _largest(cache: Cache, template: tuple[Pod, ...]) -> Pod:

@@ -59,7 +59,7 @@ def figures_of_pair(pair: PairRecord) -> PairFigures:
 def figures_of(record: ServiceRecord) -> ServiceFigures:
     service, last = record.service, record.samples[-1]
     begin, slo = service.traffic.begin, service.scaler.slo
-    held = sum(max(0.0, (run.end or begin) - max(run.start, begin)) for run in record.runs)
+    held = replica_seconds(record, begin)
     latencies = {str(it): _percentile(last.histograms, it, slo.budget) for it in slo.targets}
     return ServiceFigures(
         requests=last.requests,
@@ -73,6 +73,11 @@ def figures_of(record: ServiceRecord) -> ServiceFigures:
         evictions=sum(run.outcome is Outcome.EVICTED for run in record.runs),
         latency={name: None if np.isnan(it) else round(it, 4) for name, it in latencies.items()},
     )
+
+
+def replica_seconds(record: ServiceRecord, since: float) -> float:
+    """Return the seconds for which its replicas together held their GPUs after a time."""
+    return sum(max(0.0, (run.end or since) - max(run.start, since)) for run in record.runs)
 
 
 def attainment_in(ticks: NDArray[np.bool_], record: ServiceRecord) -> float:

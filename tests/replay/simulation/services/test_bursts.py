@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.serving import Case, in_new_bursts, ours
+from benchmarks.serving import Case, ours
 from benchmarks.traffic import SMALL, bursts, service_of
 from gpuyard.replay.model.traffic import Requests
 from tests.replay.simulation.services.test_services import figures
@@ -12,7 +12,7 @@ from tests.replay.simulation.services.test_services import figures
 @pytest.mark.parametrize("gaps", [(60, 240), (600, 1200)])
 def test_short_bursts_are_met_for_about_what_the_best_fixed_size_costs(gaps):
     service = service_of(bursts(7, gaps))
-    _, met, hours = ours(Case("", service), in_new_bursts)
+    _, met, hours = ours(Case("", service))
     assert met >= 0.99 and hours <= 1.25 * figures(service, policy="fixed").gpu_hours
 
 

@@ -44,7 +44,7 @@ def most_needed_first(
     """
 
     def dearness(replica: Replica) -> tuple[bool, int]:
-        is_rented = any(ranking) and replica.removal_gain > 0
+        is_rented = any(ranking) and replica.is_rented
         return is_rented, ranking.place_of(replica.model, is_rented)
 
     def worth(replica: Replica) -> tuple[float, float, float, str]:

@@ -119,8 +119,7 @@ class ByKeda(_Baseline):
     ) -> None:
         settings = service.keda or Hindsight(service, gpu_model).keda()
         if (threshold := settings.threshold) is None:
-            sustained = load_test(service, gpu_model)
-            most = sustained.rate if settings.metric == "requestRate" else sustained.in_flight
+            most = load_test(service, gpu_model).of(settings)
             threshold = max(hpa.TARGET_UTILIZATION * most, 0.001)
         self._key, self.settings = service.scaler.key, replace(settings, threshold=threshold)
         self._keda = Keda(settings, threshold, service.scaler)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from enum import Enum
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from gpuyard.replay.model.traffic import TICK
 from gpuyard.replay.simulation.services.backend import Backend
 from gpuyard.replay.simulation.services.hpa import TARGET_UTILIZATION
 from gpuyard.replay.simulation.services.keda import Keda
-from gpuyard.replay.simulation.services.load_test import load_test
+from gpuyard.replay.simulation.services.load_test import SustainedLoad, load_test
 
 Sizer = Callable[[float, int, int, int], int]
 """Returns the replicas, given the time, the replicas, all requests so far and those in flight."""
@@ -63,12 +64,15 @@ class Hindsight:
         self._moments = (traffic.begin + TICK * np.arange(service.ticks + 1)).tolist()
         self._arrivals = np.array([len(stream(each)[0]) for each in self._moments])
         self._counted = service.after_warm_up if counted is None else counted
-        self._sustained = load_test(service, gpu_model)
         self._is_long = self._arrivals.sum() > _LONG_TRAFFIC
         self._allowed = service.scaler.slo.budget * self._arrivals[1:][self._counted].sum()
         self._best: list[int] = []
         """The replicas in each tick under the cheapest settings so far."""
         self._is_target_lowered = False
+
+    @cached_property
+    def _sustained(self) -> SustainedLoad:
+        return load_test(self._service, self._gpu_model)
 
     def fixed(self) -> FixedSettings:
         """Return the fewest replicas that meet the target."""
@@ -105,7 +109,7 @@ class Hindsight:
     def _improved(self, candidate: KedaSettings) -> KedaSettings | None:
         """Return the candidate at its best threshold, if that is cheaper than any so far."""
         is_rate, precision = candidate.metric == "requestRate", _PRECISION[candidate.metric]
-        most = self._sustained.rate if is_rate else self._sustained.in_flight
+        most = self._sustained.of(candidate)
         low, high, best = _LOWEST_SHARE * most, _HIGHEST_SHARE * most, None
         threshold, step = TARGET_UTILIZATION * most, 1.1 if is_rate else 2.0
         if is_rate and self._best:

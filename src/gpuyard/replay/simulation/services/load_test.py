@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from gpuyard.replay.model.baselines import KedaSettings
 from gpuyard.replay.model.trace import ServiceTrace
 from gpuyard.replay.simulation.services.backend import Backend
 
@@ -23,6 +24,10 @@ class SustainedLoad(NamedTuple):
 
     rate: float
     in_flight: float
+
+    def of(self, settings: KedaSettings) -> float:
+        """Return the figure that a KEDA trigger scales on."""
+        return self.rate if settings.metric == "requestRate" else self.in_flight
 
 
 def load_test(service: ServiceTrace, gpu_model: str | None) -> SustainedLoad:
