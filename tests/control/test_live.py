@@ -49,6 +49,7 @@ async def guarded(live, ann):
         await eventually(stamp, "ann")
 
     yield start
+    live.kill_processes()  # Or a controller would try to register its webhook again.
     await live.api.delete(f"{CONFIGURATIONS}/gpuyard")
     await live.sandbox.kubectl("delete", "-f", "-", given="".join(map(json.dumps, policy([]))))
 

@@ -190,9 +190,12 @@ class Live:
         chosen = {"fieldSelector": f"involvedObject.uid={uid}"}
         return (await self.api.get("/api/v1/events", dict, chosen))["items"]
 
-    async def clean_up(self):
+    def kill_processes(self):
         for process in *self.controllers, *self.activators:
             process.kill()
+
+    async def clean_up(self):
+        self.kill_processes()
         for other in self._others:
             await other.clean_up()
         scope, at_once = f"namespaces/{self.namespace}", {"gracePeriodSeconds": 0}

@@ -37,8 +37,7 @@ async def opted_in(live):
     await live.api.patch(live.path, {"metadata": {"labels": {OPT_IN: "true"}}})
     await live.api.post(CONFIGURATIONS, {"metadata": {"name": "gpuyard"}})  # As the chart does.
     yield
-    for controller in live.controllers:
-        controller.kill()
+    live.kill_processes()  # Or a controller would try to register its webhook again.
     await live.api.delete(f"{CONFIGURATIONS}/gpuyard")
 
 
