@@ -42,6 +42,17 @@ def test_runs_and_summary_hold_what_happened(replay, tmp_path):
     assert figures["gpuUse"] == pytest.approx((20 + 0.75 + 1.5) / 23, abs=1e-6)
 
 
+def test_delay_is_weighted_by_gpu_time_overall_by_size_and_by_queue(replay):
+    jobs = "name,submit,duration,gpus,queue\na,0,100,2,x\nb,1,300,2,x\nc,2,200,1,y\nd,3,5,0,z\n"
+    done = replay(jobs, "--policy", "fifo", "--json")
+    figures = json.loads(done.stdout)["policies"]["fifo"]
+    assert figures["delay"]["weighted"] == (99 * 600 + 398 * 200) / 1000
+    assert figures["delay"]["p95"] == pytest.approx(397.85)
+    assert figures["bySize"]["2-3"]["delay"]["weighted"] == 99 * 600 / 800
+    queues = {name: queue["delay"]["weighted"] for name, queue in figures["byQueue"].items()}
+    assert queues == {"x": 74.25, "y": 398, "z": None}
+
+
 def test_a_baseline_that_we_modelled_is_called_a_model(replay, tmp_path):
     done = replay("name,submit,duration,gpus\na,5,10,2\n", "--policy", "gpuyard,stack")
     for shown in done.stdout, (tmp_path / "out/report.html").read_text():

@@ -8,6 +8,7 @@ from gpuyard.replay.results.service_figures import PairFigures, ServiceFigures
 from gpuyard.replay.results.summary import Figures, PolicySummary, PoolFigures, Summary
 
 _NONE = "-"
+_DELAYS = {"mean": "Mean", "weighted": "Weighted", "median": "Median", "p95": "p95", "p99": "p99"}
 _PAIR_MEASURES: dict[str, Callable[[ServiceFigures | PairFigures], str]] = {
     "requests": lambda service: f"{service.requests:,}",
     "within the target": lambda service: f"{service.attainment:.2%}",
@@ -56,7 +57,9 @@ def overview(summary: Summary) -> Comparison:
         "Dropped": lambda policy: f"{policy.dropped:,}",
         "Of those, at their time limit": lambda policy: f"{policy.timed_out:,}",
         "Mean delay": lambda policy: _delay(policy, "mean"),
+        "Weighted by GPU time": lambda policy: _delay(policy, "weighted"),
         "Median delay": lambda policy: _delay(policy, "median"),
+        "p95 delay": lambda policy: _delay(policy, "p95"),
         "p99 delay": lambda policy: _delay(policy, "p99"),
         "Evictions": lambda policy: f"{policy.evictions:,}",
         "GPU time lost": lambda policy: f"{policy.gpu_time_lost:.2%}",
@@ -123,15 +126,16 @@ def _breakdown(title: str, kind: str, groups: Mapping[str, Mapping[str, Figures]
             f"{figures.jobs:,}",
             f"{figures.finished:,}",
             f"{figures.gpu_hours:,.0f}",
-            *(_delay(figures, measure) for measure in ("mean", "median", "p99")),
+            *(_delay(figures, measure) for measure in _DELAYS),
             f"{figures.gpu_time_lost:.1%}",
         ]
         for group in next(iter(groups.values()))
         for policy, figures in ((name, each[group]) for name, each in groups.items())
     ]
-    header = [kind, "Policy", "Jobs", "Finished", "GPU-hours", "Mean", "Median", "p99", "Lost"]
+    header = [kind, "Policy", "Jobs", "Finished", "GPU-hours", *_DELAYS.values(), "Lost"]
     return Comparison(title, header, rows)
 
 
 def _delay(figures: Figures, measure: str) -> str:
-    return format_duration(getattr(figures.delay, measure)) if figures.delay else _NONE
+    seconds = getattr(figures.delay, measure, None)
+    return _NONE if seconds is None else format_duration(seconds)

@@ -38,8 +38,11 @@ class Delay(Struct):
 
     mean: float
     median: float
+    p95: float
     p99: float
     max: float
+    weighted: float | None
+    """The mean with each job weighted by its GPUs times its duration. None if all have none."""
 
 
 class Figures(Struct, rename="camel", kw_only=True):
@@ -183,7 +186,7 @@ def _figures(records: Sequence[JobRecord], end: float) -> Figures:
         waiting=states["waiting"],
         dropped=states["dropped"],
         timed_out=sum(run.outcome is Outcome.TIMED_OUT for it in records for run in it.runs),
-        delay=_delay([delay for record in records if (delay := record.delay) is not None]),
+        delay=_delay(records),
         gpu_hours=round(held / 3600, 3),
         evictions=sum(run.outcome is Outcome.EVICTED for record in records for run in record.runs),
         failures=sum(run.outcome is Outcome.FAILED for record in records for run in record.runs),
@@ -192,11 +195,17 @@ def _figures(records: Sequence[JobRecord], end: float) -> Figures:
     )
 
 
-def _delay(delays: list[float]) -> Delay | None:
-    if not delays:
+def _delay(records: Sequence[JobRecord]) -> Delay | None:
+    finished = [record for record in records if record.delay is not None]
+    if not finished:
         return None
-    figures = np.mean(delays), *np.percentile(delays, [50, 99, 100])
-    return Delay(*(round(float(figure), 3) for figure in figures))
+    delays = np.array([record.delay for record in finished])
+    # The job's own request, so that it has the same weight under every policy.
+    work = [record.job.milli_gpu * (record.job.duration or 0.0) for record in finished]
+    figures = np.mean(delays), *np.percentile(delays, [50, 95, 99, 100])
+    mean, median, p95, p99, longest = (round(float(figure), 3) for figure in figures)
+    weighted = round(float(np.average(delays, weights=work)), 3) if any(work) else None
+    return Delay(mean, median, p95, p99, longest, weighted)
 
 
 def _gpu_seconds(records: Sequence[JobRecord], end: float) -> float:
