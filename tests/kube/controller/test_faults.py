@@ -32,6 +32,9 @@ FAULTS = int(os.environ.get("GPUYARD_FAULTS", 26))
 SEED = int(os.environ.get("GPUYARD_SEED", 1))
 KINDS = ["drop", 409, 410, 429, 500, "lose"] * 3 + ["lose", "restart"] + ["kill"] * 4 + ["lag"] * 2
 TO_SETTLE = 240
+GANGS_AT_ONCE, RANKS = 2, 3
+BY_DRA = GANGS_AT_ONCE * RANKS
+"""Every gang may happen to ask by DRA, and all of them must then fit on that one node."""
 FLAGS = *FAST, "--max-evictions-per-hour=unlimited", "--max-node-removals-per-hour=unlimited"
 
 
@@ -119,16 +122,16 @@ class Tenants:
 
     async def go_on(self):
         self._callers.rate = self._chance.choice([2, 40])
-        if len(self.gangs) == 2:
+        if len(self.gangs) == GANGS_AT_ONCE:
             path = f"{self._jobs}/{self.gangs.popleft()}"
             await self._live.api.delete(path, {"propagationPolicy": "Background"})
         else:
             self._made += 1
             self.gangs.append(name := f"gang{self._made}x")
-            keys = {"queue": "vision", "gang-size": "3"}
+            keys = {"queue": "vision", "gang-size": str(RANKS)}
             sizes = [pod(name, gpus=it, keys=keys) for it in (1, 2)]
             member = self._chance.choice([*sizes, claiming(name, "one", keys=keys)])
-            await self._live.api.post(self._jobs, job(member, 3))
+            await self._live.api.post(self._jobs, job(member, RANKS))
         if not await self.end_burst() and not self._burst and not await self._cloud.machines():
             self.bursts += 1
             self._burst = gang(f"burst{self.bursts}", 2, gpus=8, keys={"queue": "burst"})
@@ -146,22 +149,33 @@ class Tenants:
         await self.end_burst()
         live = self._live
         status = (await live.get(f"{POOLS}/burst"))["status"]
-        ranks = {name: await live.running(name) for name in self.gangs}
+        not_whole = [name for name in self.gangs if await live.running(name) != RANKS]
         bound = [it for it in await live.pods() if it.spec.node_name and not it.has_ended]
-        free = 22 - sum(
+        used = sum(
             int(it.spec.containers[0].resources.limits.get("nvidia.com/gpu", 1)) for it in bound
         )
         on_dra = [it for it in bound if it.spec.node_name == "dra"]
         allocated = [it for it in await live.claims() if it["status"].get("allocation")]
         found = {
-            "gangs within their guarantee, not whole": [n for n, it in ranks.items() if it != 3],
+            "gangs within their guarantee, not whole": not_whole,
             "a burst that has not run": self._burst,
             "machines": await self._cloud.machines() or status["nodes"] or status["arriving"],
-            "GPUs that the sweep could use": free,
+            "GPUs that the sweep could use": 18 + BY_DRA - used,
             "claims that no pod uses": len(allocated) - len(on_dra),
             "replicas not back at one": await live.running("chat") != 1,
         }
         return {problem: what for problem, what in found.items() if what}
+
+    async def describe(self):
+        """Print the gangs' Jobs, pods, claims and Events, which show why one is not whole."""
+        live, of_gangs = self._live, tuple(self.gangs)
+        listed = [await live.get(path) for path in (self._jobs, f"{live.path}/pods")]
+        for each in [*listed[0]["items"], *listed[1]["items"], *await live.claims()]:
+            if (name := each["metadata"]["name"]).startswith("gang"):
+                print(name, each["spec"].get("nodeName"), each["status"])
+        for each in (await live.get(f"{live.path}/events"))["items"]:
+            if (name := each["involvedObject"]["name"]).startswith(of_gangs):
+                print(each["lastTimestamp"], name, each["reason"], each["message"])
 
 
 @pytest.fixture
@@ -173,7 +187,7 @@ async def spare_proxy(sandbox, tmp_path):
 async def test_faults_cost_no_work_and_no_money_and_it_settles(live, proxy, spare_proxy):
     chance, cloud = random.Random(SEED), clouds.ClusterApiCloud(live)
     saboteur = Saboteur(live, proxy, spare_proxy, chance)
-    await live.sandbox.add_nodes(*nodes(3, gpus=6), SimulatedNode("dra", gpus=4, dra=True))
+    await live.sandbox.add_nodes(*nodes(3, gpus=6), SimulatedNode("dra", gpus=BY_DRA, dra=True))
     for name, gpus in {"vision": 12, "speech": 5, "burst": 0}.items():
         await live.add_queue(name, guarantee={"gpu": gpus})
     speech = {"queue": "speech"}
@@ -192,7 +206,7 @@ async def test_faults_cost_no_work_and_no_money_and_it_settles(live, proxy, spar
         await live.create(
             claim_template("one", claim_spec()),
             deployment(pod("sweep", keys=yielding), 16),
-            deployment(claiming("search", "one", keys=yielding), 4),
+            deployment(claiming("search", "one", keys=yielding), BY_DRA),
         )
         url = await live.sandbox.expose("chat", live.namespace)
         async with generate_load(f"{url}/v2/models/chat/infer", 2) as callers:
@@ -202,7 +216,11 @@ async def test_faults_cost_no_work_and_no_money_and_it_settles(live, proxy, spar
                 async with asyncio.timeout(TO_SETTLE):
                     await saboteur.strike(kind, tenants.go_on)
             callers.rate = 0.5
-            await eventually(tenants.unsettled, {}, patience=TO_SETTLE)
+            try:
+                await eventually(tenants.unsettled, {}, patience=TO_SETTLE)
+            except pytest.fail.Exception:
+                await tenants.describe()
+                raise
 
     calls = proxy.calls + spare_proxy.calls
     print(f"{saboteur.struck}, {tenants.bursts} bursts, {len(calls):,} calls")
