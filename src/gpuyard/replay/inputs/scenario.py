@@ -1,7 +1,7 @@
 """The scenario file, and the flags that override its parts."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -54,7 +54,9 @@ class _NodeGroup(Struct, forbid_unknown_fields=True, rename="camel"):
     time_slices: _TimeSlices | None = None
 
 
-class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
+class ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
+    """The fields of a scenario, as they are written."""
+
     version: int = SCENARIO_VERSION
     nodes: str | list[_NodeGroup] | None = None
     jobs: str | None = None
@@ -74,11 +76,18 @@ class _ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
 
 
 def load_scenario(
-    path: Path | None, nodes: Path | None, jobs: Path | None, manifests: Sequence[Path] = ()
+    source: Path | Document | None,
+    nodes: Path | None,
+    jobs: Path | None,
+    manifests: Sequence[Path] = (),
+    resize: Callable[[Scenario], Scenario] = lambda scenario: scenario,
 ) -> Scenario:
-    """Read a scenario. `nodes` and `jobs` replace its own, and `manifests` add to its own."""
-    document = _only_document(path) if path else None
-    stated = document.parse(_ScenarioFile) if document else _ScenarioFile()
+    """Read a scenario. `nodes` and `jobs` replace its own, and `manifests` add to its own.
+
+    `resize` may change the nodes, before anything that depends on them is read.
+    """
+    document = only_document(source) if isinstance(source, Path) else source
+    stated = document.parse(ScenarioFile) if document else ScenarioFile()
     if document and isinstance(stated.nodes, str):
         nodes = nodes or beside(document, stated.nodes, "nodes")
     runs = None
@@ -112,6 +121,7 @@ def load_scenario(
     )
     if export:
         scenario = with_export(scenario, export)
+    scenario = resize(scenario)
     if document and stated.origin is not None:
         scenario = replace(scenario, origin=value(document, a_time, stated.origin, "origin"))
     if document:
@@ -125,7 +135,7 @@ def load_scenario(
     return _with_times(scenario, document, stated) if document else scenario
 
 
-def _with_times(scenario: Scenario, document: Document, stated: _ScenarioFile) -> Scenario:
+def _with_times(scenario: Scenario, document: Document, stated: ScenarioFile) -> Scenario:
     def seconds(given: object, field: str) -> float | None:
         return value(document, NOTATION.seconds, None if given == "never" else given, field)
 
@@ -168,7 +178,7 @@ def _warn_of_undeclared_queues(scenario: Scenario) -> None:
         log.warning("No GpuQueue is named %s. Each gets weight 1 and no guarantee.", listed)
 
 
-def _only_document(path: Path) -> Document:
+def only_document(path: Path) -> Document:
     documents = read_documents(path := path / SCENARIO_FILE if path.is_dir() else path)
     if len(documents) != 1 or not isinstance(documents[0].data, dict):
         raise InputError(
