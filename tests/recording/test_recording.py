@@ -146,7 +146,7 @@ def test_pod_deleted_while_waiting_leaves_the_replay_then_even_if_it_runs_there(
     recorder.delete(30, "a")
     (actual,), (record,) = (
         actual_history(recorder.read()).records,
-        replay(recorder.read(), "fifo").records,
+        replay(replace(recorder.read(), grace_period=0), "fifo").records,
     )
     assert actual.state == record.state == "dropped"
     assert (record.runs[0].end, record.runs[0].outcome) == (30, "cancelled")
@@ -202,7 +202,7 @@ def test_replayed_pod_asks_for_what_the_real_one_did(recorder, requirements):
     recorder.create(0, "a", requirements=requirements, disruption=policy, priority=-5, queue="team")
     scenario = recorder.read()
     (pod,) = Submitter(scenario).pods(scenario.jobs[0], 0, 0, 0)
-    assert (pod.requirements, pod.disruption) == (requirements, replace(policy, grace=0))
+    assert (pod.requirements, pod.disruption) == (requirements, policy)
     assert (pod.priority, pod.queue, pod.obstacle) == (-5, "team", None)
 
 

@@ -1,5 +1,7 @@
 """The story in virtual time, for a machine that cannot run the sandbox."""
 
+from functools import partial
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -30,6 +32,12 @@ from gpuyard.simulation.profiles import shipped
 _NODES = [machine(f"gpu-{number + 1}", GPUS) for number in range(NODES)]
 
 
+# The story's jobs checkpoint, and its pictures are of the very moment at which something happens.
+_scenario = partial(
+    Scenario, checkpoint_interval=1800.0, grace_period=0.0, recreate_time=0.0, failure_backoff=0.0
+)
+
+
 def tell(narrator: Narrator) -> None:
     _gang_scene(narrator)
     _teams_scene(narrator)
@@ -51,7 +59,7 @@ def _gang_scene(narrator: Narrator) -> None:
         notebook = Job(
             name="notebook", submit=0, duration=duration, requirements=requirements_of(CARD)
         )
-        return replay(Scenario(nodes=_NODES, jobs=[notebook, *others]), "gpuyard")
+        return replay(_scenario(nodes=_NODES, jobs=[notebook, *others]), "gpuyard")
 
     history = with_notebook(600, train, sweep)
     narrator.scene(script.GANGS)
@@ -90,7 +98,7 @@ def _teams_scene(narrator: Narrator) -> None:
     ]
     limit = {"gpu": script.SERVING_LIMIT * CARD}
     queues.append(Queue(name="nlp-live", pod_defaults={"serving": "true"}, serving_limit=limit))
-    history = replay(Scenario(nodes=_NODES, jobs=jobs, queues=queues), "gpuyard")
+    history = replay(_scenario(nodes=_NODES, jobs=jobs, queues=queues), "gpuyard")
     narrator.scene(script.TEAMS)
     for line, moment in (script.BORROWING, 1), (script.OWNER_RETURNS, 60), (script.INFERENCE, 120):
         narrator.say(line)
@@ -101,14 +109,14 @@ def _teams_scene(narrator: Narrator) -> None:
 def _scaling_scene(narrator: Narrator) -> None:
     sweep = Job(name="sweep", submit=0, duration=None, requirements=requirements_of(2 * CARD))
     narrator.scene(script.SCALING)
-    scenario = Scenario(nodes=_NODES, jobs=[sweep] * 15, services=[_answer()])
+    scenario = _scenario(nodes=_NODES, jobs=[sweep] * 15, services=[_answer()])
     _tell_of_the_spike(narrator, scenario, script.QUIET, script.SPIKE, script.CALM)
 
 
 def _burst_scene(narrator: Narrator) -> None:
     train = Job(name="train", submit=0, duration=None, requirements=requirements_of(2 * CARD))
     group = NodeGroup(name="h100", max_nodes=4, template=machine("", GPUS))
-    scenario = Scenario(
+    scenario = _scenario(
         nodes=_NODES,
         jobs=[train] * 15,
         services=[_answer()],
@@ -130,7 +138,7 @@ def _hardware_scene(narrator: Narrator) -> None:
         duration=None,
         requirements=requirements_of(CARD, mig=script.MIG_PROFILE),
     )
-    records = replay(Scenario(nodes=[a100], jobs=[model] * 7), "gpuyard").records
+    records = replay(_scenario(nodes=[a100], jobs=[model] * 7), "gpuyard").records
     narrator.say(script.ON_ONE_CARD)
     narrator.show_card("a100", [record.job.name for record in records if record.runs])
 
@@ -138,7 +146,7 @@ def _hardware_scene(narrator: Narrator) -> None:
         name="train", submit=0, duration=3600, requirements=requirements_of(8 * CARD), pods=2
     )
     failure = Failure("gpu-1", gpu=3, since=600, until=7200)
-    history = replay(Scenario(nodes=_NODES, jobs=[train], failures=[failure]), "gpuyard")
+    history = replay(_scenario(nodes=_NODES, jobs=[train], failures=[failure]), "gpuyard")
     for line, moment in (script.GANG_RUNS, 0), (script.GPU_FAILS, failure.since):
         narrator.say(line)
         narrator.show(_holdings(history, moment))

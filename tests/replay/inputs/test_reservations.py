@@ -29,7 +29,8 @@ def load(tmp_path):
     [("3600", "0"), (MARCH_9, "2027-03-09T07:00:00Z"), (f"'{MARCH_9}'", "2027-03-09T07:00:00Z")],
 )
 def test_job_is_evicted_for_it_and_goes_on_after_however_long(load, caplog, policy, start, submit):
-    (record,) = replay(load(f"start: {start}, duration: 2w", submit), policy).records
+    scenario = load(f"start: {start}, duration: 2w", submit, "checkpointInterval: 30m")
+    (record,) = replay(scenario, policy).records
     first, second = record.runs
     assert (first.end - first.start, second.start - first.start) == (3595, 3600 + 14 * 86_400)
     assert not caplog.text

@@ -54,7 +54,7 @@ def test_fixed_layouts_and_time_slices_are_read_from_the_node_file(load):
 def test_a_failed_gpu_fails_its_gang_which_goes_on_from_its_checkpoint(load, policy):
     scenario = load(
         "nodes: [{count: 2, gpus: 8}]\nfailures: [{node: node-1, gpu: 3, at: 40m, for: 1h}]",
-        "name,submit,duration,gpus,pods\ntrain,0,1h,8,2\n",
+        "name,submit,duration,gpus,pods,checkpoint_interval\ntrain,0,1h,8,2,30m\n",
     )
     first, second = replay(scenario, policy).records[0].runs
     assert (first.end, first.outcome, second.outcome) == (2400, "failed", "finished")

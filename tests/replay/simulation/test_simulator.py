@@ -7,10 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.model.queues import Queue
-from gpuyard.replay.model.trace import Job, Scenario, machine, requirements_of
+from gpuyard.replay.model.trace import Failure, Job, Scenario, machine, requirements_of
 from gpuyard.replay.results import timelines
 from gpuyard.replay.simulation.devices import Devices, Overcommitted
 from gpuyard.replay.simulation.simulator import replay
+from tests.support.runs import AT_ONCE
 from tests.support.seeds import for_seeds
 from tests.support.yard import pod
 
@@ -119,10 +120,52 @@ RECLAIMED = job("long", 0, 5000, 4, queue="a"), job("owner", 2000, 100, 2, queue
 
 @pytest.mark.parametrize(("interval", "end", "lost"), [(1800, 5360, 260), (None, 7160, 2060)])
 def test_evicted_job_resumes_from_its_checkpoint_after_the_restart_cost(interval, end, lost):
-    record = shared(*RECLAIMED, checkpoint_interval=interval).records[0]
+    record = shared(*RECLAIMED, checkpoint_interval=interval, **AT_ONCE).records[0]
     runs = [(run.start, run.end, run.outcome) for run in record.runs]
     assert runs == [(0, 2000, "evicted"), (2100, end, "finished")]
     assert (record.lost, record.delay) == (lost, lost + 100)
+
+
+def runs_of(record):
+    return [(run.start, run.end, run.outcome) for run in record.runs]
+
+
+def test_plain_job_keeps_its_gpus_through_its_grace_period_and_then_begins_again():
+    long, owner = shared(*RECLAIMED).records
+    assert runs_of(owner) == [(2030, 2130, "finished")]
+    assert runs_of(long) == [(0, 2030, "evicted"), (2130, 7190, "finished")]
+    assert long.lost == 2030 + 60
+
+
+@pytest.mark.parametrize(
+    ("stated", "gone_at"),
+    [({"grace_period": 100}, 2100), ({"grace_period": 900}, 2600), ({"stop_time": 2}, 2002)],
+)
+def test_victim_stops_in_its_own_time_and_within_its_queues_most(stated, gone_at):
+    long, owner = shared(replace(RECLAIMED[0], **stated), RECLAIMED[1]).records
+    assert long.runs[0].end == owner.runs[0].start == gone_at
+
+
+def test_grace_period_of_a_cancelled_job_is_cut_short_for_another_queue():
+    slow = replace(RECLAIMED[0], grace_period=3000, cancelled=1900)
+    long, owner = shared(slow, RECLAIMED[1]).records
+    assert (runs_of(long), owner.runs[0].start) == ([(0, 2500, "cancelled")], 2500)
+
+
+@pytest.mark.parametrize("cancelled", [2010, 2100])
+def test_victim_that_is_cancelled_before_it_has_new_pods_gets_none(cancelled):
+    jobs = replace(RECLAIMED[0], cancelled=cancelled), RECLAIMED[1]
+    long = shared(*jobs, recreate_time=500).records[0]
+    assert (long.state, runs_of(long)) == ("dropped", [(0, 2030, "evicted")])
+
+
+def test_owner_takes_time_to_make_pods_anew_and_backs_off_after_failures():
+    assert shared(*RECLAIMED, recreate_time=500).records[0].runs[1].start == 2530
+    failures = [Failure("n", 0, 100, 101), Failure("n", 0, 200, 201)]
+    record = shared(job("unlucky", 0, 500, 2, queue="a"), policy="fifo", failures=failures).records[
+        0
+    ]
+    assert [run.start for run in record.runs] == [0, 110, 220]
 
 
 def test_queues_pod_defaults_protect_its_jobs_unless_they_say_otherwise():
@@ -130,7 +173,8 @@ def test_queues_pod_defaults_protect_its_jobs_unless_they_say_otherwise():
     urgent = job("urgent", 10, 10, 4, queue="b", priority=1)
     usual = job("usual", 0, 100, 3, queue="a")
     assert starts(shared(usual, urgent, queues=queues))["urgent"] == 100
-    assert starts(shared(replace(usual, preemptible=True), urgent, queues=queues))["urgent"] == 10
+    opted_in = replace(usual, preemptible=True)
+    assert starts(shared(opted_in, urgent, queues=queues, **AT_ONCE))["urgent"] == 10
 
 
 def test_static_pools_lend_nothing_and_run_an_oversized_job_alone():
@@ -153,8 +197,8 @@ def test_replay_ends_though_jobs_that_never_end_would_take_turns_for_ever():
 def test_time_limit_ends_a_job_but_not_one_that_finishes_just_then(policy):
     jobs = job("over", 0, 500, 4, time_limit=100.0), job("just", 0, 50, 4, time_limit=50.0)
     over, just = on_one_node(*jobs, policy=policy).records
-    assert [(run.end, run.outcome) for run in over.runs] == [(100, "timeout")]
-    assert (over.state, just.state, just.runs[0].start) == ("dropped", "finished", 100)
+    assert [(run.end, run.outcome) for run in over.runs] == [(130, "timeout")]
+    assert (over.state, just.state, just.runs[0].start) == ("dropped", "finished", 130)
 
 
 def test_users_take_turns():

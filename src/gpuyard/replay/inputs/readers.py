@@ -111,6 +111,7 @@ def _own_jobs(table: Table) -> list[Job]:
     jobs = {
         name: Job(
             name=name,
+            pod_name=row.text("pod_name") or None,
             submit=submit,
             duration=row.optional("duration", notation.seconds, None),
             requirements=_requirements(row),
@@ -121,6 +122,8 @@ def _own_jobs(table: Table) -> list[Job]:
             expected=row.optional("expected", notation.seconds, None),
             user=row.text("user") or None,
             time_limit=_time_limit(row),
+            grace_period=row.optional("grace_period", notation.seconds, None),
+            stop_time=row.optional("stop_time", notation.seconds, None),
             keys=tuple(_pod_keys(row)),
             cancelled=_cancelled(row, submit),
         )
@@ -233,7 +236,7 @@ _JOB_LAYOUTS = [
         (
             *("pods", "cpu", "memory", "queue", "models", "priority", "preemptible", "expected"),
             *("mig", "resources", "node_selector", "tolerations", "part_of", "cancel_after"),
-            *("user", "time_limit"),
+            *("user", "time_limit", "pod_name", "grace_period", "stop_time"),
             *(key.replace("-", "_") for key in _POD_KEYS),
         ),
         _own_jobs,

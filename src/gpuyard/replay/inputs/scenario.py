@@ -70,8 +70,12 @@ class ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
     reshape_time: str | int | float = "2m"
     mixed_layouts: bool = False
     time_slicing: list[_TimeSlices] = []
-    checkpoint_interval: str | int | float | None = "30m"
-    restart_cost: str | int | float = "60s"
+    checkpoint_interval: str | int | float | None = None
+    restart_cost: str | int | float | None = None
+    grace_period: str | int | float | None = None
+    stop_time: str | int | float | None = None
+    recreate_time: str | int | float | None = None
+    failure_backoff: str | int | float | None = None
     usage_half_life: str | int | float | None = None
 
 
@@ -139,6 +143,9 @@ def _with_times(scenario: Scenario, document: Document, stated: ScenarioFile) ->
     def seconds(given: object, field: str) -> float | None:
         return value(document, NOTATION.seconds, None if given == "never" else given, field)
 
+    def or_usual(given: object, field: str, usual: float) -> float:
+        return usual if given is None else seconds(given, field) or 0.0
+
     half_life = seconds(stated.usage_half_life, "usageHalfLife")
     if half_life == 0:
         raise document.error("it must be above zero", "usageHalfLife")
@@ -147,7 +154,13 @@ def _with_times(scenario: Scenario, document: Document, stated: ScenarioFile) ->
         scenario,
         reshape_time=reshape_time,
         checkpoint_interval=seconds(stated.checkpoint_interval, "checkpointInterval") or None,
-        restart_cost=seconds(stated.restart_cost, "restartCost") or 0.0,
+        restart_cost=or_usual(stated.restart_cost, "restartCost", scenario.restart_cost),
+        grace_period=or_usual(stated.grace_period, "gracePeriod", scenario.grace_period),
+        stop_time=seconds(stated.stop_time, "stopTime"),
+        recreate_time=or_usual(stated.recreate_time, "recreateTime", scenario.recreate_time),
+        failure_backoff=or_usual(
+            stated.failure_backoff, "failureBackoff", scenario.failure_backoff
+        ),
         settings=Settings(
             usage_half_life=half_life or usual.usage_half_life,
             repartition_timeout=max(usual.repartition_timeout, 2 * reshape_time),

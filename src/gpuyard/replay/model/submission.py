@@ -25,6 +25,7 @@ class Submitter:
     def __init__(self, scenario: Scenario) -> None:
         self._tree = QueueTree(scenario.queues)
         self._checkpoint_interval = scenario.checkpoint_interval
+        self._grace_period = scenario.grace_period
         self._requirements = lru_cache(4096)(self._requirements_in_queue)
         self._disruption = lru_cache(4096)(self._disruption_in_queue)
         self._time_limit = lru_cache(4096)(self._time_limit_in_queue)
@@ -36,12 +37,15 @@ class Submitter:
             for part in job.all_parts
             for each in [self._requirements(part.requirements, job.queue, part.keys)] * part.pods
         ]
-        gang = Gang(str(number), job.name, len(needs)) if len(needs) > 1 else None
+        name = job.pod_name or job.name
+        grace = self._grace_period if job.grace_period is None else job.grace_period
+        disruption = self._disruption(job.queue, job.preemptible, job.expected, grace, job.keys)
+        gang = Gang(str(number), name, len(needs)) if len(needs) > 1 else None
         time_limit, too_long = self._time_limit(job.queue, job.time_limit, job.keys)
         return [
             Pod(
                 uid=f"{number}/{rank}/{attempt}",
-                name=f"{job.name}-{rank}" if gang else job.name,
+                name=f"{name}-{rank}" if gang else name,
                 namespace=job.queue,
                 requirements=requirements,
                 obstacle=obstacle or too_long,
@@ -50,7 +54,7 @@ class Submitter:
                 time_limit=time_limit,
                 priority=job.priority,
                 queue=job.queue,
-                disruption=self._disruption(job.queue, job.preemptible, job.expected, job.keys),
+                disruption=disruption,
                 gang=gang,
                 owner=str(number),
                 index=str(rank),
@@ -60,7 +64,7 @@ class Submitter:
 
     def template(self, service: ServiceTrace) -> Pod:
         """Return the pod from which a service's replicas are made."""
-        name, usual = service.scaler.name, self._disruption(service.queue, None, None, ())
+        name, usual = service.scaler.name, self._disruption(service.queue, None, None, 0.0, ())
         requirements, obstacle = self._requirements(service.requirements, service.queue, ())
         return Pod(
             uid=name,
@@ -100,7 +104,12 @@ class Submitter:
         return found, Invalid("; ".join(faults) + ".") if faults else None
 
     def _disruption_in_queue(
-        self, queue: str, preemptible: bool | None, expected: float | None, stated: _Stated
+        self,
+        queue: str,
+        preemptible: bool | None,
+        expected: float | None,
+        grace: float,
+        stated: _Stated,
     ) -> DisruptionPolicy:
         keys = _keys(stated, [])
         interval = None if "checkpoint-interval" in keys else self._checkpoint_interval
@@ -111,7 +120,7 @@ class Submitter:
             preemptible=usual.preemptible if preemptible is None else preemptible,
             expected_runtime=expected or usual.expected_runtime,
             checkpoint_interval=interval or usual.checkpoint_interval,
-            grace=0.0,
+            grace=grace,
         )
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gpuyard.model.advance_reservations import AdvanceReservation
 from gpuyard.model.constraints import Constraints
+from gpuyard.model.disruption import DisruptionPolicy
 from gpuyard.model.gpus import GPU_MODEL, base_model
 from gpuyard.model.layouts import Sharing
 from gpuyard.model.nodes import CARD_MODEL, Node
@@ -37,6 +38,8 @@ class Job(Struct, frozen=True, kw_only=True):
     """A job to replay: one pod or a gang. Times are seconds on the replay's clock."""
 
     name: str
+    pod_name: str | None = None
+    """What the engine knows its pod or gang as. None is `name`."""
     submit: float
     duration: float | None
     """The seconds of work that it needs. With None it never ends."""
@@ -48,6 +51,9 @@ class Job(Struct, frozen=True, kw_only=True):
     expected: float | None = None
     user: str | None = None
     time_limit: float | None = None
+    grace_period: float | None = None
+    stop_time: float | None = None
+    """Either takes the place of the scenario's."""
     keys: tuple[tuple[str, str], ...] = ()
     """The pod keys that have no field here."""
     cancelled: float | None = None
@@ -179,8 +185,17 @@ class Scenario(Struct, frozen=True, kw_only=True):
     failures: list[Failure] = []
     sharings: list[Sharing] = []
     reshape_time: float = 120.0
-    checkpoint_interval: float | None = 1800.0
+    checkpoint_interval: float | None = None
+    """That of the jobs that state none. With None they lose a whole run to an eviction."""
     restart_cost: float = 60.0
+    """How long a job that starts again holds its GPUs before its work goes on."""
+    grace_period: float = DisruptionPolicy().grace
+    stop_time: float | None = None
+    """How long a pod that is told to stop takes. None is its whole grace period."""
+    recreate_time: float = 1.0
+    """From when a job's pods have stopped until it has new ones: the Job controller's batching."""
+    failure_backoff: float = 10.0
+    """The same after a job's first failure. The Job controller doubles it for each further one."""
     settings: Settings = Settings()
 
     @property

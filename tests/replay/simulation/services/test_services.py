@@ -22,6 +22,7 @@ from gpuyard.replay.simulation.services.load_test import load_test
 from gpuyard.replay.simulation.simulator import replay
 from gpuyard.simulation.profiles import shipped
 from tests.support.command import gpuyard
+from tests.support.runs import AT_ONCE
 
 CHAT = Slo({Measure.TTFT: 0.5, Measure.ITL: 0.05})
 
@@ -39,9 +40,11 @@ def service(traffic, profile="llama-3.1-8b-h200", slo=CHAT, name="chat", scaler=
     )
 
 
-def run(*services, policy="gpuyard", jobs=(), machines=None):
+def run(*services, policy="gpuyard", jobs=(), machines=None, **fields):
     machines = machines or [machine(f"n{number}", 8) for number in range(8)]
-    return replay(Scenario(nodes=machines, jobs=list(jobs), services=list(services)), policy)
+    return replay(
+        Scenario(nodes=machines, jobs=list(jobs), services=list(services), **fields), policy
+    )
 
 
 def figures(one, **given):
@@ -163,7 +166,9 @@ def test_burst_evicts_a_sweep_which_resumes_once_no_other_is_expected():
         for n in range(7)
     ]
     burst = service(rates((0, 5), (100, 5), (101, 90), (400, 90), (401, 5), (3000, 5)))
-    history = run(burst, jobs=sweep, machines=[machine("n", 8)])
+    history = run(
+        burst, jobs=sweep, machines=[machine("n", 8)], checkpoint_interval=1800, **AT_ONCE
+    )
     evicted = [it for it in history.records if it.runs[0].outcome is Outcome.EVICTED]
     assert sum(400 < it.runs[1].start < 400 + 1800 + 600 for it in evicted) >= 3
     assert all(each.state == "finished" for each in history.records)

@@ -87,9 +87,19 @@ class Deployment:
         self.record.runs.append(replica.run)
         self.next_moment = min(self.next_moment, self._ready_at(replica))
 
-    def evict(self, pod: Pod, now: float) -> None:
-        self._delete(self._live[pod.uid], Outcome.EVICTED, now)
-        self._create(now)
+    def evict(self, pod: Pod, most_grace: float | None, now: float) -> None:
+        """Have a replica drain and replace it or, if it drains, cut its grace period short."""
+        if pod.uid in self._live:
+            self._delete(self._live[pod.uid], Outcome.EVICTED, now)
+            self._create(now)
+        for replica in (each for each in self._draining if each.pod.uid == pod.uid):
+            leaves_by, disruption = replica.pod.leaves_by, replica.pod.disruption
+            if most_grace is not None and leaves_by is not None and most_grace < disruption.grace:
+                leaves_by = max(now, leaves_by - disruption.grace + most_grace)
+                hurried = replace(disruption, grace=most_grace)
+                self._update(
+                    replica, replace(replica.pod, disruption=hurried, leaves_by=leaves_by), now
+                )
 
     def kill(self, node: str, card: int | None, now: float) -> None:
         """The requests that a replica on a failed card has are dropped. None is every card."""

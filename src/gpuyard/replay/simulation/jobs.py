@@ -1,0 +1,269 @@
+"""Jobs in virtual time: their owners make pods, and the kubelet runs and stops those."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from gpuyard.backoff import exponential_delay
+from gpuyard.engine import Engine
+from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.updates import PutPod, RemovePod
+from gpuyard.replay.model.history import JobRecord
+from gpuyard.replay.model.runs import Outcome, Run
+from gpuyard.replay.model.submission import Submitter
+from gpuyard.replay.model.trace import Scenario
+from gpuyard.replay.simulation.devices import Devices
+
+_LONGEST_BACKOFF = 600.0
+"""The Job controller's, after pods have failed."""
+
+
+class _State(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    STOPPING = auto()
+    WITHOUT_PODS = auto()
+
+
+@dataclass(slots=True)
+class _LiveJob:
+    number: int
+    record: JobRecord
+    state: _State = _State.WITHOUT_PODS
+    pods: list[Pod] = field(default_factory=list)
+    saved: float = 0.0
+    """The seconds of work in its last checkpoint."""
+    since: float = 0.0
+    """When its run has done restarting or, while it stops, when it was told to."""
+    due: float | None = None
+    """When it finishes, has stopped or has new pods, according to its state."""
+    outcome: Outcome = Outcome.RUNNING
+    """How the run that is stopping will have ended."""
+
+
+_Timers = list[tuple[float, int]]
+"""A heap of moments, each with the number of a job."""
+
+
+class Jobs:
+    """Takes a scenario's jobs from arrival to end. A gang starts and stops whole."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        engine: Engine,
+        devices: Devices,
+        submitter: Submitter,
+        on_progress: Callable[[], object],
+    ) -> None:
+        self._scenario, self._engine, self._devices = scenario, engine, devices
+        self._submitter, self._on_progress = submitter, on_progress
+        self.records = [JobRecord(job) for job in sorted(scenario.jobs, key=lambda job: job.submit)]
+        self._arrivals = deque(enumerate(self.records))
+        self._just_arrived: list[_LiveJob] = []
+        self._live: dict[int, _LiveJob] = {}
+        self._endings: _Timers = []
+        self._pod_changes: _Timers = []
+        self._cancellations: _Timers = []
+        self.unfinished = sum(job.duration is not None for job in scenario.jobs)
+        """How many of the jobs that can end have not."""
+        self.last_event = self.last_work = -math.inf
+        """The latter leaves out the starts and stops of jobs that never end."""
+
+    @property
+    def next_event(self) -> float:
+        """Return when a job next arrives, finishes or is cancelled."""
+        while self._cancellations and self._cancellations[0][1] not in self._live:
+            heapq.heappop(self._cancellations)
+        return min(
+            self._arrivals[0][1].job.submit if self._arrivals else math.inf,
+            self._next_of(self._endings),
+            self._cancellations[0][0] if self._cancellations else math.inf,
+        )
+
+    @property
+    def next_pod_change(self) -> float:
+        """Return when pods next have stopped, or are made anew."""
+        return self._next_of(self._pod_changes)
+
+    def release(self, now: float) -> None:
+        """End the runs that are due, and make anew the pods that are."""
+        while self._next_of(self._endings) <= now:
+            self._finish(self._live[heapq.heappop(self._endings)[1]], now)
+        while self._next_of(self._pod_changes) <= now:
+            live = self._live[heapq.heappop(self._pod_changes)[1]]
+            (self._remove if live.state is _State.STOPPING else self._create_pods)(live, now)
+
+    def submit_and_cancel(self, now: float) -> None:
+        self._just_arrived = []
+        while self._arrivals and self._arrivals[0][1].job.submit <= now:
+            self._arrive(_LiveJob(*self._arrivals.popleft()), now)
+        while self._cancellations and self._cancellations[0][0] <= now:
+            if live := self._live.get(heapq.heappop(self._cancellations)[1]):
+                self._drop(live, Outcome.CANCELLED, now)
+
+    def drop_unplaced(self, now: float) -> None:
+        """Drop the jobs that have just arrived and not started."""
+        for live in self._just_arrived:
+            if not (live.record.runs or live.record.dropped):
+                self._drop(live, Outcome.CANCELLED, now)
+
+    def start(self, pods: tuple[Pod, ...], now: float) -> None:
+        live = self._job_of(pods)
+        assert len(pods) == len(live.pods), "a gang starts whole"
+        record = live.record
+        live.state, live.pods = _State.RUNNING, sorted(pods, key=lambda pod: int(pod.index or ""))
+        live.since = now + self._scenario.restart_cost if record.runs else now
+        record.runs.append(Run(now, [(pod.node, self._devices.allocate(pod)) for pod in live.pods]))
+        record.allocated_milli_gpu, self.last_event = sum(pod.milli_gpu for pod in pods), now
+        if record.job.duration is not None:
+            self._set_due(self._endings, live, live.since + record.job.duration - live.saved)
+        elif len(record.runs) == 1:
+            self._on_progress()
+
+    def evict(self, pods: tuple[Pod, ...], most_grace: float | None, now: float) -> None:
+        """Tell a job's pods to stop or, if they are stopping, cut their grace period short."""
+        live = self._live.get(int(pods[0].owner or ""))
+        if live and pods[0].uid == self._uid_of(live, pods[0]):
+            assert len(pods) == len(live.pods) or live.state is _State.STOPPING, "it stops whole"
+            self._stop(live, Outcome.EVICTED, most_grace, now)
+
+    def time_out(self, pods: tuple[Pod, ...], now: float) -> None:
+        self._drop(self._job_of(pods), Outcome.TIMED_OUT, now)
+
+    def kill(self, node: str, card: int | None, now: float) -> None:
+        """End at once the runs that use one card of a node or, with None, any of it."""
+        for live in list(self._live.values()):
+            if live.state in (_State.RUNNING, _State.STOPPING) and any(
+                name == node and card in (None, *devices)
+                for name, devices in live.record.runs[-1].assignments
+            ):
+                self._stop(live, Outcome.FAILED, 0.0, now)
+
+    def note_why_waiting(self, now: float) -> None:
+        statuses = self._engine.explain(now)
+        for live in self._live.values():
+            if live.pods and (status := statuses.get(live.pods[0].uid)):
+                live.record.why_waiting = status.describe(lambda moment: f"{moment:,.0f} s")
+
+    def _next_of(self, timers: _Timers) -> float:
+        """Return the first moment that still holds. An eviction, for one, cancels an ending."""
+        while timers:
+            moment, number = timers[0]
+            live = self._live.get(number)
+            is_ending = live is not None and live.state is _State.RUNNING
+            if live and live.due == moment and is_ending == (timers is self._endings):
+                return moment
+            heapq.heappop(timers)
+        return math.inf
+
+    def _set_due(self, timers: _Timers, live: _LiveJob, moment: float) -> None:
+        live.due = moment
+        heapq.heappush(timers, (moment, live.number))
+
+    def _job_of(self, pods: tuple[Pod, ...]) -> _LiveJob:
+        return self._live[int(pods[0].owner or "")]
+
+    @staticmethod
+    def _uid_of(live: _LiveJob, pod: Pod) -> str | None:
+        """Return the uid of the job's present pod of that rank."""
+        return live.pods[int(pod.index or "")].uid if live.pods else None
+
+    def _note_work(self, now: float) -> None:
+        self.last_event, self.last_work = now, max(self.last_work, now)
+
+    def _arrive(self, live: _LiveJob, now: float) -> None:
+        self._live[live.number] = live
+        self._just_arrived.append(live)
+        self._create_pods(live, now)
+        if live.record.job.cancelled is not None:
+            heapq.heappush(self._cancellations, (live.record.job.cancelled, live.number))
+        self._note_work(now)
+
+    def _create_pods(self, live: _LiveJob, now: float) -> None:
+        live.state, live.due = _State.WAITING, None
+        live.pods = self._submitter.pods(live.record.job, live.number, len(live.record.runs), now)
+        for pod in live.pods:
+            self._engine.apply(PutPod(pod), now)
+
+    def _stop(self, live: _LiveJob, outcome: Outcome, most_grace: float | None, now: float) -> None:
+        """The pods do no more work, and hold their GPUs until they have stopped."""
+        disruption, job = live.pods[0].disruption, live.record.job
+        if live.state is _State.RUNNING:
+            if interval := disruption.checkpoint_interval:
+                live.saved += max(0.0, now - live.since) // interval * interval
+            live.state, live.outcome, live.since, live.due = _State.STOPPING, outcome, now, None
+        stop_time = self._scenario.stop_time if job.stop_time is None else job.stop_time
+        takes = min(it for it in (disruption.grace, most_grace, stop_time) if it is not None)
+        if (gone_at := live.since + takes) <= now:
+            self._remove(live, now)
+        elif live.due is None or gone_at < live.due:
+            self._set_due(self._pod_changes, live, gone_at)
+            if job.duration is not None:
+                self.last_work = max(self.last_work, gone_at)
+
+    def _remove(self, live: _LiveJob, now: float) -> None:
+        """The pods have stopped. Their owner makes others, unless the job was dropped."""
+        record = live.record
+        self._end_run(live, live.outcome, now)
+        if live.outcome in (Outcome.EVICTED, Outcome.FAILED):
+            record.lost = sum(run.length(now) for run in record.runs) - live.saved
+        if record.dropped:
+            self._retire(live, now)
+            return
+        self._delete_pods(live, now)
+        if delay := self._time_to_recreate(live):
+            self._set_due(self._pod_changes, live, now + delay)
+        else:
+            self._create_pods(live, now)
+
+    def _time_to_recreate(self, live: _LiveJob) -> float:
+        usual, first = self._scenario.recreate_time, self._scenario.failure_backoff
+        if live.outcome is not Outcome.FAILED:
+            return usual
+        failures = sum(run.outcome is Outcome.FAILED for run in live.record.runs)
+        return max(usual, exponential_delay(first, failures - 1, max(first, _LONGEST_BACKOFF)))
+
+    def _finish(self, live: _LiveJob, now: float) -> None:
+        self._end_run(live, Outcome.FINISHED, now)
+        live.record.lost += live.since - live.record.runs[-1].start
+        for pod in live.pods:
+            self._engine.apply(PutPod(replace(pod, phase=Phase.SUCCEEDED, ended=now)), now)
+        self._retire(live, now)
+
+    def _end_run(self, live: _LiveJob, outcome: Outcome, now: float) -> None:
+        run = live.record.runs[-1]
+        run.end, run.outcome, self.last_event = now, outcome, now
+        if live.record.job.duration is not None:
+            self._note_work(now)
+        for pod, (_, devices) in zip(live.pods, run.assignments, strict=True):
+            self._devices.release(pod, devices)
+
+    def _drop(self, live: _LiveJob, outcome: Outcome, now: float) -> None:
+        live.record.dropped = True
+        self._note_work(now)
+        if live.state is _State.RUNNING:
+            for pod in live.pods if outcome is Outcome.CANCELLED else ():
+                leaves_by = now + pod.disruption.grace
+                deleted = replace(pod, phase=Phase.TERMINATING, leaves_by=leaves_by)
+                self._engine.apply(PutPod(deleted), now)
+            self._stop(live, outcome, None, now)
+        elif live.state is not _State.STOPPING:
+            self._retire(live, now)
+
+    def _retire(self, live: _LiveJob, now: float) -> None:
+        self._delete_pods(live, now)
+        del self._live[live.number]
+        if live.record.job.duration is not None:
+            self.unfinished -= 1
+        self._on_progress()
+
+    def _delete_pods(self, live: _LiveJob, now: float) -> None:
+        for pod in live.pods:
+            self._engine.apply(RemovePod(pod.uid), now)
+        live.state, live.pods, live.due = _State.WITHOUT_PODS, [], None
