@@ -4,7 +4,7 @@ from gpuyard.engine.accounting.meter import Meter
 from gpuyard.engine.accounting.run_log import RunLog
 from gpuyard.engine.engine import Engine
 from gpuyard.engine.framework.profile import Profile
-from gpuyard.engine.profiles import DEFAULT, FIFO, GANG_SCHEDULER, OBSERVER, fixed_pools
+from gpuyard.engine.profiles import DEFAULT, FIFO, GANG_SCHEDULER, OBSERVER, SLURM, fixed_pools
 from gpuyard.engine.status.cluster import ClusterStatus
 from gpuyard.engine.status.services import ServiceStatus
 
@@ -13,6 +13,7 @@ __all__ = [
     "FIFO",
     "GANG_SCHEDULER",
     "OBSERVER",
+    "SLURM",
     "ClusterStatus",
     "Engine",
     "Meter",

@@ -31,6 +31,7 @@ from gpuyard.engine.plugins import node_filters, node_state, pod_affinity, prefe
 from gpuyard.engine.plugins.advance_reservations import ReservedFirst, ReservedGpus, ReservedNodes
 from gpuyard.engine.plugins.card_isolation import CardIsolation
 from gpuyard.engine.plugins.eviction_guards import DisruptionBudgets, EvictionRateLimit
+from gpuyard.engine.plugins.fair_tree import FairTreeOrder
 from gpuyard.engine.plugins.gang_topology import FollowersFit, GangTopology
 from gpuyard.engine.plugins.gpu_kind import GpuKinds
 from gpuyard.engine.plugins.non_preemptible_quota import NonPreemptibleQuota
@@ -123,6 +124,20 @@ GANG_SCHEDULER = Profile(
     ],
 )
 """A model of KAI, Volcano and Kueue, which evict only for a guarantee or a priority."""
+
+SLURM = Profile(
+    _PLUGINS,
+    FairTreeOrder(),
+    [
+        EnforceTimeLimits(),
+        *_RESERVING,
+        AllocateNominated(),
+        baselines.EasyBackfill(FairTreeOrder(), [Reclaim, priority.Priority]),
+    ],
+    on_open=[housekeeping.decay_usage],
+    on_close=[housekeeping.decay_usage],
+)
+"""A model of Slurm's fair share with EASY backfill, and a QOS that preempts for each guarantee."""
 
 FIFO = Profile(
     _PLUGINS, _ORDER, [EnforceTimeLimits(), *_RESERVING, baselines.FirstComeFirstServed()]

@@ -38,7 +38,7 @@ def test_small_job_passes_one_that_does_not_fit_but_not_under_fifo():
     assert starts(in_line) == {"first": 0, "large": 100, "small": 110}
 
 
-@pytest.mark.parametrize("policy", ["gpuyard", "fifo"])
+@pytest.mark.parametrize("policy", ["gpuyard", "backfill", "fifo"])
 def test_job_that_can_never_fit_stops_nobody_and_says_why(policy):
     history = on_one_node(job("huge", 0, 1, 4, pods=2), job("small", 1, 1, 1), policy=policy)
     assert starts(history) == {"small": 1}
@@ -193,7 +193,7 @@ def test_replay_ends_though_jobs_that_never_end_would_take_turns_for_ever():
     assert history.records[-1].state == "waiting"
 
 
-@pytest.mark.parametrize("policy", ["gpuyard", "stack", "fifo"])
+@pytest.mark.parametrize("policy", ["gpuyard", "stack", "backfill", "fifo"])
 def test_time_limit_ends_a_job_but_not_one_that_finishes_just_then(policy):
     jobs = job("over", 0, 500, 4, time_limit=100.0), job("just", 0, 50, 4, time_limit=50.0)
     over, just = on_one_node(*jobs, policy=policy).records

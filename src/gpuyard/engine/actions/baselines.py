@@ -3,17 +3,21 @@
 They pack nodes and pick victims as gpuyard does, so a comparison shows what the policy is worth.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuyard.engine.actions import commit
 from gpuyard.engine.cache.events import ANY_CHANGE, Event
-from gpuyard.engine.cache.pending import EquivalenceClass
+from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.preemption import Policies, applicable
 from gpuyard.engine.framework.profile import Action
 from gpuyard.engine.framework.scheduling_queue import QueueOrder, SchedulingQueue
+from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.solvers.allocation import find_placement
+from gpuyard.engine.solvers.backfill_reservation import find_reservation
 from gpuyard.engine.solvers.preemption import find_preemption
+from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
 from gpuyard.model.reasons import Behind, OverLimit, Reason
 from gpuyard.model.statuses import PendingStatus
@@ -34,16 +38,70 @@ class AllocateOrPreempt(Action):
             _note_failure(cycle, eq_class)
         return False
 
-    def _schedule_one(self, cycle: Cycle, eq_class: EquivalenceClass) -> bool:
+    def _schedule_one(
+        self, cycle: Cycle, eq_class: EquivalenceClass, ignored: Sequence[Pod] = ()
+    ) -> bool:
         unit = eq_class.head
         may_fit = eq_class.least_gpu <= cycle.cache.snapshot.free_gpu_bound()
-        if may_fit and (placed := find_placement(cycle, unit)):
+        if may_fit and (placed := find_placement(cycle, unit, ignored)):
             commit.start(cycle, unit.workload, placed)
             return True
         policies = [kind(cycle, unit) for kind in applicable(self._policies, cycle, unit)]
-        if scenario := find_preemption(cycle, unit, policies) if policies else None:
+        if scenario := find_preemption(cycle, unit, policies, ignored) if policies else None:
             commit.preempt(cycle, scenario)
         return scenario is not None
+
+
+class EasyBackfill(AllocateOrPreempt):
+    """Also reserves the nodes that will be free soonest for the first unit that cannot start.
+
+    Other work may use them only if it says that it will have ended by then, or is inside its
+    guarantee.
+    """
+
+    def run(self, cycle: Cycle) -> bool:
+        cache = cycle.cache
+        if all(each.is_unchanged(cache.events) for each in cache.pending):
+            return False
+        is_first = True
+        for eq_class in SchedulingQueue(cycle, self._order, cache.pending):
+            if not eq_class.is_unchanged(cache.events):
+                may_ignore = is_first or self._may_use_reserved(cycle, eq_class.head)
+                ignored = cache.nominations.reserved_pods() if may_ignore else ()
+                if self._schedule_one(cycle, eq_class, ignored):
+                    return True
+                _note_failure(cycle, eq_class)
+            if is_first and eq_class.review_at <= cycle.now and self._reserve(cycle, eq_class):
+                return True
+            is_first = is_first and not eq_class.has_reservation
+        return False
+
+    def _may_use_reserved(self, cycle: Cycle, unit: SchedulingUnit) -> bool:
+        workload, reservations = unit.workload, cycle.cache.nominations.reservations
+        ends = cycle.now + min(
+            workload.disruption.expected_runtime or math.inf, workload.time_left(cycle.now)
+        )
+        return cycle.cache.quota.leaf(workload.queue).is_guaranteed(unit.request) or all(
+            key == workload.key or (each.estimate is not None and ends <= each.estimate.start)
+            for key, each in reservations.items()
+        )
+
+    def _reserve(self, cycle: Cycle, eq_class: EquivalenceClass) -> bool:
+        """Give the reservation to a class's first unit, or move it. Return whether that changed."""
+        nominations, workload = cycle.cache.nominations, eq_class.head.workload
+        others = [it for it in nominations.reservations.values() if it.workload is not workload]
+        with Statement(cycle, [pod for each in others for pod in each.pods]):
+            new = find_reservation(cycle, eq_class.head, ())
+        review_at = cycle.cache.pending.take_review_time(cycle.now)
+        if new is None:
+            eq_class.set_review(review_at)
+            return False
+        for each in others:
+            each.workload.history.set_review(-math.inf)
+            nominations.release(each.workload)
+        workload.history.set_review(review_at)
+        nominations.add(new)
+        return True
 
 
 class FirstComeFirstServed(Action):

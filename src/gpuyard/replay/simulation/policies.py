@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuyard.engine import DEFAULT, FIFO, GANG_SCHEDULER, OBSERVER, Engine, Profile, fixed_pools
+from gpuyard.engine import (
+    DEFAULT,
+    FIFO,
+    GANG_SCHEDULER,
+    OBSERVER,
+    SLURM,
+    Engine,
+    Profile,
+    fixed_pools,
+)
 from gpuyard.model.queues import Queue
 from gpuyard.model.resources import CARD
 from gpuyard.model.updates import PutNode, SetQueues
@@ -47,7 +56,7 @@ def _without_limits(scenario: Scenario) -> list[Queue]:
 
 
 def _pools_by_guarantee(scenario: Scenario) -> Profile:
-    """Give each queue with jobs its guarantee, and deal out the other GPUs by weight."""
+    """Give each queue with work its guarantee, and deal out the other GPUs by weight."""
     at_start = Engine(scenario.settings, OBSERVER)
     at_start.apply(SetQueues(scenario.queues), 0.0)
     for node in scenario.nodes:
@@ -55,6 +64,7 @@ def _pools_by_guarantee(scenario: Scenario) -> Profile:
             at_start.apply(PutNode(node), 0.0)
     at_start.sync(0.0)
     names = dict.fromkeys(job.queue for job in scenario.jobs)
+    names |= dict.fromkeys(service.queue for service in scenario.services)
     pools = {name: (at_start.status.used_and_guaranteed(name) or (0, 0))[1] for name in names}
     stated = {queue.name: queue for queue in scenario.queues}
     weights = {name: stated.get(name, Queue(name=name)).weight for name in names}
@@ -68,6 +78,7 @@ POLICIES = {
     "keda": Policy(lambda _: DEFAULT, _as_stated, ByGpuyard, "keda"),
     "fixed": Policy(lambda _: DEFAULT, _as_stated, ByGpuyard, "fixed"),
     "stack": Policy(lambda _: GANG_SCHEDULER, _with_priorities_granted, Karpenter),
+    "backfill": Policy(lambda _: SLURM, _with_priorities_granted, Karpenter),
     "fifo": Policy(lambda _: FIFO, lambda _: (), Karpenter),
     "static": Policy(_pools_by_guarantee, _without_limits, Karpenter),
 }

@@ -295,6 +295,12 @@ def test_baselines_take_their_settings_from_the_scenario_and_stack_then_uses_ked
     assert shown == ["20 requests/s over 30 s, held 10 min", "5 replicas", "None"]
 
 
+def test_static_gives_a_pool_to_a_queue_that_only_serves(file):
+    file("day.csv", DAY)
+    scenario = load_scenario(file("s.yaml", SCENARIO), None, None)
+    assert not scenario.jobs and replay(scenario, "static").services[0].runs
+
+
 def test_command_compares_policies_and_plots_load_replicas_and_latency(file, tmp_path):
     file("day.csv", DAY)
     scenario, out = file("s.yaml", SCENARIO.replace("chat", '"=<b>chat"')), tmp_path / "out"
