@@ -50,6 +50,8 @@ class Machine(Struct, frozen=True, kw_only=True):
     name: str
     created: float | None = None
     node: str | None = None
+    deleted_node: str | None = None
+    """The name of the node that it had, if that is known to have been deleted."""
     is_leaving: bool = False
     failure: Problem | None = None
     """Why it will never join or, if it is leaving, why its provider is deleting it unasked."""

@@ -13,6 +13,7 @@ from gpuyard.kube.executors.hardware.node_configurator import HardwareSettings, 
 from gpuyard.kube.executors.node_groups.reconciler import NodeGroupReconciler
 from gpuyard.kube.executors.providers.aws import AutoScalingGroup
 from gpuyard.kube.executors.providers.aws_client import AwsClient
+from gpuyard.kube.informers.deleted_nodes import DeletedNodes
 from gpuyard.model import updates
 from gpuyard.model.actions import DeleteNode, Repartition, Resize
 from gpuyard.model.pause import Pause
@@ -22,7 +23,7 @@ from tests.support.pools import PoolYard
 
 
 def reconciler_and_provider(yard):
-    informers = Mock(engine=yard.engine, node_name_of=lambda name: name)
+    informers = Mock(engine=yard.engine, node_name_of=lambda it: it, deleted_nodes=DeletedNodes())
     provider = AsyncMock()
     provider.get_status.return_value = NodeGroupStatus(
         wanted=1, machines=(Machine(name="late", created=1.0),)

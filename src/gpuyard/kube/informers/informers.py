@@ -23,6 +23,7 @@ from gpuyard.kube.api.well_known import PLACEHOLDER
 from gpuyard.kube.client.rest import Api
 from gpuyard.kube.client.watch import list_and_watch
 from gpuyard.kube.informers.assume_cache import AssumeCache
+from gpuyard.kube.informers.deleted_nodes import DeletedNodes
 from gpuyard.kube.informers.devices import DeviceInformer
 from gpuyard.kube.informers.pod_reader import PodReader
 from gpuyard.kube.informers.scaler_store import ScalerStore, target_set_by
@@ -96,6 +97,7 @@ class Informers:
         self.placeholders = Store[PodObject]()
         self._by_provider_id: dict[str, str] = {}
         self.nodes = Store[NodeObject]()
+        self.deleted_nodes = DeletedNodes()
         self._csi_nodes = Store[volumes.CsiNodeObject]()
         self._node_faults: dict[str, list[tuple[str, str]]] = {}
         self.devices = DeviceInformer(self._watch, engine.status)
@@ -348,6 +350,8 @@ class Informers:
         known_faults = self._node_faults.pop(name, [])
         if (node := self.nodes.get(name)) is None:
             self._by_provider_id = {k: it for k, it in self._by_provider_id.items() if it != name}
+            if isinstance(changed, NodeObject):
+                self.deleted_nodes.add(name, changed.spec.provider_id)
             self._send(updates.RemoveNode(name))
             return
         if node.spec.provider_id:

@@ -4,16 +4,17 @@ from msgspec.structs import replace
 from gpuyard.kube.api.objects import Metadata
 from gpuyard.kube.api.resources.gpu_pool import PoolObject, PoolSpec
 from gpuyard.kube.api.resources.pool_status import status_of
-from gpuyard.model.actions import Cordon, DeleteNode, Uncordon
+from gpuyard.model.actions import Cordon, DeleteNode, Resize, Uncordon
 from gpuyard.model.checkpoints import NodeGroupCheckpoint
 from gpuyard.model.constraints import Constraints, PodTerm
 from gpuyard.model.disruption import Pdb
 from gpuyard.model.nodes import Autoscaler
-from gpuyard.model.pools import Machine
+from gpuyard.model.pools import Machine, NodeGroupStatus
 from gpuyard.model.readings import Problem
 from gpuyard.model.reports import AutoscalerHints
 from gpuyard.model.selectors import HOSTNAME, AnyOf, Selector
 from gpuyard.model.updates import (
+    ObserveNodeGroup,
     RemoveNode,
     RemoveNodeGroup,
     RestoreNodeGroup,
@@ -284,6 +285,25 @@ def test_node_that_registers_again_within_a_minute_keeps_its_machine():
     yard.finish(job)
     yard.apply(RemoveNode(name)).wait(59).add(given)
     assert list(yard.wait(600).groups["a"].members) == [name]
+
+
+@pytest.mark.parametrize(
+    "fate",
+    [
+        {"deleted_node": "x"},
+        {"deleted_node": "x", "is_leaving": True},
+        {"node": "x", "is_leaving": True},
+    ],
+)
+def test_node_or_machine_that_is_deleted_as_it_joins_is_replaced_with_no_backoff(fate):
+    yard = PoolYard()
+    yard.submit(pod())
+    (machine,) = yard.settle().clouds["a"].machines.values()
+    gone = replace(machine, **fate)
+    status = NodeGroupStatus(wanted=0 if gone.is_leaving else 1, machines=(gone,))
+    actions = yard.apply(ObserveNodeGroup("burst/a", status)).plan().actions
+    assert [it.change for it in actions if isinstance(it, Resize)] == [1]
+    assert yard.groups["a"].failure is None
 
 
 def test_order_that_its_provider_deletes_as_unhealthy_is_lost_with_that_cause():

@@ -168,6 +168,38 @@ async def test_other_schedulers_pod_is_evicted_from_an_idle_node_once_it_is_mark
         assert await live.events("Consolidated", "dns")
 
 
+async def test_node_that_is_deleted_before_its_machine_names_it_or_during_a_restart_is_replaced(
+    live,
+):
+    cloud = clouds.ClusterApiCloud(live)
+    cloud.start_slowly()
+
+    async def until_replaced(times):
+        await eventually(lambda: len(cloud.launched), 1 + times)
+        await eventually(lambda: live.where("chat"), cloud.launched[-1:])
+        await eventually(cloud.machines, cloud.launched[-1:])
+        status = await until_figures(live, nodes=1, arriving=0, leaving=0)
+        assert "failure" not in status["groups"][0]
+
+    async with clouds.running(cloud):
+        first = await live.start()
+        chat = deployment(pod("chat", gpus=8), 1)
+        await live.create(pool("burst", group(cloud), consolidateAfter="0"), chat)
+        (name,) = await eventually(cloud.machines)
+        await live.sandbox.add_nodes(SimulatedNode(name))
+        await live.until_running("chat")
+        await live.sandbox.remove_node(name)
+        joined = {"phase": "Running", "nodeRef": {"name": name}}
+        await live.api.patch(cloud.path_of(name), {"status": joined})
+        cloud.start_time = 0.2
+        await until_replaced(1)
+
+        first.kill()
+        await live.sandbox.remove_node(cloud.launched[-1])
+        await live.start()
+        await until_replaced(2)
+
+
 async def test_group_that_is_pointed_elsewhere_has_its_order_called_off(live):
     old, new = (clouds.ClusterApiCloud(live, name) for name in ("old", "new"))
     old.end.start_time = 600

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gpuyard.engine.actions import commit
 from gpuyard.engine.actions.node_groups import node_claims, registration
 from gpuyard.engine.actions.node_groups.deadlines import RETRIED_FOR, next_deadline
-from gpuyard.engine.cache.node_group_updates import add_claim, cancel_claim
+from gpuyard.engine.cache.node_group_updates import add_claim
 from gpuyard.engine.cache.node_groups.group import NodeGroupState
 from gpuyard.engine.cache.node_groups.templates import why_not_initialized
 from gpuyard.engine.framework.cycle import Cycle
@@ -57,6 +57,7 @@ def _reconcile(cycle: Cycle, group: NodeGroupState) -> None:
     if group.status is None:
         return
     registration.register_new(cycle, group)
+    registration.cancel_claims_of_deleted(cycle, group)
     registration.learn_template(cache, group)
     registration.check_that_work_fits(cycle, group)
     if not group.spec.is_delegated:
@@ -135,7 +136,7 @@ def _match_claims(cycle: Cycle, group: NodeGroupState) -> None:
     """Adopt the orders that an earlier process placed, and cancel the claims that have none."""
     assert group.status is not None
     cache, status, arriving = cycle.cache, group.status, group.arriving()
-    expected = len(arriving) + max(0, status.wanted - len(status.staying))
+    expected = group.expected()
     times = group.take_restored_order_times() or [group.first_seen[it.name] for it in arriving]
     for number in range(len(group.claims), expected):
         placed_at = times[number] if number < len(times) else cycle.now
@@ -148,5 +149,4 @@ def _match_claims(cycle: Cycle, group: NodeGroupState) -> None:
         causes = status.failure, *(each.failure for each in status.machines if each.is_leaving)
         group.back_off(next(filter(None, causes), lost), cycle.now)
     while len(group.claims) > expected:
-        least_needed = max(group.claims, key=lambda each: registration.need_for(cache, each))
-        cancel_claim(cache, group, least_needed)
+        registration.cancel_least_needed(cache, group)

@@ -4,6 +4,7 @@ from collections import Counter
 
 from gpuyard.engine.actions.allocate_nominated import place_nominated
 from gpuyard.engine.cache.cache import Cache
+from gpuyard.engine.cache.node_group_updates import cancel_claim
 from gpuyard.engine.cache.node_groups.group import DeletedNode, NodeClaim, NodeGroupState
 from gpuyard.engine.cache.node_groups.templates import (
     copies_on,
@@ -50,6 +51,9 @@ def _note_deleted_nodes(cycle: Cycle, group: NodeGroupState) -> None:
         for name, member in group.members.items()
         if name not in observed
     }
+    for machine in group.status.staying if group.status else ():
+        if machine.deleted_node:  # It may have gone before it became a member.
+            found[machine.name] = DeletedNode(machine.deleted_node, cycle.now)
     found |= group.deleted_nodes
     if group.status:
         without_node = {each.name for each in group.status.staying if each.node not in observed}
@@ -57,6 +61,22 @@ def _note_deleted_nodes(cycle: Cycle, group: NodeGroupState) -> None:
     group.set_deleted_nodes(
         {machine: it for machine, it in found.items() if it.name not in observed}
     )
+
+
+def cancel_claims_of_deleted(cycle: Cycle, group: NodeGroupState) -> None:
+    """Drop the claim of each machine that joined, and was deleted before it became a member.
+
+    Its provider has delivered, so the group must not back off as it does for a lost order.
+    """
+    for machine in group.status.machines if group.status else ():
+        is_deleted = machine.deleted_node or (machine.is_leaving and machine.node)
+        was_on_its_way = machine.name in group.first_seen and not machine.failure
+        if is_deleted and was_on_its_way and len(group.claims) > group.expected():
+            cancel_least_needed(cycle.cache, group)
+
+
+def cancel_least_needed(cache: Cache, group: NodeGroupState) -> None:
+    cancel_claim(cache, group, max(group.claims, key=lambda each: need_for(cache, each)))
 
 
 def register_new(cycle: Cycle, group: NodeGroupState) -> None:

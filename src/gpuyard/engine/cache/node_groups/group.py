@@ -95,7 +95,7 @@ class Member:
 
 @dataclass(frozen=True, slots=True)
 class DeletedNode:
-    """A member's node that somebody else has deleted, while its provider still has the machine."""
+    """A node that somebody else has deleted, while its provider still has the machine."""
 
     name: str
     at: float
@@ -199,6 +199,11 @@ class NodeGroupState:
             if machine.node not in self.members and machine.name not in self.deleted_nodes
             if machine.node or self.may_have_ordered(machine)
         ]
+
+    def expected(self) -> int:
+        """Return how many nodes are still to come: of machines on their way, and not launched."""
+        unlaunched = self.status.wanted - len(self.status.staying) if self.status else 0
+        return len(self.arriving()) + max(0, unlaunched)
 
     def can_delete(self, machine: Machine) -> bool:
         """In a delegated group, only an order can be called off. Its nodes are not ours to end."""

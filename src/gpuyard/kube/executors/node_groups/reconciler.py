@@ -27,7 +27,7 @@ from gpuyard.kube.informers.informers import Informers
 from gpuyard.model import updates
 from gpuyard.model.actions import DeleteNode, Resize
 from gpuyard.model.pause import Pause
-from gpuyard.model.pools import NodeGroupStatus, group_key
+from gpuyard.model.pools import Machine, NodeGroupStatus, group_key
 from gpuyard.model.readings import Problem
 from gpuyard.model.reports import NodeGroupReport
 from gpuyard.model.units import counted
@@ -133,9 +133,13 @@ class NodeGroupReconciler:
         await asyncio.sleep(exponential_delay(_AT_LEAST, self._failures, _AT_REST))
 
     def _with_node_names(self, status: NodeGroupStatus) -> NodeGroupStatus:
-        name_of = self._informers.node_name_of
-        machines = tuple(replace(each, node=name_of(each.node)) for each in status.machines)
-        return replace(status, machines=machines)
+        return replace(status, machines=tuple(map(self._with_node_name, status.machines)))
+
+    def _with_node_name(self, machine: Machine) -> Machine:
+        if name := self._informers.node_name_of(machine.node):
+            return replace(machine, node=name)
+        deleted = self._informers.deleted_nodes.name_for(machine)
+        return replace(machine, node=None, deleted_node=deleted)
 
     async def _execute_backlog(self) -> None:
         """Execute the queued actions.
