@@ -38,7 +38,7 @@ def test_runs_and_summary_hold_what_happened(replay, tmp_path):
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert json.loads(done.stdout) == summary
     figures = summary["policies"]["gpuyard"]
-    assert (figures["finished"], figures["running"], figures["delay"]["mean"]) == (2, 1, 4.5)
+    assert (figures["finished"], figures["running"], figures["delay"]["mean"]) == (2, 1, 5.667)
     assert figures["gpuUse"] == pytest.approx((20 + 0.75 + 1.5) / 23, abs=1e-6)
 
 

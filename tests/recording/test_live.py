@@ -5,6 +5,8 @@ import csv
 import json
 from contextlib import asynccontextmanager
 
+import pytest
+
 from gpuyard.sandbox.kubelet import RUN_FOR
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.manifests import claim_spec, claim_template, claiming, pod, queue
@@ -63,10 +65,13 @@ async def test_replay_of_a_recording_places_jobs_where_the_live_run_did(live, pr
     done = await asyncio.to_thread(
         gpuyard, "replay", tmp_path / "recording", "--out", out, "--json"
     )
-    assert done.stderr == ""
-    assert len(made) == 7
-    assert placements(out / "gpuyard/runs.csv") == placements(out / "actual/runs.csv") == made
-    assert [each["waiting"] for each in json.loads(done.stdout)["policies"].values()] == [1, 1]
+    assert "6 of 7 jobs had not finished" in done.stderr and done.stderr.count("\n") == 1
+    assert len(made) == 7 and placements(out / "actual/runs.csv") == made
+    # The replay runs a little ahead, so the others' known work ends in time for the last to start.
+    replayed = [it for it in placements(out / "gpuyard/runs.csv") if it[0] != "late"]
+    assert replayed == [(*where, how.replace("running", "truncated")) for *where, how in made]
+    ours, actual = json.loads(done.stdout)["policies"].values()
+    assert (ours["gpuHours"], actual["waiting"]) == (pytest.approx(actual["gpuHours"], abs=1e-3), 1)
     assert {call.method for call in proxy.calls} == {"GET"}
 
 
@@ -86,5 +91,5 @@ async def test_kais_queue_and_fractions_meet_the_queues_that_are_imported_later(
     done = await asyncio.to_thread(
         gpuyard, "replay", folder, "-f", overrides, "--out", tmp_path, "--json"
     )
-    replayed = json.loads(done.stdout)["policies"]["gpuyard"]
-    assert (set(replayed["byQueue"]), replayed["gpusHeldAtEnd"]) == ({"vision", "rest"}, 1)
+    replayed, actual = json.loads(done.stdout)["policies"].values()
+    assert (set(replayed["byQueue"]), actual["gpusHeldAtEnd"]) == ({"vision", "rest"}, 1)

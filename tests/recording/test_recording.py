@@ -69,9 +69,11 @@ class FakeRecorder:
     def delete(self, at, uid):
         self.job_history.remove(uid, ORIGIN + at)
 
-    def read(self):
+    def read(self, until=1000):
         entries = list(entries_of(self.job_history.open.values(), ORIGIN))
-        self.folder.save(self.node_history.records.values(), entries, self.queues, ORIGIN)
+        self.folder.save(
+            self.node_history.records.values(), entries, self.queues, ORIGIN, ORIGIN + until
+        )
         return load_scenario(self.folder.path, None, None)
 
     def runs(self):
@@ -114,7 +116,7 @@ def test_retry_belongs_to_its_job_and_the_next_pod_of_a_sweep_does_not(recorder)
         "ns/first": [(0, 10, "failed"), (20, 50, "finished")],
         "ns/next": [(50, None, "running")],
     }
-    assert [it.duration for it in recorder.read().jobs] == [40, None]
+    assert [it.duration for it in recorder.read().jobs] == [40, 950]
 
 
 def test_deleted_replica_was_evicted_only_if_another_follows_at_once(recorder):
@@ -141,15 +143,15 @@ def test_gang_that_never_had_all_its_pods_is_left_out(recorder):
     assert [it.name for it in recorder.read().jobs] == ["ns/b"]
 
 
-def test_pod_deleted_while_waiting_leaves_the_replay_then_even_if_it_runs_there(recorder):
+def test_pod_deleted_while_waiting_has_no_work_in_the_replay(recorder):
     recorder.create(5, "a")
     recorder.delete(30, "a")
     (actual,), (record,) = (
         actual_history(recorder.read()).records,
-        replay(replace(recorder.read(), grace_period=0), "fifo").records,
+        replay(recorder.read(), "fifo").records,
     )
     assert actual.state == record.state == "dropped"
-    assert (record.runs[0].end, record.runs[0].outcome) == (30, "cancelled")
+    assert (record.runs[0].end, record.runs[0].outcome) == (5, "truncated")
 
 
 def test_names_are_unique_and_never_formulas(recorder):
@@ -235,7 +237,7 @@ def test_nodes_come_and_go_in_the_replay(recorder):
     assert scenario.lifetimes == {"n": NodeLifetime(leaves=50), "late": NodeLifetime(joins=100)}
     history = replay(scenario, "gpuyard")
     runs = [(it.assignments[0][0], it.start, it.outcome) for it in history.records[0].runs]
-    assert runs == [("n", 0, "failed"), ("late", 100, "running")]
+    assert runs == [("n", 0, "failed"), ("late", 100, "truncated")]
     assert summarise(scenario, {"gpuyard": history}).policies["gpuyard"].gpu_use == 1
 
 

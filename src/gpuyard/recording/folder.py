@@ -65,8 +65,9 @@ class Folder:
         entries: list[Entry],
         queues: Mapping[str, QueueSpec],
         origin: float,
+        until: float,
     ) -> None:
-        """Write all files, each after those that it refers to. `origin` is a Unix time."""
+        """Write all files, each after those that it refers to. The period is in Unix time."""
         cells = (_cells(rows.node_row(each, origin), rows.NODE_COLUMNS) for each in nodes)
         with writing_to(self.path):
             self._replace(_NODES, [_lines([rows.NODE_COLUMNS, *cells])])
@@ -75,7 +76,7 @@ class Folder:
                 self._replace(_QUEUES, [yaml.safe_dump_all(manifests, sort_keys=False)])
             self._replace(_JOBS, [_lines([rows.JOB_COLUMNS]), *(it.jobs for it in entries)])
             self._replace(_RUNS, [_lines([["job", *RUN_COLUMNS]]), *(it.runs for it in entries)])
-            self._replace(SCENARIO_FILE, [_scenario(origin, has_queues=bool(queues))])
+            self._replace(SCENARIO_FILE, [_scenario(origin, until, has_queues=bool(queues))])
 
     def _replace(self, name: str, pieces: Iterable[str]) -> None:
         with replacing(self.path / name) as file:
@@ -91,13 +92,14 @@ def _lines(records: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
-def _scenario(origin: float, has_queues: bool) -> str:
+def _scenario(origin: float, until: float, has_queues: bool) -> str:
     return f"""\
 # Written by gpuyard record. Times are seconds since {timestamp(origin)}.
 version: {SCENARIO_VERSION}
 nodes: {_NODES}
 jobs: {_JOBS}
 actual: {_RUNS}
+actualUntil: {until - origin:.3f}
 manifests: [{_QUEUES if has_queues else ""}]
 checkpointInterval: never  # Only the jobs that declared one have one.
 restartCost: 0s  # Each duration includes the time that it took to start.

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def write_recording(url: str, since: float, until: float, path: Path) -> Path:
         database.close()
     if not pods:
         raise InputError("--history: it has no pod in that period")
+    until = min(until, time.time())
     jobs, names = JobHistory(math.inf), {each.name for each in nodes}
     # Each pod's whole life is noted at once, so that its successor finds its slot free.
     for run in sorted(pods, key=lambda each: (each.created, each.started or math.inf, each.pod)):
@@ -38,7 +40,9 @@ def write_recording(url: str, since: float, until: float, path: Path) -> Path:
     origin = math.floor(min(each.created for each in pods))
     entries = sorted(entries_of(jobs.open.values(), origin))
     with writing_to(path), tempfile.TemporaryDirectory(dir=path) as fresh:
-        Folder(Path(fresh)).save(list(_node_records(nodes, pods, until)), entries, {}, origin)
+        Folder(Path(fresh)).save(
+            list(_node_records(nodes, pods, until)), entries, {}, origin, until
+        )
         for file in Path(
             fresh
         ).iterdir():  # As with its results, a replay replaces an earlier one's.

@@ -81,7 +81,9 @@ class Recorder:
         entries = sorted(
             [*self._closed, *entries_of(self._job_history.open.values(), self._origin)]
         )
-        self._folder.save(self._node_history.records.values(), entries, self._queues, self._origin)
+        self._folder.save(
+            self._node_history.records.values(), entries, self._queues, self._origin, now
+        )
         self.jobs, self._has_changed = len(entries), False
 
     def _sync(self, now: float) -> None:

@@ -48,6 +48,13 @@ def test_job_that_can_never_fit_stops_nobody_and_says_why(policy):
     )
 
 
+def test_leaving_jobs_waiting_gives_no_less_delay_than_running_them_last():
+    jobs = [job("small", 0, 100, 4), job("a", 1, 50, 4, pods=2), job("b", 2, 50, 4, pods=2)]
+    ran = replay(Scenario(nodes=[machine("n", 8)], jobs=jobs), "fifo")
+    for history in ran, on_one_node(*jobs), on_one_node(*jobs, drop_unplaced=True):
+        assert [record.delay for record in history.records] == [0, 99, 148]
+
+
 def test_job_that_does_not_fit_on_arrival_can_be_dropped():
     history = on_one_node(*BLOCKED_HEAD, drop_unplaced=True)
     assert [record.state for record in history.records] == ["finished", "dropped", "finished"]

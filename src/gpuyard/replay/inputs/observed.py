@@ -1,21 +1,26 @@
 """What really happened to the jobs, as a history to set beside the policies'."""
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from gpuyard.model.gpus import Hardware
 from gpuyard.model.resolved_requests import resolved_on
-from gpuyard.model.units import parse_duration
+from gpuyard.model.units import counted, format_duration, parse_duration
 from gpuyard.replay.inputs.tables import Layout, Row, Table, read_table
 from gpuyard.replay.model.history import History, JobRecord
 from gpuyard.replay.model.runs import Outcome, Run
 from gpuyard.replay.model.submission import Submitter
 from gpuyard.replay.model.trace import Job, Scenario
 
+log = logging.getLogger(__name__)
+
 ACTUAL = "actual"
+
+_NOTABLE_WAIT = 600.0
 
 
 def read_runs(path: Path) -> dict[str, list[Run]]:
@@ -36,33 +41,100 @@ def work_in(runs: Sequence[Run], checkpoint_interval: float | None) -> float:
     return sum(map(kept, runs))
 
 
+def with_known_work(scenario: Scenario) -> Scenario:
+    """Give each job that never finished the work that it really did, and find the history's end.
+
+    Every policy then has the same work as `actual`.
+    """
+    if (actual := scenario.actual) is None:
+        return scenario
+    until = max([scenario.until or 0.0, *_moments(scenario)])
+    jobs = [_with_known_work(job, actual.get(job.name, []), until) for job in scenario.jobs]
+    _warn_of_unknown_work(jobs, actual)
+    return replace(scenario, jobs=jobs, until=until)
+
+
 def actual_history(scenario: Scenario) -> History:
     """Return the scenario's recorded runs as a history."""
     assert scenario.actual is not None
     submitter, hardware = Submitter(scenario), {it.name: it.hardware for it in scenario.nodes}
-    records, moments = [], []
+    end, records = max([scenario.until or 0.0, *_moments(scenario)]), []
     for job in sorted(scenario.jobs, key=lambda job: job.submit):
-        records.append(record := _record(job, scenario.actual.get(job.name, [])))
+        records.append(record := _record(job, scenario.actual.get(job.name, []), end))
         if record.runs and any(it.keys or it.requirements.request.varies for it in job.all_parts):
             pods = zip(submitter.pods(job, 0, 0, 0.0), record.runs[-1].assignments, strict=False)
             record.allocated_milli_gpu = sum(
                 resolved_on(pod.request, hardware.get(node, Hardware())).milli_gpu
                 for pod, (node, _) in pods
             )
-        moments += [job.submit, job.cancelled if record.dropped else None]
-        moments += [moment for run in record.runs for moment in (run.start, run.end)]
-    known = [moment for moment in moments if moment is not None]
-    return History(records, min(known, default=0.0), max(known, default=0.0), is_actual=True)
+    return History(records, min(_moments(scenario), default=0.0), end, is_actual=True)
 
 
-def _record(job: Job, runs: list[Run]) -> JobRecord:
+def _moments(scenario: Scenario) -> Iterator[float]:
+    """Yield the time of each thing that is known to have happened to a job."""
+    assert scenario.actual is not None
+    for job in scenario.jobs:
+        runs = scenario.actual.get(job.name, [])
+        cancelled = None if _has_finished(runs) else job.cancelled
+        times = job.submit, cancelled, *(it for run in runs for it in (run.start, run.end))
+        yield from (time for time in times if time is not None)
+
+
+def _has_finished(runs: Sequence[Run]) -> bool:
+    return bool(runs) and runs[-1].outcome is Outcome.FINISHED
+
+
+def _kept(job: Job, runs: Sequence[Run]) -> float:
+    interval = dict(job.keys).get("checkpoint-interval")
+    return work_in(runs, parse_duration(interval) if interval else None)
+
+
+def _with_known_work(job: Job, runs: list[Run], until: float) -> Job:
+    if job.duration is not None:
+        return job
+    if _has_finished(runs):
+        return replace(job, duration=_kept(job, runs))
+    kept = furthest = 0.0
+    for run in runs:
+        furthest = max(furthest, kept + run.length(until))
+        kept += run.length(until) if run.end is None else _kept(job, [run])
+    limit = job.time_limit and job.renews_time_limit and max(job.time_limit, furthest)
+    return replace(job, duration=furthest, unfinished_work=kept, time_limit=limit or job.time_limit)
+
+
+def _warn_of_unknown_work(jobs: Sequence[Job], actual: Mapping[str, list[Run]]) -> None:
+    unfinished = [job for job in jobs if not _has_finished(actual.get(job.name, []))]
+    if truncated := [job for job in unfinished if job.unfinished_work is not None]:
+        log.warning(
+            "%s of %s had not finished when the history ended, or had been cancelled, and %s of "
+            "those had never started. Each is replayed with only the work that it had done.",
+            f"{len(truncated):,}",
+            counted(len(jobs), "job"),
+            f"{sum(not actual.get(job.name) for job in truncated):,}",
+        )
+    if longer := len(unfinished) - len(truncated):
+        log.warning(
+            "The policies have more work than `actual`, where %s with a duration did not finish.",
+            counted(longer, "job"),
+        )
+    first_start = min((actual[it.name][0].start for it in jobs if actual.get(it.name)), default=0.0)
+    if (wait := first_start - min((job.submit for job in jobs), default=0.0)) > _NOTABLE_WAIT:
+        log.warning(
+            "No job started in the history's first %s. The work that they waited for is not in "
+            "it, which flatters the policies.",
+            format_duration(wait),
+        )
+
+
+def _record(job: Job, runs: list[Run], end: float) -> JobRecord:
     record = JobRecord(job, runs)
     record.dropped = job.cancelled is not None and record.state == "waiting"
-    interval = dict(job.keys).get("checkpoint-interval")
-    work = work_in(runs, parse_duration(interval) if interval else None)
+    work = _kept(job, runs)
     if record.state == Outcome.FINISHED:
         work = work if job.duration is None else job.duration
         record.job = replace(job, duration=work)
+    else:
+        record.left_at = job.cancelled if record.dropped else end
     if any(run.outcome is Outcome.EVICTED for run in runs):
         record.lost = max(0.0, sum(run.length(run.start) for run in runs) - work)
     return record

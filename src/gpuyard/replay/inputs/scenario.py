@@ -26,7 +26,7 @@ from gpuyard.replay.inputs.gpu_spec import (
     time_sliced,
 )
 from gpuyard.replay.inputs.manifests import read_manifests
-from gpuyard.replay.inputs.observed import read_runs
+from gpuyard.replay.inputs.observed import read_runs, with_known_work
 from gpuyard.replay.inputs.pool_spec import SupplySpec, read_supplies
 from gpuyard.replay.inputs.readers import read_jobs_and_origin, read_nodes
 from gpuyard.replay.inputs.reservations import with_reservations
@@ -61,6 +61,7 @@ class ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
     nodes: str | list[_NodeGroup] | None = None
     jobs: str | None = None
     actual: str | None = None
+    actual_until: str | int | float | None = None
     services: list[ServiceSpec] = []
     manifests: list[str] | str = []
     origin: str | int | float | None = None
@@ -125,7 +126,10 @@ def load_scenario(
     )
     if export:
         scenario = with_export(scenario, export)
-    scenario = resize(scenario)
+    elif document and runs:
+        until = value(document, NOTATION.seconds, stated.actual_until, "actualUntil")
+        scenario = replace(scenario, until=until)
+    scenario = resize(with_known_work(scenario))
     if document and stated.origin is not None:
         scenario = replace(scenario, origin=value(document, a_time, stated.origin, "origin"))
     if document:

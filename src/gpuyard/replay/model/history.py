@@ -23,6 +23,8 @@ class JobRecord:
     """Seconds spent on work that an eviction undid, and on restarting."""
     why_waiting: str | None = None
     """Its pending status, if it was still waiting when nothing more could happen."""
+    left_at: float | None = None
+    """If it did not finish, the moment up to which its delay counts."""
     allocated_milli_gpu: int | None = None
     """The milli-GPU of its latest run, which for partitions depends on the node."""
 
@@ -32,18 +34,34 @@ class JobRecord:
 
     @property
     def state(self) -> str:
-        if self.runs and self.runs[-1].outcome in (Outcome.FINISHED, Outcome.RUNNING):
-            return self.runs[-1].outcome.value
-        return "dropped" if self.dropped else "waiting"
+        outcome = self.runs[-1].outcome if self.runs else None
+        if outcome in (Outcome.FINISHED, Outcome.RUNNING):
+            return outcome.value
+        if self.dropped:
+            return "dropped"
+        return "running" if outcome is Outcome.TRUNCATED else "waiting"
 
     @property
     def delay(self) -> float | None:
-        """Return how many seconds later it ended than it would have on a cluster of its own."""
-        if self.state != Outcome.FINISHED:
+        """Return the seconds from its arrival to its end in which its work did not advance.
+
+        For a finished job, that is how much later it ended than on a cluster of its own.
+        """
+        if self.state == Outcome.FINISHED:
+            end, duration = self.runs[-1].end, self.job.duration
+            assert end is not None and duration is not None
+            return max(0.0, end - self.job.submit - duration)
+        if self.left_at is None:
             return None
-        end, duration = self.runs[-1].end, self.job.duration
-        assert end is not None and duration is not None
-        return max(0.0, end - self.job.submit - duration)
+        return max(0.0, self.left_at - self.job.submit - self.work_by(self.left_at))
+
+    @property
+    def holds_gpus(self) -> bool:
+        """Return whether its last run has not ended."""
+        return bool(self.runs) and self.runs[-1].end is None
+
+    def work_by(self, end: float) -> float:
+        return sum(run.length(end) for run in self.runs) - self.lost
 
 
 class CounterSample(NamedTuple):

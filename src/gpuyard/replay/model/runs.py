@@ -12,6 +12,8 @@ class Outcome(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     TIMED_OUT = "timeout"
+    TRUNCATED = "truncated"
+    """It has done all that is known of a job that never really finished."""
     RUNNING = "running"
 
 

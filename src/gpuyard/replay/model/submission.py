@@ -30,8 +30,11 @@ class Submitter:
         self._disruption = lru_cache(4096)(self._disruption_in_queue)
         self._time_limit = lru_cache(4096)(self._time_limit_in_queue)
 
-    def pods(self, job: Job, number: int, attempt: int, now: float) -> list[Pod]:
-        """Return the pods of one attempt at a job, part by part."""
+    def pods(self, job: Job, number: int, attempt: int, now: float, used: float = 0.0) -> list[Pod]:
+        """Return the pods of one attempt at a job, part by part.
+
+        `used` is the seconds of its earlier runs, and of restarting for this one.
+        """
         needs = [
             each
             for part in job.all_parts
@@ -42,6 +45,8 @@ class Submitter:
         disruption = self._disruption(job.queue, job.preemptible, job.expected, grace, job.keys)
         gang = Gang(str(number), name, len(needs)) if len(needs) > 1 else None
         time_limit, too_long = self._time_limit(job.queue, job.time_limit, job.keys)
+        if used and time_limit and job.renews_time_limit:
+            time_limit = TimeLimit(time_limit.seconds + used, granted=time_limit.seconds + used)
         return [
             Pod(
                 uid=f"{number}/{rank}/{attempt}",

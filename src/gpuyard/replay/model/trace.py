@@ -51,6 +51,8 @@ class Job(Struct, frozen=True, kw_only=True):
     expected: float | None = None
     user: str | None = None
     time_limit: float | None = None
+    renews_time_limit: bool = False
+    """True if each run has the whole limit, as under Slurm."""
     grace_period: float | None = None
     stop_time: float | None = None
     """Either takes the place of the scenario's."""
@@ -58,6 +60,11 @@ class Job(Struct, frozen=True, kw_only=True):
     """The pod keys that have no field here."""
     cancelled: float | None = None
     """The time at which its owner deletes it, unless it has finished."""
+    unfinished_work: float | None = None
+    """If it never really finished, the seconds of work that it had kept when its history ended.
+
+    `duration` is then the furthest that it had come, which is more if an eviction undid some.
+    """
     parts: tuple["Job", ...] = ()
     """The rest of a gang of unlike pods. Only their pods, requirements and keys count."""
 
@@ -174,6 +181,8 @@ class Scenario(Struct, frozen=True, kw_only=True):
     """The lifetimes of the nodes that join or leave, by name."""
     actual: dict[str, list[Run]] | None = None
     """The runs that each job really had, where the input tells."""
+    until: float | None = None
+    """When those runs were last observed."""
     services: list[ServiceTrace] = []
     queues: list[Queue] = []
     pools: list[Pool] = []

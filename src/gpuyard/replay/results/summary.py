@@ -34,7 +34,7 @@ _STUCK_LISTED = 20
 
 
 class Delay(Struct):
-    """Statistics of the delay in seconds, over the jobs that finished."""
+    """Statistics of the delay in seconds, over all jobs."""
 
     mean: float
     median: float
@@ -118,7 +118,7 @@ def _policy(history: History, scenario: Scenario) -> PolicySummary:
     records = history.records
     makespan = history.end - history.start
     queues = sorted(grouped(records, lambda job: job.queue).items())
-    held = sum(record.milli_gpu for record in records if record.state == "running") / CARD
+    held = sum(record.milli_gpu for record in records if record.holds_gpus) / CARD
     stuck = [(record.job.name, record.why_waiting) for record in records if record.why_waiting]
     services = {each.service.scaler.name: figures_of(each) for each in history.services}
     serving = 3600 * sum(each.gpu_hours for each in services.values())

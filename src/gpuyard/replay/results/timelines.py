@@ -34,7 +34,7 @@ def jobs_waiting(records: Iterable[JobRecord], edges: Floats) -> Floats:
             spans.append((since, run.start, 1))
             since = run.end
         if record.state in ("waiting", "dropped") and since is not None:
-            spans.append((since, record.job.cancelled, 1))
+            spans.append((since, record.left_at, 1))
     return _means(spans, edges)
 
 

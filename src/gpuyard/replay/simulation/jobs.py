@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -34,6 +34,8 @@ class _State(Enum):
 class _LiveJob:
     number: int
     record: JobRecord
+    work: float | None
+    """The seconds of work after which it ends."""
     state: _State = _State.WITHOUT_PODS
     pods: list[Pod] = field(default_factory=list)
     saved: float = 0.0
@@ -44,6 +46,8 @@ class _LiveJob:
     """When it finishes, has stopped or has new pods, according to its state."""
     outcome: Outcome = Outcome.RUNNING
     """How the run that is stopping will have ended."""
+    is_leaving: bool = False
+    """True if it gets no new pods."""
 
 
 _Timers = list[tuple[float, int]]
@@ -70,6 +74,7 @@ class Jobs:
         self._endings: _Timers = []
         self._pod_changes: _Timers = []
         self._cancellations: _Timers = []
+        self._history_ends = math.inf if scenario.until is None else scenario.until
         self.unfinished = sum(job.duration is not None for job in scenario.jobs)
         """How many of the jobs that can end have not."""
         self.last_event = self.last_work = -math.inf
@@ -77,12 +82,13 @@ class Jobs:
 
     @property
     def next_event(self) -> float:
-        """Return when a job next arrives, finishes or is cancelled."""
+        """Return when a job next arrives, finishes or is cancelled, or the history ends."""
         while self._cancellations and self._cancellations[0][1] not in self._live:
             heapq.heappop(self._cancellations)
         return min(
             self._arrivals[0][1].job.submit if self._arrivals else math.inf,
             self._next_of(self._endings),
+            self._history_ends,
             self._cancellations[0][0] if self._cancellations else math.inf,
         )
 
@@ -93,6 +99,8 @@ class Jobs:
 
     def release(self, now: float) -> None:
         """End the runs that are due, and make anew the pods that are."""
+        if self._history_ends <= now:
+            self._truncate_unfinished(now)
         while self._next_of(self._endings) <= now:
             self._finish(self._live[heapq.heappop(self._endings)[1]], now)
         while self._next_of(self._pod_changes) <= now:
@@ -102,7 +110,8 @@ class Jobs:
     def submit_and_cancel(self, now: float) -> None:
         self._just_arrived = []
         while self._arrivals and self._arrivals[0][1].job.submit <= now:
-            self._arrive(_LiveJob(*self._arrivals.popleft()), now)
+            number, record = self._arrivals.popleft()
+            self._arrive(_LiveJob(number, record, record.job.duration), now)
         while self._cancellations and self._cancellations[0][0] <= now:
             if live := self._live.get(heapq.heappop(self._cancellations)[1]):
                 self._drop(live, Outcome.CANCELLED, now)
@@ -110,8 +119,9 @@ class Jobs:
     def drop_unplaced(self, now: float) -> None:
         """Drop the jobs that have just arrived and not started."""
         for live in self._just_arrived:
-            if not (live.record.runs or live.record.dropped):
+            if live.state is _State.WAITING and not live.record.runs:
                 self._drop(live, Outcome.CANCELLED, now)
+                live.record.left_at = None
 
     def start(self, pods: tuple[Pod, ...], now: float) -> None:
         live = self._job_of(pods)
@@ -121,8 +131,8 @@ class Jobs:
         live.since = now + self._scenario.restart_cost if record.runs else now
         record.runs.append(Run(now, [(pod.node, self._devices.allocate(pod)) for pod in live.pods]))
         record.allocated_milli_gpu, self.last_event = sum(pod.milli_gpu for pod in pods), now
-        if record.job.duration is not None:
-            self._set_due(self._endings, live, live.since + record.job.duration - live.saved)
+        if live.work is not None:
+            self._set_due(self._endings, live, live.since + live.work - live.saved)
         elif len(record.runs) == 1:
             self._on_progress()
 
@@ -145,11 +155,42 @@ class Jobs:
             ):
                 self._stop(live, Outcome.FAILED, 0.0, now)
 
-    def note_why_waiting(self, now: float) -> None:
+    def close(self, now: float, end: float) -> None:
+        """Say why jobs still wait, and settle the delay of those that did not finish.
+
+        Jobs that were left are taken to run one after another from the end, or leaving them would
+        make a policy look better.
+        """
+        self._note_why_waiting(self._live.values(), now)
+        turn = end
+        for record in self.records:
+            if record.left_at is None and record.state != Outcome.FINISHED:
+                duration = record.job.duration
+                record.left_at = end if duration is None or record.holds_gpus else turn
+                turn += max(0.0, (duration or 0.0) - record.work_by(end))
+
+    def _note_why_waiting(self, jobs: Iterable[_LiveJob], now: float) -> None:
         statuses = self._engine.explain(now)
-        for live in self._live.values():
+        for live in jobs:
             if live.pods and (status := statuses.get(live.pods[0].uid)):
                 live.record.why_waiting = status.describe(lambda moment: f"{moment:,.0f} s")
+
+    def _truncate_unfinished(self, now: float) -> None:
+        """From the history's end, a job that had not ended needs only the work that it had kept."""
+        self._history_ends, done = math.inf, []
+        for live in self._live.values():
+            job = live.record.job
+            if job.unfinished_work is None or job.cancelled is not None:
+                continue
+            live.work = job.unfinished_work
+            if live.state is _State.RUNNING:
+                self._set_due(self._endings, live, max(now, live.since + live.work - live.saved))
+            elif live.saved >= live.work:
+                done.append(live)
+        self._note_why_waiting(done, now)
+        for live in done:
+            self._withdraw(live, now)
+        self._note_work(now)
 
     def _next_of(self, timers: _Timers) -> float:
         """Return the first moment that still holds. An eviction, for one, cancels an ending."""
@@ -181,13 +222,18 @@ class Jobs:
         self._live[live.number] = live
         self._just_arrived.append(live)
         self._create_pods(live, now)
-        if live.record.job.cancelled is not None:
-            heapq.heappush(self._cancellations, (live.record.job.cancelled, live.number))
+        if (job := live.record.job).cancelled is not None:
+            heapq.heappush(self._cancellations, (job.cancelled, live.number))
+        has_run = (self._scenario.actual or {}).get(job.name)
+        if now == self._scenario.until and job.unfinished_work is not None and not has_run:
+            self._withdraw(live, now)
         self._note_work(now)
 
     def _create_pods(self, live: _LiveJob, now: float) -> None:
         live.state, live.due = _State.WAITING, None
-        live.pods = self._submitter.pods(live.record.job, live.number, len(live.record.runs), now)
+        job, runs = live.record.job, live.record.runs
+        used = sum(run.length(now) for run in runs) + self._scenario.restart_cost if runs else 0.0
+        live.pods = self._submitter.pods(job, live.number, len(runs), now, used)
         for pod in live.pods:
             self._engine.apply(PutPod(pod), now)
 
@@ -208,12 +254,13 @@ class Jobs:
                 self.last_work = max(self.last_work, gone_at)
 
     def _remove(self, live: _LiveJob, now: float) -> None:
-        """The pods have stopped. Their owner makes others, unless the job was dropped."""
+        """The pods have stopped. Their owner makes others, unless the job is leaving."""
         record = live.record
         self._end_run(live, live.outcome, now)
         if live.outcome in (Outcome.EVICTED, Outcome.FAILED):
             record.lost = sum(run.length(now) for run in record.runs) - live.saved
-        if record.dropped:
+        if live.is_leaving:
+            record.left_at = now
             self._retire(live, now)
             return
         self._delete_pods(live, now)
@@ -230,10 +277,15 @@ class Jobs:
         return max(usual, exponential_delay(first, failures - 1, max(first, _LONGEST_BACKOFF)))
 
     def _finish(self, live: _LiveJob, now: float) -> None:
-        self._end_run(live, Outcome.FINISHED, now)
-        live.record.lost += live.since - live.record.runs[-1].start
-        for pod in live.pods:
-            self._engine.apply(PutPod(replace(pod, phase=Phase.SUCCEEDED, ended=now)), now)
+        record = live.record
+        record.lost += min(live.since, now) - record.runs[-1].start
+        if record.job.unfinished_work is None:
+            self._end_run(live, Outcome.FINISHED, now)
+            for pod in live.pods:
+                self._engine.apply(PutPod(replace(pod, phase=Phase.SUCCEEDED, ended=now)), now)
+        else:  # The engine must not learn that as its length.
+            self._end_run(live, Outcome.TRUNCATED, now)
+            record.left_at, record.dropped = now, record.job.cancelled is not None
         self._retire(live, now)
 
     def _end_run(self, live: _LiveJob, outcome: Outcome, now: float) -> None:
@@ -245,15 +297,21 @@ class Jobs:
             self._devices.release(pod, devices)
 
     def _drop(self, live: _LiveJob, outcome: Outcome, now: float) -> None:
-        live.record.dropped = True
+        live.record.dropped = live.is_leaving = True
         self._note_work(now)
-        if live.state is _State.RUNNING:
-            for pod in live.pods if outcome is Outcome.CANCELLED else ():
-                leaves_by = now + pod.disruption.grace
-                deleted = replace(pod, phase=Phase.TERMINATING, leaves_by=leaves_by)
-                self._engine.apply(PutPod(deleted), now)
-            self._stop(live, outcome, None, now)
-        elif live.state is not _State.STOPPING:
+        if live.state is not _State.RUNNING:
+            self._withdraw(live, now)
+            return
+        for pod in live.pods if outcome is Outcome.CANCELLED else ():
+            deleted = replace(pod, phase=Phase.TERMINATING, leaves_by=now + pod.disruption.grace)
+            self._engine.apply(PutPod(deleted), now)
+        self._stop(live, outcome, None, now)
+
+    def _withdraw(self, live: _LiveJob, now: float) -> None:
+        """Take out a job that does not run, once its pods have stopped."""
+        live.is_leaving = True
+        if live.state is not _State.STOPPING:
+            live.record.left_at = now
             self._retire(live, now)
 
     def _retire(self, live: _LiveJob, now: float) -> None:

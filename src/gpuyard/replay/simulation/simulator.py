@@ -105,13 +105,14 @@ class _Simulator:
             on_decided(self._engine, now)
             if self._drop_unplaced:
                 jobs.drop_unplaced(now)
-        jobs.note_why_waiting(now)
+        end = max(jobs.last_event, self._last_served)
+        jobs.close(now, end)
         services = [each.record for each in self._deployments.values()]
         rentals, repartitions = self._provisioner.rentals, self._operator.repartitions
         return History(
             jobs.records,
             self._start,
-            max(jobs.last_event, self._last_served),
+            end,
             services,
             rentals,
             repartitions,

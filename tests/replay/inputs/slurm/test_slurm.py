@@ -3,12 +3,16 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from gpuyard.errors import InputError
+from gpuyard.model.queues import Queue
 from gpuyard.replay.inputs.observed import actual_history
 from gpuyard.replay.inputs.scenario import load_scenario
 from gpuyard.replay.inputs.slurm.export import COMMAND
 from gpuyard.replay.inputs.slurm.values import hosts_in
+from gpuyard.replay.model.submission import Submitter
+from gpuyard.replay.results.summary import summarise
 from gpuyard.replay.simulation.simulator import replay
 from tests.support.command import gpuyard
 
@@ -96,7 +100,16 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_the_same(load, form):
-    assert load(FORMS[form]) == load(*ROWS)
+    def without_pod_names(scenario):
+        return replace(scenario, jobs=[replace(job, pod_name=None) for job in scenario.jobs])
+
+    assert without_pod_names(load(FORMS[form])) == without_pod_names(load(*ROWS))
+
+
+def test_engine_sees_the_jobs_name_and_user(load):
+    scenario = load(row(JobID="7_2", JobName="bert|large", User="ann"))
+    (pod,) = Submitter(scenario).pods(scenario.jobs[0], 0, 0, 0)
+    assert (scenario.jobs[0].name, pod.name, pod.user) == ("7_2", "bert|large-7_2", "ann")
 
 
 def test_sonars_form_needs_no_header(load):
@@ -104,7 +117,10 @@ def test_sonars_form_needs_no_header(load):
     cells[:7] = "7", "7", "ada", "physics", "COMPLETED", row()["Start"], row()["End"]
     cells[12], cells[22], cells[25] = "3600", row()["Submit"], "90"
     cells[27], cells[29], cells[31] = "g1", ONE_GPU, "a|b"
-    assert load("|".join(cells)).jobs == load(row(Timelimit="01:30:00", User="ada")).jobs
+    assert (
+        load("|".join(cells)).jobs
+        == load(row(Timelimit="01:30:00", User="ada", JobName="a|b")).jobs
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,7 +198,46 @@ def test_jobs_that_run_wait_or_were_cancelled_while_waiting(load):
     )
     for history in actual_history(scenario), replay(scenario, "gpuyard"):
         assert [it.state for it in history.records] == ["running", "waiting", "dropped", "dropped"]
-        assert history.end == 1200
+        assert history.end == 7200
+        assert [it.delay for it in history.records] == [0, 7200, 1200, 1200]
+
+
+def columns(scenario):
+    histories = {name: replay(scenario, name) for name in ("gpuyard", "stack", "fifo")}
+    return summarise(scenario, histories | {"actual": actual_history(scenario)}).policies
+
+
+def test_job_that_still_ran_has_the_same_work_in_every_column_and_its_wait_counts(load, caplog):
+    late = row(
+        State="RUNNING", Start="20:00", End="Unknown", Elapsed="1:00:00", Timelimit="2:00:00"
+    )
+    found = columns(load(late))
+    shown = {(it.gpu_hours, it.makespan, it.running, it.timed_out) for it in found.values()}
+    assert shown == {(1, 11 * 3600, 1, 0)}
+    assert [each.delay.mean for each in found.values()] == [0, 0, 0, 10 * 3600]
+    assert "1 of 1 job had not finished" in caplog.text and "first 10 h" in caplog.text
+
+
+def test_job_that_never_started_takes_no_gpu_time_from_those_that_did(load):
+    asked = WAITING | {"ReqTRES": ONE_GPU, "Submit": "09:00"}
+    cancelled = row(JobID="9", State="CANCELLED", **asked | {"End": "12:00"})
+    found = columns(load(row(JobID="8", State="PENDING", **asked), cancelled, row()))
+    assert {(it.gpu_hours, it.finished, it.dropped) for it in found.values()} == {(1, 1, 1)}
+
+
+def test_evicted_job_has_its_whole_limit_again_as_under_slurm(load):
+    long = row(State="TIMEOUT", Timelimit="1:00:00")
+    owner = row(JobID="8", Account="math", Submit="10:30", Start="11:00", End="11:10")
+    scenario = replace(load(long, owner), queues=[Queue(name="math", guarantee={"gpu": 1000})])
+    found = columns(scenario)["gpuyard"]
+    assert (found.evictions, found.timed_out, found.finished) == (1, 0, 2)
+
+
+def test_job_that_lost_a_run_and_never_finished_is_replayed_as_far_as_it_came(load):
+    again = row(State="RUNNING", Submit="12:00", Start="12:30", End="Unknown", Elapsed="0:30:00")
+    scenario = load(row(State="PREEMPTED", End="12:00"), again)
+    assert actual_history(scenario).records[0].delay == 9000
+    assert replay(scenario, "gpuyard").records[0].runs[0].end == 7200
 
 
 def test_time_spent_on_hold_is_not_a_wait(load, caplog):

@@ -34,6 +34,7 @@ class Attempt(Struct, frozen=True, kw_only=True):
     job: str
     component: int
     """Which part of a heterogeneous job it is."""
+    name: str | None
     user: str | None
     account: str | None
     partitions: tuple[str, ...]
@@ -43,6 +44,8 @@ class Attempt(Struct, frozen=True, kw_only=True):
     is_held: bool
     start: float | None
     end: float | None
+    seen_running: float | None
+    """If it had not ended, when it was exported, where `Elapsed` tells."""
     limit: float | None
     resources: Resources | None
     hosts: list[str]
@@ -78,11 +81,14 @@ def _attempt(row: Row, job: str, component: int) -> Attempt:
     was_given_nothing = "alloctres" in row.table.columns and not (given or hosts)
     if state == "PENDING" or was_given_nothing or row.text("nodelist").lower().startswith("none"):
         start = None
+    seen_running = None
     if start is not None:
         start, end = _ran(row, state, submit, start, end)
+        seen_running = start + (_length(row, "elapsed", raw_unit=1) or 0.0) if end is None else None
     return Attempt(
         job=job,
         component=component,
+        name=row.text("jobname") or None,
         user=row.text("user") or None,
         account=_value(row, "account", str),
         partitions=tuple(filter(None, row.text("partition").split(","))),
@@ -91,6 +97,7 @@ def _attempt(row: Row, job: str, component: int) -> Attempt:
         is_held="eligible" in row.table.columns and eligible is None and start is None,
         start=start,
         end=end,
+        seen_running=seen_running,
         limit=_length(row, "timelimit", raw_unit=60),
         resources=given or _value(row, "reqtres", _resources_in),
         hosts=hosts,

@@ -12,7 +12,7 @@ from gpuyard.suggestions import squashed
 COMMAND = (
     "sacct --allusers --allocations --duplicates --parsable2 --starttime=now-30days --format="
     "JobID,User,Account,Partition,State,Submit,Eligible,Start,End,Elapsed,Timelimit,"
-    "ReqTRES,AllocTRES,NodeList"
+    "ReqTRES,AllocTRES,NodeList,JobName"
 )
 REMEDY = f"Export the jobs with: {COMMAND}"
 

@@ -34,7 +34,6 @@ _INTERRUPTIONS = {
     "RESIZING": Outcome.FINISHED,
     "": Outcome.EVICTED,
 }
-_FEW = 0.1
 _AS_SLURM_PLACES = (("mixed-gpu-models", "true"),)
 
 
@@ -56,16 +55,8 @@ def with_export(scenario: Scenario, table: Table) -> Scenario:
     origin = min(tries[0][0].submit for tries in jobs.values())
     actual = {name: list(_runs(tries, origin)) for name, tries in jobs.items()}
     made = [_job(name, tries, actual[name], origin, suitability) for name, tries in jobs.items()]
-    endless = sum(job.duration is None and job.cancelled is None for job in made)
-    if endless > _FEW * len(made):
-        log.warning(
-            "%s: %s of its %s had not ended, and so never end in a replay. "
-            "An export of a longer time gives a fairer comparison.",
-            table.path,
-            endless,
-            counted(len(made), "job"),
-        )
-    return replace(scenario, jobs=made, actual=actual, origin=origin)
+    moments = (it for each in attempts for it in (each.submit, each.end, each.seen_running) if it)
+    return replace(scenario, jobs=made, actual=actual, until=max(moments) - origin, origin=origin)
 
 
 def _by_job(attempts: Iterable[Attempt]) -> Iterator[tuple[str, list[Components]]]:
@@ -165,6 +156,7 @@ def _job(
     whole, *parts = (
         Job(
             name=name,
+            pod_name=first.name and f"{first.name}-{first.job.rpartition('/')[2]}",
             submit=first.submit - origin,
             duration=work,
             requirements=requirements,
@@ -174,6 +166,7 @@ def _job(
             user=first.user,
             # Slurm ends a job a little late, and gives one that it requeues its whole limit again.
             time_limit=max(sized[0].limit, work or 0) if sized[0].limit else None,
+            renews_time_limit=True,
             keys=_AS_SLURM_PLACES if needs.total() > 1 else (),
             cancelled=last.end - origin if is_given_up and last.end is not None else None,
         )
