@@ -34,6 +34,8 @@ STATED_AS = {
     "A schedule's `duration`": "LONGEST_WINDOW_DAYS",
     "Queue depth": "DEEPEST_QUEUE",
     "The `nodes` listed in a scenario": "MOST_NODES_A_SCENARIO",
+    "The jobs of a replay": "MOST_PODS_A_REPLAY",
+    "Those that wait or run at one moment": "MOST_PODS_AT_ONCE",
     "Spread constraints, or pod affinity terms": "MOST_POD_TERMS",
     "Selector expressions": "MOST_EXPRESSIONS",
     "Selector values": "MOST_SELECTOR_VALUES",

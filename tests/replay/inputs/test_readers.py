@@ -140,9 +140,43 @@ def test_headers_case_and_gaps_do_not_count_but_in_the_name_of_a_label(file, cap
     assert "EXAMPLE.COM/RACK is read as the label example.com/rack" in caplog.text
 
 
-def test_dates_that_a_spreadsheet_turned_into_numbers_are_pointed_out(file, caplog):
-    read_jobs(file(HEADER + "a,45730.25,1,1\n"))
-    assert "looks like a spreadsheet's day numbers" in caplog.text
+def test_dates_that_a_spreadsheet_turned_into_numbers_are_refused(file, caplog):
+    with pytest.raises(InputError, match=r":2:2: column submit: .* a spreadsheet's day numbers"):
+        read_jobs(file(HEADER + "a,45730.375,1,1\nb,45731,1,1\n"))
+    assert read_jobs(file(HEADER + "a,45730.375s,1,1\nb,45731,1,1\n"))[0].submit == 45730.375
+    assert not caplog.text
+    assert read_jobs(file(HEADER + "a,43200,1,1\n"))[0].submit == 43200
+    assert "look like a spreadsheet's day numbers" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("job_at", "origin", "start", "expected", "warning"),
+    [
+        ("2025-03-01 00:00", "", "", (0, 43_200), ""),
+        ("2025-03-01 13:00", "", "", (3600, 0), ""),
+        ("2025-03-01 01:00", "origin: 2025-03-01T00:00:00Z", "", (3600, 43_200), ""),
+        ("2025-03-01 01:00", "origin: 2027-01-01T00:00:00Z", "", (0, 39_600), "are moved on"),
+        ("60", "", "", (60, 0), ""),
+        ("2025-02-01 12:00", "", "", (0, 28 * 86_400), "they never meet"),
+        ("2025-02-01 12:00", "", ", start: 1m", (0, 60), ""),
+    ],
+)
+def test_timestamps_of_all_files_are_on_one_clock(
+    file, caplog, job_at, origin, start, expected, warning
+):
+    file(f"{HEADER}a,{job_at},2h,1\n", "jobs.csv")
+    file("time,requests_per_second\n2025-03-01 12:00,1\n2025-03-01 13:00,1\n", "rates.csv")
+    service = f"{{name: s, rates: rates.csv, profile: triton-20ms, slo: {{latency: 1s}}{start}}}"
+    path = file(f"nodes: [{{gpus: 8}}]\njobs: jobs.csv\nservices: [{service}]\n{origin}", "s.yaml")
+    scenario = load_scenario(path, None, None)
+    assert (scenario.jobs[0].submit, scenario.services[0].traffic.begin) == expected
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_jobs_with_too_many_pods_are_refused(file):
+    gangs = "".join(f"g{number},0,1,1,100000\n" for number in range(200))
+    with pytest.raises(InputError, match="more than 3,000,000 pods"):
+        read_jobs(file(f"name,submit,duration,gpus,pods\n{gangs}"))
 
 
 def test_scenario_finds_files_beside_it_and_flags_take_their_place(file):

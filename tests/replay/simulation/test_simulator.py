@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from gpuyard.errors import InputError
 from gpuyard.model.queues import Queue
 from gpuyard.replay.model.trace import Failure, Job, Scenario, machine, requirements_of
 from gpuyard.replay.results import timelines
@@ -206,6 +207,19 @@ def test_time_limit_ends_a_job_but_not_one_that_finishes_just_then(policy):
     over, just = on_one_node(*jobs, policy=policy).records
     assert [(run.end, run.outcome) for run in over.runs] == [(130, "timeout")]
     assert (over.state, just.state, just.runs[0].start) == ("dropped", "finished", 130)
+
+
+@pytest.mark.parametrize(("limit", "start"), [(None, 3e9), (1e9, 1e9 + 30)])
+def test_century_of_waiting_takes_few_plans_and_passes_over_no_time_limit(limit, start):
+    plans = []
+    jobs = job("long", 0, 3e9, 4, time_limit=limit, preemptible=False), job("next", 1, 1, 4)
+    history = on_one_node(*jobs, on_decided=lambda _, now: plans.append(now))
+    assert starts(history)["next"] == start and len(plans) < 3000
+
+
+def test_too_many_pods_at_once_are_refused():
+    with pytest.raises(InputError, match="at 5 s more than 300,000 pods would wait or run"):
+        on_one_node(*(job(name, 5, 1, 1, pods=100_000) for name in "abcd"))
 
 
 def test_users_take_turns():

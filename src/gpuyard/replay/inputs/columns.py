@@ -3,10 +3,18 @@
 import logging
 from collections.abc import Iterator
 from datetime import datetime
+from pathlib import Path
 
+from gpuyard.errors import InputError
+from gpuyard.limits import MOST_PODS_A_REPLAY
 from gpuyard.replay.inputs.tables import Row, Table
 
 log = logging.getLogger(__name__)
+
+DAY_NUMBERS = (
+    "its values look like a spreadsheet's day numbers. Format it as dates, and any lengths of "
+    "time as [h]:mm:ss, and save it again"
+)
 
 
 def named_rows(table: Table, column: str) -> Iterator[tuple[str, Row]]:
@@ -19,28 +27,42 @@ def named_rows(table: Table, column: str) -> Iterator[tuple[str, Row]]:
         yield name, row
 
 
-def clock(table: Table, column: str) -> list[float]:
-    """Return a column's times in seconds: as given, or since the earliest timestamp."""
+def clock(table: Table, column: str, may_be_days: bool = True) -> list[float]:
+    """Return a column's times in seconds: as given, or since the earliest timestamp.
+
+    Unless `may_be_days` is false, it refuses numbers that look like a spreadsheet's dates.
+    """
     moments = [row.required(column, table.notation.moment) for row in table.rows]
     for row, moment in zip(table.rows, moments, strict=True):
         if isinstance(moment, datetime) != isinstance(moments[0], datetime):
             raise row.error(column, "the column mixes timestamps with lengths of time")
     if stamps := [moment for moment in moments if isinstance(moment, datetime)]:
-        first = min(stamps)
+        table.origin = (first := min(stamps)).timestamp()
         return [(stamp - first).total_seconds() for stamp in stamps]
     seconds = [moment for moment in moments if isinstance(moment, float)]
-    if all(map(_could_be_a_spreadsheet_date, seconds)) and any(each % 1 for each in seconds):
-        log.warning(
-            "%s: %s is read as seconds, but looks like a spreadsheet's day numbers. "
-            "If so, format that column as dates and save it again.",
-            table.path,
-            column,
-        )
+    if may_be_days and seconds and all(is_day_number(row, column) for row in table.rows):
+        if any(each % 1 for each in seconds):
+            raise table.rows[0].error(
+                column, f"{DAY_NUMBERS}. If they are seconds, add an s to one"
+            )
+        log.warning("%s: %s is read as seconds, but %s.", table.path, column, DAY_NUMBERS)
     return seconds
 
 
-def _could_be_a_spreadsheet_date(number: float) -> bool:
-    return 40_000 < number < 55_000  # The years 2009 to 2050.
+def is_day_number(row: Row, column: str) -> bool:
+    """Return whether a cell could be a date from 2009 to 2050, as a spreadsheet stores it."""
+    try:
+        return 40_000 < row.table.notation.number(row.text(column)) < 55_000
+    except ValueError:
+        return False
+
+
+def check_pods(path: Path, pods: int) -> None:
+    """Raise InputError if a file's jobs have too many pods to replay."""
+    if pods > MOST_PODS_A_REPLAY:
+        raise InputError(
+            f"{path}: its jobs have more than {MOST_PODS_A_REPLAY:,} pods. Replay a part of them"
+        )
 
 
 def at_most(row: Row, column: str, most: int) -> int:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +15,9 @@ from gpuyard.model.nodes import Node
 from gpuyard.model.pods import PodRequirements
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, Request
 from gpuyard.replay.inputs import lists, public_traces
-from gpuyard.replay.inputs.columns import at_most, clock, named_rows
+from gpuyard.replay.inputs.columns import at_most, check_pods, clock, named_rows
 from gpuyard.replay.inputs.gpu_spec import MOST_TIME_SLICES, equipped
-from gpuyard.replay.inputs.tables import Layout, Row, Table, read_table
+from gpuyard.replay.inputs.tables import Layout, Row, Table, dated, read_table
 from gpuyard.replay.model.trace import (
     DEFAULT_QUEUE,
     MOST_GPUS_A_NODE,
@@ -55,20 +54,17 @@ def read_jobs(path: Path, text: str | None = None) -> list[Job]:
     return read_jobs_and_origin(path, text)[0]
 
 
-def read_jobs_and_origin(path: Path, text: str | None = None) -> tuple[list[Job], float | None]:
-    """Return also the Unix time of second 0 on their clock, if `submit` holds timestamps."""
-
-    def read(layout: Layout[list[Job]], table: Table) -> tuple[list[Job], float | None]:
-        if not (jobs := layout.read(table)):
-            raise InputError(f"{path}: there are no jobs in it")
-        if "submit" not in layout.required:
-            return jobs, None
-        first = next(row for name, row in named_rows(table, "name") if name == jobs[0].name)
-        moment = first.required("submit", table.notation.moment)
-        return jobs, moment.timestamp() - jobs[0].submit if isinstance(moment, datetime) else None
-
-    layouts = [Layout(it.required, it.optional, partial(read, it)) for it in _JOB_LAYOUTS]
-    return read_table(path, "jobs", layouts, text)
+def read_jobs_and_origin(
+    path: Path, text: str | None = None, is_recorded: bool = False
+) -> tuple[list[Job], float | None]:
+    """Return also the Unix time of second 0 on their clock, if the file has timestamps."""
+    own = Layout(*_JOB_COLUMNS, partial(_own_jobs, is_recorded=is_recorded))
+    layouts = list(map(dated, [own, *public_traces.JOB_LAYOUTS]))
+    jobs, origin = read_table(path, "jobs", layouts, text)
+    if not jobs:
+        raise InputError(f"{path}: there are no jobs in it")
+    check_pods(path, sum(part.pods for job in jobs for part in job.all_parts))
+    return jobs, origin
 
 
 def _own_nodes(table: Table) -> list[tuple[Node, NodeLifetime]]:
@@ -106,7 +102,7 @@ def _lifetime(row: Row) -> NodeLifetime:
     return NodeLifetime(joins, leaves)
 
 
-def _own_jobs(table: Table) -> list[Job]:
+def _own_jobs(table: Table, is_recorded: bool) -> list[Job]:
     notation = table.notation
     jobs = {
         name: Job(
@@ -128,7 +124,7 @@ def _own_jobs(table: Table) -> list[Job]:
             cancelled=_cancelled(row, submit),
         )
         for (name, row), submit in zip(
-            named_rows(table, "name"), clock(table, "submit"), strict=True
+            named_rows(table, "name"), clock(table, "submit", not is_recorded), strict=True
         )
     }
     return _with_parts_joined(table, jobs)
@@ -230,16 +226,12 @@ _NODE_LAYOUTS = [
     ),
     *public_traces.NODE_LAYOUTS,
 ]
-_JOB_LAYOUTS = [
-    Layout(
-        ("name", "submit", "duration", "gpus"),
-        (
-            *("pods", "cpu", "memory", "queue", "models", "priority", "preemptible", "expected"),
-            *("mig", "resources", "node_selector", "tolerations", "part_of", "cancel_after"),
-            *("user", "time_limit", "pod_name", "grace_period", "stop_time"),
-            *(key.replace("-", "_") for key in _POD_KEYS),
-        ),
-        _own_jobs,
+_JOB_COLUMNS = (
+    ("name", "submit", "duration", "gpus"),
+    (
+        *("pods", "cpu", "memory", "queue", "models", "priority", "preemptible", "expected"),
+        *("mig", "resources", "node_selector", "tolerations", "part_of", "cancel_after"),
+        *("user", "time_limit", "pod_name", "grace_period", "stop_time"),
+        *(key.replace("-", "_") for key in _POD_KEYS),
     ),
-    *public_traces.JOB_LAYOUTS,
-]
+)

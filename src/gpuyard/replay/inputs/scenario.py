@@ -17,6 +17,7 @@ from gpuyard.model.nodes import Node
 from gpuyard.model.queue_tree import QueueTree
 from gpuyard.model.queues import own_queue
 from gpuyard.model.settings import Settings
+from gpuyard.replay.inputs.clocks import on_one_clock
 from gpuyard.replay.inputs.fields import NOTATION, beside, value
 from gpuyard.replay.inputs.gpu_spec import (
     MOST_TIME_SLICES,
@@ -30,7 +31,7 @@ from gpuyard.replay.inputs.observed import read_runs, with_known_work
 from gpuyard.replay.inputs.pool_spec import SupplySpec, read_supplies
 from gpuyard.replay.inputs.readers import read_jobs_and_origin, read_nodes
 from gpuyard.replay.inputs.reservations import with_reservations
-from gpuyard.replay.inputs.service_spec import ServiceSpec, read_services
+from gpuyard.replay.inputs.service_spec import ServiceSpec, read_services, read_traffic
 from gpuyard.replay.inputs.slurm.export import read_export
 from gpuyard.replay.inputs.slurm.translate import with_export
 from gpuyard.replay.model.trace import MOST_GPUS_A_NODE, NodeLifetime, Scenario, machine
@@ -102,7 +103,11 @@ def load_scenario(
 
     text = read_text(jobs) if jobs else ""
     export = read_export(jobs, text) if jobs else None
-    own_jobs, origin = read_jobs_and_origin(jobs, text) if jobs and not export else ([], None)
+    own_jobs, origin = (
+        read_jobs_and_origin(jobs, text, is_recorded=bool(runs))
+        if jobs and not export
+        else ([], None)
+    )
     listed = read_nodes(nodes) if nodes else []
     machines = [node for node, _ in listed]
     if document and not nodes and isinstance(stated.nodes, list):
@@ -130,10 +135,10 @@ def load_scenario(
         until = value(document, NOTATION.seconds, stated.actual_until, "actualUntil")
         scenario = replace(scenario, until=until)
     scenario = resize(with_known_work(scenario))
-    if document and stated.origin is not None:
-        scenario = replace(scenario, origin=value(document, a_time, stated.origin, "origin"))
     if document:
-        services = read_services(document, stated.services, scalers, scenario)
+        origin = value(document, a_time, stated.origin, "origin")
+        scenario, traffic = on_one_clock(scenario, origin, read_traffic(document, stated.services))
+        services = read_services(document, stated.services, scalers, scenario, traffic)
         failures = read_failures(document, stated.failures, scenario.nodes)
         sharings = list(map(time_sliced, stated.time_slicing))
         scenario = replace(scenario, services=services, failures=failures, sharings=sharings)

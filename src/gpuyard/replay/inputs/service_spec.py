@@ -20,9 +20,10 @@ from gpuyard.kube.api.resources.schedules import ScheduleSpec
 from gpuyard.kube.api.specs import Fault
 from gpuyard.model.resources import CARD
 from gpuyard.model.services import Role, Scaler
+from gpuyard.replay.inputs.clocks import DatedTraffic, later
 from gpuyard.replay.inputs.fields import NOTATION, beside, near, value
 from gpuyard.replay.inputs.keda_spec import KedaSpec, read_keda
-from gpuyard.replay.inputs.traffic_files import read_rates, read_requests
+from gpuyard.replay.inputs.traffic_files import read_dated_rates, read_dated_requests
 from gpuyard.replay.model.baselines import FixedSettings
 from gpuyard.replay.model.trace import (
     DEFAULT_QUEUE,
@@ -66,6 +67,7 @@ class ServiceSpec(Struct, forbid_unknown_fields=True, rename="camel", kw_only=Tr
     requests: str | None = None
     rates: str | None = None
     tokens: _Tokens | None = None
+    start: _Time | None = None
     prefill: str | None = None
     kv_transfer: _KvTransfer | None = None
     profile: str
@@ -92,11 +94,24 @@ class ServiceSpec(Struct, forbid_unknown_fields=True, rename="camel", kw_only=Tr
     zero_after: str | None = None
 
 
+def read_traffic(document: Document, stated: list[ServiceSpec]) -> dict[int, DatedTraffic]:
+    """Return the traffic of each service that has its own, by its place in the list."""
+    found = {}
+    for index, each in enumerate(stated):
+        if each.prefill is None:
+            part = document.part("services", index)
+            traffic, _ = found[index] = _traffic(part, each, _profile(part, each.profile))
+            if (start := value(part, NOTATION.seconds, each.start, "start")) is not None:
+                found[index] = DatedTraffic(later(traffic, start - traffic.begin), None)
+    return found
+
+
 def read_services(
     document: Document,
     stated: list[ServiceSpec],
     scalers: Mapping[str, SizingSpec],
     cluster: Scenario,
+    traffic: Mapping[int, Traffic],
 ) -> list[ServiceTrace]:
     services: dict[str, ServiceTrace] = {}
     # A decode service may be listed before the one whose traffic it takes.
@@ -105,7 +120,8 @@ def read_services(
         if each.name in services:
             raise part.error(f"a second service named {each.name}", "name")
         prefill = _prefill_of(part, each, services)
-        services[each.name] = _service(part, each, scalers.get(each.name), cluster, prefill)
+        own = prefill.traffic if prefill else traffic[index]
+        services[each.name] = _service(part, each, scalers.get(each.name), cluster, prefill, own)
     return [services[each.name] for each in stated]
 
 
@@ -116,7 +132,7 @@ def _prefill_of(
         if stated.kv_transfer:
             raise part.error("it goes with `prefill`, on the decode service", "kvTransfer")
         return None
-    if stated.requests or stated.rates or stated.tokens:
+    if stated.requests or stated.rates or stated.tokens or stated.start is not None:
         raise part.error("its requests come from that service, so it can have none", "prefill")
     prefill = others.get(stated.prefill)
     if prefill is None or prefill.scaler.role is not Role.PREFILL:
@@ -147,12 +163,12 @@ def _service(
     manifest: SizingSpec | None,
     cluster: Scenario,
     prefill: ServiceTrace | None,
+    traffic: Traffic,
 ) -> ServiceTrace:
     def seconds(given: _Time, field: str) -> float:
         return value(part, NOTATION.seconds, given, field) or 0.0
 
     profile = _profile(part, stated.profile)
-    traffic = prefill.traffic if prefill else _traffic(part, stated, profile)
     if traffic.end - traffic.begin > _LONGEST_TRAFFIC:
         raise part.error("its traffic lasts over 400 days. Are its times in milliseconds?")
     service = ServiceTrace(
@@ -213,16 +229,18 @@ def _profile(part: Document, name: str) -> Profile:
     return documents[0].parse(Profile)
 
 
-def _traffic(part: Document, stated: ServiceSpec, profile: Profile) -> Traffic:
+def _traffic(part: Document, stated: ServiceSpec, profile: Profile) -> DatedTraffic:
     if bool(stated.requests) == bool(stated.rates):
         raise part.error("it needs either `requests` or `rates`")
     if stated.requests:
         if stated.tokens:
             raise part.error("it goes with `rates`: a requests file has its own", "tokens")
-        return read_requests(beside(part, stated.requests, "requests"))
+        return DatedTraffic(*read_dated_requests(beside(part, stated.requests, "requests")))
     if stated.tokens is None and profile.server != "triton":
         raise part.error("it needs `tokens` too, as in {input: 1000, output: 200}", "rates")
     tokens = stated.tokens or _Tokens(1, 1)
-    times, rates = read_rates(beside(part, stated.rates or "", "rates"))
+    times, rates, origin = read_dated_rates(beside(part, stated.rates or "", "rates"))
     seed = zlib.crc32(stated.name.encode())
-    return Rates(times, rates, tokens.input, tokens.output, tokens.spread, seed)
+    return DatedTraffic(
+        Rates(times, rates, tokens.input, tokens.output, tokens.spread, seed), origin
+    )

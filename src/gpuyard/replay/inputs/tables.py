@@ -82,6 +82,8 @@ class Table:
     ) -> None:
         """Take the first record as the header. Its columns get the spelling of those `known`."""
         self.path = path
+        self.origin: float | None = None
+        """The Unix time of its earliest timestamp, once its column of times has been read."""
         self.header_line, header = records[0]
         self.header, spellings = header, {squashed(name): name for name in known}
         self.columns: dict[str, int] = {}
@@ -124,6 +126,11 @@ def read_table(path: Path, what: str, layouts: Sequence[Layout[T]], text: str | 
                 best = found, line, missing
     _, line, missing = best
     raise InputError(f"{path}:{line}:1: a {what} file needs a header with: {', '.join(missing)}")
+
+
+def dated(layout: Layout[T]) -> Layout[tuple[T, float | None]]:
+    """Return a layout that also gives the Unix time of second 0, if the file has timestamps."""
+    return Layout(layout.required, layout.optional, lambda it: (layout.read(it), it.origin))
 
 
 def as_text(name: str) -> str:

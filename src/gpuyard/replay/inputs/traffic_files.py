@@ -12,7 +12,7 @@ from gpuyard.files import read_text
 from gpuyard.model.arrays import Floats
 from gpuyard.replay.inputs.columns import at_most, clock
 from gpuyard.replay.inputs.parsing import LONGEST
-from gpuyard.replay.inputs.tables import Layout, Table, read_table
+from gpuyard.replay.inputs.tables import Layout, Table, dated, read_table
 from gpuyard.replay.model.traffic import MOST_TOKENS, Requests
 
 MOST_REQUESTS_A_SECOND = 100_000
@@ -29,25 +29,37 @@ class _MooncakeRequest(Struct):
 
 
 def read_requests(path: Path) -> Requests:
+    return read_dated_requests(path)[0]
+
+
+def read_dated_requests(path: Path) -> tuple[Requests, float | None]:
+    """Return also the Unix time of second 0, if the file has timestamps."""
     text = read_text(path)
     if text.lstrip().startswith("{"):
-        listed = _mooncake(path, text)
+        listed, origin = _mooncake(path, text), None
     else:
-        listed = read_table(path, "requests", _REQUEST_LAYOUTS, text)
+        listed, origin = read_table(path, "requests", list(map(dated, _REQUEST_LAYOUTS)), text)
     if not listed:
         raise InputError(f"{path}: there are no requests in it")
     times, prompts, outputs = np.array(sorted(listed, key=lambda each: each[0])).T
     # Even an empty prompt is read, and even an empty answer has its end.
-    return Requests(times, prompts.clip(1).astype(np.int64), outputs.clip(1).astype(np.int64))
+    prompts, outputs = prompts.clip(1).astype(np.int64), outputs.clip(1).astype(np.int64)
+    return Requests(times, prompts, outputs), origin
 
 
 def read_rates(path: Path) -> tuple[Floats, Floats]:
     """Return the times in order, and the requests a second at each."""
-    listed = read_table(path, "rates", [Layout(("time", "requests_per_second"), (), _rates)])
+    return read_dated_rates(path)[:2]
+
+
+def read_dated_rates(path: Path) -> tuple[Floats, Floats, float | None]:
+    """Return also the Unix time of second 0, if the file has timestamps."""
+    layout = dated(Layout(("time", "requests_per_second"), (), _rates))
+    listed, origin = read_table(path, "rates", [layout])
     if len({time for time, _ in listed}) < 2:
         raise InputError(f"{path}: a rates file needs at least two times, its first and its last")
     times, rates = np.array(sorted(listed, key=lambda each: each[0])).T
-    return times, rates
+    return times, rates, origin
 
 
 def _mooncake(path: Path, text: str) -> list[_Request]:

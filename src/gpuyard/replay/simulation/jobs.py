@@ -11,6 +11,8 @@ from msgspec.structs import replace
 
 from gpuyard.backoff import exponential_delay
 from gpuyard.engine import Engine
+from gpuyard.errors import InputError
+from gpuyard.limits import MOST_PODS_AT_ONCE
 from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.updates import PutPod, RemovePod
 from gpuyard.replay.model.history import JobRecord
@@ -97,6 +99,17 @@ class Jobs:
         """Return when pods next have stopped, or are made anew."""
         return self._next_of(self._pod_changes)
 
+    def next_time_limit(self, now: float) -> float:
+        """Return a moment before which no running job reaches its time limit."""
+        return min(
+            (
+                now + limit.seconds - sum(run.length(now) for run in live.record.runs)
+                for live in self._live.values()
+                if live.state is _State.RUNNING and (limit := live.pods[0].time_limit)
+            ),
+            default=math.inf,
+        )
+
     def release(self, now: float) -> None:
         """End the runs that are due, and make anew the pods that are."""
         if self._history_ends <= now:
@@ -111,10 +124,18 @@ class Jobs:
         self._just_arrived = []
         while self._arrivals and self._arrivals[0][1].job.submit <= now:
             number, record = self._arrivals.popleft()
-            self._arrive(_LiveJob(number, record, record.job.duration), now)
+            self._just_arrived.append(_LiveJob(number, record, record.job.duration))
+        pods = sum(part.pods for it in self._just_arrived for part in it.record.job.all_parts)
+        if len(self._engine.status.pods) + pods > MOST_PODS_AT_ONCE:
+            raise InputError(
+                f"at {now:,.0f} s more than {MOST_PODS_AT_ONCE:,} pods would wait or run at once. "
+                "Replay fewer jobs, or on more nodes"
+            )
+        for live in self._just_arrived:
+            self._arrive(live, now)
         while self._cancellations and self._cancellations[0][0] <= now:
-            if live := self._live.get(heapq.heappop(self._cancellations)[1]):
-                self._drop(live, Outcome.CANCELLED, now)
+            if (number := heapq.heappop(self._cancellations)[1]) in self._live:
+                self._drop(self._live[number], Outcome.CANCELLED, now)
 
     def drop_unplaced(self, now: float) -> None:
         """Drop the jobs that have just arrived and not started."""
@@ -220,7 +241,6 @@ class Jobs:
 
     def _arrive(self, live: _LiveJob, now: float) -> None:
         self._live[live.number] = live
-        self._just_arrived.append(live)
         self._create_pods(live, now)
         if (job := live.record.job).cancelled is not None:
             heapq.heappush(self._cancellations, (job.cancelled, live.number))

@@ -33,6 +33,10 @@ STEPS_A_SERVICE = 1000
 
 # With no job that ends running or to come, the policy has this long to start one that waits.
 _PATIENCE = 7 * 86_400.0
+# The engine looks at waiting work every few minutes. Once that has changed nothing for a week, it
+# is woken only after this share of the time since, so that years of waiting take few plans.
+_QUIET_SHARE = 0.05
+_RESERVATION_NOTICE = 2 * 86_400.0
 
 
 def replay(
@@ -61,6 +65,7 @@ class _Simulator:
         self._operator = Operator(self._engine, self._devices, scenario, self._kill)
         self._engine.apply(SetQueues(chosen.queues(scenario)), 0.0)
         self._engine.apply(SetReservations(scenario.reservations), 0.0)
+        self._reservations = scenario.reservations
         self._reserved_until = max((each.end for each in scenario.reservations), default=-math.inf)
         self._provisioner = chosen.provisioner(self._engine, self._devices, scenario)
         self._jobs = Jobs(scenario, self._engine, self._devices, self._submitter, on_progress)
@@ -69,7 +74,7 @@ class _Simulator:
         self._deployments = self._deploy(scenario, policy) if scenario.services else {}
         starts = [each.job.submit for each in self._jobs.records[:1]]
         starts += [each.traffic.begin for each in scenario.services]
-        self._start = self._last_served = min(starts, default=0.0)
+        self._start = self._last_served = self._last_change = min(starts, default=0.0)
 
     def _deploy(self, scenario: Scenario, policy: str) -> dict[str, "Deployment"]:
         # Numba takes a moment to load, which a replay of jobs alone need not spend.
@@ -79,21 +84,25 @@ class _Simulator:
 
         inlets = inlets_of(scenario.services)
         self._pairs += [each.pair for each in inlets if isinstance(each, AfterPrefill)]
+        first_replicas = sum(each.first_size for each in scenario.services)
         return {
             each.service.scaler.key: Deployment(
                 each,
-                self._submitter.template(each.service),
+                template := self._submitter.template(each.service),
                 AUTOSCALERS[POLICIES[policy].autoscaler_of(each.service)],
                 self._engine,
                 self._devices,
+                self._provisioner.time_to_provide(template, first_replicas),
             )
             for each in inlets
         }
 
     def run(self, on_decided: Callable[[Engine, float], object]) -> History:
         now, jobs = self._start, self._jobs
-        while (moment := self._next_moment()) < math.inf:
+        while (moment := self._next_moment(now)) < math.inf:
             now = moment
+            if self._operator.next_moment <= now or self._provisioner.next_arrival <= now:
+                self._last_change = now
             self._provisioner.advance(now)
             jobs.release(now)
             self._operator.advance(now)
@@ -126,11 +135,11 @@ class _Simulator:
             self._on_progress()
         self._last_served = max(self._last_served, now)
 
-    def _next_moment(self) -> float:
+    def _next_moment(self, now: float) -> float:
         jobs = self._jobs
         certain = min([jobs.next_event, *(it.next_moment for it in self._deployments.values())])
         planned = min(jobs.next_pod_change, self._operator.next_moment)
-        wake_at = min(self._wake_at, self._provisioner.next_arrival, planned)
+        wake_at = min(self._next_wake(now), self._provisioner.next_arrival, planned)
         if certain == math.inf:
             may_change = self._provisioner.has_pools or self._engine.status.can_repartition
             may_start = may_change and self._engine.status.has_waiting
@@ -139,6 +148,19 @@ class _Simulator:
             if not ((is_open or planned < math.inf) and wake_at < last_work + _PATIENCE):
                 return math.inf
         return min(certain, wake_at)
+
+    def _next_wake(self, now: float) -> float:
+        """Return when the engine plans though nothing happens. No deadline is ever passed over."""
+        quiet = now - max(self._jobs.last_event, self._last_served, self._last_change)
+        if quiet < _PATIENCE:
+            return self._wake_at
+        deadlines = [
+            it.start - _RESERVATION_NOTICE if now < it.start else it.end
+            for it in self._reservations
+            if now < it.end
+        ]
+        later = min(now + _QUIET_SHARE * quiet, self._jobs.next_time_limit(now), *deadlines)
+        return max(self._wake_at, later)
 
     def _decide(self, now: float) -> None:
         """An action may take effect at once, and there is then more to decide."""
@@ -153,6 +175,7 @@ class _Simulator:
                 return
 
     def _carry_out(self, action: Action, now: float) -> None:
+        self._last_change = now
         match action:
             case Scale(service=key):
                 self._deployments[key].scale(action, now)

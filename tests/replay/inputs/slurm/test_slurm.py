@@ -307,6 +307,8 @@ def test_export_that_will_not_do_gets_the_command_for_one_that_will(load, text, 
         ({"NodeList": "g[1-"}, ":2:9: column NodeList: 'g[1-' is not a list of hosts"),
         ({"NodeList": "g[1-999999999]"}, "comes to more than 100,000"),
         ({"AllocTRES": "cpu=many"}, ":2:8: column AllocTRES: 'many' is not an amount"),
+        ({"Submit": "45730.375"}, ":2:5: column Submit: its values look like a spreadsheet's day"),
+        ({"JobID": "7_[1-99999]", "AllocTRES": "node=99"}, "more than 3,000,000 pods"),
         ({"JobID": "seven"}, ":2:1: column JobID: 'seven' is not a job's id"),
     ],
 )

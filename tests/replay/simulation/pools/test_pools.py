@@ -48,6 +48,25 @@ def test_node_is_paid_for_from_its_launch_until_it_has_been_idle_long_enough(sce
     assert found.pools["burst"].cost == pytest.approx(2 * 10, abs=0.1)
 
 
+@pytest.mark.parametrize("policy", ["gpuyard", "stack"])
+def test_groups_least_nodes_are_there_from_the_start(scenario, policy):
+    found = figures(
+        scenario("a,0,1h,8,1", pool=POOL.replace("name: a,", "name: a, minNodes: 1,")), policy
+    )
+    assert (found.delay.mean, found.pools["burst"].cost) == (0, 10)
+
+
+@pytest.mark.parametrize("policy", ["gpuyard", "stack"])
+@pytest.mark.parametrize("least", [0, 1])
+def test_first_replica_on_a_pool_is_ready_at_the_first_request(scenario, tmp_path, policy, least):
+    (tmp_path / "rates.csv").write_text("time,requests_per_second\n0,5\n120,5\n")
+    service = "{name: s, rates: rates.csv, profile: triton-20ms, slo: {latency: 1s}, hpaTarget: 9}"
+    pool = POOL.replace("name: a,", f"name: a, minNodes: {least},")
+    path = scenario("a,0,1,0,1", pool=pool, more=f"services: [{service}]")
+    served = figures(path, policy).services["s"]
+    assert (served.dropped, served.attainment) == (0, 1)
+
+
 def test_node_that_cluster_autoscaler_would_remove_is_paid_for_ten_minutes_longer(scenario):
     request = "provisioningRequest: {class: any, nodeSelector: {pool: a}}"
     pool = POOL.replace("name: a,", f"name: a, {request},")

@@ -10,6 +10,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.replay.inputs.columns import DAY_NUMBERS, check_pods, is_day_number
 from gpuyard.replay.inputs.parsing import Notation
 from gpuyard.replay.inputs.slurm.export import REMEDY
 from gpuyard.replay.inputs.slurm.values import Resources, hosts_in, numbers_in, resources_in
@@ -57,13 +58,16 @@ def read_attempts(table: Table) -> Iterator[Attempt]:
     if table.rows and not rows:
         raise table.rows[0].error(column, f"every id has a point, as a step's has. {REMEDY}")
     has_clusters = len({row.text("cluster") for row in rows}) > 1
+    pods = 0
     for row in rows:
         if not (found := _JOB_ID.fullmatch(row.required(column, _unless_cut_short))):
             raise row.error(column, f"{row.text(column)!r} is not a job's id")
         job = f"{row.text('cluster')}/{found['job']}" if has_clusters else found["job"]
         attempt = _attempt(row, job, int(found["component"] or 0))
+        tasks = _tasks(row, column, found["tasks"]) if found["tasks"] else []
+        each = max(len(attempt.hosts), attempt.resources.nodes if attempt.resources else 1)
+        check_pods(table.path, pods := pods + each * max(len(tasks), 1))
         if found["tasks"]:
-            tasks = _tasks(row, column, found["tasks"])
             yield from (replace(attempt, job=f"{job}_{task}") for task in tasks)
         elif attempt.state != "REVOKED":  # Another cluster of the federation ran it.
             yield attempt
@@ -72,6 +76,8 @@ def read_attempts(table: Table) -> Iterator[Attempt]:
 def _attempt(row: Row, job: str, component: int) -> Attempt:
     moment = partial(_moment, row.table.notation)
     state = re.split(r"[ +]", row.text("state").upper())[0]
+    if is_day_number(row, "submit"):
+        raise row.error("submit", DAY_NUMBERS)
     if (submit := _value(row, "submit", moment)) is None:
         raise row.error("submit", "every job has a time of submission")
     start, end = _value(row, "start", moment), _value(row, "end", moment)

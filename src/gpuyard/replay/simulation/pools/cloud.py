@@ -17,7 +17,7 @@ class Cloud:
 
     def __init__(self, pool: Pool, group: NodeGroup, supply: Supply) -> None:
         self.pool, self.group, self.key = pool, group, group_key(pool.name, group.name)
-        self._supply = supply
+        self.supply = supply
         self.rentals: list[Rental] = []
         self.live: dict[str, Rental] = {}
         self._wanted = 0
@@ -25,15 +25,22 @@ class Cloud:
     @property
     def next_moment(self) -> float:
         booting = (each.launched for each in self.live.values() if each.joined is None)
-        return min(booting, default=math.inf) + self._supply.start_time
+        return min(booting, default=math.inf) + self.supply.start_time
 
     def resize(self, nodes: int, now: float) -> None:
         self._wanted = nodes
-        limits = (it.nodes for it in self._supply.stock_outs if it.since <= now < it.until)
+        limits = (it.nodes for it in self.supply.stock_outs if it.since <= now < it.until)
         for _ in range(min([nodes, *limits]) - len(self.live)):
             name = f"{self.pool.name}-{self.group.name}-{len(self.rentals) + 1}"
             self.live[name] = Rental(name, self.pool.name, self.group, now)
             self.rentals.append(self.live[name])
+
+    def fill(self, now: float) -> list[Node]:
+        """Return the group's `minNodes`, which a cluster has before any work comes."""
+        self.resize(self.group.min_nodes, now)
+        for rental in self.live.values():
+            rental.joined = now
+        return list(map(self.node, self.live))
 
     def remove(self, machine: str, now: float) -> None:
         self.live.pop(machine).released = now
@@ -41,7 +48,7 @@ class Cloud:
 
     def join(self, now: float) -> list[Node]:
         """Return the nodes that have just become ready."""
-        start_time, booting = self._supply.start_time, self.live.values()
+        start_time, booting = self.supply.start_time, self.live.values()
         due = [it for it in booting if it.joined is None and it.launched + start_time <= now]
         for rental in due:
             rental.joined = now

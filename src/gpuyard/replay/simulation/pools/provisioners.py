@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
+from itertools import chain
 
 from msgspec.structs import replace
 
 from gpuyard.engine import Engine
 from gpuyard.model.actions import Cordon, DeleteNode, Evict, NodeAction, Resize
 from gpuyard.model.nodes import Node
+from gpuyard.model.pods import Pod
 from gpuyard.model.pools import group_key
 from gpuyard.model.updates import (
     ObserveNodeGroup,
@@ -20,6 +22,9 @@ from gpuyard.replay.model.trace import Scenario
 from gpuyard.replay.simulation.devices import Devices
 from gpuyard.replay.simulation.pools.cloud import Cloud
 
+_TIME_TO_ORDER = 30.0
+"""More than any node autoscaler takes to order a node and to take it into service."""
+
 
 class Provisioner(ABC):
     """Launches and removes the nodes of a scenario's pools, in a simulated cloud for each group."""
@@ -31,6 +36,7 @@ class Provisioner(ABC):
             for pool in scenario.pools
             for group in pool.groups
         }
+        self._has_begun = False
 
     @property
     def has_pools(self) -> bool:
@@ -52,11 +58,21 @@ class Provisioner(ABC):
             for cloud in self._clouds.values()
         )
 
+    def time_to_provide(self, pod: Pod, count: int) -> float:
+        """Return the longest that it may take until the cluster, when empty, holds such pods."""
+        status, clouds = self._engine.status, self._clouds.values()
+        kept = (it.node("kept") for it in clouds for _ in range(it.group.min_nodes))
+        nodes = chain(status.nodes.values(), kept)
+        if not clouds or sum(status.copies_on(node, pod) for node in nodes) >= count:
+            return 0.0
+        return max(each.supply.start_time for each in clouds) + _TIME_TO_ORDER
+
     def advance(self, now: float) -> None:
         for cloud in self._clouds.values():
-            for node in cloud.join(now):
+            for node in cloud.join(now) if self._has_begun else cloud.fill(now):
                 self._devices.add(node)
                 self._take_in(cloud, node, now)
+        self._has_begun = True
 
     def carry_out(self, action: NodeAction, now: float) -> None:
         match action:

@@ -43,11 +43,13 @@ class Deployment:
         autoscaler: type[Autoscaler],
         engine: Engine,
         devices: Devices,
+        node_time: float = 0.0,
     ) -> None:
+        """`node_time` is how long those replicas may have to wait for new nodes."""
         service = self._service = inlet.service
         self._inlet, self._backend, self._template = inlet, inlet.backend, template
         self._engine, self._devices = engine, devices
-        traffic, self._opens_at = service.traffic, service.traffic.begin - service.start_time
+        traffic, self._in_time = service.traffic, service.traffic.begin - service.start_time
         self._autoscaler_kind = autoscaler
         self._autoscaler: Autoscaler | None = None
         self._live: dict[str, _Replica] = {}
@@ -55,7 +57,7 @@ class Deployment:
         self._serials, self._scrapes, self._seen_requests = count(1), 0, 0
         self._sample_every = max(1, int((traffic.end - traffic.begin) / TICK / _SAMPLES))
         self.record = inlet.record
-        self.next_moment = self._opens_at
+        self.next_moment = self._in_time - node_time
 
     @property
     def progress(self) -> float:
@@ -162,7 +164,7 @@ class Deployment:
     def _ready_at(self, replica: _Replica) -> float:
         if replica.run is None or replica.slot is not None:
             return math.inf
-        is_first = replica.run.start == self._opens_at  # A sum of floats could be a little late.
+        is_first = replica.run.start <= self._in_time  # A sum of floats could be a little late.
         return (
             self._service.traffic.begin
             if is_first
