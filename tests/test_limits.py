@@ -36,6 +36,7 @@ STATED_AS = {
     "The `nodes` listed in a scenario": "MOST_NODES_A_SCENARIO",
     "The jobs of a replay": "MOST_PODS_A_REPLAY",
     "Those that wait or run at one moment": "MOST_PODS_AT_ONCE",
+    "The values of `replay --vary`": "MOST_VALUES_VARIED",
     "Spread constraints, or pod affinity terms": "MOST_POD_TERMS",
     "Selector expressions": "MOST_EXPRESSIONS",
     "Selector values": "MOST_SELECTOR_VALUES",

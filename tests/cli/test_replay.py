@@ -60,12 +60,11 @@ def test_a_baseline_that_we_modelled_is_called_a_model(replay, tmp_path):
         assert "The policy hpa" not in shown
 
 
-def test_example_gives_the_same_files_in_every_process(tmp_path):
+def test_example_gives_the_same_files_in_every_process_and_with_any_number_of_workers(tmp_path):
     def outputs(seed):
         out = tmp_path / seed
-        done = gpuyard(
-            "replay", "--policy", "gpuyard,fifo,static", "--out", out, PYTHONHASHSEED=seed
-        )
+        done = gpuyard("replay", "--workers", seed, "--out", out, PYTHONHASHSEED=seed)
+        assert re.search(r"gpuyard +stack +backfill", done.stdout)
         assert re.search(r"Jobs finished +975 +975", done.stdout)
         return {file.relative_to(out): file.read_bytes() for file in out.rglob("*.*")}
 

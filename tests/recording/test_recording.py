@@ -238,7 +238,7 @@ def test_nodes_come_and_go_in_the_replay(recorder):
     history = replay(scenario, "gpuyard")
     runs = [(it.assignments[0][0], it.start, it.outcome) for it in history.records[0].runs]
     assert runs == [("n", 0, "failed"), ("late", 100, "truncated")]
-    assert summarise(scenario, {"gpuyard": history}).policies["gpuyard"].gpu_use == 1
+    assert summarise(scenario, {"gpuyard": history}).policies["gpuyard"].gpu_held == 1
 
 
 def test_queue_is_recorded_less_what_the_cluster_passed_over(recorder):

@@ -44,7 +44,7 @@ def tell(narrator: Narrator) -> None:
     _scaling_scene(narrator)
     _burst_scene(narrator)
     _hardware_scene(narrator)
-    narrator.say("To replay a longer history: gpuyard replay --policy gpuyard,fifo --out report")
+    narrator.say("To replay a longer history: gpuyard replay --out report")
 
 
 def _gang_scene(narrator: Narrator) -> None:

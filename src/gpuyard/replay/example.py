@@ -1,10 +1,13 @@
 """A made-up week on a small cluster, to try replay on and to copy from."""
 
 import csv
+import io
 import random
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuyard.files import replacing
+from gpuyard.replay.inputs.scenario import SCENARIO_FILE
 from gpuyard.replay.results.outputs import writing_to
 
 _WEEK = 7 * 86_400
@@ -50,8 +53,19 @@ _JOB_KINDS = [
 ]
 
 
-def write_example(directory: Path) -> Path:
-    """Write the example into a folder, and return the path of its scenario file."""
+def write_example(directory: Path) -> list[str]:
+    """Write the files that a folder lacks, and return the names of those that differ from ours."""
+    queues = "---\n".join(_QUEUE.format(*each) for each in _GUARANTEES.items())
+    files = {"jobs.csv": _jobs(), "queues.yaml": queues, SCENARIO_FILE: _SCENARIO}
+    with writing_to(directory):
+        for name, text in files.items():
+            if not (directory / name).exists():
+                with replacing(directory / name) as file:
+                    file.write(text)
+        return [it for it, text in files.items() if (directory / it).read_bytes() != text.encode()]
+
+
+def _jobs() -> str:
     rng = random.Random(1)
     jobs = [
         {
@@ -68,12 +82,7 @@ def write_example(directory: Path) -> Path:
         for kind in _JOB_KINDS
         for number, submit in enumerate(sorted(rng.sample(range(_WEEK), kind.a_week)))
     ]
-    with writing_to(directory):
-        with (directory / "jobs.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(jobs[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(sorted(jobs, key=lambda job: str(job["submit"]).zfill(9)))
-        queues = (_QUEUE.format(*each) for each in _GUARANTEES.items())
-        (directory / "queues.yaml").write_text("---\n".join(queues))
-        (directory / "scenario.yaml").write_text(_SCENARIO)
-    return directory / "scenario.yaml"
+    writer = csv.DictWriter(text := io.StringIO(), list(jobs[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(sorted(jobs, key=lambda job: str(job["submit"]).zfill(9)))
+    return text.getvalue()

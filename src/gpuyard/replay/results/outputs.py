@@ -1,22 +1,28 @@
 """The files that a replay leaves."""
 
 import csv
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 import msgspec
 
 from gpuyard.errors import InputError
-from gpuyard.files import replacing
 from gpuyard.replay.inputs.tables import as_text, seconds_cell
 from gpuyard.replay.model.history import History
 from gpuyard.replay.model.runs import Run
 from gpuyard.replay.results import report
 from gpuyard.replay.results.summary import Summary
 
+SUMMARY, CURVE, REPORT = "summary.json", "curve.json", "report.html"
 RUN_COLUMNS = "pod", "node", "devices", "start", "end", "outcome"
+HEADERS = {
+    "runs.csv": ("job", *RUN_COLUMNS),
+    "replicas.csv": ("service", *RUN_COLUMNS),
+    "rentals.csv": ("node", "pool", "group", "launched", "joined", "released"),
+}
+"""The files in a policy's folder, with their columns."""
 
 
 @contextmanager
@@ -30,29 +36,27 @@ def writing_to(directory: Path) -> Iterator[None]:
         raise InputError(f"cannot write to {path}: {error.strerror}") from None
 
 
-def write_outputs(directory: Path, summary: Summary, histories: dict[str, History]) -> None:
-    """Write every file in full before any takes the place of an earlier replay's."""
-    with writing_to(directory), ExitStack() as files:
+def as_json(figures: object) -> str:
+    return f"{msgspec.json.format(msgspec.json.encode(figures)).decode()}\n"
 
-        def begin_file(name: str) -> TextIO:
-            (directory / name).parent.mkdir(exist_ok=True)
-            return files.enter_context(replacing(directory / name))
 
-        figures = msgspec.json.format(msgspec.json.encode(summary))
-        begin_file("summary.json").write(f"{figures.decode()}\n")
-        begin_file("report.html").write(report.render(summary, histories))
-        for policy, history in histories.items():
-            jobs = ((run, it.job.name, 0) for it in history.records for run in it.runs)
-            _write_runs(begin_file(f"{policy}/runs.csv"), "job", jobs)
-            replicas = [
-                (run, record.service.scaler.name, number)
-                for record in history.services
-                for number, run in enumerate(record.runs)
-            ]
-            if history.services:
-                _write_runs(begin_file(f"{policy}/replicas.csv"), "service", replicas)
-            if summary.policies[policy].pools:
-                _write_rentals(begin_file(f"{policy}/rentals.csv"), history)
+def write_outputs(
+    begin_file: Callable[[str], TextIO], summary: Summary, histories: dict[str, History]
+) -> None:
+    begin_file(SUMMARY).write(as_json(summary))
+    begin_file(REPORT).write(report.render(summary, histories))
+    for policy, history in histories.items():
+        jobs = ((run, it.job.name, 0) for it in history.records for run in it.runs)
+        _write_runs(begin_file(f"{policy}/runs.csv"), "runs.csv", jobs)
+        replicas = [
+            (run, record.service.scaler.name, number)
+            for record in history.services
+            for number, run in enumerate(record.runs)
+        ]
+        if history.services:
+            _write_runs(begin_file(f"{policy}/replicas.csv"), "replicas.csv", replicas)
+        if summary.policies[policy].pools:
+            _write_rentals(begin_file(f"{policy}/rentals.csv"), history)
 
 
 def run_rows(run: Run, owner: str, first: int = 0) -> Iterator[list[object]]:
@@ -62,16 +66,16 @@ def run_rows(run: Run, owner: str, first: int = 0) -> Iterator[list[object]]:
         yield [name, rank, as_text(node), ";".join(map(str, devices)), *times, run.outcome]
 
 
-def _write_runs(file: TextIO, kind: str, runs: Iterable[tuple[Run, str, int]]) -> None:
+def _write_runs(file: TextIO, name: str, runs: Iterable[tuple[Run, str, int]]) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow([kind, *RUN_COLUMNS])
+    writer.writerow(HEADERS[name])
     for run, owner, first in sorted(runs, key=lambda each: each[0].start):
         writer.writerows(run_rows(run, owner, first))
 
 
 def _write_rentals(file: TextIO, history: History) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["node", "pool", "group", "launched", "joined", "released"])
+    writer.writerow(HEADERS["rentals.csv"])
     for each in sorted(history.rentals, key=lambda rental: rental.launched):
         names = map(as_text, (each.node, each.pool, each.group.name))
         times = map(seconds_cell, (each.launched, each.joined, each.released))

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from importlib.resources import files
 
-import jinja2
 import numpy as np
-import pygal
 from markupsafe import Markup
 
 from gpuyard.model.arrays import Floats
 from gpuyard.replay.model.history import History, JobRecord, ServiceRecord
-from gpuyard.replay.results import comparison, service_figures, timelines
+from gpuyard.replay.results import comparison, pages, service_figures, timelines
+from gpuyard.replay.results.assumptions import foremost
 from gpuyard.replay.results.summary import Summary, grouped
 
 _POINTS = 240
@@ -19,8 +17,6 @@ _QUEUES_CHARTED = 16
 _TARGETS_CHARTED = 3
 """A latency above this many times its target is drawn at the top."""
 _TIME_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
 
 Measure = Callable[[Iterable[JobRecord], Floats], Floats]
 
@@ -30,7 +26,7 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
     end = max(start + 1, *(history.end for history in histories.values()))
     edges = np.linspace(start, end, _POINTS + 1)
 
-    def chart(name: str, measure: Measure, top: int | None = None) -> Markup:
+    def chart(name: str, measure: Measure, top: float | None = None) -> Markup:
         series = {policy: measure(each.records, edges) for policy, each in histories.items()}
         return _chart(name, edges, series, top)
 
@@ -48,25 +44,28 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
     pool_charts = (
         {"Nodes paid for in pools": _chart("pools", edges, rented, None)} if rented else {}
     )
+    # What really happened may have had a larger cluster.
+    gpus = max(summary.gpus, *(each.mean_gpus for each in summary.policies.values()))
     job_charts = {
-        "GPUs in use by jobs": chart(
-            "gpus", timelines.gpus_in_use, None if rented else summary.gpus
-        ),
+        "GPUs held by jobs": chart("gpus", timelines.gpus_in_use, None if rented else gpus),
         "Jobs waiting": chart("waiting", timelines.jobs_waiting),
     }
     breakdowns = [comparison.by_size(summary), comparison.by_queue(summary)]
-    source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
-    return page.render(
-        colours=dict(zip(histories, _COLOURS, strict=False)),
+    return pages.render(
+        "report",
+        list(histories),
         overview=comparison.overview(summary),
-        remarks=comparison.remarks(summary),
+        input=summary.input,
+        origin=summary.origin,
+        remarks=foremost(summary.assumptions),
+        warnings=[*summary.failure_messages, *summary.warnings],
+        assumptions=[each.text for each in summary.assumptions.values()],
         has_jobs=bool(summary.jobs),
-        has_actual=len(replayed) < len(histories),
         charts=dict(_service_charts(replayed)) | pool_charts | (job_charts if summary.jobs else {}),
         breakdowns=breakdowns if summary.jobs else [],
         details=comparison.by_queue_and_size(summary),
         queue_charts={name: queue_chart(n, name) for n, name in enumerate(busiest) if len(use) > 1},
+        queues=len(use),
         policies=summary.policies,
     )
 
@@ -110,37 +109,16 @@ def _chart(
     unit = next((unit for unit, long in _TIME_UNITS.items() if span >= 3 * long), "seconds")
     times = ((edges[:-1] + edges[1:]) / 2 - edges[0]) / _TIME_UNITS[unit]
     highest = max(float(np.nan_to_num(values).max()) for values in series.values())
-    style = pygal.style.Style(
-        background="transparent",
-        colors=_COLOURS[: len(series)][::-1],
-        stroke_opacity=1,  # Or lines that overlap blend into a colour that is not in the legend.
-        guide_stroke_color="#dde2e8",
-        major_guide_stroke_color="#dde2e8",
-        font_family="system-ui, sans-serif",
-        label_font_size=12,
-        major_label_font_size=12,
-        title_font_size=13,
-    )
-    chart = pygal.XY(
-        width=size[0],
-        height=size[1],
-        style=style,
-        js=[],
+    lines = {}
+    for label, values in series.items():
+        points = np.stack([times, values.clip(max=top or np.inf)], axis=1)[~np.isnan(values)]
+        lines[label] = list(map(tuple, points.round(4).tolist()))
+    return pages.chart(
+        name,
+        lines,
+        size,
         range=(0, top or max(highest, 1)),
         xrange=(0, span / _TIME_UNITS[unit]),
         x_title=f"{unit} since the start",
         show_dots=False,
-        show_legend=False,
-        stroke_style={"width": 2},
-        max_scale=size[1] // 36,
-        disable_xml_declaration=True,
     )
-    chart.uuid = name  # Random by default, and the same replay should give the same page.
-    for label, values in reversed(series.items()):  # So that the first lies on top.
-        points = np.stack([times, values.clip(max=top or np.inf)], axis=1)[~np.isnan(values)]
-        chart.add(label, list(map(tuple, points.round(4).tolist())))
-    drawing = chart.render_tree()
-    for parent in drawing.iter():
-        # Its settings for a tooltip script that the page does not load, and a dated comment.
-        parent[:] = [each for each in parent if isinstance(each.tag, str) and each.tag != "script"]
-    return Markup(pygal.etree.etree.tostring(drawing, encoding="unicode"))

@@ -16,9 +16,9 @@ class ServiceFigures(Struct, rename="camel", kw_only=True):
 
     requests: int
     dropped: int
-    attainment: float
-    """The share of all requests, dropped ones included, that met every target."""
-    attainment_after_warm_up: float
+    attainment: float | None
+    """The share of all requests, dropped ones included, that met every target, if any came."""
+    attainment_after_warm_up: float | None
     gpu_hours: float
     mean_replicas: float
     changes: int
@@ -36,8 +36,8 @@ class PairFigures(Struct, rename="camel", kw_only=True):
     decode: str
     requests: int
     dropped: int
-    attainment: float
-    attainment_after_warm_up: float
+    attainment: float | None
+    attainment_after_warm_up: float | None
     gpu_hours: float
     latency: dict[str, float | None]
 
@@ -60,12 +60,14 @@ def figures_of(record: ServiceRecord) -> ServiceFigures:
     service, last = record.service, record.samples[-1]
     begin, slo = service.traffic.begin, service.scaler.slo
     held = replica_seconds(record, begin)
+    late = service.after_warm_up
+    has_late = record.requests_by_tick[late].any()
     latencies = {str(it): _percentile(last.histograms, it, slo.budget) for it in slo.targets}
     return ServiceFigures(
         requests=last.requests,
         dropped=last.requests - last.answered,
-        attainment=round(last.met / last.requests, 6) if last.requests else 1.0,
-        attainment_after_warm_up=round(attainment_in(service.after_warm_up, record), 6),
+        attainment=round(last.met / last.requests, 6) if last.requests else None,
+        attainment_after_warm_up=round(attainment_in(late, record), 6) if has_late else None,
         settings=str(record.settings) if record.settings else None,
         gpu_hours=round(held * service.profile.gpus / 3600, 3),
         mean_replicas=round(held / max(last.at - begin, 1), 3),

@@ -8,10 +8,12 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from gpuyard.kube.api.events import timestamp
 from gpuyard.model.resources import CARD
 from gpuyard.replay.model.history import History, JobRecord
 from gpuyard.replay.model.runs import Outcome
 from gpuyard.replay.model.trace import Job, Scenario
+from gpuyard.replay.results.actual import ActualCluster
 from gpuyard.replay.results.service_figures import (
     PairFigures,
     ServiceFigures,
@@ -73,7 +75,8 @@ class SizedFigures(Figures, rename="camel", kw_only=True):
 class PoolFigures(Struct, rename="camel"):
     """What one pool's nodes cost."""
 
-    cost: float
+    cost: float | None
+    """None if it had a node of a group with no price."""
     node_hours: float
     nodes_bought: int
 
@@ -82,8 +85,12 @@ class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     """All the figures of one policy."""
 
     makespan: float
-    gpu_use: float
-    """The share of all GPU time that jobs and replicas held, from the first event to the last."""
+    mean_gpus: float
+    """The mean size of its cluster from the first event to the last, with the nodes of pools."""
+    gpu_held: float | None
+    """The share of that GPU time that jobs and replicas held. None if there was none."""
+    gpu_use: float | None
+    """The same without the time that was lost."""
     gpus_held_at_end: float
     by_queue: dict[str, SizedFigures]
     stuck: dict[str, str]
@@ -95,26 +102,54 @@ class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     reshapes: int
 
 
+class Assumption(Struct):
+    """Something that a replay takes for granted, as a value and in a sentence."""
+
+    value: float | str | bool | list[int] | None
+    text: str
+
+
 class Summary(Struct, rename="camel", kw_only=True):
     """The content of `summary.json`."""
 
     version: int = FORMAT_VERSION
+    input: list[str] = []
+    origin: str | None = None
+    """The time of second 0, where the input tells."""
     nodes: int
     gpus: int
     jobs: int
     policies: dict[str, PolicySummary]
+    failed: dict[str, str] = {}
+    """The policies that have no figures, and why."""
+    warnings: list[str] = []
+    assumptions: dict[str, Assumption] = {}
+
+    @property
+    def failure_messages(self) -> list[str]:
+        """Return a sentence for each policy that failed."""
+        return [f"The policy {name} has no results: {why}" for name, why in self.failed.items()]
 
 
-def summarise(scenario: Scenario, histories: dict[str, History]) -> Summary:
+def summarise(
+    scenario: Scenario, histories: dict[str, History], actual: ActualCluster | None = None
+) -> Summary:
+    """Return the figures. A history that really happened is measured on `actual`, if given."""
     return Summary(
+        origin=None if scenario.origin is None else timestamp(scenario.origin),
         nodes=len(scenario.nodes),
         gpus=scenario.gpus,
         jobs=len(scenario.jobs),
-        policies={name: _policy(each, scenario) for name, each in histories.items()},
+        policies={
+            name: policy_summary(each, scenario, actual if each.is_actual else None)
+            for name, each in histories.items()
+        },
     )
 
 
-def _policy(history: History, scenario: Scenario) -> PolicySummary:
+def policy_summary(
+    history: History, scenario: Scenario, cluster: ActualCluster | None = None
+) -> PolicySummary:
     records = history.records
     makespan = history.end - history.start
     queues = sorted(grouped(records, lambda job: job.queue).items())
@@ -122,14 +157,17 @@ def _policy(history: History, scenario: Scenario) -> PolicySummary:
     stuck = [(record.job.name, record.why_waiting) for record in records if record.why_waiting]
     services = {each.service.scaler.name: figures_of(each) for each in history.services}
     serving = 3600 * sum(each.gpu_hours for each in services.values())
-    gpus = scenario.mean_gpus(history.start, history.end)
+    gpus = cluster.gpus if cluster else scenario.mean_gpus(history.start, history.end)
     gpus += _rented_gpu_seconds(history) / (makespan or 1)
     pools = [] if history.is_actual else scenario.pools
-    used = (_gpu_seconds(records, history.end) + serving) / makespan if makespan else held
+    mean_held = (_gpu_seconds(records, history.end) + serving) / makespan if makespan else held
+    mean_lost = _lost_gpu_seconds(records) / makespan if makespan else 0.0
     return PolicySummary(
         **asdict(_sized_figures(records, history.end)),
         makespan=round(makespan, 3),
-        gpu_use=round(used / gpus, 6) if gpus else 0.0,
+        mean_gpus=round(gpus, 3),
+        gpu_held=round(mean_held / gpus, 6) if gpus else None,
+        gpu_use=round(max(0.0, mean_held - mean_lost) / gpus, 6) if gpus else None,
         gpus_held_at_end=held,
         by_queue={name: _sized_figures(team, history.end) for name, team in queues},
         stuck=dict(stuck[:_STUCK_LISTED]),
@@ -144,7 +182,8 @@ def _pool(history: History, name: str) -> PoolFigures:
     rentals = [each for each in history.rentals if each.pool == name]
     cost = sum(each.hours(history.end) * each.group.price for each in rentals)
     hours = sum(each.hours(history.end) for each in rentals)
-    return PoolFigures(round(cost, 2), round(hours, 3), len(rentals))
+    is_known = all(each.group.price for each in rentals)
+    return PoolFigures(round(cost, 2) if is_known else None, round(hours, 3), len(rentals))
 
 
 def _rented_gpu_seconds(history: History) -> float:
@@ -171,14 +210,14 @@ def grouped(
 
 def _sized_figures(records: Sequence[JobRecord], end: float) -> SizedFigures:
     sizes = grouped(records, _size_of)
-    by_size = {size: _figures(sizes[size], end) for size in _SIZES if size in sizes}
-    return SizedFigures(**asdict(_figures(records, end)), by_size=by_size)
+    by_size = {size: job_figures(sizes[size], end) for size in _SIZES if size in sizes}
+    return SizedFigures(**asdict(job_figures(records, end)), by_size=by_size)
 
 
-def _figures(records: Sequence[JobRecord], end: float) -> Figures:
+def job_figures(records: Sequence[JobRecord], end: float) -> Figures:
     states = Counter(record.state for record in records)
     held = _gpu_seconds(records, end)
-    lost = sum(record.lost * record.milli_gpu / CARD for record in records)
+    lost = _lost_gpu_seconds(records)
     return Figures(
         jobs=len(records),
         finished=states["finished"],
@@ -206,6 +245,10 @@ def _delay(records: Sequence[JobRecord]) -> Delay | None:
     mean, median, p95, p99, longest = (round(float(figure), 3) for figure in figures)
     weighted = round(float(np.average(delays, weights=work)), 3) if any(work) else None
     return Delay(mean, median, p95, p99, longest, weighted)
+
+
+def _lost_gpu_seconds(records: Sequence[JobRecord]) -> float:
+    return sum(record.lost * record.milli_gpu / CARD for record in records)
 
 
 def _gpu_seconds(records: Sequence[JobRecord], end: float) -> float:

@@ -1,0 +1,1 @@
+"""One scenario over several values of one of its fields."""

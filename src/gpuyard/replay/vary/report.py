@@ -1,0 +1,205 @@
+"""A curve as tables and charts, with a row for each value and policy."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
+
+from gpuyard.model.units import counted, format_duration
+from gpuyard.replay.results import pages
+from gpuyard.replay.results.assumptions import foremost
+from gpuyard.replay.results.comparison import (
+    DELAYS,
+    NONE,
+    Comparison,
+    if_known,
+    title_of,
+    workload_of,
+)
+from gpuyard.replay.vary.curve import Curve, Point
+
+_SIZE = 470, 270
+_CHARACTERS_ACROSS = 44
+_DELAY_TICKS = {
+    "0 s": 0,
+    "1 min": 60,
+    "10 min": 600,
+    "1 h": 3600,
+    "6 h": 21_600,
+    "1 d": 86_400,
+    "7 d": 604_800,
+    "30 d": 2_592_000,
+}
+# Delays range from nothing to days, so their scale is logarithmic from about this many seconds.
+_DELAY_KNEE = 30.0
+
+
+class _Measure(NamedTuple):
+    """A column of a table, and a chart if it has a caption."""
+
+    heading: str
+    of: Callable[[Any], float | None]
+    form: str | None
+    """How it is formatted. None is as a delay."""
+    caption: str | None = None
+
+    def cell(self, figures: object) -> str:
+        figure = self.of(figures)
+        if self.form:
+            return if_known(figure, self.form)
+        return NONE if figure is None else format_duration(figure)
+
+
+class _Section(NamedTuple):
+    title: str
+    figures: Callable[[Point], Mapping[str, Any]]
+    """The figures of one point, by policy."""
+    measures: list[_Measure]
+
+
+def _delay(name: str, caption: str) -> _Measure:
+    return _Measure(DELAYS[name], lambda it: getattr(it.delay, name, None), None, caption)
+
+
+_OF_JOBS = [
+    _Measure("Finished", attrgetter("finished"), ","),
+    _delay("mean", "Mean delay"),
+    _delay("weighted", "Delay weighted by GPU time"),
+    _delay("p95", "p95 delay"),
+    _Measure("Lost", attrgetter("gpu_time_lost"), ".2%", "GPU time lost"),
+]
+_USE = _Measure("Use", attrgetter("gpu_use"), ".1%")
+_OF_SERVICES = [
+    _Measure("Within the target", attrgetter("attainment"), ".2%", "Requests within the target"),
+    _Measure("Dropped", attrgetter("dropped"), ","),
+    _Measure("GPU-hours", attrgetter("gpu_hours"), ",.1f", "GPU-hours"),
+]
+_OF_POOLS = [
+    _Measure("Cost", attrgetter("cost"), ",.2f", "Cost"),
+    _Measure("Node-hours", attrgetter("node_hours"), ",.1f", "Node-hours"),
+]
+
+
+def title(curve: Curve) -> str:
+    summaries = [point.summary for point in curve.points if point.summary.policies]
+    titles = set(map(title_of, summaries))
+    subject = titles.pop() if len(titles) == 1 else workload_of(summaries[0])
+    return f"{subject}, for {counted(len(curve.points), 'value')} of {curve.field}"
+
+
+def remarks(curve: Curve) -> list[str]:
+    """Return the foremost assumptions that hold for every value."""
+    first, *others = (foremost(point.summary.assumptions) for point in curve.points)
+    return [sentence for sentence in first if all(sentence in each for each in others)]
+
+
+def tables(curve: Curve) -> list[Comparison]:
+    return [_table(curve, section) for section in _sections(curve)]
+
+
+def render(curve: Curve) -> str:
+    summaries = [point.summary for point in curve.points]
+    policies = list(dict.fromkeys(name for each in summaries for name in each.policies))
+    sections = [
+        (_table(curve, section), dict(_charts(curve, section, policies, number)))
+        for number, section in enumerate(_sections(curve))
+    ]
+    return pages.render(
+        "curve",
+        policies,
+        title=title(curve),
+        input=summaries[0].input,
+        origin=summaries[0].origin,
+        remarks=remarks(curve),
+        warnings=[*curve.failure_messages, *curve.warnings],
+        assumptions=curve.told_once(
+            [[a.text for a in it.assumptions.values()] for it in summaries]
+        ),
+        has_jobs=bool(summaries[0].jobs),
+        sections=sections,
+    )
+
+
+def _sections(curve: Curve) -> Iterator[_Section]:
+    def named(kind: str, name: str, point: Point) -> dict[str, Any]:
+        parts = {policy: getattr(it, kind) for policy, it in point.summary.policies.items()}
+        return {policy: each[name] for policy, each in parts.items() if name in each}
+
+    point = next(each for each in curve.points if each.summary.policies)
+    if any(each.jobs for each in point.queue.values()):
+        yield _Section(f"Queue {curve.queue}", attrgetter("queue"), _OF_JOBS)
+        if any(each.jobs for each in point.other_queues.values()):
+            yield _Section("The other queues", attrgetter("other_queues"), _OF_JOBS)
+    if point.summary.jobs:
+        yield _Section("All jobs", attrgetter("summary.policies"), [*_OF_JOBS, _USE])
+    figures = next(iter(point.summary.policies.values()))
+    for name, pair in figures.pairs.items():
+        yield _Section(f"{pair.prefill}+{name}", partial(named, "pairs", name), _OF_SERVICES)
+    for name in figures.services:
+        yield _Section(f"Service {name}", partial(named, "services", name), _OF_SERVICES)
+    for name in figures.pools:
+        yield _Section(f"Pool {name}", partial(named, "pools", name), _OF_POOLS)
+
+
+def _table(curve: Curve, section: _Section) -> Comparison:
+    rows = [
+        [point.value, policy, *(measure.cell(figures) for measure in section.measures)]
+        for point in curve.points
+        for policy, figures in section.figures(point).items()
+    ]
+    headings = (measure.heading for measure in section.measures)
+    return Comparison(section.title, ["Value", "Policy", *headings], rows)
+
+
+def _charts(
+    curve: Curve, section: _Section, policies: list[str], number: int
+) -> Iterator[tuple[str, Markup]]:
+    """Yield the charts that have anything to show. The values are evenly spaced, in their order."""
+    values = [point.value for point in curve.points]
+    every = math.ceil(len(values) * (max(map(len, values)) + 2) / _CHARACTERS_ACROSS)
+    labels = [{"value": x, "label": value} for x, value in enumerate(values, 1)][::every]
+    for index, measure in enumerate(section.measures):
+        lines: dict[str, list[tuple[float, float]]] = {policy: [] for policy in policies}
+        for x, point in enumerate(curve.points, 1):
+            for policy, figures in section.figures(point).items():
+                if (figure := measure.of(figures)) is not None:
+                    lines[policy].append((x, figure if measure.form else _height(figure)))
+        heights = [y for line in lines.values() for _, y in line]
+        if measure.caption and heights:
+            yield (
+                measure.caption,
+                pages.chart(
+                    f"curve-{number}-{index}",
+                    lines,
+                    _SIZE,
+                    x_title=curve.field,
+                    x_labels=labels,
+                    xrange=(0.75, len(values) + 0.25),
+                    truncate_label=-1,
+                    dots_size=3.5,
+                    **_y_axis(measure, min(heights), max(heights)),
+                ),
+            )
+
+
+def _height(delay: float) -> float:
+    return round(math.log1p(delay / _DELAY_KNEE), 4)
+
+
+def _y_axis(measure: _Measure, lowest: float, highest: float) -> dict[str, Any]:
+    """Return pygal's options. A delay's axis runs between the ticks on either side of its lines."""
+    if form := measure.form:
+        is_share = form.endswith("%")
+        top = highest or (0.01 if is_share else 1)
+        return {
+            "range": (lowest if measure is _OF_SERVICES[0] and lowest < top else 0, top),
+            "value_formatter": lambda y: f"{100 * y:.5g}%" if is_share else f"{y:,.8g}",
+        }
+    ticks = {_height(seconds): label for label, seconds in _DELAY_TICKS.items()}
+    bottom = max(height for height in ticks if height <= lowest)
+    top = min((it for it in ticks if it >= highest and it > bottom), default=highest + 0.1)
+    shown = [{"value": it, "label": label} for it, label in ticks.items() if bottom <= it <= top]
+    return {"range": (bottom, top), "y_labels": shown}
