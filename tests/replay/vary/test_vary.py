@@ -24,6 +24,7 @@ EVERYTHING = f"""
 nodes: [{{count: 2, gpus: 8, model: H100}}, {{gpus: 4, model: L4}}]
 jobs: jobs.csv
 manifests: all.yaml
+failures: [{{node: node-2, gpu: 0, at: 1h}}]
 services: [{SERVICE}, {{name: talk, rates: rates.csv, profile: triton-50ms}}]
 """
 
@@ -117,6 +118,7 @@ def queue(name):
     [
         ("nodes.L4=0,3", lambda it: it.gpus, [16, 28]),
         ("nodes=1,6", lambda it: it.services[0].scaler.max_replicas, [32, 64]),
+        ("nodes=2,3", lambda it: len(it.failures), [0, 1]),
         ("timeSlicing=2,none", lambda it: [each.replicas for each in it.sharings], [[2], []]),
         ("mixedLayouts=true,false", lambda it: it.settings.mixes_layouts, [True, False]),
         ("nodeStartTime=1m,90", lambda it: it.supplies["burst/h100"].start_time, [60, 90]),

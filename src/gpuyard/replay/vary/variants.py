@@ -15,8 +15,7 @@ from gpuyard.documents import Manifest, parse_documents
 from gpuyard.errors import InputError
 from gpuyard.kube.api.resources.gpu_pool import PoolSpec
 from gpuyard.kube.api.resources.gpu_queue import QueueSpec
-from gpuyard.kube.api.resources.manifests import read_resources
-from gpuyard.kube.api.specs import API_VERSION
+from gpuyard.kube.api.resources.manifests import Resource, read_resources
 from gpuyard.limits import MOST_NODES_A_SCENARIO, MOST_VALUES_VARIED
 from gpuyard.replay.inputs.fields import near
 from gpuyard.replay.inputs.scenario import SCENARIO_FILE, ScenarioFile, load_scenario
@@ -102,7 +101,7 @@ class _Draft:
         named = (near(self._document, it) for it in ([own] if isinstance(own, str) else own))
         with collected() as self.warnings:
             resources = read_resources([*named, *sources.manifests])
-        self._manifests: list[Manifest] = [it.document.data for kind in resources for it in kind]
+        self._manifests = [_essentials(each) for kind in resources for each in kind]
         self._resize: Callable[[Scenario], Scenario] = lambda scenario: scenario
         self.queue: str | None = None
 
@@ -156,15 +155,18 @@ class _Draft:
         if not (re.fullmatch("[0-9]{1,9}", value) and least <= int(value) <= most):
             raise ValueError(f"{value!r} is not a number of nodes from {least} to {most:,}")
         self._resize = partial(resized, total=int(value), model=model or None)
+        kept = {node.name for node in self._resize(self._base).nodes}
+        data = self._document.data
+        data["failures"] = [it for it in data.get("failures", ()) if str(it["node"]) in kept]
 
     def _set_queue(self, path: str, value: str) -> None:
         specs, base = self._specs("GpuQueue"), self._base
         used = {each.queue for each in base.jobs} | {each.queue for each in base.services}
         self.queue, rest = split_name(path, sorted(used | specs.keys()), "queue")
         if self.queue not in specs:
-            about = {"apiVersion": API_VERSION, "kind": "GpuQueue"}
             specs[self.queue] = spec = dict[str, Any]()
-            self._manifests.append({**about, "metadata": {"name": self.queue}, "spec": spec})
+            about = {"name": self.queue}
+            self._manifests.append({"kind": "GpuQueue", "metadata": about, "spec": spec})
         set_field(specs[self.queue], QueueSpec, rest, value)
 
     def _set_service(self, path: str, value: str) -> None:
@@ -175,6 +177,12 @@ class _Draft:
         if field in scaler and field in field_names(ServiceSpec):
             services[name].setdefault(field, copy.deepcopy(scaler[field]))
         set_field(services[name], ServiceSpec, rest, value)
+
+
+def _essentials(resource: Resource) -> Manifest:
+    given, about = resource.document.data, resource.metadata
+    metadata = {"name": about.name, "namespace": about.namespace}
+    return {"kind": given["kind"], "metadata": metadata, "spec": given["spec"]}
 
 
 def _check_setting(field: str) -> None:
