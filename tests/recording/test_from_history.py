@@ -56,4 +56,5 @@ def test_replay_sets_the_policy_beside_what_happened(url, tmp_path):
     period = "--since=2025-03-01", "--until=2025-03-02"
     done = gpuyard("replay", *period, "--json", "--out", tmp_path, GPUYARD_HISTORY=url)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["policies"].keys() == {"gpuyard", "actual"}
+    assert json.loads(done.stdout)["policies"].keys() == {"gpuyard", "stack", "backfill", "actual"}
+    assert "The history has only the size, queue, priority" in done.stderr

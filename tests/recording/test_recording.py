@@ -9,14 +9,12 @@ from gpuyard.model.constraints import Constraints, GpuFloor, Toleration
 from gpuyard.model.disruption import DisruptionPolicy
 from gpuyard.model.layouts import Layout
 from gpuyard.model.nodes import Taint
-from gpuyard.model.pods import Assignment, Gang, Phase, Pod, PodRequirements
+from gpuyard.model.pods import Gang, Phase, Pod, PodRequirements
 from gpuyard.model.repartitioning import as_repartitioned
 from gpuyard.model.resources import CPU, GpuKind, Request
 from gpuyard.model.selectors import NODE_NAME, AnyOf, Operator, Requirement, Selector
 from gpuyard.model.topology import Together
-from gpuyard.recording.folder import Folder, entries_of
-from gpuyard.recording.job_history import JobHistory
-from gpuyard.recording.node_history import NodeHistory
+from gpuyard.recording.folder import Folder
 from gpuyard.replay.inputs.gpu_spec import equipped, time_sliced
 from gpuyard.replay.inputs.observed import actual_history
 from gpuyard.replay.inputs.scenario import load_scenario
@@ -26,63 +24,7 @@ from gpuyard.replay.results.comparison import overview
 from gpuyard.replay.results.report import render
 from gpuyard.replay.results.summary import summarise
 from gpuyard.replay.simulation.simulator import replay
-
-ORIGIN = 1_700_000_000
-
-
-class FakeRecorder:
-    """Feeds pods and nodes to a recording. Times are seconds since it began."""
-
-    def __init__(self, path):
-        self.job_history, self.node_history, self.folder = (
-            JobHistory(ORIGIN),
-            NodeHistory(),
-            Folder(path),
-        )
-        self.queues, self._pods = {}, {}
-        self.node(0, machine("n", 8, cpu=64_000, memory=2**40))
-
-    def node(self, at, node, daemons=()):
-        self.node_history.note(node, daemons, ORIGIN + at)
-
-    def create(self, at, uid, **fields):
-        usual = {"name": uid, "namespace": "ns", "requirements": requirements_of(1000)}
-        self._note(at, Pod(uid=uid, created=ORIGIN + at, **usual | fields))
-
-    def bind(self, at, *uids):
-        for uid in uids:
-            self._note(
-                at, replace(self._pods[uid], assignment=Assignment("n"), started=ORIGIN + at)
-            )
-
-    def run(self, at, uid, **fields):
-        self.create(at, uid, **fields)
-        self.bind(at, uid)
-
-    def end(self, at, *uids, phase=Phase.SUCCEEDED, is_evicted=False):
-        for uid in uids:
-            self._note(at, replace(self._pods[uid], phase=phase, ended=ORIGIN + at), is_evicted)
-
-    def evict(self, at, *uids):
-        self.end(at, *uids, phase=Phase.FAILED, is_evicted=True)
-
-    def delete(self, at, uid):
-        self.job_history.remove(uid, ORIGIN + at)
-
-    def read(self, until=1000):
-        entries = list(entries_of(self.job_history.open.values(), ORIGIN))
-        self.folder.save(
-            self.node_history.records.values(), entries, self.queues, ORIGIN, ORIGIN + until
-        )
-        return load_scenario(self.folder.path, None, None)
-
-    def runs(self):
-        actual = self.read().actual
-        return {job: [(it.start, it.end, it.outcome) for it in actual[job]] for job in actual}
-
-    def _note(self, at, pod, is_evicted=False):
-        self._pods[pod.uid] = pod
-        self.job_history.note(pod, ORIGIN + at, is_evicted)
+from tests.support.recorder import ORIGIN, FakeRecorder
 
 
 @pytest.fixture
@@ -242,7 +184,8 @@ def test_nodes_come_and_go_in_the_replay(recorder):
 
 
 def test_queue_is_recorded_less_what_the_cluster_passed_over(recorder):
-    recorder.queues["team"] = QueueSpec(guarantee={"gpu": 4, "gpus": 1}, min_runtime="soon")
+    spec = QueueSpec(guarantee={"gpu": 4, "gpus": 1}, min_runtime="soon")
+    recorder.cluster.queues.note({"team": spec}, ORIGIN)
     recorder.create(0, "a")
     assert [it.guarantee for it in recorder.read().queues] == [{"gpu": 4000}]
 

@@ -12,11 +12,13 @@ from gpuyard.importing.conversion import convert
 from gpuyard.kube.api.keys import KNOWN_KEYS
 from gpuyard.kube.api.operator_configs import sharings_in
 from gpuyard.kube.client.label_selector import parse_selector
+from gpuyard.replay.inputs.changes import with_changes
 from gpuyard.replay.inputs.manifests import read_manifests
 from gpuyard.replay.inputs.observed import read_runs
 from gpuyard.replay.inputs.readers import read_jobs, read_nodes
 from gpuyard.replay.inputs.scenario import load_scenario
 from gpuyard.replay.inputs.traffic_files import read_rates, read_requests
+from gpuyard.replay.model.trace import Job, Scenario, machine, requirements_of
 from gpuyard.signals import dcgm, metric_mappings
 from gpuyard.signals.series import SignalFault, parse_page
 
@@ -37,6 +39,13 @@ JobID|JobName|State|Submit|Start|End|Timelimit|ReqTRES|AllocTRES|NodeList
 7+0|a|REQUEUED|1740823200|1740823200|1740826800|1-00:00:00||gres/gpu:a100=2,mem=16G,node=2|g[1-2]
 7+0|a|COMPLETED|1740826800|1740826900|1740829900|30:00||cpu=4,gres/gpu=2,node=2|g[1,3]
 8_[1-3%2]|b|PENDING|2025-03-01T10:00:00|Unknown|Unknown|UNLIMITED|gres/gpu=1||None assigned
+"""
+CHANGES = """\
+{"kind":"GpuQueue","at":1,"name":"q","spec":{"guarantee":{"gpu":8},"minRuntime":"1s"}}
+{"kind":"GpuReservation","at":2,"name":"r","spec":{"start":60,"duration":"1h"}}
+{"kind":"PodDisruptionBudget","at":0,"name":"a/b","spec":{"selector":{},"minAvailable":"50%"}}
+{"kind":"Node","at":3.5,"name":"n","taints":"a=b:NoSchedule","allocatable":{"nvidia.com/gpu":4}}
+{"kind":"Job","at":4,"name":"a","priority":9,"checkpointInterval":60,"held":true}
 """
 RATES = "time;requests_per_second\n0;1,5\n10 min;1.000,5\n"
 SCENARIO = """\
@@ -135,6 +144,11 @@ def _text(path):
     return path.read_bytes().decode(errors="replace")
 
 
+def _changes(path):
+    job = Job(name="a", submit=0, duration=1, requirements=requirements_of(1000))
+    return with_changes(Scenario(nodes=[machine("n", 8)], jobs=[job]), path, True, True)
+
+
 def _pod_key(path):
     key, _, value = _text(path).partition("=")
     return KNOWN_KEYS.get(key, str)(value)
@@ -146,11 +160,13 @@ PARSERS = {
         read_jobs,
         [
             JOBS,
+            'name,submit,duration,gpus,placement\na,0,1,1,"{""ports"":[{""hostPort"":80}]}"\n',
             "timestamp,duration,num_gpus,cluster\n1 Mar 2025 0:01,66.0,12,t1\n",
             "name,cpu_milli,memory_mib,num_gpu,gpu_milli,deletion_time\np,10,1,1,250,30\n",
         ],
     ),
     "sacct": Parser(lambda path: load_scenario(None, None, path), [SACCT]),
+    "changes": Parser(_changes, [CHANGES]),
     "runs": Parser(read_runs, ["job,pod,node,devices,start,end,outcome\na,0,n,0;1,0,9,evicted\n"]),
     "requests": Parser(
         read_requests,

@@ -3,6 +3,7 @@
 import math
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from gpuyard.model.jobs import TimeLimit
 from gpuyard.model.pod_runs import Ending, NodeRun, PodRun
 from gpuyard.model.pods import Assignment, Gang, Phase, Pod
 from gpuyard.model.resources import CPU, GPU, MEMORY
+from gpuyard.recording.cluster_history import ClusterHistory
 from gpuyard.recording.folder import Folder, entries_of
 from gpuyard.recording.job_history import JobHistory
 from gpuyard.recording.node_history import NodeRecord
@@ -39,13 +41,12 @@ def write_recording(url: str, since: float, until: float, path: Path) -> Path:
         workload.is_elsewhere |= run.node is not None and run.node not in names
     origin = math.floor(min(each.created for each in pods))
     entries = sorted(entries_of(jobs.open.values(), origin))
+    cluster = ClusterHistory(left_out=Counter(history=sum(bool(each.jobs) for each in entries)))
+    cluster.nodes.records = {it.node.name: it for it in _node_records(nodes, pods, until)}
     with writing_to(path), tempfile.TemporaryDirectory(dir=path) as fresh:
-        Folder(Path(fresh)).save(
-            list(_node_records(nodes, pods, until)), entries, {}, origin, until
-        )
-        for file in Path(
-            fresh
-        ).iterdir():  # As with its results, a replay replaces an earlier one's.
+        Folder(Path(fresh)).save(cluster, entries, jobs.namespaces, origin, until)
+        # As with its results, a replay replaces an earlier one's.
+        for file in Path(fresh).iterdir():
             file.replace(path / file.name)
     return path
 
@@ -67,6 +68,7 @@ def _as_of(run: PodRun, until: float) -> Pod:
             preemptible=run.preemptible,
             serving=run.serving,
             endless=run.serving,
+            retries=None if run.owner else 0,
             checkpoint_interval=run.checkpoint_interval,
         ),
         gang=Gang(run.gang, run.name, run.gang_size or 1) if run.gang else None,

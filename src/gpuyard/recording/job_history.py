@@ -7,7 +7,8 @@ from itertools import count
 from typing import NamedTuple
 
 from gpuyard.model.pods import Phase, Pod
-from gpuyard.recording.workloads import PodLife, Slot, Workload
+from gpuyard.recording.constraints import peers_of
+from gpuyard.recording.workloads import PodLife, Settings, Slot, Workload
 from gpuyard.replay.model.runs import Outcome
 
 # A Job waits up to six minutes before it tries again. A pod that comes long after a mere deletion
@@ -38,13 +39,30 @@ class JobHistory:
         self._gangs: dict[Hashable, Workload] = {}
         self._names: Counter[str] = Counter()
         self._serials = count()
+        self.namespaces: set[str] = set()
+        self.label_keys: set[str] = set()
+        """The keys of the labels by which pods select each other."""
 
-    def note(self, pod: Pod, now: float, is_evicted: bool = False) -> Workload:
+    def note(
+        self,
+        pod: Pod,
+        now: float,
+        is_evicted: bool = False,
+        is_held: bool = False,
+        placement: str | None = None,
+    ) -> Workload:
         """Record a pod's state and return its workload. Note new pods in order of creation."""
+        is_new = pod.uid not in self._members
         member = self._members.get(pod.uid) or self._admit(pod, now)
         workload, slot, life, _ = member
-        if life is slot.lives[-1] and pod.phase is Phase.ACTIVE:
-            slot.pod = pod
+        if life is slot.lives[-1] and (is_new or pod.phase is Phase.ACTIVE):
+            slot.pod = pod if pod.phase is Phase.ACTIVE else slot.pod
+            slot.placement = slot.placement if placement is None else placement
+            settings, history = Settings.of(pod, is_held), workload.settings
+            if slot is workload.slots[0] and not (history and history[-1][1] == settings):
+                history.append((life.arrived if is_new else now, settings))
+        if pod.phase is Phase.TERMINATING and life.told_at is None and now > self._began:
+            life.told_at = now
         if life.end is not None:
             return workload
         if pod.assignment and life.start is None and not pod.was_refused:
@@ -78,6 +96,9 @@ class JobHistory:
 
     def _admit(self, pod: Pod, now: float) -> _Member:
         life = PodLife(self._event_time(pod.created, now))
+        self.namespaces.add(pod.namespace)
+        for peers in peers_of(pod.constraints):
+            self.label_keys.update(each.key for each in peers.selector.requirements)
         family = (pod.namespace, pod.gang.key) if pod.gang else pod.owner or pod.uid
         request = pod.requirements.request
         role = family, pod.index, request.cpu, request.memory, request.milli_gpu, request.other

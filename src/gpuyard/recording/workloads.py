@@ -3,9 +3,40 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 from gpuyard.model.pods import Pod
 from gpuyard.replay.model.runs import Outcome, Run
+
+
+class Settings(NamedTuple):
+    """What can change of a job while it waits or runs."""
+
+    queue: str
+    priority: int
+    preemptible: bool | None
+    serving: bool
+    expected: float | None
+    checkpoint_interval: float | None
+    time_limit: float | None
+    held: bool
+    topped_at: float
+
+    @classmethod
+    def of(cls, pod: Pod, is_held: bool) -> "Settings":
+        disruption, limit = pod.disruption, pod.time_limit
+        return cls(
+            pod.queue or pod.named_queue or pod.leaf_queue,
+            pod.priority,
+            disruption.preemptible,
+            disruption.serving,
+            disruption.expected_runtime,
+            disruption.checkpoint_interval,
+            limit.seconds if limit and limit.is_own else None,
+            is_held,
+            pod.topped_at,
+        )
 
 
 @dataclass(slots=True)
@@ -20,6 +51,8 @@ class PodLife:
     """CANCELLED is a deletion. It counts as an eviction only if another pod replaces it."""
     lost_at: float | None = None
     """The time from which its owner could replace it."""
+    told_at: float | None = None
+    """When it was told to stop, if that was seen as it happened."""
 
     def ran_or_finished_at(self, moment: float) -> bool:
         if self.start is None or self.start > moment:
@@ -35,6 +68,8 @@ class Slot:
     pod: Pod
     """The latest pod in it."""
     lives: list[PodLife] = field(default_factory=list)
+    placement: str = ""
+    """That pod's affinities, spreads and host ports, as the jobs file has them."""
 
 
 @dataclass(slots=True)
@@ -47,6 +82,10 @@ class Workload:
     slots: list[Slot] = field(default_factory=list)
     is_elsewhere: bool = False
     """It has run on a node that is not being recorded."""
+    settings: list[tuple[float, Settings]] = field(default_factory=list)
+    """Those of its first slot's pod, from each time on."""
+    losses: set[str] = field(default_factory=set)
+    """The kinds of constraint that it has, and a recording cannot keep."""
 
     @property
     def is_complete(self) -> bool:
@@ -62,6 +101,17 @@ class Workload:
         """Return when its last pod ended, or infinity if one is still there."""
         ends = (life.end for slot in self.slots for life in slot.lives)
         return max(math.inf if end is None else end for end in ends)
+
+    def stop_times(self) -> list[float]:
+        """Return how long each of its pods took to stop, where that was seen."""
+        lives = (life for slot in self.slots for life in slot.lives if life.start is not None)
+        return [max(0.0, it.end - it.told_at) for it in lives if it.told_at and it.end]
+
+    def recreate_times(self) -> list[float]:
+        """Return how long after each evicted pod had stopped there was another."""
+        pairs = (pair for slot in self.slots for pair in pairwise(slot.lives))
+        evicted = ((old, new) for old, new in pairs if old.outcome is Outcome.EVICTED)
+        return [max(0.0, new.arrived - old.end) for old, new in evicted if old.end]
 
     def has_pods_at(self, moment: float) -> bool:
         ends = (slot.lives[-1].end for slot in self.slots)

@@ -83,6 +83,7 @@ class Informers:
         self.assumed = AssumeCache(self.mark_stale)
         self.queues = Store[QueueObject]()
         self._queues_changed = False
+        self.pdbs = Store[PdbObject]()
         self.reservations = Store[ReservationObject]()
         self._reservations_changed = False
         self.scalers = ScalerStore()
@@ -410,6 +411,7 @@ class Informers:
             self._stale |= {uid: None for uid, pod in self.pods.items() if not pod.spec.node_name}
 
     def _pdb_changed(self, old: PdbObject | None, new: PdbObject | None) -> None:
+        self.pdbs.apply(old, new)
         if changed := new or old:
             about = changed.metadata
             self._send(updates.SetPdb(about.namespace, about.name, new.to_pdb() if new else None))

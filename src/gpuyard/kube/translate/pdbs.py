@@ -7,8 +7,12 @@ from gpuyard.kube.translate.constraints import selector_of
 from gpuyard.model.disruption import Pdb
 
 
-class _PdbSpec(Fields):
+class PdbSpec(Fields):
+    """The spec of a PodDisruptionBudget."""
+
     selector: LabelSelector | None = None
+    min_available: int | str | None = None
+    max_unavailable: int | str | None = None
     unhealthy_pod_eviction_policy: str = "IfHealthyBudget"
 
 
@@ -22,7 +26,7 @@ class _PdbStatus(Fields):
 class PdbObject(Object):
     """A PodDisruptionBudget as the API server has it."""
 
-    spec: _PdbSpec = field(default_factory=_PdbSpec)
+    spec: PdbSpec = field(default_factory=PdbSpec)
     status: _PdbStatus = field(default_factory=_PdbStatus)
 
     def to_pdb(self) -> Pdb | None:

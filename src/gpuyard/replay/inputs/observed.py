@@ -85,6 +85,8 @@ def _has_finished(runs: Sequence[Run]) -> bool:
 
 
 def _kept(job: Job, runs: Sequence[Run]) -> float:
+    if job.is_endless:
+        return sum(run.length(run.start) for run in runs)
     interval = dict(job.keys).get("checkpoint-interval")
     return work_in(runs, parse_duration(interval) if interval else None)
 

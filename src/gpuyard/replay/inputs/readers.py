@@ -11,12 +11,14 @@ from msgspec.structs import replace
 from gpuyard.errors import InputError
 from gpuyard.kube.api.keys import KNOWN_KEYS, a_duration, a_truth, a_version, some_profiles
 from gpuyard.limits import MOST_PODS_A_GANG
+from gpuyard.model.constraints import Constraints
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import PodRequirements
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, Request
 from gpuyard.replay.inputs import lists, public_traces
 from gpuyard.replay.inputs.columns import at_most, check_pods, clock, named_rows
 from gpuyard.replay.inputs.gpu_spec import MOST_TIME_SLICES, equipped
+from gpuyard.replay.inputs.placement import read_placement
 from gpuyard.replay.inputs.tables import Layout, Row, Table, dated, read_table
 from gpuyard.replay.model.trace import (
     DEFAULT_QUEUE,
@@ -112,6 +114,12 @@ def _own_jobs(table: Table, is_recorded: bool) -> list[Job]:
             duration=row.optional("duration", notation.seconds, None),
             requirements=_requirements(row),
             pods=_pods(row),
+            namespace=row.text("namespace") or None,
+            labels=_labels(row),
+            may_preempt=_choice(row, "preemption_policy", "PreemptLowerPriority", "Never")
+            != "Never",
+            is_endless=_choice(row, "restart_policy", "Never", "OnFailure", "Always") == "Always",
+            retries=row.optional("retries", notation.count, None),
             queue=row.text("queue") or DEFAULT_QUEUE,
             priority=row.optional("priority", notation.integer, 0),
             preemptible=row.optional("preemptible", notation.truth, None),
@@ -159,9 +167,26 @@ def _requirements(row: Row) -> PodRequirements:
         if named := resources.keys() & {GPU, CPU, MEMORY}:
             raise row.error("resources", f"{min(named)} has a column of its own")
         request = replace(request, other=Request.of(dict(request.other) | resources).other)
+    if row.text("placement"):
+        namespace = row.text("namespace") or row.text("queue") or DEFAULT_QUEUE
+        read = partial(read_placement, namespace=namespace, labels=_labels(row))
+        placed = row.optional("placement", read, Constraints())
+        constraints = replace(placed, nodes=constraints.nodes + placed.nodes)
     nodes = constraints.nodes + row.optional("node_selector", lists.read_node_selector, ())
     tolerations = row.optional("tolerations", lists.read_tolerations, ())
     return PodRequirements(request, replace(constraints, nodes=nodes, tolerations=tolerations))
+
+
+def _labels(row: Row) -> tuple[tuple[str, str], ...]:
+    return tuple(row.optional("labels", lists.read_pairs, dict[str, str]()).items())
+
+
+def _choice(row: Row, column: str, *choices: str) -> str:
+    """Return a cell that is one of some words, in any case. The first is the default."""
+    spellings = {each.lower(): each for each in choices}
+    if (text := row.optional(column, str, choices[0])).lower() not in spellings:
+        raise row.error(column, f"{text!r} is not one of {', '.join(choices)}")
+    return spellings[text.lower()]
 
 
 def _resources(row: Row) -> dict[str, int]:
@@ -232,6 +257,7 @@ _JOB_COLUMNS = (
         *("pods", "cpu", "memory", "queue", "models", "priority", "preemptible", "expected"),
         *("mig", "resources", "node_selector", "tolerations", "part_of", "cancel_after"),
         *("user", "time_limit", "pod_name", "grace_period", "stop_time"),
+        *("namespace", "labels", "placement", "preemption_policy", "restart_policy", "retries"),
         *(key.replace("-", "_") for key in _POD_KEYS),
     ),
 )

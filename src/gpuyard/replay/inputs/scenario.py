@@ -17,6 +17,7 @@ from gpuyard.model.nodes import Node
 from gpuyard.model.queue_tree import QueueTree
 from gpuyard.model.queues import own_queue
 from gpuyard.model.settings import Settings
+from gpuyard.replay.inputs.changes import warn_of_left_out, with_changes
 from gpuyard.replay.inputs.clocks import on_one_clock
 from gpuyard.replay.inputs.fields import NOTATION, beside, value
 from gpuyard.replay.inputs.gpu_spec import (
@@ -63,6 +64,8 @@ class ScenarioFile(Struct, forbid_unknown_fields=True, rename="camel"):
     jobs: str | None = None
     actual: str | None = None
     actual_until: str | int | float | None = None
+    changes: str | None = None
+    left_out: dict[str, Annotated[int, Meta(ge=0)]] = {}
     services: list[ServiceSpec] = []
     manifests: list[str] | str = []
     origin: str | int | float | None = None
@@ -94,6 +97,7 @@ def load_scenario(
     """
     document = only_document(source) if isinstance(source, Path) else source
     stated = document.parse(ScenarioFile) if document else ScenarioFile()
+    has_own_nodes, has_own_jobs = nodes is None, jobs is None
     if document and isinstance(stated.nodes, str):
         nodes = nodes or beside(document, stated.nodes, "nodes")
     runs = None
@@ -143,6 +147,10 @@ def load_scenario(
         sharings = list(map(time_sliced, stated.time_slicing))
         scenario = replace(scenario, services=services, failures=failures, sharings=sharings)
     scenario = _with_namespaces_queues(scenario)
+    if document and stated.changes:
+        path = beside(document, stated.changes, "changes")
+        scenario = with_changes(scenario, path, has_own_nodes, has_own_jobs)
+    warn_of_left_out(stated.left_out if has_own_jobs else {})
     _warn_of_undeclared_queues(scenario)
     scenario = with_reservations(scenario, reservations)
     return _with_times(scenario, document, stated) if document else scenario

@@ -1,5 +1,6 @@
 """The pods that a job's owner, or a service's, would create."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -13,19 +14,25 @@ from gpuyard.model.disruption import DisruptionPolicy
 from gpuyard.model.jobs import TimeLimit
 from gpuyard.model.pods import Gang, Pod, PodRequirements
 from gpuyard.model.queue_tree import QueueTree
-from gpuyard.model.reasons import Invalid
+from gpuyard.model.queues import Queue
+from gpuyard.model.reasons import Held, Invalid
 from gpuyard.replay.model.trace import Job, Scenario, ServiceTrace
 
 _Stated = tuple[tuple[str, str], ...]
+
+_HELD = Held("It is held, as it was when it was recorded.")
 
 
 class Submitter:
     """Makes the pods of jobs and services, with their queues' defaults applied."""
 
     def __init__(self, scenario: Scenario) -> None:
-        self._tree = QueueTree(scenario.queues)
         self._checkpoint_interval = scenario.checkpoint_interval
         self._grace_period = scenario.grace_period
+        self.set_queues(scenario.queues)
+
+    def set_queues(self, queues: Sequence[Queue]) -> None:
+        self._tree = QueueTree(queues)
         self._requirements = lru_cache(4096)(self._requirements_in_queue)
         self._disruption = lru_cache(4096)(self._disruption_in_queue)
         self._time_limit = lru_cache(4096)(self._time_limit_in_queue)
@@ -38,11 +45,15 @@ class Submitter:
         needs = [
             each
             for part in job.all_parts
-            for each in [self._requirements(part.requirements, job.queue, part.keys)] * part.pods
+            for requirements in [self._requirements(part.requirements, job.queue, part.keys)]
+            for each in [(*requirements, dict(part.labels))] * part.pods
         ]
         name = job.pod_name or job.name
         grace = self._grace_period if job.grace_period is None else job.grace_period
         disruption = self._disruption(job.queue, job.preemptible, job.expected, grace, job.keys)
+        if job.is_endless or job.retries is not None or not job.may_preempt:
+            stated = {"endless": job.is_endless, "retries": job.retries}
+            disruption = replace(disruption, may_evict=job.may_preempt, **stated)
         gang = Gang(str(number), name, len(needs)) if len(needs) > 1 else None
         time_limit, too_long = self._time_limit(job.queue, job.time_limit, job.keys)
         if used and time_limit and job.renews_time_limit:
@@ -51,9 +62,11 @@ class Submitter:
             Pod(
                 uid=f"{number}/{rank}/{attempt}",
                 name=f"{name}-{rank}" if gang else name,
-                namespace=job.queue,
+                namespace=job.pod_namespace,
+                labels=labels,
                 requirements=requirements,
-                obstacle=obstacle or too_long,
+                obstacle=_HELD if job.is_held else obstacle or too_long,
+                topped_at=job.topped_at,
                 created=now,
                 stamped_user=job.user,
                 time_limit=time_limit,
@@ -64,7 +77,7 @@ class Submitter:
                 owner=str(number),
                 index=str(rank),
             )
-            for rank, (requirements, obstacle) in enumerate(needs)
+            for rank, (requirements, obstacle, labels) in enumerate(needs)
         ]
 
     def template(self, service: ServiceTrace) -> Pod:

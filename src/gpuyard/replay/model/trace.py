@@ -24,6 +24,7 @@ from gpuyard.model.services import Scaler
 from gpuyard.model.settings import Settings
 from gpuyard.model.units import LARGEST_QUANTITY
 from gpuyard.replay.model.baselines import FixedSettings, KedaSettings
+from gpuyard.replay.model.changes import Change
 from gpuyard.replay.model.runs import Run
 from gpuyard.replay.model.traffic import TICK, Traffic
 from gpuyard.simulation.profiles import Profile
@@ -45,9 +46,19 @@ class Job(Struct, frozen=True, kw_only=True):
     """The seconds of work that it needs. With None it never ends."""
     requirements: PodRequirements
     pods: int = 1
+    namespace: str | None = None
+    labels: tuple[tuple[str, str], ...] = ()
     queue: str = DEFAULT_QUEUE
     priority: int = 0
     preemptible: bool | None = None
+    may_preempt: bool = True
+    is_endless: bool = False
+    """True for a server, which loses no work to an eviction."""
+    retries: int | None = None
+    """How many evictions the engine takes its owner to survive. None is any number."""
+    is_held: bool = False
+    topped_at: float = 0.0
+    """When its user last put it first among their own work."""
     expected: float | None = None
     user: str | None = None
     time_limit: float | None = None
@@ -66,7 +77,11 @@ class Job(Struct, frozen=True, kw_only=True):
     `duration` is then the furthest that it had come, which is more if an eviction undid some.
     """
     parts: tuple["Job", ...] = ()
-    """The rest of a gang of unlike pods. Only their pods, requirements and keys count."""
+    """The rest of a gang of unlike pods. Only their pods, requirements, labels and keys count."""
+
+    @property
+    def pod_namespace(self) -> str:
+        return self.namespace or self.queue
 
     @property
     def all_parts(self) -> tuple["Job", ...]:
@@ -192,6 +207,8 @@ class Scenario(Struct, frozen=True, kw_only=True):
     supplies: dict[str, Supply] = {}
     """The supply of each node group, by its key."""
     failures: list[Failure] = []
+    changes: list[Change] = []
+    """In order of time."""
     sharings: list[Sharing] = []
     reshape_time: float = 120.0
     checkpoint_interval: float | None = None

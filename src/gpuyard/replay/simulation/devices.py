@@ -54,6 +54,23 @@ class Devices:
             new.free[resource] = old.free[resource]
         self._machines[node.name] = new
 
+    @staticmethod
+    def are_laid_out_alike(before: Node, node: Node) -> bool:
+        """Return whether work can go on running through a change to its node."""
+
+        def partitions(each: Node) -> dict[str, int]:
+            return {it.resource: each.offered[it.resource] for it in each.hardware.partitions}
+
+        return partitions(before) == partitions(node)
+
+    def resize(self, before: Node, node: Node) -> None:
+        """Change what a node offers. What runs on it stays, even if that is now too much."""
+        machine = self._machines[node.name]
+        machine.free.update(node.offered)
+        machine.free.subtract(before.offered)
+        for card in range(node.cards - node.offered.get(GPU, 0), node.cards):
+            machine.loads.setdefault(card, 0)
+
     def set_failed(self, node: str, cards: Iterable[int]) -> Counter[str]:
         """Mark these cards as failed, and return the devices that the node then lacks."""
         machine = self._machines[node]
@@ -81,7 +98,8 @@ class Devices:
         if len(devices) == wanted:
             _charge(machine, pod, devices, 1)
         fullest = max(machine.loads.values(), default=0)
-        if len(devices) < wanted or fullest > CARD or min(machine.free.values()) < 0:
+        lacks = any(machine.free[resource] < 0 for resource, amount in request.amounts if amount)
+        if len(devices) < wanted or fullest > CARD or lacks:
             raise Overcommitted(f"{pod.name} does not fit on {pod.node}")
         return tuple(devices)
 

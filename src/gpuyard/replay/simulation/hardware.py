@@ -13,6 +13,7 @@ from gpuyard.engine import Engine
 from gpuyard.model.actions import HardwareAction, Repartition
 from gpuyard.model.health import xid_fault
 from gpuyard.model.layouts import Layout, Stage
+from gpuyard.model.nodes import Node
 from gpuyard.model.repartitioning import as_repartitioned
 from gpuyard.model.resources import GPU, PART
 from gpuyard.model.updates import (
@@ -20,6 +21,7 @@ from gpuyard.model.updates import (
     RemoveNode,
     SetSharings,
 )
+from gpuyard.replay.model.changes import Drain, NodeChange
 from gpuyard.replay.model.trace import NodeLifetime, Scenario
 from gpuyard.replay.simulation.devices import Devices
 
@@ -35,6 +37,7 @@ class Operator:
         devices: Devices,
         scenario: Scenario,
         kill: Callable[[str, int | None, float], None],
+        drain: Callable[[str, float], None],
     ) -> None:
         """`kill` ends whatever runs on one card of a node, or with None on all of it."""
         self._engine, self._devices, self._kill = engine, devices, kill
@@ -42,7 +45,9 @@ class Operator:
         self._failed: dict[str, Counter[int]] = defaultdict(Counter)
         self._sound = {node.name: node for node in scenario.nodes}
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
-        self._serials = count()
+        self._serials, self._lifetimes = count(), scenario.lifetimes
+        self._reshaped: set[str] = set()
+        """The nodes that this replay has repartitioned, whose recorded layouts no longer apply."""
         self.repartitions = 0
         engine.apply(SetSharings(scenario.sharings), 0.0)
         for node in scenario.nodes:
@@ -55,6 +60,11 @@ class Operator:
         for each in scenario.failures:
             self._at(each.since, partial(self._set_health, each.node, each.gpu, 1))
             self._at(each.until, partial(self._set_health, each.node, each.gpu, -1))
+        for change in scenario.changes:
+            if isinstance(change, NodeChange) and change.name in self._sound:
+                self._at(change.at, partial(self._change, change.name, change.node))
+            elif isinstance(change, Drain):
+                self._at(change.at, partial(drain, change.name))
 
     @property
     def next_moment(self) -> float:
@@ -67,6 +77,7 @@ class Operator:
     def carry_out(self, action: HardwareAction, now: float) -> None:
         if isinstance(action, Repartition) and action.repartition.stage is Stage.ASKED:
             self.repartitions += 1
+            self._reshaped.add(action.node)
             finish = partial(self._repartition, action.node, action.repartition.layout)
             self._at(now + self._repartition_time, finish)
 
@@ -80,6 +91,23 @@ class Operator:
     def _leave(self, name: str, now: float) -> None:
         self._kill(name, None, now)
         self._engine.apply(RemoveNode(name), now)
+
+    def _change(self, name: str, node: Node | None, now: float) -> None:
+        if node is None:
+            self._leave(name, now)
+            return
+        before = self._sound[name]
+        if name in self._reshaped:
+            node = replace(node, labels=before.labels, allocatable=before.allocatable)
+        if self._devices.are_laid_out_alike(before, node):
+            self._devices.resize(before, node)
+        else:
+            self._kill(name, None, now)
+            self._devices.add(node)
+        self._sound[name] = node
+        lifetime = self._lifetimes.get(name, NodeLifetime())
+        if lifetime.joins <= now < lifetime.leaves:
+            self._show(name, now)
 
     def _repartition(self, name: str, layout: Layout, now: float) -> None:
         if name in self._engine.status.nodes:

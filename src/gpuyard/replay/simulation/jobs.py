@@ -3,26 +3,29 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gpuyard.backoff import exponential_delay
 from gpuyard.engine import Engine
 from gpuyard.errors import InputError
 from gpuyard.limits import MOST_PODS_AT_ONCE
 from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.queues import Queue
 from gpuyard.model.updates import PutPod, RemovePod
+from gpuyard.replay.model.changes import JobSettings
 from gpuyard.replay.model.history import JobRecord
 from gpuyard.replay.model.runs import Outcome, Run
 from gpuyard.replay.model.submission import Submitter
-from gpuyard.replay.model.trace import Scenario
+from gpuyard.replay.model.trace import Job, Scenario
 from gpuyard.replay.simulation.devices import Devices
 
 _LONGEST_BACKOFF = 600.0
 """The Job controller's, after pods have failed."""
+_CHANGEABLE = "queue", "priority", "disruption", "time_limit", "topped_at"
 
 
 class _State(Enum):
@@ -73,6 +76,8 @@ class Jobs:
         self._arrivals = deque(enumerate(self.records))
         self._just_arrived: list[_LiveJob] = []
         self._live: dict[int, _LiveJob] = {}
+        self._settings: dict[str, JobSettings] = {}
+        """Those of the jobs that have been changed, by name."""
         self._endings: _Timers = []
         self._pod_changes: _Timers = []
         self._cancellations: _Timers = []
@@ -169,12 +174,29 @@ class Jobs:
 
     def kill(self, node: str, card: int | None, now: float) -> None:
         """End at once the runs that use one card of a node or, with None, any of it."""
-        for live in list(self._live.values()):
-            if live.state in (_State.RUNNING, _State.STOPPING) and any(
-                name == node and card in (None, *devices)
-                for name, devices in live.record.runs[-1].assignments
-            ):
-                self._stop(live, Outcome.FAILED, 0.0, now)
+        for live in self._on(node, card):
+            self._stop(live, Outcome.FAILED, 0.0, now)
+
+    def drain(self, node: str, now: float) -> None:
+        for live in self._on(node, None):
+            if live.state is _State.RUNNING:
+                self._delete_running(live, Outcome.EVICTED, now)
+
+    def change(self, name: str, settings: JobSettings, now: float) -> None:
+        self._settings[name] = settings
+        for live in self._live.values():
+            if live.record.job.name == name:
+                self._update_pods(live, now)
+
+    def set_queues(self, queues: Sequence[Queue], now: float) -> None:
+        """Give all pods the defaults and the node selectors of these queues."""
+        self._submitter.set_queues(queues)
+        for live in self._live.values():
+            self._update_pods(live, now)
+
+    def present(self) -> Iterator[tuple[Job, bool]]:
+        """Yield each job that has arrived and not left, and whether it runs."""
+        return ((it.record.job, it.state is _State.RUNNING) for it in self._live.values())
 
     def close(self, now: float, end: float) -> None:
         """Say why jobs still wait, and settle the delay of those that did not finish.
@@ -228,6 +250,17 @@ class Jobs:
         live.due = moment
         heapq.heappush(timers, (moment, live.number))
 
+    def _on(self, node: str, card: int | None) -> list[_LiveJob]:
+        return [
+            live
+            for live in self._live.values()
+            if live.record.holds_gpus
+            if any(
+                name == node and card in (None, *devices)
+                for name, devices in live.record.runs[-1].assignments
+            )
+        ]
+
     def _job_of(self, pods: tuple[Pod, ...]) -> _LiveJob:
         return self._live[int(pods[0].owner or "")]
 
@@ -251,9 +284,27 @@ class Jobs:
 
     def _create_pods(self, live: _LiveJob, now: float) -> None:
         live.state, live.due = _State.WAITING, None
-        job, runs = live.record.job, live.record.runs
-        used = sum(run.length(now) for run in runs) + self._scenario.restart_cost if runs else 0.0
-        live.pods = self._submitter.pods(job, live.number, len(runs), now, used)
+        live.pods = self._pods_for(live, live.record.runs, now)
+        for pod in live.pods:
+            self._engine.apply(PutPod(pod), now)
+
+    def _pods_for(self, live: _LiveJob, earlier: Sequence[Run], created: float) -> list[Pod]:
+        job = live.record.job
+        if settings := self._settings.get(job.name):
+            job = replace(job, **asdict(settings))
+        used = sum(run.length(created) for run in earlier) + self._scenario.restart_cost
+        return self._submitter.pods(job, live.number, len(earlier), created, used if earlier else 0)
+
+    def _update_pods(self, live: _LiveJob, now: float) -> None:
+        """Read a job's settings anew. A pod that runs keeps its place, and cannot be held."""
+        if live.state is _State.WAITING:
+            live.pods = self._pods_for(live, live.record.runs, live.pods[0].created)
+        elif live.state is _State.RUNNING:
+            new = self._pods_for(live, live.record.runs[:-1], live.pods[0].created)[0]
+            changed = {name: getattr(new, name) for name in _CHANGEABLE}
+            live.pods = [replace(pod, **changed) for pod in live.pods]
+        else:
+            return
         for pod in live.pods:
             self._engine.apply(PutPod(pod), now)
 
@@ -261,8 +312,11 @@ class Jobs:
         """The pods do no more work, and hold their GPUs until they have stopped."""
         disruption, job = live.pods[0].disruption, live.record.job
         if live.state is _State.RUNNING:
-            if interval := disruption.checkpoint_interval:
-                live.saved += max(0.0, now - live.since) // interval * interval
+            worked, interval = max(0.0, now - live.since), disruption.checkpoint_interval
+            if job.is_endless:
+                live.saved += worked
+            elif interval:
+                live.saved += worked // interval * interval
             live.state, live.outcome, live.since, live.due = _State.STOPPING, outcome, now, None
         stop_time = self._scenario.stop_time if job.stop_time is None else job.stop_time
         takes = min(it for it in (disruption.grace, most_grace, stop_time) if it is not None)
@@ -321,8 +375,14 @@ class Jobs:
         self._note_work(now)
         if live.state is not _State.RUNNING:
             self._withdraw(live, now)
-            return
-        for pod in live.pods if outcome is Outcome.CANCELLED else ():
+        elif outcome is Outcome.CANCELLED:
+            self._delete_running(live, outcome, now)
+        else:
+            self._stop(live, outcome, None, now)
+
+    def _delete_running(self, live: _LiveJob, outcome: Outcome, now: float) -> None:
+        """Stop a job that the engine has not asked to, and so does not yet see stopping."""
+        for pod in live.pods:
             deleted = replace(pod, phase=Phase.TERMINATING, leaves_by=now + pod.disruption.grace)
             self._engine.apply(PutPod(deleted), now)
         self._stop(live, outcome, None, now)

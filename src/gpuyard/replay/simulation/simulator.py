@@ -16,10 +16,10 @@ from gpuyard.model.actions import (
     Start,
 )
 from gpuyard.model.pods import Pod
-from gpuyard.model.updates import SetQueues, SetReservations
 from gpuyard.replay.model.history import History, PairRecord
 from gpuyard.replay.model.submission import Submitter
 from gpuyard.replay.model.trace import Scenario
+from gpuyard.replay.simulation.administrator import Administrator
 from gpuyard.replay.simulation.devices import Devices
 from gpuyard.replay.simulation.hardware import Operator
 from gpuyard.replay.simulation.jobs import Jobs
@@ -62,13 +62,12 @@ class _Simulator:
         self._engine = Engine(scenario.settings, chosen.profile(scenario))
         self._drop_unplaced, self._on_progress = drop_unplaced, on_progress
         self._submitter, self._devices = Submitter(scenario), Devices(scenario.nodes)
-        self._operator = Operator(self._engine, self._devices, scenario, self._kill)
-        self._engine.apply(SetQueues(chosen.queues(scenario)), 0.0)
-        self._engine.apply(SetReservations(scenario.reservations), 0.0)
-        self._reservations = scenario.reservations
-        self._reserved_until = max((each.end for each in scenario.reservations), default=-math.inf)
-        self._provisioner = chosen.provisioner(self._engine, self._devices, scenario)
         self._jobs = Jobs(scenario, self._engine, self._devices, self._submitter, on_progress)
+        self._operator = Operator(
+            self._engine, self._devices, scenario, self._kill, self._jobs.drain
+        )
+        self._administrator = Administrator(scenario, self._engine, self._jobs, chosen.queues)
+        self._provisioner = chosen.provisioner(self._engine, self._devices, scenario)
         self._wake_at = math.inf
         self._pairs: list[PairRecord] = []
         self._deployments = self._deploy(scenario, policy) if scenario.services else {}
@@ -101,11 +100,12 @@ class _Simulator:
         now, jobs = self._start, self._jobs
         while (moment := self._next_moment(now)) < math.inf:
             now = moment
-            if self._operator.next_moment <= now or self._provisioner.next_arrival <= now:
+            if self._next_change <= now or self._provisioner.next_arrival <= now:
                 self._last_change = now
             self._provisioner.advance(now)
             jobs.release(now)
             self._operator.advance(now)
+            self._administrator.advance(now)
             jobs.submit_and_cancel(now)
             for deployment in self._deployments.values():
                 if deployment.next_moment == now:
@@ -135,16 +135,21 @@ class _Simulator:
             self._on_progress()
         self._last_served = max(self._last_served, now)
 
+    @property
+    def _next_change(self) -> float:
+        return min(self._operator.next_moment, self._administrator.next_moment)
+
     def _next_moment(self, now: float) -> float:
         jobs = self._jobs
         certain = min([jobs.next_event, *(it.next_moment for it in self._deployments.values())])
-        planned = min(jobs.next_pod_change, self._operator.next_moment)
+        planned = min(jobs.next_pod_change, self._next_change)
         wake_at = min(self._next_wake(now), self._provisioner.next_arrival, planned)
         if certain == math.inf:
             may_change = self._provisioner.has_pools or self._engine.status.can_repartition
             may_start = may_change and self._engine.status.has_waiting
             is_open = jobs.unfinished or may_start or self._provisioner.has_nodes_to_remove
-            last_work = max(jobs.last_work, self._last_served, self._reserved_until)
+            reserved = (each.end for each in self._administrator.reservations.values())
+            last_work = max(jobs.last_work, self._last_served, *reserved)
             if not ((is_open or planned < math.inf) and wake_at < last_work + _PATIENCE):
                 return math.inf
         return min(certain, wake_at)
@@ -156,7 +161,7 @@ class _Simulator:
             return self._wake_at
         deadlines = [
             it.start - _RESERVATION_NOTICE if now < it.start else it.end
-            for it in self._reservations
+            for it in self._administrator.reservations.values()
             if now < it.end
         ]
         later = min(now + _QUIET_SHARE * quiet, self._jobs.next_time_limit(now), *deadlines)
@@ -164,6 +169,8 @@ class _Simulator:
 
     def _decide(self, now: float) -> None:
         """An action may take effect at once, and there is then more to decide."""
+        budgets = self._administrator.budgets
+        budgets.update(now)
         while True:
             plan = self._engine.schedule(now)
             for action in sorted(plan.actions, key=lambda each: not isinstance(each, Start)):
@@ -171,7 +178,8 @@ class _Simulator:
             for eviction in (evictions := self._provisioner.evictions(now)):
                 self._carry_out(eviction, now)
             self._wake_at = min(plan.wake_at or math.inf, self._provisioner.after_plan(now))
-            if not evictions and all(isinstance(action, Start) for action in plan.actions):
+            is_settled = not evictions and all(isinstance(it, Start) for it in plan.actions)
+            if not budgets.update(now) and is_settled:
                 return
 
     def _carry_out(self, action: Action, now: float) -> None:
