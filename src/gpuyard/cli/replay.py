@@ -127,9 +127,9 @@ def _compare(
     columns = [*how.policies_for(scenario), *([] if scenario.actual is None else [ACTUAL])]
     folder.check([outputs.SUMMARY, outputs.REPORT, *(f"{name}/runs.csv" for name in columns)])
     with showing_progress() as watch:
-        summary, histories = compare(sources, scenario, how, warnings, watch)
+        summary, digests = compare(sources, scenario, how, warnings, watch)
     with folder.replacing_results() as begin_file:
-        outputs.write_outputs(begin_file, summary, histories)
+        outputs.write_outputs(begin_file, summary, digests)
 
     if as_json:
         print(outputs.as_json(summary), end="")

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from gpuyard.errors import GpuyardError
 from gpuyard.replay.inputs.observed import ACTUAL, actual_history
 from gpuyard.replay.logged import Warnings
-from gpuyard.replay.model.history import History
 from gpuyard.replay.model.trace import Scenario
 from gpuyard.replay.results.actual import cluster_of
 from gpuyard.replay.results.assumptions import assumptions_of, warnings_of
-from gpuyard.replay.results.summary import Summary, summarise
+from gpuyard.replay.results.digest import Digest, digest_of
+from gpuyard.replay.results.summary import Summary, policy_summary, summarise
 from gpuyard.replay.simulation import simulator
 from gpuyard.replay.sources import Sources
-from gpuyard.replay.workers import Result, Task, Watcher, run_all
+from gpuyard.replay.workers import Result, Step, Task, Watcher, run_all
 
 T = TypeVar("T")
 
@@ -42,28 +42,35 @@ def steps_of(scenario: Scenario) -> int:
 
 def compare(
     sources: Sources, scenario: Scenario, options: Options, warnings: Warnings, watch: Watcher
-) -> tuple[Summary, dict[str, History]]:
-    """Replay each policy, and return the summary and the histories of those that did not fail."""
+) -> tuple[Summary, dict[str, Digest]]:
+    """Replay each policy, and return the summary and the digests of those that did not fail."""
     policies, steps = options.policies_for(scenario), steps_of(scenario)
     tasks = [
-        Task(name, steps, partial(simulator.replay, scenario, name, options.drop_unplaced))
+        Task(name, steps, partial(_replay, scenario, name, options.drop_unplaced))
         for name in policies
     ]
     results = run_all(tasks, options.workers, watch)
     raise_if_all_failed(results)
     warnings.add(message for result in results for message in result.warnings)
-    histories, failed = split_failures(policies, results)
+    digests, failed = split_failures(policies, results)
     cluster = None
     if scenario.actual is not None:
         recorded = sources.as_recorded() or scenario
         with warnings.collecting():
-            histories[ACTUAL] = actual_history(replace(scenario, nodes=recorded.nodes))
-        cluster = cluster_of(histories[ACTUAL], recorded)
-    summary = summarise(scenario, histories, cluster)
+            history = actual_history(replace(scenario, nodes=recorded.nodes))
+        cluster = cluster_of(history, recorded)
+        digests[ACTUAL] = digest_of(history, policy_summary(history, scenario, cluster))
+    summary = summarise(scenario, {})
+    summary.policies = {name: each.figures for name, each in digests.items()}
     warnings.add(warnings_of(scenario, summary))
     summary.input, summary.failed, summary.warnings = sources.names, failed, list(warnings)
     summary.assumptions = assumptions_of(scenario, policies, options.drop_unplaced, cluster)
-    return summary, histories
+    return summary, digests
+
+
+def _replay(scenario: Scenario, policy: str, drop_unplaced: bool, step: Step) -> Digest:
+    history = simulator.replay(scenario, policy, drop_unplaced, step)
+    return digest_of(history, policy_summary(history, scenario))
 
 
 def split_failures(

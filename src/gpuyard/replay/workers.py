@@ -1,5 +1,6 @@
 """Replays side by side on the machine's cores. One that fails or is killed spares the others."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -75,6 +76,7 @@ class _Batch(Generic[T]):
         for number, task in enumerate(self._tasks):
             self._report([number])
             self.results[number] = _attempt(task, partial(step, number))
+            gc.collect()  # A simulation has cycles, and would stay beside the next one.
 
     def run_in_processes(self, workers: int) -> None:
         waiting = deque(range(len(self._tasks)))

@@ -72,8 +72,8 @@ def test_jobs_submitted_together_go_in_the_order_of_the_file():
 
 def test_timelines_are_means_over_each_interval():
     records, edges = on_one_node(*BLOCKED_HEAD).records, np.array([0.0, 100.0, 120.0])
-    assert timelines.gpus_in_use(records, edges).tolist() == [3.1, 2.0]
-    assert timelines.jobs_waiting(records, edges).tolist() == [0.99, 0.0]
+    assert timelines.means([timelines.gpus_held(records)], edges).tolist() == [3.1, 2.0]
+    assert timelines.means([timelines.jobs_waiting(records)], edges).tolist() == [0.99, 0.0]
 
 
 def test_simulated_kubelet_refuses_what_does_not_fit():

@@ -27,7 +27,7 @@ def cluster_of(history: History, scenario: Scenario) -> ActualCluster:
     """Return the scenario's cluster if the runs can have been on it, and else what they show."""
     peaks = _peaks_by_node(history)
     edges = np.linspace(history.start, max(history.end, history.start + 1), _INTERVALS + 1)
-    most_held = timelines.gpus_in_use(history.records, edges).max()
+    most_held = timelines.means([timelines.gpus_held(history.records)], edges).max()
     names = {"", *(node.name for node in scenario.nodes)}
     if names >= peaks.keys() and most_held <= _SLACK * scenario.gpus:
         return ActualCluster(scenario.mean_gpus(history.start, history.end), is_guessed=False)

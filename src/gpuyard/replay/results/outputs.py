@@ -13,6 +13,7 @@ from gpuyard.replay.inputs.tables import as_text, seconds_cell
 from gpuyard.replay.model.history import History
 from gpuyard.replay.model.runs import Run
 from gpuyard.replay.results import report
+from gpuyard.replay.results.digest import Digest
 from gpuyard.replay.results.summary import Summary
 
 SUMMARY, CURVE, REPORT = "summary.json", "curve.json", "report.html"
@@ -41,12 +42,12 @@ def as_json(figures: object) -> str:
 
 
 def write_outputs(
-    begin_file: Callable[[str], TextIO], summary: Summary, histories: dict[str, History]
+    begin_file: Callable[[str], TextIO], summary: Summary, digests: dict[str, Digest]
 ) -> None:
     begin_file(SUMMARY).write(as_json(summary))
-    begin_file(REPORT).write(report.render(summary, histories))
-    for policy, history in histories.items():
-        jobs = ((run, it.job.name, 0) for it in history.records for run in it.runs)
+    begin_file(REPORT).write(report.render(summary, digests))
+    for policy, digest in digests.items():
+        history, jobs = digest.history, ((run, name, 0) for run, name in digest.runs())
         _write_runs(begin_file(f"{policy}/runs.csv"), "runs.csv", jobs)
         replicas = [
             (run, record.service.scaler.name, number)
@@ -54,6 +55,7 @@ def write_outputs(
             for number, run in enumerate(record.runs)
         ]
         if history.services:
+            replicas.sort(key=lambda each: each[0].start)
             _write_runs(begin_file(f"{policy}/replicas.csv"), "replicas.csv", replicas)
         if summary.policies[policy].pools:
             _write_rentals(begin_file(f"{policy}/rentals.csv"), history)
@@ -69,7 +71,7 @@ def run_rows(run: Run, owner: str, first: int = 0) -> Iterator[list[object]]:
 def _write_runs(file: TextIO, name: str, runs: Iterable[tuple[Run, str, int]]) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(HEADERS[name])
-    for run, owner, first in sorted(runs, key=lambda each: each[0].start):
+    for run, owner, first in runs:
         writer.writerows(run_rows(run, owner, first))
 
 

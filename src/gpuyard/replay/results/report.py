@@ -7,10 +7,11 @@ import numpy as np
 from markupsafe import Markup
 
 from gpuyard.model.arrays import Floats
-from gpuyard.replay.model.history import History, JobRecord, ServiceRecord
+from gpuyard.replay.model.history import History, ServiceRecord
 from gpuyard.replay.results import comparison, pages, service_figures, timelines
 from gpuyard.replay.results.assumptions import foremost
-from gpuyard.replay.results.summary import Summary, grouped
+from gpuyard.replay.results.digest import Digest
+from gpuyard.replay.results.summary import Summary
 
 _POINTS = 240
 _QUEUES_CHARTED = 16
@@ -18,24 +19,21 @@ _TARGETS_CHARTED = 3
 """A latency above this many times its target is drawn at the top."""
 _TIME_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 
-Measure = Callable[[Iterable[JobRecord], Floats], Floats]
 
-
-def render(summary: Summary, histories: dict[str, History]) -> str:
+def render(summary: Summary, digests: dict[str, Digest]) -> str:
+    histories = {policy: digest.history for policy, digest in digests.items()}
     start = min(history.start for history in histories.values())
     end = max(start + 1, *(history.end for history in histories.values()))
     edges = np.linspace(start, end, _POINTS + 1)
 
-    def chart(name: str, measure: Measure, top: float | None = None) -> Markup:
-        series = {policy: measure(each.records, edges) for policy, each in histories.items()}
-        return _chart(name, edges, series, top)
+    def series_of(spans: Callable[[Digest], Iterable[Floats]]) -> dict[str, Floats]:
+        return {policy: timelines.means(spans(each), edges) for policy, each in digests.items()}
 
-    teams = {name: grouped(each.records, lambda job: job.queue) for name, each in histories.items()}
     use = next(iter(summary.policies.values())).by_queue
     busiest = sorted(use, key=lambda queue: -use[queue].gpu_hours)[:_QUEUES_CHARTED]
 
     def queue_chart(number: int, queue: str) -> Markup:
-        series = {name: timelines.gpus_in_use(each[queue], edges) for name, each in teams.items()}
+        series = series_of(lambda it: [it.held_by_queue[queue]])
         return _chart(f"queue-{number}", edges, series, None, size=(470, 200))
 
     replayed = {name: each for name, each in histories.items() if not each.is_actual}
@@ -46,9 +44,10 @@ def render(summary: Summary, histories: dict[str, History]) -> str:
     )
     # What really happened may have had a larger cluster.
     gpus = max(summary.gpus, *(each.mean_gpus for each in summary.policies.values()))
+    held = series_of(lambda it: it.held_by_queue.values())
     job_charts = {
-        "GPUs held by jobs": chart("gpus", timelines.gpus_in_use, None if rented else gpus),
-        "Jobs waiting": chart("waiting", timelines.jobs_waiting),
+        "GPUs held by jobs": _chart("gpus", edges, held, None if rented else gpus),
+        "Jobs waiting": _chart("waiting", edges, series_of(lambda it: [it.waiting]), None),
     }
     breakdowns = [comparison.by_size(summary), comparison.by_queue(summary)]
     return pages.render(

@@ -131,25 +131,20 @@ class Summary(Struct, rename="camel", kw_only=True):
         return [f"The policy {name} has no results: {why}" for name, why in self.failed.items()]
 
 
-def summarise(
-    scenario: Scenario, histories: dict[str, History], actual: ActualCluster | None = None
-) -> Summary:
-    """Return the figures. A history that really happened is measured on `actual`, if given."""
+def summarise(scenario: Scenario, histories: dict[str, History]) -> Summary:
     return Summary(
         origin=None if scenario.origin is None else timestamp(scenario.origin),
         nodes=len(scenario.nodes),
         gpus=scenario.gpus,
         jobs=len(scenario.jobs),
-        policies={
-            name: policy_summary(each, scenario, actual if each.is_actual else None)
-            for name, each in histories.items()
-        },
+        policies={name: policy_summary(each, scenario) for name, each in histories.items()},
     )
 
 
 def policy_summary(
     history: History, scenario: Scenario, cluster: ActualCluster | None = None
 ) -> PolicySummary:
+    """Return one policy's figures, on `cluster` if that is not the scenario's."""
     records = history.records
     makespan = history.end - history.start
     queues = sorted(grouped(records, lambda job: job.queue).items())

@@ -1,6 +1,7 @@
 """A history as series over time, each point the mean over its interval."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,37 +13,48 @@ Span = tuple[float, float | None, float]
 """A start, an end or None for no end, and an amount that holds in between."""
 
 
-def gpus_in_use(records: Iterable[JobRecord], edges: Floats) -> Floats:
-    spans = [(run.start, run.end, s.milli_gpu / CARD) for s in records for run in s.runs]
-    return _means(spans, edges)
+def gpus_held(records: Iterable[JobRecord]) -> Floats:
+    """Return the spans in which jobs held GPUs, for `means`."""
+    return _table((run.start, run.end, it.milli_gpu / CARD) for it in records for run in it.runs)
+
+
+def jobs_waiting(records: Iterable[JobRecord]) -> Floats:
+    """Return the spans in which jobs waited, for `means`."""
+    counted = (it for it in records if not it.dropped or it.job.cancelled is not None)
+    return _table(span for record in counted for span in _waits(record))
 
 
 def replicas(record: ServiceRecord, edges: Floats) -> Floats:
-    return _means([(run.start, run.end, 1) for run in record.runs], edges)
+    return means([_table((run.start, run.end, 1) for run in record.runs)], edges)
 
 
 def pool_nodes(rentals: Iterable[Rental], edges: Floats) -> Floats:
-    return _means([(each.launched, each.released, 1) for each in rentals], edges)
+    return means([_table((each.launched, each.released, 1) for each in rentals)], edges)
 
 
-def jobs_waiting(records: Iterable[JobRecord], edges: Floats) -> Floats:
-    spans: list[Span] = []
-    for record in (it for it in records if not it.dropped or it.job.cancelled is not None):
-        since: float | None = record.job.submit
-        for run in record.runs:
-            assert since is not None
-            spans.append((since, run.start, 1))
-            since = run.end
-        if record.state in ("waiting", "dropped") and since is not None:
-            spans.append((since, record.left_at, 1))
-    return _means(spans, edges)
-
-
-def _means(spans: list[Span], edges: Floats) -> Floats:
-    steps = [(edges[0], 0.0), (edges[-1], 0.0)]
-    steps += [(start, amount) for start, _, amount in spans]
-    steps += [(end, -amount) for _, end, amount in spans if end is not None]
-    times, changes = np.array(sorted(steps)).T
+def means(tables: Iterable[Floats], edges: Floats) -> Floats:
+    """Return the mean of the spans' sum in each interval between `edges`."""
+    starts, ends, amounts = np.concatenate([_table([]), *tables]).T
+    has_ended = np.isfinite(ends)
+    times = np.concatenate([edges[[0, -1]], starts, ends[has_ended]])
+    changes = np.concatenate([[0, 0], amounts, -amounts[has_ended]])
+    order = np.lexsort((changes, times))
+    times, changes = times[order], changes[order]
     areas = np.concatenate([[0], np.cumsum(np.cumsum(changes)[:-1] * np.diff(times))])
-    means: Floats = np.diff(np.interp(edges, times, areas)) / np.diff(edges)
-    return np.maximum(means, 0)
+    found: Floats = np.diff(np.interp(edges, times, areas)) / np.diff(edges)
+    return np.maximum(found, 0)
+
+
+def _waits(record: JobRecord) -> Iterator[Span]:
+    since: float | None = record.job.submit
+    for run in record.runs:
+        assert since is not None
+        yield since, run.start, 1
+        since = run.end
+    if record.state in ("waiting", "dropped") and since is not None:
+        yield since, record.left_at, 1
+
+
+def _table(spans: Iterable[Span]) -> Floats:
+    rows = ((start, math.inf if end is None else end, amount) for start, end, amount in spans)
+    return np.fromiter(rows, np.dtype((np.float64, 3)))
