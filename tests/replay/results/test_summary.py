@@ -9,6 +9,7 @@ from gpuyard.replay.simulation import simulator
 from gpuyard.replay.vary.fields import field_names
 from tests.support.replays import POOL, SERVICE, Replays
 
+CHANGE = '{"kind": "Namespace", "name": "x", "at": 5}'
 RUNS = "job,node,start,end,outcome\na,{},0,100,finished\nb,{},0,50,finished\n"
 
 
@@ -20,9 +21,11 @@ def replays(tmp_path):
 def test_every_setting_of_a_scenario_is_an_assumption_in_the_summary_and_the_report(replays):
     nodes = "[{gpus: 8, model: H100, labels: {gpuyard.io/reshape: true}}]"
     scenario = f"nodes: {nodes}\njobs: jobs.csv\nactual: runs.csv\nrestartCost: 150s"
+    scenario += "\nchanges: changes.jsonl"
+    replays.write({"changes.jsonl": CHANGE})
     summary = replays.summary(scenario, [], {"runs.csv": RUNS.format("", "")})
     assumed = summary["assumptions"]
-    data = {"version", "nodes", "services", "manifests", "origin"}
+    data = {"version", "nodes", "services", "manifests", "origin", "leftOut"}
     assert set(field_names(ScenarioFile)) - assumed.keys() == data | {"supply", "nodeStartTime"}
     assert assumed["checkpointInterval"]["value"] is None
     assert assumed["restartCost"]["value"] == 150 and "150 s" in assumed["restartCost"]["text"]

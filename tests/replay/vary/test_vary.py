@@ -109,6 +109,20 @@ def test_a_curve_that_misleads_has_a_warning(replays):
     assert partial["warnings"][-1].startswith("From 2 to 3 jobs finish")
 
 
+def test_recorded_changes_do_not_undo_a_value(replays):
+    changes = (
+        '{"kind": "GpuQueue", "name": "y", "at": 5, "spec": {"weight": 2}}\n'
+        '{"kind": "Node", "name": "node-2", "at": 6, "cordoned": true}\n'
+    )
+    scenario = "{nodes: [{count: 2, gpus: 8}], jobs: jobs.csv, manifests: y.yaml, changes: changes}"
+    replays.write({"scenario.yaml": scenario, "y.yaml": QUEUE.format("y", "weight: 2")})
+    replays.write({"changes": changes})
+    for text, kept in ("queues.y.weight=3", "node-2"), ("nodes=1", "y"):
+        (variant,) = variants_of(Sources(replays.folder), Variation.parse(text), Warnings())
+        assert [change.name for change in variant.scenario.changes] == [kept]
+        assert any("left out" in each for each in variant.warnings)
+
+
 def queue(name):
     return lambda scenario: next(each for each in scenario.queues if each.name == name)
 

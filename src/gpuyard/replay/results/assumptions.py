@@ -118,6 +118,9 @@ def _of_jobs(scenario: Scenario, drop_unplaced: bool) -> _Stated:
 def _of_nodes(scenario: Scenario) -> _Stated:
     half_life = scenario.settings.usage_half_life
     yield "usageHalfLife", half_life, f"In fair share, past use halves every {_time(half_life)}."
+    if changes := len(scenario.changes):
+        count = counted(changes, "recorded change")
+        yield "changes", changes, f"Every policy meets the {count} at the time that each was made."
     nodes = scenario.nodes
     unbounded = sum(LARGEST_QUANTITY in map(it.allocatable.get, (CPU, MEMORY)) for it in nodes)
     if unbounded:

@@ -27,7 +27,7 @@ from gpuyard.replay.vary.fields import field_names, set_field, split_name
 from gpuyard.replay.vary.nodes import resized
 from gpuyard.suggestions import nearest
 
-_FILES = "version", "jobs", "actual", "manifests"
+_FILES = "version", "jobs", "actual", "changes", "leftOut", "manifests"
 """The scenario's fields that are not settings."""
 _PARTS: dict[str, type] = {"queues": QueueSpec, "services": ServiceSpec, "pools": PoolSpec}
 _POSITION = re.compile(r"^.*?:\d+:\d+: ")
