@@ -68,7 +68,7 @@ async def test_replay_of_a_recording_places_jobs_where_the_live_run_did(live, pr
     )
     out = tmp_path / "report"
     done = await asyncio.to_thread(
-        gpuyard, "replay", tmp_path / "recording", "--out", out, "--json"
+        gpuyard, "replay", tmp_path / "recording", "--policy=gpuyard", "--out", out, "--json"
     )
     assert "6 of 7 jobs had not finished" in done.stderr and done.stderr.count("\n") == 2
     assert "The ResourceClaims of 1 job are recorded as plain GPUs" in done.stderr
@@ -183,7 +183,7 @@ async def test_kais_queue_and_fractions_meet_the_queues_that_are_imported_later(
     overrides.write_text(json.dumps({"kind": "List", "items": items}))
 
     done = await asyncio.to_thread(
-        gpuyard, "replay", folder, "-f", overrides, "--out", tmp_path, "--json"
+        gpuyard, "replay", folder, "-f", overrides, "--policy=gpuyard", "--out", tmp_path, "--json"
     )
     replayed, actual = json.loads(done.stdout)["policies"].values()
     assert (set(replayed["byQueue"]), actual["gpusHeldAtEnd"]) == ({"vision", "rest"}, 1)
