@@ -3,9 +3,13 @@
 import argparse
 import math
 import random
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import combinations_with_replacement, count
+from statistics import mean
+from typing import NamedTuple
 
 import highspy
 import numpy as np
@@ -53,13 +57,22 @@ def workload(seed: int, days: int, peak: float, swing: float) -> list[Job]:
     return jobs
 
 
-def promptness(nodes: list[Node], jobs: list[Job], mixes: bool = False) -> tuple[float, int]:
-    """Return the on-time share of the kind of job that fares worst, and the repartitions."""
+class Result(NamedTuple):
+    """The on-time share of the kind of job that fares worst, the mean delay, and the changes."""
+
+    share: float
+    delay: float
+    repartitions: int
+
+
+def promptness(nodes: list[Node], jobs: list[Job], mixes: bool = False) -> Result:
     scenario = Scenario(nodes=nodes, jobs=jobs, settings=Settings(mixes_layouts=mixes))
     history = replay(scenario, "gpuyard")
-    late = Counter(it.job.name for it in history.records if it.delay is None or it.delay > PATIENCE)
+    late = Counter(
+        it.job.name for it in history.records if it.state != "finished" or it.delay > PATIENCE
+    )
     shares = (1 - late[kind] / n for kind, n in Counter(job.name for job in jobs).items())
-    return min(shares), history.reshapes
+    return Result(min(shares), mean(it.delay for it in history.records), history.reshapes)
 
 
 def least(is_enough: Callable[[int], bool], guess: int) -> int:
@@ -92,11 +105,12 @@ def best_fixed(jobs: list[Job], guess: int) -> tuple[int, float]:
 
         def share(units: int, kind: str = kind, own: list[Job] = own) -> float:
             if kind != WHOLE:
-                return promptness(nodes_with([(kind,)] * units), own)[0]
+                return promptness(nodes_with([(kind,)] * units), own).share
             sizes = [CARDS] * (units // CARDS) + [units % CARDS]
-            return promptness([machine(f"n{n:03}", it) for n, it in enumerate(sizes)], own)[0]
+            return promptness([machine(f"n{n:03}", it) for n, it in enumerate(sizes)], own).share
 
-        needed.append(least(lambda units: share(units) >= SHARE, guess))
+        sizes = range(1, 4 * guess)
+        needed.append(sizes[bisect_left(sizes, True, key=lambda units: share(units) >= SHARE)])
         shares.append(share(needed[-1]))
     return needed[-1] + fewest_cards(needed[:-1]), min(shares)
 
@@ -117,29 +131,37 @@ def fewest_cards(partitions: list[int]) -> int:
     return round(solver.getObjectiveValue())
 
 
-def repartitioned(jobs: list[Job], guess: int, mixes: bool) -> str:
-    def run(nodes: int) -> tuple[float, int]:
+def repartitioned(jobs: list[Job], guess: int) -> list[str]:
+    """Return the GPUs that stock and mixed layouts need, and both delays on the former's."""
+
+    @cache
+    def run(nodes: int, mixes: bool) -> Result:
         return promptness(nodes_with([()] * CARDS * nodes, {OPT_IN: "true"}), jobs, mixes)
 
-    nodes = least(lambda it: run(it)[0] >= SHARE, guess // CARDS)
-    share, changes = run(nodes)
-    return f"{nodes * CARDS} ({share:.1%}, {changes} changes)"
+    stock = least(lambda nodes: run(nodes, False).share >= SHARE, guess // CARDS)
+    mixed = least(lambda nodes: run(nodes, True).share >= SHARE, stock)
+    needs = [(stock, run(stock, False)), (mixed, run(mixed, True))]
+    return [
+        *(f"{n * CARDS} ({it.share:.1%}, {it.repartitions} changes)" for n, it in needs),
+        ", ".join(f"{run(stock, mixes).delay:.1f}" for mixes in (False, True)),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
     parser.add_argument("--days", type=int, default=2)
     parser.add_argument("--peak", type=int, default=96, help="GPUs that each kind uses at most")
     parser.add_argument("--swing", type=float, nargs="+", default=[0.9, 0.5])
     arguments = parser.parse_args()
 
-    table = Table("Swing", "Seed", "Jobs", "Best fixed layout", "Stock layouts", "Mixed layouts")
+    layouts = "Best fixed layout", "Stock layouts", "Mixed layouts"
+    table = Table("Swing", "Seed", "Jobs", *layouts, "Mean delay: stock, mixed")
     for swing in arguments.swing:
         for seed in arguments.seeds:
             jobs = workload(seed, arguments.days, arguments.peak, swing)
             fixed, share = best_fixed(jobs, arguments.peak)
-            ours = (repartitioned(jobs, fixed * 7 // 8, mixes) for mixes in (False, True))
+            ours = repartitioned(jobs, int(fixed * (1 - swing / 4)))
             table.add(f"{swing:.0%}", seed, f"{len(jobs):,}", f"{fixed} ({share:.1%})", *ours)
 
 

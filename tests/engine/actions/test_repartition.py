@@ -95,6 +95,31 @@ def test_with_the_config_map_only_the_cards_that_are_needed_are_partitioned():
     yard.started(pods(6))
 
 
+def partitioned_cards(yard, name):
+    return sum(map(bool, yard.node(name).repartition.layout.geometries))
+
+
+def test_among_many_nodes_a_mixed_layout_leaves_no_card_whole_to_keep_the_node_busy():
+    yard = HardwareYard(opted_in(4, 8), mixes_layouts=True)
+    work = yard.submit(partitions(2, "3g.20gb") + partitions(2, "2g.10gb"))
+    assert yard.wait(100).where(work) == ["n0"] * 4 and partitioned_cards(yard, "n0") == 8
+    yard.started(partitions(7, "3g.20gb") + partitions(7, "2g.10gb"))
+
+
+def test_a_mixed_layout_has_most_of_what_the_other_nodes_are_short_of():
+    plenty = gpu_node("plenty", layout="all-1g.5gb")
+    yard = HardwareYard(opted_in(4, 8), plenty, mixes_layouts=True)
+    yard.started(partitions(7))
+    yard.submit(partitions(2, "2g.10gb"))
+    assert yard.wait(100).node("n0").offered[f"{MIG}2g.10gb"] > 16
+
+
+def test_among_many_nodes_a_protected_partition_still_gets_only_its_card():
+    yard = shared_by(4, True, a=1, b=31)
+    small = yard.submit(partitions(1, queue="a", preemptible=False))
+    assert yard.run(300).bound(small) == 1 == partitioned_cards(yard, "n0")
+
+
 def test_as_many_nodes_are_repartitioned_as_the_backlog_needs_and_no_more():
     yard = HardwareYard(opted_in(5))
     small = yard.submit(partitions(15))

@@ -3,7 +3,9 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.snapshot.node_index import NodeIndex
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.model import gpus, mig
@@ -14,6 +16,16 @@ from gpuyard.model.pods import Pod
 from gpuyard.model.repartitioning import as_repartitioned, can_request_layout
 from gpuyard.model.resolved_requests import profile_in, resolutions_of
 from gpuyard.model.resources import GPU, PART
+
+_NODES_TO_KEEP_APART = 4
+"""With fewer nodes to repartition, a whole one is too much to give to a few partitions."""
+
+
+class Demand(NamedTuple):
+    """The cluster's partitions by MIG profile: those used or waited for, and those elsewhere."""
+
+    wanted: Counter[str]
+    offered: Counter[str]
 
 
 def best_layout(
@@ -30,9 +42,14 @@ def best_layout(
         return _serve(candidate, alone, left, first), _serve(candidate, alone, left, others)
 
     mixed_for: list[Pod] = []
+    demand = None
     if cache.settings.mixes_layouts:
-        mixed_for = [*first, *others, *cache.partitions.recent_pods(cycle.now)]
-    layouts = layouts_of(node, cache.partitions.sharings, mixed_for)
+        mixed_for = [*first, *others]
+        if _partitions_every_card(cache, first):
+            demand = _demand(cache, node, mixed_for)
+        else:
+            mixed_for += cache.partitions.recent_pods(cycle.now)
+    layouts = layouts_of(node, cache.partitions.sharings, mixed_for, demand)
     scored = (
         (served(as_repartitioned(node, it)), it) for it in layouts if can_request_layout(node, it)
     )
@@ -40,8 +57,33 @@ def best_layout(
     return layout if count > served(node)[0] else None
 
 
+def _partitions_every_card(cache: Cache, first: Sequence[Pod]) -> bool:
+    """Return whether a mixed layout should leave no card whole.
+
+    Only an empty node can be repartitioned, and one that runs both kinds of work seldom empties.
+    But a protected partition counts as all of its node's partitioned cards against its cap.
+    """
+    has_enough = cache.node_index.repartitionable.sum() >= _NODES_TO_KEEP_APART
+    return bool(has_enough) and not any(pod.disruption.protected for pod in first)
+
+
+def _demand(cache: Cache, node: Node, waiting: Iterable[Pod]) -> Demand:
+    demand, table = Demand(Counter(), Counter()), cache.node_table
+    for resource, capacity in table.capacity.items():
+        if profile := profile_in(resource):
+            demand.wanted[profile] = int(capacity.sum() - table.free[resource].sum())
+            demand.offered[profile] = int(capacity.sum()) - node.offered.get(resource, 0)
+    for pod in waiting:
+        for resource, count in pod.requirements.request.partitions:
+            demand.wanted[profile_in(resource) or ""] += count
+    return demand
+
+
 def layouts_of(
-    node: Node, sharings: Iterable[Sharing], mixed_for: Sequence[Pod] = ()
+    node: Node,
+    sharings: Iterable[Sharing],
+    mixed_for: Sequence[Pod] = (),
+    demand: Demand | None = None,
 ) -> Iterator[Layout]:
     """Yield a node's possible layouts, the more preferred first, with a mixed one for any pods."""
     model, strategy = mig.mig_model(node.gpu_model), node.labels.get(gpus.MIG_STRATEGY)
@@ -61,7 +103,7 @@ def layouts_of(
             if geometry
         }
         if mixed_for and strategy == "mixed":
-            by_name = {"": _mixed(model, cards, mixed_for)} | by_name
+            by_name = {"": _mixed(model, cards, mixed_for, demand)} | by_name
         for name, geometries in by_name.items():
             if any(geometries) and (strategy == "mixed" or len(set(geometries[0])) == 1):
                 # The operator's own ConfigMap need not have the built-in names.
@@ -102,24 +144,40 @@ def _serve(node: Node, alone: NodeIndex, left: Counter[str], pods: Iterable[Pod]
     return count
 
 
-def _mixed(model: MigModel, cards: int, pods: Iterable[Pod]) -> tuple[Geometry, ...]:
-    """Partition cards for the pods in their order. Cards that are not needed stay whole."""
+def _mixed(
+    model: MigModel, cards: int, pods: Iterable[Pod], demand: Demand | None
+) -> tuple[Geometry, ...]:
+    """Partition cards for the pods in their order, and the rest for `demand` or not at all."""
     geometries: list[Geometry] = []
     asked, kept_whole = Counter[str](), 0
     for pod in pods:
         request = pod.requirements.request
         whole = 1 if request.fraction else request.whole_cards
-        if len(geometries) + kept_whole + whole <= cards:
+        if demand is None and len(geometries) + kept_whole + whole <= cards:
             kept_whole += whole
         for resource, count in request.partitions:
             if model.placement(profile := profile_in(resource) or ""):
                 asked[profile] += count
                 for _ in range(min(count, model.units * cards)):
                     _add(model, geometries, profile, may_open=len(geometries) + kept_whole < cards)
+    if demand and geometries:
+        _fill(model, geometries, cards, demand)
     for filler in (*(profile for profile, _ in asked.most_common()), model.profiles[0][0]):
         while _add(model, geometries, filler, may_open=False):
             pass
     return (*sorted(geometries), *[()] * (cards - len(geometries)))
+
+
+def _fill(model: MigModel, geometries: list[Geometry], cards: int, demand: Demand) -> None:
+    """Fill every card, each time with the profile that the cluster is shortest of."""
+    offered = demand.offered + Counter(profile for each in geometries for profile in each)
+    profiles = [name for name, _ in model.profiles if demand.wanted[name]]
+    while profiles:
+        scarcest = max(profiles, key=lambda name: demand.wanted[name] / (offered[name] + 1))
+        if _add(model, geometries, scarcest, may_open=len(geometries) < cards):
+            offered[scarcest] += 1
+        else:
+            profiles.remove(scarcest)
 
 
 def _add(model: MigModel, geometries: list[Geometry], profile: str, may_open: bool) -> bool:
