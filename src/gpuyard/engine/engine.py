@@ -20,7 +20,7 @@ from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.solvers import forecast, placement
 from gpuyard.engine.status import pending, shadow_diff
 from gpuyard.engine.status.cluster import ClusterStatus
-from gpuyard.engine.status.jobs import job_reports
+from gpuyard.engine.status.jobs import job_reports, job_reports_in_parts
 from gpuyard.model import updates
 from gpuyard.model.actions import Plan
 from gpuyard.model.checkpoints import Checkpoint
@@ -88,6 +88,10 @@ class Engine:
     def jobs(self, now: float, namespace: str | None = None) -> list[JobReport]:
         """Return the workloads of one namespace or of all, each with its place in line."""
         return job_reports(Cycle(self._framework, now), self._profile.queue_order, namespace)
+
+    def jobs_in_parts(self, now: float) -> Iterator[list[JobReport]]:
+        """Yield all of them in no order, in quick parts. The engine may be used between two."""
+        return job_reports_in_parts(Cycle(self._framework, now), self._profile.queue_order, None)
 
     def forecast_in_parts(self, now: float) -> Iterator[dict[str, float]]:
         """Yield when waiting pods should start, by uid. The engine may be used between two parts.

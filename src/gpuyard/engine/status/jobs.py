@@ -2,8 +2,10 @@
 
 import heapq
 import math
-from collections.abc import Hashable, Iterator
-from itertools import accumulate
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain, islice
+from operator import itemgetter
+from typing import TypeVar
 
 from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
 from gpuyard.engine.cache.workloads.workload import Workload
@@ -12,23 +14,47 @@ from gpuyard.engine.framework.scheduling_queue import Key, QueueOrder
 from gpuyard.model.jobs import JobReport, JobState
 from gpuyard.model.pods import Pod
 
+T = TypeVar("T")
+
+_WORKLOADS_A_PART = 100
+
 
 def job_reports(cycle: Cycle, order: QueueOrder, namespace: str | None) -> list[JobReport]:
     """Return those of one namespace or of all, by queue: what runs, and then the line."""
+    return sorted(chain(*job_reports_in_parts(cycle, order, namespace)), key=_listed_by)
+
+
+def job_reports_in_parts(
+    cycle: Cycle, order: QueueOrder, namespace: str | None
+) -> Iterator[list[JobReport]]:
+    """Yield the same in no order, and in quick parts. The cache may change between two."""
     cycle.sync()
     jobs: dict[Hashable, list[Workload]] = {}
-    for workload in cycle.cache.workloads.by_key.values():
-        pods = workload.running or workload.waiting
-        if pods and not pods[0].is_virtual and namespace in (None, pods[0].namespace):
-            jobs.setdefault(_job_of(workload), []).append(workload)
+    queues: set[str] = set()
+    for part in _in_parts(list(cycle.cache.workloads.by_key.values())):
+        for workload in part:
+            pods = workload.running or workload.waiting
+            if pods and not pods[0].is_virtual and namespace in (None, pods[0].namespace):
+                jobs.setdefault(_job_of(workload), []).append(workload)
+                queues.add(workload.queue)
+        yield []
     places: dict[Hashable, tuple[int, Pod]] = {}
-    for line in _lines(cycle, order, {each[0].queue for each in jobs.values()}):
-        firsts: dict[Hashable, Pod] = {}
-        for workload in line:
-            firsts.setdefault(_job_of(workload), workload.ready[0])
-        places |= {job: (place, pod) for place, (job, pod) in enumerate(firsts.items(), start=1)}
-    reports = (_report(each, places.get(job), cycle.now) for job, each in jobs.items())
-    return sorted(reports, key=_listed_by)
+    for line in _lines(cycle, order, queues):
+        before = len(places)
+        for part in _in_parts(line):
+            for workload in (it for it in part if it.ready and not it.ready[0].is_virtual):
+                place = len(places) - before + 1
+                places.setdefault(_job_of(workload), (place, workload.ready[0]))
+            yield []
+    for keys in _in_parts(jobs):
+        left = ((job, [it for it in jobs[job] if it.running or it.waiting]) for job in keys)
+        yield [_report(each, places.get(job), cycle.now) for job, each in left if each]
+
+
+def _in_parts(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while part := list(islice(rest, _WORKLOADS_A_PART)):
+        yield part
 
 
 def _job_of(workload: Workload) -> Hashable:
@@ -38,7 +64,7 @@ def _job_of(workload: Workload) -> Hashable:
     return (workload.key if workload.gang else pod.uid), workload.queue
 
 
-def _lines(cycle: Cycle, order: QueueOrder, queues: set[str]) -> Iterator[list[Workload]]:
+def _lines(cycle: Cycle, order: QueueOrder, queues: set[str]) -> Iterator[Iterable[Workload]]:
     """Yield each queue's waiting workloads. Those that are nominated to nodes come first."""
     nominated: dict[str, list[Workload]] = {queue: [] for queue in queues}
     classes: dict[str, list[EquivalenceClass]] = {queue: [] for queue in queues}
@@ -49,28 +75,31 @@ def _lines(cycle: Cycle, order: QueueOrder, queues: set[str]) -> Iterator[list[W
         if eq_class.queue in queues:
             classes[eq_class.queue].append(eq_class)
     for queue in queues:
-        line = *nominated[queue], *_in_turn(cycle, order, classes[queue])
-        yield [each for each in line if each.ready and not each.ready[0].is_virtual]
+        yield chain(nominated[queue], _in_turn(cycle, order, classes[queue]))
 
 
 def _in_turn(
     cycle: Cycle, order: QueueOrder, classes: list[EquivalenceClass]
 ) -> Iterator[Workload]:
     """Yield a queue's workloads in the order in which they would start if all fitted."""
-    keyed: dict[str, list[tuple[Key, SchedulingUnit]]] = {}
-    for eq_class in classes:
-        key = order.within_user(cycle, eq_class)[:-1]
-        units = (((*key, unit.arrival), unit) for unit in eq_class.units)
-        keyed.setdefault(eq_class.user, []).extend(units)
-    turns = []
-    for user, own in keyed.items():
-        own.sort(key=lambda each: each[0])
-        usage = cycle.cache.quota.user(own[0][1].workload.queue, user)
-        loads = accumulate((unit.milli_gpu for _, unit in own), initial=usage.load)
-        oldest = min(unit.arrival for _, unit in own)
-        places = zip(own, loads, strict=False)
-        turns.append([(order.among_users(key, load, oldest), it) for (key, it), load in places])
-    return (unit.workload for _, unit in heapq.merge(*turns, key=lambda each: each[0]))
+
+    def keyed(key: Key, units: list[SchedulingUnit]) -> Iterator[tuple[Key, SchedulingUnit]]:
+        return (((*key, unit.arrival), unit) for unit in units)
+
+    def turns_of(own: list[EquivalenceClass]) -> Iterator[tuple[Key, SchedulingUnit]]:
+        load = cycle.cache.quota.user(own[0].queue, own[0].user).load
+        oldest = min(each.head.arrival for each in own)
+        # A class keeps its units in the order of their arrival.
+        lines = [keyed(order.within_user(cycle, each)[:-1], list(each.units)) for each in own]
+        for key, unit in heapq.merge(*lines, key=itemgetter(0)):
+            yield order.among_users(key, load, oldest), unit
+            load += unit.milli_gpu
+
+    by_user: dict[str, list[EquivalenceClass]] = {}
+    for eq_class in (each for each in classes if each.units):
+        by_user.setdefault(eq_class.user, []).append(eq_class)
+    turns = heapq.merge(*map(turns_of, by_user.values()), key=itemgetter(0))
+    return (unit.workload for _, unit in turns)
 
 
 def _report(workloads: list[Workload], place: tuple[int, Pod] | None, now: float) -> JobReport:

@@ -92,6 +92,10 @@ class Credentials:
                 self._renewal_began = time.monotonic()
         return await asyncio.wrap_future(renewal)
 
+    def of_bearer(self, token: str) -> "Credentials":
+        """Return credentials for the same cluster that present a token, and nothing of ours."""
+        return Credentials(self.source, self._cluster, {"token": token}, self.namespace)
+
     def reject(self, identity: Identity) -> None:
         """Record a 401 in answer to `identity`, so that the next request logs in anew."""
         if identity is self._identity:

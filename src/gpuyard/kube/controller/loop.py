@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -128,17 +128,17 @@ class Controller:
         self.scalers = Scalers(dependencies, self._tasks)
         self._gate = ReplicaGate(api, self.informers, self.scalers, self._tasks)
         self.informers.gate = self._gate.obstacle
-        forecaster = Forecaster(self.engine, priority_gate, self._tasks)
-        self._bookkeeper = Bookkeeper(api, self.informers, priority_gate, failover.may_act)
+        self.forecaster = Forecaster(self.engine, priority_gate, self._tasks)
+        self.bookkeeper = Bookkeeper(api, self.informers, priority_gate, failover.may_act)
         self.history = (
-            HistoryWriter(api, self.engine, self._bookkeeper, history) if history else None
+            HistoryWriter(api, self.engine, self.bookkeeper, history) if history else None
         )
-        lister = JobLister(self.informers, forecaster, self._statuses_of)
-        jobs = PastJobs(self.informers, self.history, lister)
+        self.lister = JobLister(self.informers, self.forecaster, self._statuses_of)
+        jobs = PastJobs(self.informers, self.history, self.lister)
         self.answers: dict[str, Answer] = {
             "jobs": jobs.list_with_present,
             "past": jobs.find,
-            "usage": UsageReporter(self.informers, self._bookkeeper, self.history).answer,
+            "usage": UsageReporter(self.informers, self.bookkeeper, self.history).answer,
             "status": partial(tenants_status, self.informers),
         }
         """How it answers each command that asks it."""
@@ -159,6 +159,11 @@ class Controller:
     @property
     def leads(self) -> bool:
         return self._election.leads()
+
+    @property
+    def latest_statuses(self) -> Mapping[str, PendingStatus]:
+        """Return why each pod waits, by uid, as that was last worked out."""
+        return self._explained[1]
 
     def decisions(self) -> Sequence[object]:
         """Return the latest audit entries, the newest first."""
@@ -201,7 +206,7 @@ class Controller:
             deciding.create_task(ClaimReleaser(self._api, self.informers).release_forever())
             deciding.create_task(self._answer_forever())
             deciding.create_task(self._steering.steer_forever())
-            deciding.create_task(self._bookkeeper.keep_forever(self._has_restored))
+            deciding.create_task(self.bookkeeper.keep_forever(self._has_restored))
             if self.history:
                 deciding.create_task(self.history.write_forever())
                 deciding.create_task(self.history.spill_forever())
@@ -328,7 +333,7 @@ class Controller:
             async with asyncio.timeout(_TIME_TO_FINISH):
                 if self.engine.status.has_planned:
                     await self._status_updater.save(is_last=True)
-                    await self._bookkeeper.finish()
+                    await self.bookkeeper.finish()
                     if self.history:
                         await self.history.finish()
                 if self._under_way:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import NoReturn
 
 from gpuyard.engine import Meter
@@ -96,19 +96,28 @@ class Bookkeeper:
         await self._update(saves_all=True)
         return self._meter.as_of
 
+    @property
+    def counted_until(self) -> float | None:
+        return self._meter.as_of if self._meter else None
+
     async def sums(self, since: float, until: float, without: Container[int]) -> list[Charge]:
         """Return each account's sum in a period, leaving out the days with these starts."""
+        sums: list[Charge] = []
+        async for charges in self._priority_gate.in_turns(await self.days(since, until, without)):
+            sums = merged([*sums, *filter(None, (each.within(since, until) for each in charges))])
+        return sums
+
+    async def days(
+        self, since: float, until: float, without: Container[int] = ()
+    ) -> Iterator[list[Charge]]:
+        """Return the charges of the days that a period touches, each unpacked as it is reached."""
         unstored = {start: list(day.charges) for start, day in self._days.items()}
         stored = await self.past_days.between(since, until, time.time())
-        days = (
+        return (
             ledgers.unpack(stored[day], list[Charge]) if day in stored else unstored[day]
             for day in sorted(stored.keys() | unstored.keys())
             if day not in without
         )
-        sums: list[Charge] = []
-        async for charges in self._priority_gate.in_turns(days):
-            sums = merged([*sums, *filter(None, (each.within(since, until) for each in charges))])
-        return sums
 
     async def _load(self) -> Saved:
         # To begin without it would count its time again, or write over it.

@@ -26,6 +26,11 @@ class Forecaster:
         self._running: asyncio.Task[None] | None = None
         self._rests_until = 0.0
 
+    @property
+    def latest(self) -> Mapping[str, float]:
+        """Return the estimates so far, without waiting for new ones."""
+        return self._starts
+
     async def starts(self) -> Mapping[str, float]:
         if not self._running and time.monotonic() >= self._rests_until:
             self._running = self._tasks.create_task(self._run())

@@ -30,14 +30,14 @@ class JobLister:
         jobs = [it for it in engine.jobs(time.time(), namespace) if self._matches(it, wanted)]
         statuses = await self._explain({each.next_pod for each in jobs if each.next_pod})
         starts = await self._forecaster.starts() if any(it.position for it in jobs) else {}
-        return JobList(jobs=[self._row(each, statuses, starts) for each in jobs])
+        return JobList(jobs=[self.row(each, statuses, starts) for each in jobs])
 
     def _matches(self, job: JobReport, wanted: JobFilter) -> bool:
         above = (each.name for each in self._informers.engine.status.queue_tree.lineage(job.queue))
         is_in_queue = wanted.queue in (None, job.queue) or wanted.queue in above
         return is_in_queue and wanted.user in (None, job.user)
 
-    def _row(
+    def row(
         self, job: JobReport, statuses: Mapping[str, PendingStatus], starts: Mapping[str, float]
     ) -> JobRow:
         reason, now = self._reason_of(job.next_pod or "", statuses), time.time()
