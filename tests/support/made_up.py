@@ -47,7 +47,8 @@ class StillLoop:
         self.informers = Informers(None, None, None, Scope(is_read_only=is_shadow), self.engine)
         self.status, self.audit = self.engine.status, Audit(self.engine.status)
         self.is_ready, self.activity, self._briefs, self._reports = True, None, [], {}
-        self.leads = not is_shadow
+        self.leads, self.another_leads, self.is_known = not is_shadow, False, True
+        self.hung_since = None
         self.scalers = SimpleNamespace(
             advice=lambda: list(map(dict, self._briefs)), reports=lambda: self._reports
         )
@@ -55,6 +56,9 @@ class StillLoop:
         self.metrics = Metrics(self, AuditLog(None))
         self.audit.readers.append(self.metrics.count)
         self.apply(updates.SetQueues(queues), *map(updates.PutNode, machines))
+
+    async def as_of(self):
+        return self.hung_since or time.time()
 
     def apply(self, *changes):
         for change in changes:

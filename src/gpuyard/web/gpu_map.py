@@ -19,6 +19,7 @@ from gpuyard.model.resources import CARD
 from gpuyard.web.cards import Card, CardMode, cards_of
 from gpuyard.web.loop import Loop
 from gpuyard.web.response_cache import in_turns
+from gpuyard.web.viewer import SEES_ALL, Viewer
 
 _PHASES = {
     Phase.ACTIVE: "running",
@@ -48,7 +49,7 @@ class _Row(Struct, array_like=True, gc=False):
     cards: tuple[int, ...]
 
 
-async def gpu_map(loop: Loop) -> dict[str, Any]:
+async def gpu_map(loop: Loop, viewer: Viewer = SEES_ALL) -> dict[str, Any]:
     """Return the map. Most cards look alike, so each look is listed once and known by its index."""
     status, rows = loop.informers.engine.status, []
     looks: dict[_Look, int] = {}

@@ -21,6 +21,16 @@ class Loop(Protocol):
     def leads(self) -> bool: ...
 
     @property
+    def another_leads(self) -> bool: ...
+
+    @property
+    def is_known(self) -> bool:
+        """Return whether it has read the whole cluster and planned, so that it has figures."""
+
+    async def as_of(self) -> float | None:
+        """Return when it was last known to be in step with the API server, in Unix seconds."""
+
+    @property
     def activity(self) -> Mapping[str, Activity] | None:
         """Return the GPUs' activity by node, or None if DCGM is not read."""
 

@@ -3,14 +3,16 @@
 import asyncio
 import gzip
 import hashlib
-import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from http import HTTPStatus
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import hdrs, web
+from cachetools import LRUCache
+
+from gpuyard.web.viewer import VIEWER, Viewer
 
 T = TypeVar("T")
 
@@ -18,6 +20,14 @@ _TURN = 0.002
 _FRESH_FOR = 1.0
 # However many people watch, a document takes about a twentieth of our time at most.
 _REST = 20
+_VIEWERS_KEPT = 64
+
+
+class _Rendered(NamedTuple):
+    plain: bytes
+    packed: bytes
+    tag: str
+    stale_at: float
 
 
 async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
@@ -31,31 +41,48 @@ async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
 
 
 class CachedResponse:
-    """A JSON response that is rendered only when somebody asks, and once for all who do."""
+    """A JSON response that is rendered only when somebody asks, and once for all equal viewers.
 
-    def __init__(self, make: Callable[[], Awaitable[object]]) -> None:
-        self._make, self._making = make, asyncio.Lock()
-        self._plain = self._packed = b""
-        self._tag, self._stale_at = "", -math.inf
+    With `tells_time` it is an object, to which each answer adds the server's clock as `now`.
+    """
+
+    def __init__(
+        self, make: Callable[[Viewer], Awaitable[object]], tells_time: bool = False
+    ) -> None:
+        self._make, self._tells_time = make, tells_time
+        # One at a time, or the turns of many viewers would add up between two of the scheduler's.
+        self._making = asyncio.Lock()
+        self._kept = LRUCache[Viewer, _Rendered](_VIEWERS_KEPT)
 
     async def serve(self, request: web.Request) -> web.Response:
-        async with self._making:
-            if time.monotonic() >= self._stale_at:
-                await self._renew()
-        headers = {hdrs.ETAG: self._tag, hdrs.VARY: hdrs.ACCEPT_ENCODING}
-        if request.headers.get(hdrs.IF_NONE_MATCH) == self._tag:
+        kept = await self._fresh_for(request[VIEWER])
+        if self._tells_time:
+            body = b'{"now":%.3f,%b' % (time.time(), kept.plain[1:])
+            response = web.Response(body=body, content_type="application/json")
+            response.enable_compression()
+            return response
+        headers = {hdrs.ETAG: kept.tag, hdrs.VARY: hdrs.ACCEPT_ENCODING}
+        if request.headers.get(hdrs.IF_NONE_MATCH) == kept.tag:
             return web.Response(status=HTTPStatus.NOT_MODIFIED, headers=headers)
-        body = self._plain
+        body = kept.plain
         if "gzip" in request.headers.get(hdrs.ACCEPT_ENCODING, ""):
-            body, headers[hdrs.CONTENT_ENCODING] = self._packed, "gzip"
+            body, headers[hdrs.CONTENT_ENCODING] = kept.packed, "gzip"
         return web.Response(body=body, headers=headers, content_type="application/json")
 
-    async def _renew(self) -> None:
+    async def _fresh_for(self, viewer: Viewer) -> _Rendered:
+        async with self._making:
+            if (kept := self._kept.get(viewer)) is None or time.monotonic() >= kept.stale_at:
+                kept = self._kept[viewer] = await self._render(viewer)
+        return kept
+
+    async def _render(self, viewer: Viewer) -> _Rendered:
         began = time.thread_time()
-        plain = msgspec.json.encode(await self._make())
+        plain = msgspec.json.encode(await self._make(viewer))
         # That counts the scheduler's turns too, so a busy scheduler makes for a longer rest.
         rest = min(_REST * (time.thread_time() - began), 15 * _FRESH_FOR)
-        if plain != self._plain:
-            self._packed, self._plain = await asyncio.to_thread(gzip.compress, plain, 3), plain
-            self._tag = f'W/"{hashlib.sha256(plain).hexdigest()[:20]}"'
-        self._stale_at = time.monotonic() + max(_FRESH_FOR, rest)
+        packed, tag = await asyncio.to_thread(_packed_and_tag, plain)
+        return _Rendered(plain, packed, tag, time.monotonic() + max(_FRESH_FOR, rest))
+
+
+def _packed_and_tag(plain: bytes) -> tuple[bytes, str]:
+    return gzip.compress(plain, 3), f'W/"{hashlib.sha256(plain).hexdigest()[:20]}"'

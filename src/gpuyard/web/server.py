@@ -18,6 +18,7 @@ from gpuyard.web.metrics import Metrics
 from gpuyard.web.response_cache import CachedResponse
 from gpuyard.web.security import guard
 from gpuyard.web.summary import summary
+from gpuyard.web.viewer import SEES_ALL, VIEWER
 
 _TYPES = {
     ".html": "text/html",
@@ -46,6 +47,7 @@ def application(
         async def answer() -> web.StreamResponse:
             return await handler(request)
 
+        request[VIEWER] = SEES_ALL
         return await (answer() if request.path == "/healthz" else run_on(home, answer()))
 
     async def health(_: web.Request) -> web.Response:
@@ -82,7 +84,7 @@ def application(
             web.get("/readyz", readiness),
             web.get("/shadow", shadow),
             web.get("/metrics", scrape),
-            web.get("/api/summary", CachedResponse(partial(summary, loop)).serve),
+            web.get("/api/summary", CachedResponse(partial(summary, loop), tells_time=True).serve),
             web.get("/api/map", CachedResponse(partial(gpu_map, loop)).serve),
             web.get("/api/nodes/{name}", node),
             *_page_routes(),

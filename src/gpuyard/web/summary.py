@@ -10,21 +10,36 @@ from gpuyard.kube.informers import overview
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.web.loop import Loop
 from gpuyard.web.response_cache import in_turns
+from gpuyard.web.viewer import SEES_ALL, Viewer
 
 _WORKLOADS_LISTED = 100
 _GROUP_FIGURES = "name", "nodes", "arriving", "leaving", "hourlyCost"
+_UNKNOWN = {"gpus": {"total": None, "inUse": None}} | dict.fromkeys(
+    [
+        *("asOf", "paused", "nodes", "queues", "services", "pools", "decisions"),
+        *("waiting", "waitingPods", "waitingOmitted"),
+    ]
+)
 
 
-async def summary(loop: Loop) -> dict[str, Any]:
-    """Return what `/api/summary` serves."""
+async def summary(loop: Loop, viewer: Viewer = SEES_ALL) -> dict[str, Any]:
+    """Return what `/api/summary` serves, but for the time of the answer."""
+    as_of = await loop.as_of()
+    state = {
+        "known": loop.is_known,
+        "ready": loop.is_ready,
+        "shadow": loop.informers.scope.is_read_only,
+        "standby": loop.another_leads,
+        "readsDcgm": loop.activity is not None,
+    }
+    return state | ({"asOf": as_of} | await _figures(loop) if loop.is_known else _UNKNOWN)
+
+
+async def _figures(loop: Loop) -> dict[str, Any]:
     informers, status = loop.informers, loop.informers.engine.status
     queues = status.queues().values()
     return {
-        "ready": loop.is_ready,
-        "shadow": informers.scope.is_read_only,
-        "standby": not (loop.leads or informers.scope.is_read_only),
         "paused": overview.pauses_in_force(status),
-        "readsDcgm": loop.activity is not None,
         "nodes": status.managed_nodes,
         "gpus": overview.gpu_counts(status),
         "queues": [overview.queue_in_brief(informers, each) async for each in in_turns(queues)],
@@ -64,7 +79,7 @@ async def _waiting(informers: Informers) -> dict[str, Any]:
 
     A sweep would otherwise hide all the rest.
     """
-    now, pods = time.time(), 0
+    now, pods, omitted = time.time(), 0, 0
     alike: dict[tuple[str, str], dict[str, Any]] = {}
     waiting = informers.engine.status.waiting()
     async for workload in in_turns(sorted(waiting, key=lambda it: it.waiting[0].created)):
@@ -76,4 +91,6 @@ async def _waiting(informers: Informers) -> dict[str, Any]:
             first["moreLikeIt"] += 1
         elif len(alike) < _WORKLOADS_LISTED:
             alike[key] = msgspec.to_builtins(pending) | {"moreLikeIt": 0}
-    return {"waitingPods": pods, "waiting": list(alike.values())}
+        else:
+            omitted += 1
+    return {"waitingPods": pods, "waiting": list(alike.values()), "waitingOmitted": omitted}

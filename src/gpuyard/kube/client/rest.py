@@ -135,6 +135,8 @@ class Api:
         self._recoveries = 0
         self.refreshers: set[Callable[[], Awaitable[None]]] = set()
         """A callback for each open watch, which `watch.refresh` calls."""
+        self.lag_checks: dict[str, Callable[[float | None], Awaitable[None]]] = {}
+        """For each path that is watched whole, a call that returns once the watch is current."""
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(

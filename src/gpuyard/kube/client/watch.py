@@ -37,6 +37,7 @@ HEALTHY_SECONDS = 1.0
 # The API server sends a bookmark 2 s before a watch times out, so this one gets it in about 1 s.
 _CATCH_UP_SECONDS = 3
 _OVERDUE_AFTER = 3.0
+_LOOK_EVERY = 0.05
 
 # Our version is of no use: compacted away, of a kind since removed, or ahead of a restored etcd.
 _MUST_RELIST = HTTPStatus.GONE, HTTPStatus.NOT_FOUND, HTTPStatus.GATEWAY_TIMEOUT
@@ -155,6 +156,8 @@ class _Reflector(Generic[T]):
 
     async def run(self) -> NoReturn:
         self._api.refreshers.add(self._refresh)
+        if not self._params:
+            self._api.lag_checks[self._path] = self._until_current
         try:
             while True:
                 self._task = asyncio.create_task(self._list_and_watch())
@@ -180,6 +183,25 @@ class _Reflector(Generic[T]):
             self._on_overdue()
         elif self._known:
             await self._is_fresh.wait()
+
+    async def _until_current(self, silence: float | None) -> None:
+        """Return once all that had happened before this call has been reported.
+
+        A second watch, of a second at most, shows what the first has yet to deliver. With
+        `silence`, it is taken to have shown all after that many seconds.
+        """
+        page = await self._api.get(self._path, _Page, {"limit": 1})
+        present, latest = page.metadata.resource_version, self._version
+        if not _is_at_least(latest, present):
+            params = {**self._watch_params(1), "allowWatchBookmarks": "false"}
+            async with self._api.stream(self._path, params, _OVERDUE_AFTER) as lines:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(silence):
+                        async for line in lines:
+                            if _is_at_least(latest := _version_in(line), present):
+                                break
+        while latest != self._version and not _is_at_least(self._version, latest):  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK_EVERY)
 
     async def _list_and_watch(self) -> NoReturn:
         while True:
@@ -347,6 +369,15 @@ class _Reflector(Generic[T]):
         if synced != self._synced:
             self._synced = synced
             self._on_synced(synced)
+
+
+def _version_in(line: bytes) -> str:
+    """Return the resource version of a watch's event. An error has none, and is raised."""
+    with suppress(*_UNDECODABLE):
+        event = decode_at_any_depth(_decode_event, line)
+        if version := _decode_any(event.object).metadata.resource_version:
+            return version
+    raise RequestFailed("the watch has failed")
 
 
 def _is_at_least(version: str | None, other: str | None) -> bool:

@@ -48,6 +48,7 @@ from gpuyard.kube.executors.scheduling.status_updater import StatusUpdater
 from gpuyard.kube.executors.scheduling.terminator import Terminator
 from gpuyard.kube.executors.scheduling.volcano_enqueue import enqueue_forever
 from gpuyard.kube.executors.scheduling.volume_binder import VolumeBinder
+from gpuyard.kube.informers.freshness import Freshness
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.kube.translate.endpoints import SignalSettings
 from gpuyard.model import updates
@@ -100,6 +101,8 @@ class Controller:
         self._events = Events(api, priority_gate)
         self.engine = Engine(settings)
         self.informers = Informers(api, self._tasks, self._events, scope, self.engine)
+        self._freshness = Freshness(api, self.informers, self._tasks)
+        self.as_of = self._freshness.as_of
         self.audit = audit = Audit(self.engine.status)
         self._reservation_pods = GpuReservationPods(api, self.informers, hardware.reservation_image)
         claim_binder = ClaimBinder(api, self.informers, priority_gate)
@@ -165,6 +168,13 @@ class Controller:
         """Return why each pod waits, by uid, as that was last worked out."""
         return self._explained[1]
 
+    def is_known(self) -> bool:
+        return self.engine.status.has_planned
+
+    @property
+    def another_leads(self) -> bool:
+        return self._election.another_leads()
+
     def decisions(self) -> Sequence[object]:
         """Return the latest audit entries, the newest first."""
         return self.audit.latest()
@@ -227,6 +237,7 @@ class Controller:
         if self.history:
             self.history.begin()
         self._has_restored.set()
+        self._freshness.note_synced()
         log.info("Ready: managing the cluster at %s", self._api.server)
         while True:
             self._changed.clear()

@@ -19,6 +19,7 @@ from gpuyard.kube.client.tasks import in_background, wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.scaling.reconciler import Dependencies
 from gpuyard.kube.executors.scaling.scalers import Scalers
+from gpuyard.kube.informers.freshness import Freshness
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.kube.translate.endpoints import SignalSettings
 from gpuyard.model.pods import Pod
@@ -38,7 +39,7 @@ _DIFFS_KEPT, _DIFFS_SHOWN = 1000, 200
 class Shadow:
     """Compares another scheduler's decisions with those that gpuyard would have made."""
 
-    leads = False
+    leads = another_leads = False
 
     def __init__(
         self,
@@ -53,6 +54,8 @@ class Shadow:
         unsent = Events(api, PriorityGate())
         self.engine = Engine(settings, OBSERVER)
         self.informers = Informers(api, self._tasks, unsent, scope, self.engine, overrides)
+        self._freshness = Freshness(api, self.informers, self._tasks)
+        self.as_of = self._freshness.as_of
         self.audit = Audit(self.engine.status)
         self.activity = None
         self.after_cycle: Callable[[float], None] = lambda _seconds: None
@@ -71,6 +74,10 @@ class Shadow:
     @property
     def is_ready(self) -> bool:
         return self.informers.has_synced and self.engine.status.has_planned
+
+    @property
+    def is_known(self) -> bool:
+        return self.engine.status.has_planned
 
     def decisions(self) -> Sequence[object]:
         """Return the latest differences, the newest first."""
@@ -101,6 +108,7 @@ class Shadow:
         await informers.until(lambda: informers.has_synced)
         await self.scalers.wait_for_first_reads()
         informers.catch_up()
+        self._freshness.note_synced()
         self._judged = {uid for uid, pod in self.engine.status.pods.items() if pod.assignment}
         log.info("Ready: shadowing the cluster at %s, and changing nothing", self._api.server)
         while True:

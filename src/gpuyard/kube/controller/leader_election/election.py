@@ -67,7 +67,7 @@ class Election:
         self.term = 0
         """It goes up each time that this process acquires the Lease, or gets it back."""
         self._seen: _Lease | None = None
-        self._seen_since = 0.0
+        self._seen_since, self._seen_renewed_at = 0.0, -math.inf
         self._renewed_at = -math.inf, -math.inf
         self._failure: RequestFailed | None = None
         self._liveness = ExitStack()
@@ -87,6 +87,10 @@ class Election:
         """
         ages = (now - then for now, then in zip(_clocks(), self._renewed_at, strict=True))
         return self._name is None or max(ages) < _WRITES_FOR
+
+    def another_leads(self) -> bool:
+        """Return whether another process was lately seen to renew the Lease. A dead one's stays."""
+        return not self.term and time.monotonic() - self._seen_renewed_at < _WRITES_FOR
 
     async def acquire(self) -> None:
         """Wait until this process holds the Lease."""
@@ -141,6 +145,8 @@ class Election:
         if holder and holder != self.identity and not has_died and now < self._seen_since + lasts:
             if holder != self.leader:
                 log.info("Standing by: %s leads", holder)
+            if before and lease and lease != before:
+                self._seen_renewed_at = now
             self.leader = holder
             return False
         transitions = (lease.spec.lease_transitions or 0) + 1 if lease else 0

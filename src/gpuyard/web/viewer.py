@@ -1,0 +1,53 @@
+"""Whose names the caller of a page may see. Other namespaces appear only by their queue."""
+
+import hmac
+import re
+import secrets
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from gpuyard.model.queues import own_queue
+
+_OWN_QUEUE = own_queue("")
+# NAMESPACE/NAME, but not a label's key, a path, a ratio, or a rate such as requests/s.
+_NAME = re.compile(
+    r"(?<![\w./-])(?!\d+/\d+\b|(?:requests|tokens)/s\b)([a-z0-9][a-z0-9-]*)/(\w(?:[\w./-]*\w)?)"
+)
+# Without a secret, a guess at a hidden name could be checked.
+_SECRET = secrets.token_bytes(16)
+
+
+@dataclass(frozen=True)
+class Viewer:
+    """What one caller may see. Viewers that are equal may share a cached answer."""
+
+    namespaces: frozenset[str] | None = None
+    """The namespaces whose pods it may list, or None for all."""
+
+    @property
+    def sees_all(self) -> bool:
+        return self.namespaces is None
+
+    def sees(self, namespace: str) -> bool:
+        return self.namespaces is None or namespace in self.namespaces
+
+    def queue(self, name: str) -> str:
+        """Return a queue's name, or an alias if it is named after a namespace that is hidden."""
+        if not name.startswith(_OWN_QUEUE) or self.sees(name.removeprefix(_OWN_QUEUE)):
+            return name
+        return own_queue(f"(hidden {hmac.digest(_SECRET, name.encode(), 'sha256').hex()[:6]})")
+
+    def text(self, message: str) -> str:
+        """Return a message without any NAMESPACE/NAME that is not known to be the viewer's."""
+        return message if self.sees_all else _NAME.sub(self._shown, message)
+
+    def _shown(self, name: re.Match[str]) -> str:
+        if name[0].startswith(_OWN_QUEUE):
+            return self.queue(name[0])
+        return name[0] if self.sees(name[1]) else "(hidden)"
+
+
+SEES_ALL = Viewer()
+VIEWER = web.RequestKey("viewer", Viewer)
+"""The key under which each request holds its `Viewer`."""
