@@ -50,6 +50,7 @@ NOTHING = {
     "scheduling": {"patchOwners": False, "allocateClaims": False},
     "tenants": {"roles": False},
     "requireToken": False,
+    "tlsSecret": "dashboard-tls",
 }
 
 

@@ -192,7 +192,7 @@ async def test_shadow_tries_its_drafts_and_the_monitors_token_reads_only_metrics
 
     tenant = await account.token_of(live.sandbox, live.namespace, "default")
     reader = await account.token_of(live.sandbox, account.NAMESPACE, account.NAME)
-    for path in "/", "/shadow", "/api/summary", "/api/map":
+    for path in "/shadow", "/api/summary", "/api/map":
         bearers = None, "made-up", tenant, scraper, reader
         assert [(await fetch(url + path, it))[0] for it in bearers] == [401, 401, 403, 403, 200]
     assert (await fetch(f"{url}/metrics", tenant))[0] == 403

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from gpuyard.kube.client import tasks
 from gpuyard.kube.executors.hardware.gpu_monitor import Activity
 from gpuyard.model import updates
 from gpuyard.model.health import HEALTH
@@ -119,7 +120,7 @@ async def test_use_is_rounded_up_to_a_quarter_and_is_unknown_once_it_is_old(age,
 
 
 async def test_the_cluster_may_change_while_the_map_is_made(monkeypatch):
-    monkeypatch.setattr(response_cache, "_TURN", -1)
+    monkeypatch.setattr(tasks, "_TURN", -1)
     loop = busy_cluster(20)
     making = asyncio.gather(gpu_map(loop), summary(loop))
     for name in sorted(loop.status.nodes, reverse=True):
@@ -131,10 +132,10 @@ async def test_the_cluster_may_change_while_the_map_is_made(monkeypatch):
     assert 0 < len((await making)[0]["nodes"]) < 20
 
 
-async def test_pending_workloads_that_were_told_the_same_are_one_entry():
+async def test_pending_workloads_that_were_told_the_same_are_each_listed():
     found = await summary(busy_cluster(20))
     listed = [(each["name"], each["moreLikeIt"]) for each in found["waiting"]]
-    assert listed == [("pretrain-70b", 0), ("sweep-0", 0), ("sweep-1", 3)]
+    assert listed == [("pretrain-70b", 0), *((f"sweep-{it}", 0) for it in range(5))]
     assert found["waitingPods"] == 7
 
 

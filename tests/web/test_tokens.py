@@ -10,8 +10,9 @@ from gpuyard.kube.api import reviews
 from gpuyard.kube.api.reviews import Reviewer, Right
 from gpuyard.kube.client.rest import Unreachable
 from gpuyard.sandbox.processes import free_ports
+from gpuyard.web import tokens
 from gpuyard.web.server import application
-from gpuyard.web.tokens import needs_token, require_token
+from gpuyard.web.tokens import Gate, needs_token
 from tests.support.made_up import StillLoop
 from tests.support.pages import fetch
 
@@ -19,7 +20,7 @@ OWN, OTHER = "127.0.0.2", "127.0.0.3"
 
 
 class Reviews:
-    """A token is its bearer's name, and whoever's name begins with `admin` may do anything."""
+    """A token is its bearer's name, who may list that namespace. An `admin` may do anything."""
 
     def __init__(self):
         self.tokens, self.is_down = [], False
@@ -33,7 +34,9 @@ class Reviews:
             self.tokens.append(token)
             await self.answering.wait()
             return json.dumps({"status": {"authenticated": True, "user": {"username": token}}})
-        return json.dumps({"status": {"allowed": body["spec"]["user"].startswith("admin")}})
+        user, about = body["spec"]["user"], body["spec"].get("resourceAttributes", {})
+        is_allowed = user.startswith("admin") or about.get("namespace") == user
+        return json.dumps({"status": {"allowed": is_allowed}})
 
 
 @pytest.fixture
@@ -53,7 +56,8 @@ async def status(api, limits, monkeypatch):
     loop, (port,) = StillLoop(), free_ports(1)
 
     def guarded(host):
-        require_token(app := application(loop, loop.metrics, ""), reviewer)
+        app = application(loop, loop.metrics, "")
+        app.middlewares.append(Gate(reviewer, ["lab", "vision"]).admit)
         return listening(app, "", host, port)
 
     async def status(path="/api/map", token=None, host=OWN, source=OTHER, **headers):
@@ -75,14 +79,26 @@ def test_on_loopback_a_token_is_needed_only_if_asked_for(host):
     assert needs_token(host, True) and not (needs_token(host, None) or needs_token(host, False))
 
 
-async def test_only_the_probes_need_no_token(status, api):
-    assert await status("/healthz") == await status("/readyz") == 200
-    for path in "/", "/page/main.js", "/metrics", "/shadow", "/api/nodes/n", "/healthz/", "/absent":
+async def test_only_the_probes_and_the_empty_page_need_no_token(status, api):
+    for path in "/healthz", "/readyz", "/", "/page/main.js":
+        assert await status(path) == 200
+    for path in "/api/summary", "/metrics", "/shadow", "/api/nodes/n", "/healthz/", "/absent":
         assert await status(path) == 401
     for header in "Bearer", "Basic YTpi", "Bearer a b", "Bearer é":
         assert await status(Authorization=header) == 401
     assert api.tokens == []
     assert (await status(token="tenant"), await status(token="admin")) == (403, 200)
+
+
+async def test_a_tenants_token_opens_only_the_data_and_only_over_tls_or_loopback(
+    status, api, monkeypatch
+):
+    assert [await status(token="lab") for _ in range(3)] == [200] * 3
+    assert api.tokens == ["lab"] * 2
+    assert await status("/metrics", "lab") == await status("/shadow", "lab") == 403
+    monkeypatch.setattr(tokens, "is_loopback", lambda _: False)
+    assert await status(token="lab", **{"X-Forwarded-Proto": "https"}) == 403
+    assert await status(token="admin") == 200
 
 
 async def test_port_forward_needs_none_but_a_sidecar_or_a_web_site_does(status):
@@ -95,7 +111,7 @@ async def test_port_forward_needs_none_but_a_sidecar_or_a_web_site_does(status):
 @pytest.mark.parametrize("limits", [{"_MOST_REMEMBERED": 2}])
 async def test_only_rights_that_were_granted_are_cached_and_only_so_many(status, api):
     for token in "admin-a", "x", "y", "x", "admin-a", "admin-b", "admin-c", "admin-a":
-        await status(token=token)
+        await status("/shadow", token)
     assert api.tokens == ["admin-a", "x", "y", "x", "admin-b", "admin-c", "admin-a"]
 
 

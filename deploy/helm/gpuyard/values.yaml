@@ -160,8 +160,10 @@ crds:
   # Turn it off if you apply `gpuyard crds` yourself.
   enabled: true
 
-# `--require-token`: a pod that calls port 8420 with no token gets only the probes.
+# `--require-token`: a pod that calls port 8420 with no token gets only the probes and the empty page.
 requireToken: true
+# `--tls-listen`: a TLS Secret with which port 8421 serves the dashboard, so that tenants can sign in.
+tlsSecret: ""
 # `--lease`: the Lease for leader election.
 lease: kube-system/gpuyard
 # `--verbose`

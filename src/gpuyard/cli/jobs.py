@@ -77,7 +77,7 @@ def _show(found: "JobList", namespace: str | None) -> None:
 def _cells(job: "JobRow") -> list[str]:
     left = job.time_left_seconds
     return [
-        *(job.name, job.queue, job.user, job.state, f"{job.gpus:g}"),
+        *(job.name, job.queue, job.user, job.state, f"{job.gpus:.12g}"),
         str(job.position or "-"),
         _start_of(job),
         format_duration(job.ran_seconds) if job.ran_seconds or job.running_pods else "-",

@@ -36,6 +36,17 @@ def run(
             "Default: they do, unless --listen is a loopback address.",
         ),
     ] = None,
+    tls_listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Serve HTTPS here too, where tenants can sign in with a token.",
+        ),
+    ] = None,
+    tls_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Where its tls.crt and tls.key are."),
+    ] = None,
     audit_log: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Append the audit lines here, and not to stdout."),
@@ -191,7 +202,6 @@ def run(
     """Manage a cluster: place the pods that say `schedulerName: gpuyard`, and scale services."""
     import uvloop
 
-    from gpuyard.http_server import listening
     from gpuyard.kube.api.resources.overrides import read_overrides
     from gpuyard.kube.api.reviews import Reviewer
     from gpuyard.kube.client.credentials import load_credentials
@@ -208,9 +218,11 @@ def run(
     from gpuyard.kube.executors.hardware.node_configurator import HardwareSettings
     from gpuyard.kube.translate.endpoints import SignalSettings
     from gpuyard.signals.process import CollectorProcess
+    from gpuyard.web.listeners import TlsPort, serving
     from gpuyard.web.metrics import Metrics
+    from gpuyard.web.relay import COMMAND, Relay
     from gpuyard.web.server import application
-    from gpuyard.web.tokens import needs_token, require_token
+    from gpuyard.web.tokens import Gate, needs_token
 
     webhook_options = WebhookOptions(stand_in_for_kueue, tolerate_gpu_taint, keep_gpu_nodes_clear)
     _check_modes(
@@ -254,6 +266,11 @@ def run(
     url = options.url_from("--prometheus", prometheus)
     signal_settings = SignalSettings(options.scrape_interval_from(scrape_interval), dcgm_namespace)
     address = options.address_from("--listen", listen)
+    if bool(tls_listen) != bool(tls_dir):
+        raise InputError("--tls-listen and --tls-dir: each needs the other")
+    tls = None
+    if tls_listen and tls_dir:
+        tls = TlsPort(options.address_from("--tls-listen", tls_listen), tls_dir)
     credentials = load_credentials(kubeconfig, context)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("gpuyard").setLevel(logging.DEBUG if verbose else logging.INFO)
@@ -285,13 +302,18 @@ def run(
             loop.audit.readers += audit.write, metrics.count
             loop.after_cycle = metrics.note_cycle
             served = application(loop, metrics, address[0], report, watchdog.is_stuck)
-            if needs_token(address[0], requires_token):
-                require_token(served, Reviewer(serving_api))
+            status, relay = loop.engine.status, Relay(serving_api, lambda: loop.another_leads)
+            is_needed = needs_token(address[0], requires_token)
+            gate = Gate(Reviewer(serving_api), status.namespaces, is_needed, relay.viewer_of)
+            served.middlewares.extend([gate.admit, relay.ask_leader])
+            if isinstance(loop, Controller):
+                loop.answers[COMMAND] = relay.answer
             async with (
-                side.entered(listening(served, "--listen", *address)),
+                side.entered(serving(served, address, tls, relay)),
                 in_background(tasks := asyncio.TaskGroup()),
             ):
-                status = loop.engine.status
+                if tls:
+                    tasks.create_task(side.run(tls.reload_forever()))
                 tasks.create_task(side.run(watchdog.watch_forever(lambda: status.progress)))
                 await loop.run(stop)
 

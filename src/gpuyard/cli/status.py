@@ -1,20 +1,19 @@
 """The command `gpuyard status`."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
-from msgspec.structs import replace
 
 from gpuyard.cli import options
 from gpuyard.cli.pause import describe_paused
+from gpuyard.model.resources import CARD, describe_gpus
 from gpuyard.model.units import counted, format_duration
 
 if TYPE_CHECKING:
-    from gpuyard.kube.informers.overview import Overview
+    from gpuyard.kube.informers.overview import Overview, PendingWorkload
 
 _COLUMNS = {
     "In use": "inUse",
@@ -59,12 +58,10 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print all of it as JSON.")] = False,
 ) -> None:
     """Show each queue's use against its guarantee, each service and pool, and who waits and why."""
-    from gpuyard.kube.api.queries import ask
     from gpuyard.kube.api.scope import Scope
     from gpuyard.kube.client.credentials import load_credentials
-    from gpuyard.kube.client.rest import Api, ApiError
-    from gpuyard.kube.informers.overview import Overview, delayed_among, overview
-    from gpuyard.kube.informers.read_only import load_jobs, load_snapshot
+    from gpuyard.kube.client.rest import Api
+    from gpuyard.kube.informers.overview_reader import read_overview
 
     scope = Scope(
         options.selector_from(node_selector), options.scheduler_names_from(scheduler_name)
@@ -73,18 +70,9 @@ def status(
     settings = options.settings_from(usage_half_life)
     credentials = load_credentials(kubeconfig, context)
 
-    async def look() -> Overview:
+    async def look() -> "Overview":
         async with Api(credentials, logs_outages=False) as api:
-            if namespace is None:
-                try:
-                    informers = await load_snapshot(api, scope, settings)
-                    return overview(informers, await load_jobs(api, scope), time.time())
-                except ApiError as error:
-                    if not error.is_forbidden:
-                        raise
-            own = namespace or credentials.namespace
-            answer = await ask(api, own, "status", Overview)
-            return replace(answer, delayed=delayed_among(await load_jobs(api, scope, own)))
+            return await read_overview(api, scope, settings, namespace, credentials.namespace)
 
     seen = asyncio.run(look())
     if as_json:
@@ -98,10 +86,12 @@ def _show(seen: "Overview") -> None:
 
     if seen.paused:
         output.print(describe_paused(seen.paused), style="bold yellow")
-    title = "{inUse:g} of {total:g} GPUs in use, on ".format(**seen.gpus) + counted(
+    title = "{inUse:.12g} of {total:.12g} GPUs in use, on ".format(**seen.gpus) + counted(
         seen.nodes, "node"
     )
     show_table(title, ["Queue", *_COLUMNS], _tree_rows(seen.queues, None, ""))
+    if planned := _describe_planned(seen):
+        output.print(planned)
     for queue in seen.queues:
         for problem in queue["problems"]:
             output.print(printable(f"Queue {queue['name']}: {problem}"), style="yellow")
@@ -136,18 +126,45 @@ def _show(seen: "Overview") -> None:
         output.print("`gpuyard why` tells whether anything else keeps a Job from making pods.")
     if not (seen.waiting or seen.delayed):
         output.print("Nothing waits.")
-    alike: dict[tuple[str, str], list[str]] = {}
-    for each in seen.waiting:
-        waited = format_duration(each.waited_seconds)
-        size = f"{counted(each.pods, 'pod')}, {each.gpus:g} {'GPU' if each.gpus == 1 else 'GPUs'}"
-        name = f"{each.namespace}/{each.name} ({size}) has waited {waited}"
-        alike.setdefault((each.queue, each.message), []).append(name)
-    for (_, message), (name, *others) in list(alike.items())[:_WAITERS_SHOWN]:
-        more = f", and {len(others):,} more like it" if others else ""
-        output.print(printable(name + more), style="bold")
-        output.print(f"  {printable(message)}")
-    if rest := sum(map(len, list(alike.values())[_WAITERS_SHOWN:])):
-        output.print(f"{rest:,} more wait. --json lists them all.")
+    _show_waiting(seen.waiting)
+
+
+def _describe_planned(seen: "Overview") -> str:
+    if (planned := seen.planned) is None:
+        return "These figures are not the controller's, so they leave out what it has planned."
+    ordered = f"{counted(planned.ordered_nodes, 'node')} with {_gpus(planned.ordered_gpus)}"
+    stopping = seen.stopping_gpus or 0
+    sentences = {
+        f"In use by pods that are stopping: {_gpus(stopping)}.": stopping,
+        f"On order: {ordered}.": planned.ordered_nodes,
+        f"Kept for waiting pods: {_gpus(planned.nominated_gpus)}.": planned.nominated_gpus,
+        f"Kept for spare replicas: {_gpus(planned.spare_gpus)}.": planned.spare_gpus,
+    }
+    return " ".join(sentence for sentence, amount in sentences.items() if amount)
+
+
+def _show_waiting(waiting: "list[PendingWorkload]") -> None:
+    """Show each on a line of its own, but for the pods of one owner that were told the same."""
+    from gpuyard.cli.console import output, printable
+
+    alike: dict[object, list[PendingWorkload]] = {}
+    for each in waiting:
+        key = (each.namespace, each.owner, each.message) if each.owner else id(each)
+        alike.setdefault(key, []).append(each)
+    groups = list(alike.values())
+    for first, *others in groups[:_WAITERS_SHOWN]:
+        size = f"{counted(first.pods, 'pod')}, {_gpus(first.gpus)}"
+        waited = format_duration(first.waited_seconds)
+        more = f", and {len(others):,} more of {first.owner}" if others else ""
+        line = f"{first.namespace}/{first.name} ({size}) has waited {waited}{more}"
+        output.print(printable(line), style="bold")
+        output.print(f"  {printable(first.message)}")
+    if rest := sum(map(len, groups[_WAITERS_SHOWN:])):
+        output.print(f"{rest:,} more wait. --json and `gpuyard jobs` list them all.")
+
+
+def _gpus(amount: float) -> str:
+    return describe_gpus(round(amount * CARD))
 
 
 def _reservation_row(reservation: dict[str, Any]) -> list[str]:
@@ -158,7 +175,7 @@ def _reservation_row(reservation: dict[str, Any]) -> list[str]:
 
 def _row(service: dict[str, Any]) -> list[str]:
     figures = (
-        "-" if service[key] is None else f"{service[key]:g}" for key in _SERVICE_COLUMNS.values()
+        "-" if service[key] is None else f"{service[key]:.12g}" for key in _SERVICE_COLUMNS.values()
     )
     latency = ", ".join(f"{name} {time}" for name, time in (service["latency"] or {}).items())
     return ["{namespace}/{name}".format(**service), *figures, latency or "-"]
@@ -172,6 +189,6 @@ def _tree_rows(queues: list[dict[str, Any]], parent: str | None, stem: str) -> I
         twig, below = ("└─ ", "   ") if queue is children[-1] else ("├─ ", "│  ")
         if not parent:
             twig = below = ""
-        figures = ("-" if queue[key] is None else f"{queue[key]:g}" for key in _COLUMNS.values())
+        figures = ("-" if queue[key] is None else f"{queue[key]:.12g}" for key in _COLUMNS.values())
         yield [stem + twig + queue["name"], *figures]
         yield from _tree_rows(queues, queue["name"], stem + below)

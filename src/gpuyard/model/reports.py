@@ -30,6 +30,20 @@ class WorkloadReport(Struct, frozen=True, kw_only=True):
     """The gang sizes that its waiting pods state, if they disagree."""
 
 
+class ClusterTotals(Struct, frozen=True, kw_only=True):
+    """What exists, apart from what is planned or on order. GPUs are in milli-GPU."""
+
+    nodes: int
+    gpu: int
+    used_gpu: int
+    """What bound pods hold of that, those that are stopping included."""
+    stopping_gpu: int
+    ordered_nodes: int
+    ordered_gpu: int
+    nominated_gpu: int
+    spare_gpu: int
+
+
 class NodeHealthReport(Struct, frozen=True):
     """What is known to be wrong with one node."""
 

@@ -24,6 +24,12 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
     is_declared: bool
     """False for the queue of a namespace that no GpuQueue lists."""
     used: Quota
+    """What its bound pods hold, those that are stopping included."""
+    stopping: int
+    nominated: int
+    """What is kept for its waiting pods, also on nodes on order. It is no part of `used`."""
+    spare: int
+    """What is kept for its services' spare replicas. It is no part of `used`."""
     promised: Quota
     guarantee: Quota
     """As much of what was promised as the cluster or the parent can back."""
@@ -33,6 +39,8 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
     recent: int
     waiting_pods: int
     waiting_gpu: int
+    waiting_since: float | None
+    """Since when its own work has waited, its children's aside."""
     parent_fault: str | None
     blockers: tuple[Problem, ...]
     """What keeps it from its guarantee."""

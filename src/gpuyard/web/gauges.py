@@ -3,35 +3,29 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import TypeVar
 
 from prometheus_client.core import GaugeMetricFamily
 
 from gpuyard.engine import ClusterStatus
-from gpuyard.kube.informers.overview import gpu_counts
+from gpuyard.kube.api.resources.queue_status import figures as figures_of
+from gpuyard.kube.informers.overview import totals
 from gpuyard.model.pause import Pause
-from gpuyard.model.queues import GPUS
 from gpuyard.model.reports import NodeGroupReport
-from gpuyard.model.resources import CARD
 from gpuyard.model.services import ServiceReport
 from gpuyard.model.statuses import QueueStatus
 from gpuyard.web.labels import OTHER, Labels
 
 T = TypeVar("T")
 
-_OF_QUEUE: dict[str, tuple[str, Callable[[QueueStatus], float]]] = {
-    "allocated_gpus": ("GPUs that the queue holds", lambda it: it.used.get(GPUS, 0) / CARD),
-    "guaranteed_gpus": (
-        "Its guarantee, after shrinking",
-        lambda it: it.guarantee.get(GPUS, 0) / CARD,
-    ),
-    "borrowed_gpus": ("GPUs above its guarantee", lambda it: it.borrowed / CARD),
-    "fair_share_gpus": ("Its fair share of the GPUs now", lambda it: it.share / CARD),
-    "waiting_gpus": ("GPUs that its pods and replicas wait for", lambda it: it.waiting_gpu / CARD),
-    "waiting_pods": (
-        "Its pods that wait, and replicas that do not fit",
-        lambda it: it.waiting_pods,
-    ),
+_OF_QUEUE: dict[str, tuple[str, Callable[[Mapping[str, float]], float]]] = {
+    "allocated_gpus": ("GPUs that the queue's bound pods hold", itemgetter("inUse")),
+    "guaranteed_gpus": ("Its guarantee, after shrinking", itemgetter("guaranteed")),
+    "borrowed_gpus": ("GPUs above its guarantee", itemgetter("borrowed")),
+    "fair_share_gpus": ("Its fair share of the GPUs now", itemgetter("fairShare")),
+    "waiting_gpus": ("GPUs that its pods and replicas wait for", itemgetter("waitingGpus")),
+    "waiting_pods": ("Its pods that wait, and replicas that do not fit", itemgetter("waiting")),
 }
 _OF_SERVICE: dict[str, tuple[str, Callable[[ServiceReport], float | None]]] = {
     "replicas": ("Replicas that the service has", lambda it: it.current),
@@ -63,21 +57,22 @@ def paused(status: ClusterStatus) -> GaugeMetricFamily:
 
 
 def of_nodes(status: ClusterStatus) -> Iterator[GaugeMetricFamily]:
-    gpus = gpu_counts(status)
+    nodes, gpus, *_ = totals(status)
     quarantined, kept = status.quarantined_nodes, status.faulty_nodes_in_service
     yield gauge("gpus", "GPUs on its nodes", {(): gpus["total"]})
-    yield gauge("allocated_gpus", "GPUs that pods hold", {(): gpus["inUse"]})
-    yield gauge("nodes", "Nodes that it manages", {(): status.managed_nodes})
+    yield gauge("allocated_gpus", "GPUs that bound pods hold", {(): gpus["inUse"]})
+    yield gauge("nodes", "Nodes that it manages, without those on order", {(): nodes})
     yield gauge("quarantined_nodes", "Nodes quarantined as faulty", {(): quarantined})
     yield gauge("faulty_nodes_in_service", "Faulty nodes beyond the quarantine budget", {(): kept})
 
 
-def of_queues(status: ClusterStatus, labels: Labels, now: float) -> Iterator[GaugeMetricFamily]:
-    found = status.queues()
+def of_queues(
+    found: Mapping[str, QueueStatus], labels: Labels, now: float
+) -> Iterator[GaugeMetricFamily]:
     label = {name: labels.of(name, now) for name in found}
     # A parent's figures include its children's, which must not be added to them again.
     shown = [
-        (label[each.queue], each)
+        (label[each.queue], figures_of(each))
         for each in found.values()
         if not label[each.queue] == OTHER == label.get(each.parent or "")
     ]
@@ -85,9 +80,10 @@ def of_queues(status: ClusterStatus, labels: Labels, now: float) -> Iterator[Gau
 
     longest: dict[tuple[str, ...], float] = {(name,): 0.0 for name, _ in shown}
     clock = time.time()
-    for workload in status.waiting():
-        key = (label.get(workload.queue, OTHER),)
-        longest[key] = max(longest.get(key, 0.0), clock - workload.waiting_since)
+    for name, queue in found.items():
+        if queue.waiting_since is not None:
+            key = (label[name],)
+            longest[key] = max(longest.get(key, 0.0), clock - queue.waiting_since)
     yield gauge("queue_longest_wait_seconds", "Its own work's longest wait", longest, ["queue"])
 
 

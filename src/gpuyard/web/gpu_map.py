@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.engine import ClusterStatus
+from gpuyard.kube.client.tasks import in_turns
 from gpuyard.kube.executors.audit.audit import REGION
 from gpuyard.kube.informers.overview import problems_of
 from gpuyard.model.health import LONGEST_SILENCE
@@ -18,8 +19,7 @@ from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.resources import CARD
 from gpuyard.web.cards import Card, CardMode, cards_of
 from gpuyard.web.loop import Loop
-from gpuyard.web.response_cache import in_turns
-from gpuyard.web.viewer import SEES_ALL, Viewer
+from gpuyard.web.viewer import HIDDEN, SEES_ALL, Viewer
 
 _PHASES = {
     Phase.ACTIVE: "running",
@@ -53,7 +53,7 @@ async def gpu_map(loop: Loop, viewer: Viewer = SEES_ALL) -> dict[str, Any]:
     """Return the map. Most cards look alike, so each look is listed once and known by its index."""
     status, rows = loop.informers.engine.status, []
     looks: dict[_Look, int] = {}
-    async for name in in_turns(sorted(status.nodes)):
+    async for name in in_turns(sorted(status.nodes) if loop.is_known else ()):
         if not ((node := status.nodes.get(name)) and node.managed):
             continue
         uses, places = _uses_on(loop, name), list[int]()
@@ -61,10 +61,11 @@ async def gpu_map(loop: Loop, viewer: Viewer = SEES_ALL) -> dict[str, Any]:
             places += [looks.setdefault(_look(card, uses), len(looks))] * len(list(alike))
         if places:
             rows.append(_Row(name, node.gpu_model, _state_of(status, node), tuple(places)))
-    return {"cards": list(looks), "nodes": rows}
+    cards = [_seen_by(viewer, look) async for look in in_turns(looks)]
+    return {"known": loop.is_known, "cards": cards, "nodes": rows}
 
 
-def node_in_full(loop: Loop, name: str) -> dict[str, Any] | None:
+def node_in_full(loop: Loop, name: str, viewer: Viewer) -> dict[str, Any] | None:
     """Return a node's cards and their pods, or None if gpuyard manages no such node."""
     status, uses = loop.informers.engine.status, _uses_on(loop, name)
     if (node := status.nodes.get(name)) is None or not node.managed:
@@ -73,7 +74,7 @@ def node_in_full(loop: Loop, name: str) -> dict[str, Any] | None:
 
     def in_full(card: Card) -> dict[str, Any]:
         parts = [
-            {"share": milli_gpu / CARD, "slice": label or None} | _user_of(pod, uses)
+            {"share": milli_gpu / CARD, "slice": label or None} | _user_of(pod, uses, viewer)
             for milli_gpu, pod, label in card.parts
         ]
         return {"cut": card.mode, "parts": parts}
@@ -84,17 +85,19 @@ def node_in_full(loop: Loop, name: str) -> dict[str, Any] | None:
         "region": node.label(REGION),
         "zone": node.label(ZONE),
         "state": _state_of(status, node),
-        "problems": [each.message for each in problems_of(loop.informers, node, time.time())],
+        "problems": [
+            viewer.text(each.message) for each in problems_of(loop.informers, node, time.time())
+        ],
         "cards": [in_full(card) for card in cards_of(node, status.pods_on(name))],
     }
 
 
-def _user_of(pod: Pod | None, uses: Mapping[str, float]) -> dict[str, Any]:
+def _user_of(pod: Pod | None, uses: Mapping[str, float], viewer: Viewer) -> dict[str, Any]:
     if pod is None:
         return {"pod": None, "queue": None, "phase": "free", "use": None}
     return {
-        "pod": f"{pod.namespace}/{pod.name}",
-        "queue": pod.leaf_queue,
+        "pod": f"{pod.namespace}/{pod.name}" if viewer.sees(pod.namespace) else HIDDEN,
+        "queue": viewer.queue(pod.leaf_queue),
         "phase": _PHASES[pod.phase],
         "use": round(100 * uses[pod.uid]) if pod.uid in uses else None,
     }
@@ -108,6 +111,11 @@ def _look(card: Card, uses: Mapping[str, float]) -> _Look:
         for milli_gpu, pod, _ in card.parts
     )
     return _Look(card.mode, tuple(parts))
+
+
+def _seen_by(viewer: Viewer, look: _Look) -> _Look:
+    parts = (replace(it, queue=it.queue and viewer.queue(it.queue)) for it in look.parts)
+    return look if viewer.sees_all else _Look(look.cut, tuple(parts))
 
 
 def _quarter(use: float | None) -> int | None:

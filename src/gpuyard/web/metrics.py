@@ -1,7 +1,7 @@
 """The metrics at `/metrics`. No label holds the name of a pod or of a node."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
@@ -10,6 +10,8 @@ from prometheus_client.registry import Collector
 from gpuyard.kube.executors.accounting.history_writer import HistoryWriter
 from gpuyard.kube.executors.audit.audit import DecisionKind, Entry
 from gpuyard.kube.executors.audit.log_file import AuditLog
+from gpuyard.kube.informers.overview import read_queues
+from gpuyard.model.statuses import QueueStatus
 from gpuyard.web import gauges
 from gpuyard.web.chargeback import Meter
 from gpuyard.web.labels import Labels
@@ -60,6 +62,7 @@ class Metrics(Collector):
         self._queues = Labels(lambda name: name in status.queue_tree.queues)
         self._services, self._pools = Labels(), Labels()
         self._meter = Meter(status, self._queues)
+        self._read: dict[str, QueueStatus] = {}
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -88,6 +91,14 @@ class Metrics(Collector):
         self._cycles.observe(seconds)
         self._meter.read(time.monotonic())
 
+    async def exposition(self, encode: Callable[[CollectorRegistry], bytes]) -> bytes:
+        """Return a scrape. The queues are read first, in turns, since `collect` cannot pause."""
+        self._read = await read_queues(self._loop.informers.engine.status)
+        try:
+            return encode(self.registry)
+        finally:
+            self._read = {}
+
     def collect(self) -> Iterator[Metric]:
         loop, status, now = self._loop, self._loop.informers.engine.status, time.monotonic()
         yield gauges.gauge("ready", "1 while `/readyz` answers 200", {(): loop.is_ready})
@@ -114,7 +125,7 @@ class Metrics(Collector):
         if not status.has_planned:
             return  # Half a cluster would look like a small one.
         yield from gauges.of_nodes(status)
-        yield from gauges.of_queues(status, self._queues, now)
+        yield from gauges.of_queues(self._read or status.queues(), self._queues, now)
         yield from gauges.of_services(status, loop.scalers.reports(), self._services, now)
         yield from gauges.of_pools(status, self._pools, now)
         for labels in self._queues, self._services, self._pools:

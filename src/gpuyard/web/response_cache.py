@@ -4,9 +4,9 @@ import asyncio
 import gzip
 import hashlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 from aiohttp import hdrs, web
@@ -14,9 +14,6 @@ from cachetools import LRUCache
 
 from gpuyard.web.viewer import VIEWER, Viewer
 
-T = TypeVar("T")
-
-_TURN = 0.002
 _FRESH_FOR = 1.0
 # However many people watch, a document takes about a twentieth of our time at most.
 _REST = 20
@@ -28,16 +25,6 @@ class _Rendered(NamedTuple):
     packed: bytes
     tag: str
     stale_at: float
-
-
-async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
-    """Yield the items as they are now. The cluster may change between any two of them."""
-    ends = time.perf_counter() + _TURN
-    for item in list(items):
-        if time.perf_counter() > ends:
-            await asyncio.sleep(0)
-            ends = time.perf_counter() + _TURN
-        yield item
 
 
 class CachedResponse:
@@ -78,8 +65,9 @@ class CachedResponse:
     async def _render(self, viewer: Viewer) -> _Rendered:
         began = time.thread_time()
         plain = msgspec.json.encode(await self._make(viewer))
+        longest = 2 if self._tells_time else 15  # Its age is on show.
         # That counts the scheduler's turns too, so a busy scheduler makes for a longer rest.
-        rest = min(_REST * (time.thread_time() - began), 15 * _FRESH_FOR)
+        rest = min(_REST * (time.thread_time() - began), longest * _FRESH_FOR)
         packed, tag = await asyncio.to_thread(_packed_and_tag, plain)
         return _Rendered(plain, packed, tag, time.monotonic() + max(_FRESH_FOR, rest))
 

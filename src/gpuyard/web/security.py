@@ -28,6 +28,11 @@ def guard(app: web.Application, listens_on: str) -> None:
         app.middlewares.append(_refuse_other_hosts)
 
 
+def is_static(request: web.Request) -> bool:
+    """Return whether a request is for one of the page's own files, which tell of no cluster."""
+    return request.path == "/" or request.path.startswith("/page/")
+
+
 def names_loopback(request: web.Request) -> bool:
     """Return whether the request's Host header is a loopback name or address.
 
@@ -39,13 +44,15 @@ def names_loopback(request: web.Request) -> bool:
         return False
 
 
-async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
+    if hdrs.AUTHORIZATION in request.headers:  # No cache may keep it for the next caller.
+        response.headers[hdrs.CACHE_CONTROL] = "no-store"
 
 
 @web.middleware
 async def _refuse_other_hosts(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if not (names_loopback(request) or request.path in PROBES):
+    if not (names_loopback(request) or request.path in PROBES or request.secure):
         text = "gpuyard listens on loopback, and answers only to localhost or a loopback address\n"
         raise web.HTTPForbidden(text=text)
     return await handler(request)

@@ -16,7 +16,7 @@ from gpuyard.web.gpu_map import gpu_map, node_in_full
 from gpuyard.web.loop import Loop
 from gpuyard.web.metrics import Metrics
 from gpuyard.web.response_cache import CachedResponse
-from gpuyard.web.security import guard
+from gpuyard.web.security import guard, is_static
 from gpuyard.web.summary import summary
 from gpuyard.web.viewer import SEES_ALL, VIEWER
 
@@ -37,8 +37,8 @@ def application(
 ) -> web.Application:
     """Return the routes. `host` is the address that they will be served on.
 
-    Any thread may serve them. All but `/healthz` are answered on the caller's event loop, since
-    only that may read the cluster.
+    Any thread may serve them. All that read the cluster are answered on the caller's event loop,
+    since only that may. Every caller sees all, unless a `Gate` is added.
     """
     home = asyncio.get_running_loop()
 
@@ -48,7 +48,8 @@ def application(
             return await handler(request)
 
         request[VIEWER] = SEES_ALL
-        return await (answer() if request.path == "/healthz" else run_on(home, answer()))
+        reads_nothing = request.path == "/healthz" or is_static(request)
+        return await (answer() if reads_nothing else run_on(home, answer()))
 
     async def health(_: web.Request) -> web.Response:
         if is_stuck():
@@ -69,10 +70,13 @@ def application(
 
     async def scrape(request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get(hdrs.ACCEPT, ""))
-        return web.Response(body=encode(metrics.registry), headers={"Content-Type": content_type})
+        body = await metrics.exposition(encode)
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def node(request: web.Request) -> web.Response:
-        if (found := node_in_full(loop, request.match_info["name"])) is None:
+        if not loop.is_known:
+            raise web.HTTPServiceUnavailable(text="the cluster has not been read yet\n")
+        if (found := node_in_full(loop, request.match_info["name"], request[VIEWER])) is None:
             raise web.HTTPNotFound(text="gpuyard manages no node of that name\n")
         return web.json_response(found)
 

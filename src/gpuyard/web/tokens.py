@@ -2,13 +2,16 @@
 
 import logging
 import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from gpuyard.kube.api.reviews import Reviewer, Right, Verdict
 from gpuyard.kube.client.rest import RequestFailed
-from gpuyard.web.security import PROBES, is_loopback, names_loopback
+from gpuyard.web.security import PROBES, is_loopback, is_static, names_loopback
+from gpuyard.web.viewer import SEES_ALL, VIEWER, Viewer
 
 log = logging.getLogger(__name__)
 
@@ -25,41 +28,74 @@ def needs_token(listens_on: str, choice: bool | None) -> bool:
     return is_exposed if choice is None else choice
 
 
-def require_token(app: web.Application, reviewer: Reviewer) -> None:
-    """Make every route but the probes need a bearer token, except through a port-forward."""
-    app.middlewares.append(_Gate(reviewer).admit)
+class Gate:
+    """Gives each request the viewer that its token earns, or refuses it.
 
+    A token is always needed over TLS, and never through a port-forward. `relayed` returns the
+    viewer of a request that a standby has already checked.
+    """
 
-class _Gate:
-    def __init__(self, reviewer: Reviewer) -> None:
-        self._reviewer, self._has_complained = reviewer, False
+    def __init__(
+        self,
+        reviewer: Reviewer,
+        namespaces: Collection[str],
+        needs_token: bool = True,
+        relayed: Callable[[web.Request], Viewer | None] = lambda _: None,
+    ) -> None:
+        self._reviewer, self._namespaces = reviewer, namespaces
+        self._needs_token, self._relayed = needs_token, relayed
+        self._has_complained = False
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not (request.path in PROBES or _is_port_forward(request)):
-            await self._check(request)
+        if not (request.path in PROBES or is_static(request)):
+            request[VIEWER] = self._relayed(request) or await self._viewer_of(request)
         return await handler(request)
 
-    async def _check(self, request: web.Request) -> None:
-        right = Right.READ_METRICS if request.path == "/metrics" else Right.LIST_PODS
-        text = f"this needs a Kubernetes bearer token that may {right.value}\n"
+    async def _viewer_of(self, request: web.Request) -> Viewer:
         bearer = _BEARER.fullmatch(request.headers.get(hdrs.AUTHORIZATION, ""))
-        verdict = await self._verdict(bearer[1], right) if bearer else Verdict.UNKNOWN_TOKEN
-        if verdict is Verdict.UNKNOWN_TOKEN:
-            raise web.HTTPUnauthorized(text=text, headers=_CHALLENGE)
-        if verdict is not Verdict.ALLOWED:
-            raise web.HTTPForbidden(text=text)
-
-    async def _verdict(self, token: str, right: Right) -> Verdict:
+        token = bearer[1] if bearer else None
+        if not (request.secure or (self._needs_token and not _is_port_forward(request))):
+            # This caller may see all. A header that is no tenant's token may be a proxy's own.
+            with suppress(web.HTTPException, RequestFailed):
+                if token and _admits_tenants(request):
+                    return await self._review(request, token)
+            return SEES_ALL
         try:
-            verdict = await self._reviewer.verdict(token, right)
+            viewer = await self._review(request, token)
         except RequestFailed as error:
             if not self._has_complained:
                 log.warning("Tokens cannot be checked, so their bearers are refused: %s", error)
             self._has_complained = True
             raise web.HTTPServiceUnavailable(text="the token cannot be checked now\n") from None
         self._has_complained = False
-        return verdict
+        return viewer
+
+    async def _review(self, request: web.Request, token: str | None) -> Viewer:
+        right = Right.READ_METRICS if request.path == "/metrics" else Right.LIST_PODS
+        admits_tenants, wanted = _admits_tenants(request), right.value
+        if admits_tenants:
+            wanted = "list the pods of some namespace"
+        elif request.path.startswith("/api/"):
+            wanted += ". Any other token is accepted only over TLS or loopback"
+        text = f"this needs a Kubernetes bearer token that may {wanted}\n"
+        verdict = await self._reviewer.verdict(token, right) if token else Verdict.UNKNOWN_TOKEN
+        if verdict is Verdict.ALLOWED:
+            return SEES_ALL
+        if token is None or verdict is Verdict.UNKNOWN_TOKEN:
+            raise web.HTTPUnauthorized(text=text, headers=_CHALLENGE)
+        if admits_tenants:
+            if not self._namespaces:
+                raise web.HTTPServiceUnavailable(text="the namespaces have not been read yet\n")
+            if listable := await self._reviewer.listable(token, self._namespaces):
+                return Viewer(listable)
+        raise web.HTTPForbidden(text=text)
+
+
+def _admits_tenants(request: web.Request) -> bool:
+    """Return whether a route can leave names out, and the token has not crossed a network bare."""
+    is_private = request.secure or is_loopback(request.remote or "")
+    return is_private and request.path.startswith("/api/")
 
 
 def _is_port_forward(request: web.Request) -> bool:

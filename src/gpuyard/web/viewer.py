@@ -9,6 +9,9 @@ from aiohttp import web
 
 from gpuyard.model.queues import own_queue
 
+HIDDEN = "(hidden)"
+"""What stands for a name that the viewer may not see."""
+
 _OWN_QUEUE = own_queue("")
 # NAMESPACE/NAME, but not a label's key, a path, a ratio, or a rate such as requests/s.
 _NAME = re.compile(
@@ -45,7 +48,7 @@ class Viewer:
     def _shown(self, name: re.Match[str]) -> str:
         if name[0].startswith(_OWN_QUEUE):
             return self.queue(name[0])
-        return name[0] if self.sees(name[1]) else "(hidden)"
+        return name[0] if self.sees(name[1]) else HIDDEN
 
 
 SEES_ALL = Viewer()

@@ -46,7 +46,8 @@ def test_waiting_gang_says_how_many_fit_and_what_stops_the_next():
     assert isinstance(reason, GangDoesNotFit) and reason.wants_node
     assert str(reason) == (
         "Gang train needs 4 pods placed together, and there is capacity for 3. "
-        "With those placed, the next needs 8 GPUs. Of 4 nodes: 4 with at most 7 GPUs free."
+        "With those placed, the next needs 8 GPUs. "
+        "Of 4 nodes: 1 with at most 7 GPUs free; 3 that those would take."
     )
 
 

@@ -192,7 +192,7 @@ spec:
                   type: integer
                   format: int64
                 inUse:
-                  description: The GPUs that it holds.
+                  description: The GPUs that its bound pods hold, those that are stopping included.
                   type: number
                 guaranteed:
                   description: Its guarantee, shrunk if the cluster or its parent cannot cover it.
@@ -1124,7 +1124,7 @@ spec:
         openAPIV3Schema:
           description: >-
             A command's question to the controller about every namespace. It lasts a moment, and
-            only gpuyard's commands should make one.
+            only gpuyard's commands and standbys should make one.
           type: object
           properties:
             spec:
@@ -1136,7 +1136,7 @@ spec:
                   description: Its flags.
                   type: object
                   maxProperties: 16
-                  additionalProperties: {type: string, maxLength: 512}
+                  additionalProperties: {type: string, maxLength: 262144}
             status:
               description: The controller's reply.
               type: object

@@ -10,6 +10,8 @@
   "listen" ":8420"
   "require-token" $v.requireToken
   "no-require-token" (not $v.requireToken)
+  "tls-listen" (and $v.tlsSecret ":8421")
+  "tls-dir" (and $v.tlsSecret "/etc/gpuyard/tls")
   "verbose" $v.verbose
   "node-selector" $v.scheduling.nodeSelector
   "scheduler-name" (join "," $v.scheduling.schedulerNames)

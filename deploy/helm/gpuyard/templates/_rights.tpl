@@ -30,7 +30,7 @@
 - {apiGroups: [gpuyard.io], resources: [inferencescalers], verbs: [list, watch]}
 - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
 {{- end }}
-{{- if .Values.requireToken }}
+{{- if or .Values.requireToken .Values.tlsSecret }}
 # To ask whose a token is, and what it may read. A review stores nothing.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
@@ -54,6 +54,8 @@
 # To answer `gpuyard jobs` and the like
 - {apiGroups: [gpuyard.io], resources: [gpuqueries, gpuclusterqueries], verbs: [list, watch, delete]}
 - {apiGroups: [gpuyard.io], resources: [gpuqueries/status, gpuclusterqueries/status], verbs: [patch]}
+# For a standby to ask the leader for the dashboard's data
+- {apiGroups: [gpuyard.io], resources: [gpuclusterqueries], verbs: [create, get]}
 # To tell how a shared card gets into a container
 - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
 # To quarantine, repartition and cordon

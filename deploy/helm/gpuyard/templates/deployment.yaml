@@ -66,6 +66,9 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: 8420}
+            {{- if .Values.tlsSecret }}
+            - {name: https, containerPort: 8421}
+            {{- end }}
             {{- if include "gpuyard.hasWebhook" . }}
             - {name: webhook, containerPort: 8443}
           # A pod that is sent here after the port has closed is admitted unchanged.
@@ -96,6 +99,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.tlsSecret }}
+            - {name: tls, mountPath: /etc/gpuyard/tls, readOnly: true}
+            {{- end }}
             {{- if $drafts }}
             - {name: drafts, mountPath: /etc/gpuyard/drafts, readOnly: true}
             {{- end }}
@@ -109,6 +115,10 @@ spec:
         # In memory, since keys pass through it.
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        {{- with .Values.tlsSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
         {{- if $drafts }}
         - name: drafts
           configMap: {name: {{ include "gpuyard.fullname" . }}}

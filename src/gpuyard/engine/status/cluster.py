@@ -22,6 +22,7 @@ from gpuyard.model.pods import Pod
 from gpuyard.model.queue_tree import QueueTree
 from gpuyard.model.queues import GPUS
 from gpuyard.model.reasons import Reason, VolumeClaimUnusable
+from gpuyard.model.resources import CARD
 from gpuyard.model.selectors import AnyOf, Labels
 from gpuyard.model.statuses import QueueStatus
 from gpuyard.model.topology import Level
@@ -62,9 +63,22 @@ class ClusterStatus:
 
     # Nodes
 
-    @property
-    def managed_nodes(self) -> int:
-        return int(self._cache.node_index.managed.sum())
+    def totals(self) -> reports.ClusterTotals:
+        """Return the figures that every report of the whole cluster gives."""
+        index, top = self._cache.node_index, self._cache.quota.top
+        stopping = sum(each.terminating[GPUS] + each.overdue[GPUS] for each in top)
+        nominated = sum(each.nominated[GPUS] for each in top)
+        elsewhere = int(self._cache.node_table.allocated_gpu[~index.managed].sum())
+        return reports.ClusterTotals(
+            nodes=int((index.managed & ~index.in_flight).sum()),
+            gpu=self.total_gpu,
+            used_gpu=max(0, self.used_gpu - nominated + stopping - elsewhere),
+            stopping_gpu=stopping,
+            ordered_nodes=int(index.in_flight.sum()),
+            ordered_gpu=CARD * int(self._cache.node_table.cards[index.in_flight].sum()),
+            nominated_gpu=nominated,
+            spare_gpu=sum(each.spare[GPUS] for each in top),
+        )
 
     @property
     def total_gpu(self) -> int:
@@ -72,6 +86,7 @@ class ClusterStatus:
 
     @property
     def used_gpu(self) -> int:
+        """Return what will be in use once pods have stopped, and nominated ones started."""
         return sum(each.used[GPUS] for each in self._cache.quota.top)
 
     @property
@@ -149,6 +164,10 @@ class ClusterStatus:
         """Return each parent before its children, and the namespaces that have or want GPUs."""
         return queues.queue_statuses(self._cycle())
 
+    def queues_in_parts(self) -> Iterator[dict[str, QueueStatus]]:
+        """Yield empty parts, between which the engine may change, and last what `queues` gives."""
+        return queues.queue_statuses_in_parts(self._cycle())
+
     def used_and_guaranteed(self, queue: str) -> tuple[int, int] | None:
         """Return those two figures for a queue's own pods, quickly, if it has had any."""
         leaf = self._cache.quota.leaves.get(queue)
@@ -183,6 +202,15 @@ class ClusterStatus:
 
     def waiting(self) -> list[reports.WorkloadReport]:
         return [_report(each) for each in self._cache.workloads.waiting.values() if each.waiting]
+
+    def waiting_pods(self) -> list[Sequence[Pod]]:
+        """Return the waiting pods of each workload. It is far quicker than `waiting`."""
+        return [each.waiting for each in self._cache.workloads.waiting.values()]
+
+    def workload_of(self, uid: str) -> reports.WorkloadReport | None:
+        """Return one pod's workload, or None if the pod has gone."""
+        workload = self._cache.workloads.of_pod.get(uid)
+        return _report(workload) if workload else None
 
     def pending_pods(self) -> list[Pod]:
         """Return the pods that lack only capacity and have no nomination."""

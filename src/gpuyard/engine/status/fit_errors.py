@@ -17,14 +17,22 @@ from gpuyard.model.resources import CARD, GPU, Request
 
 
 def fit_error(statement: Statement, pod: Pod) -> NoRoom:
-    """Account for every node by the first check that it fails."""
+    """Account for every node that exists by the first check that it fails.
+
+    The nodes of the statement's trial placements are counted apart, since they are not full yet.
+    """
     table, request = statement.cache.node_table, pod.requirements.request
-    left = table.index.present
+    left = table.index.present & ~table.index.in_flight
     refusals: list[Refusal | Shortage] = []
     for cause, passing in statement.all_checks(pod):
         if refused := int(np.count_nonzero(left & ~passing)):
             refusals.append(Refusal(refused, cause))
             left = left & passing
+    is_tried = np.zeros_like(left)
+    is_tried[[table.rows[each.node] for each in statement.placed]] = True
+    if tried := int(np.count_nonzero(left & is_tried)):
+        refusals.insert(0, Refusal(tried, "that those would take"))
+        left = left & ~is_tried
     # Nodes that lack only resources are the nearest misses, so they are told of first.
     for nodes, resolved in reversed(table.index.resolutions(request)) if request.varies else ():
         refusals[:0] = _shortages(table, resolved, left & nodes)

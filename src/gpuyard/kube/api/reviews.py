@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
 from enum import Enum, auto
 
 import msgspec
@@ -62,7 +64,8 @@ class _Review(Fields):
 class Reviewer:
     """Reviews tokens, and caches for 30 s the rights that were granted.
 
-    Refusals are not cached, since made-up tokens would push the real ones out.
+    Refusals are not cached, since made-up tokens would push the real ones out. A tenant's token is
+    a real one, and is remembered with its bearer.
     """
 
     def __init__(self, api: Api) -> None:
@@ -70,28 +73,71 @@ class Reviewer:
         self._allowed: TTLCache[tuple[bytes, Right], Verdict] = TTLCache(
             _MOST_REMEMBERED, _REMEMBERED_FOR
         )
+        self._tenants: TTLCache[bytes, _User] = TTLCache(_MOST_REMEMBERED, _REMEMBERED_FOR)
+        self._listable: TTLCache[bytes, asyncio.Task[frozenset[str] | RequestFailed]] = TTLCache(
+            _MOST_REMEMBERED, _REMEMBERED_FOR
+        )
+        self._survey_slots = asyncio.Semaphore(_REVIEWS_AT_ONCE)
 
     async def verdict(self, token: str, right: Right) -> Verdict:
         """Return whether the token's bearer has the right, or raise RequestFailed."""
-        key = hashlib.sha256(token.encode()).digest(), right
+        key = _digest(token), right
         if key in self._allowed:
             return Verdict.ALLOWED
-        try:
-            async with asyncio.timeout(_PATIENCE), self._slots:
-                verdict = await self._review(token, right)
-        except TimeoutError:
-            raise Unreachable(f"no review in {_PATIENCE:g} s") from None
-        if verdict is Verdict.ALLOWED:
-            self._allowed[key] = verdict
-        return verdict
+        if right is Right.LIST_PODS and key[0] in self._tenants:
+            return Verdict.FORBIDDEN
+        async with _patiently(), self._slots:
+            if (user := await self._bearer_of(token)) is None:
+                return Verdict.UNKNOWN_TOKEN
+            if not await self._may(user, _ATTRIBUTES[right]):
+                return Verdict.FORBIDDEN
+        self._allowed[key] = Verdict.ALLOWED
+        return Verdict.ALLOWED
 
-    async def _review(self, token: str, right: Right) -> Verdict:
-        if not (bearer := await self._ask(_TOKEN_REVIEWS, {"token": token})).authenticated:
-            return Verdict.UNKNOWN_TOKEN
-        user = bearer.user
+    async def listable(self, token: str, namespaces: Collection[str]) -> frozenset[str]:
+        """Return the namespaces whose pods a token's bearer may list, or raise RequestFailed."""
+        async with _patiently():
+            user = known = self._tenants.get(digest := _digest(token))
+            if user is None:
+                async with self._slots:
+                    user = await self._bearer_of(token)
+            if user is None:
+                return frozenset()
+            # Kubernetes must be asked of each namespace, so that is done once for all who wait.
+            if (survey := self._listable.get(who := msgspec.json.encode(user))) is None:
+                survey = asyncio.create_task(self._survey(user, list(namespaces)))
+                self._listable[who] = survey
+            found = await asyncio.shield(survey)
+        if isinstance(found, RequestFailed):
+            self._listable.pop(who, None)
+            raise found
+        if found and not known:
+            self._tenants[digest] = user
+        return found
+
+    async def _survey(self, user: _User, namespaces: list[str]) -> frozenset[str] | RequestFailed:
+        allowed, left = set[str](), iter(namespaces)
+
+        async def work() -> None:
+            for name in left:
+                about = {"verb": "list", "resource": "pods", "namespace": name}
+                async with self._survey_slots:
+                    if await self._may(user, {"resourceAttributes": about}):
+                        allowed.add(name)
+
+        try:
+            await asyncio.gather(*(work() for _ in range(_REVIEWS_AT_ONCE)))
+        except RequestFailed as error:
+            return error
+        return frozenset(allowed)
+
+    async def _bearer_of(self, token: str) -> _User | None:
+        bearer = await self._ask(_TOKEN_REVIEWS, {"token": token})
+        return bearer.user if bearer.authenticated else None
+
+    async def _may(self, user: _User, attributes: Mapping[str, object]) -> bool:
         who = {"user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra}
-        access = await self._ask(_ACCESS_REVIEWS, {**who, **_ATTRIBUTES[right]})
-        return Verdict.ALLOWED if access.allowed else Verdict.FORBIDDEN
+        return (await self._ask(_ACCESS_REVIEWS, {**who, **attributes})).allowed
 
     async def _ask(self, path: str, spec: dict[str, object]) -> _Status:
         answer = await self._api.post(path, {"spec": spec})
@@ -99,3 +145,16 @@ class Reviewer:
             return msgspec.json.decode(answer, type=_Review).status
         except msgspec.DecodeError as error:
             raise RequestFailed(f"cannot read the answer to {path}: {error}") from None
+
+
+@asynccontextmanager
+async def _patiently() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            yield
+    except TimeoutError:
+        raise Unreachable(f"no review in {_PATIENCE:g} s") from None
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()

@@ -1,10 +1,16 @@
 """Background tasks that last as long as a block does, and their pauses."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 from gpuyard.errors import GpuyardError
+
+T = TypeVar("T")
+
+_TURN = 0.002
 
 
 class _Over(Exception):
@@ -22,6 +28,16 @@ async def in_background(tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
         pass
     except* GpuyardError as group:  # In a group it would be shown as a crash.
         raise group.exceptions[0] from None
+
+
+async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+    """Yield the items as they are now. The cluster may change between any two of them."""
+    ends = time.perf_counter() + _TURN
+    for item in list(items):
+        if time.perf_counter() > ends:
+            await asyncio.sleep(0)
+            ends = time.perf_counter() + _TURN
+        yield item
 
 
 async def wait_at_most(seconds: float, event: asyncio.Event) -> None:

@@ -32,7 +32,7 @@ from gpuyard.kube.executors.queries.answerer import Answer, Answerer
 from gpuyard.kube.executors.queries.forecaster import Forecaster
 from gpuyard.kube.executors.queries.jobs import JobLister
 from gpuyard.kube.executors.queries.past_jobs import PastJobs
-from gpuyard.kube.executors.queries.status import tenants_status
+from gpuyard.kube.executors.queries.status import answer_status
 from gpuyard.kube.executors.queries.usage import UsageReporter
 from gpuyard.kube.executors.scaling.reconciler import Dependencies
 from gpuyard.kube.executors.scaling.replica_gate import ReplicaGate
@@ -142,7 +142,7 @@ class Controller:
             "jobs": jobs.list_with_present,
             "past": jobs.find,
             "usage": UsageReporter(self.informers, self.bookkeeper, self.history).answer,
-            "status": partial(tenants_status, self.informers),
+            "status": partial(answer_status, self.informers, self.scalers),
         }
         """How it answers each command that asks it."""
         self._explained: tuple[float, dict[str, PendingStatus]] = 0.0, {}
@@ -168,6 +168,7 @@ class Controller:
         """Return why each pod waits, by uid, as that was last worked out."""
         return self._explained[1]
 
+    @property
     def is_known(self) -> bool:
         return self.engine.status.has_planned
 

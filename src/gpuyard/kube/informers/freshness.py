@@ -22,7 +22,7 @@ class Freshness:
     def __init__(self, api: Api, informers: Informers, tasks: asyncio.TaskGroup) -> None:
         self._api, self._informers, self._tasks = api, informers, tasks
         self._as_of: float | None = None
-        self._asked_at = -math.inf
+        self._asked_at, self._has_passed = -math.inf, True
         self._has_checked: asyncio.Event | None = None
         """It is None while no checks are being made."""
 
@@ -44,7 +44,9 @@ class Freshness:
     async def _check_while_asked(self, has_checked: asyncio.Event) -> None:
         while (began := time.monotonic()) < self._asked_at + _GOES_ON_FOR:
             is_first = not has_checked.is_set()
-            if await self._is_in_step(_FIRST_SILENCE if is_first else None):
+            is_quick = is_first and self._has_passed
+            self._has_passed = await self._is_in_step(_FIRST_SILENCE if is_quick else None)
+            if self._has_passed:
                 self._as_of = time.time() - max(0.0, time.monotonic() - began - _EVERY)
             has_checked.set()
             await asyncio.sleep(0 if is_first else began + _EVERY - time.monotonic())

@@ -1,9 +1,15 @@
-"""What `gpuyard status` shows. Its JSON holds these fields as they are here."""
+"""The one view from which `gpuyard status`, the dashboard and the metrics take their figures.
 
+The JSON of `gpuyard status` holds these fields as they are here.
+"""
+
+import asyncio
 from collections.abc import Iterable, Iterator
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.engine import ClusterStatus
 from gpuyard.kube.api.resources.gpu_pool import PoolObject
@@ -11,6 +17,7 @@ from gpuyard.kube.api.resources.gpu_reservation import ReservationObject
 from gpuyard.kube.api.resources.inference_scaler import ScalerObject
 from gpuyard.kube.api.resources.queue_status import figures, gpus, problems
 from gpuyard.kube.api.resources.statuses import failures_in
+from gpuyard.kube.client.tasks import in_turns
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.kube.translate.integrations.job_backoff import describe_backoff
 from gpuyard.kube.translate.integrations.jobs import JobObject
@@ -18,7 +25,7 @@ from gpuyard.kube.translate.node_faults import devices_out_of_service, oddity_of
 from gpuyard.model.layouts import Stage
 from gpuyard.model.nodes import Node
 from gpuyard.model.pause import Pause
-from gpuyard.model.queues import GPUS
+from gpuyard.model.queues import GPUS, own_queue
 from gpuyard.model.repartitioning import cooldown_ends
 from gpuyard.model.reports import WorkloadReport
 from gpuyard.model.statuses import QueueStatus
@@ -34,9 +41,34 @@ _SERVICE_FIGURES = (
     "capacity",
     "message",
 )
+# The queue's own status names what is in the way, which is other teams' business.
+_WITHOUT_NAMES = {
+    "BlockedByBudget": "A borrower's disruption budget keeps it from its guarantee.",
+    "ProtectedWork": "Other queues' protected work is in its way.",
+    "OtherScheduler": "Another scheduler's pods are in its way.",
+    "GuaranteedWork": "Other queues' guaranteed work that cannot move is in its way.",
+}
 
 
-class PendingWorkload(Struct, rename="camel"):
+class Planned(Struct, rename="camel"):
+    """What does not exist or run yet, and so is in no other figure."""
+
+    ordered_nodes: int
+    ordered_gpus: int | float
+    nominated_gpus: int | float
+    spare_gpus: int | float
+
+
+class Totals(NamedTuple):
+    """The figures of the whole cluster. Amounts of GPUs are in cards."""
+
+    nodes: int
+    gpus: dict[str, int | float]
+    stopping_gpus: int | float
+    planned: Planned
+
+
+class PendingWorkload(Struct, rename="camel", gc=False):
     """A pending workload, with the reason that the controller wrote on its pods."""
 
     namespace: str
@@ -48,6 +80,9 @@ class PendingWorkload(Struct, rename="camel"):
     waited_seconds: int
     reason: str
     message: str
+    user: str = ""
+    owner: str | None = None
+    """The top owner of a single pod, as KIND/NAME."""
 
 
 class DelayedJob(Struct):
@@ -66,7 +101,7 @@ class NodeProblem(Struct):
     message: str
 
 
-class Overview(Struct):
+class Overview(Struct, rename="camel"):
     """The whole of `gpuyard status`. Amounts of GPUs are in cards."""
 
     nodes: int
@@ -82,27 +117,88 @@ class Overview(Struct):
     paused: list[Pause]
     reservations: list[dict[str, Any]] = []
     """The advance reservations that have not ended."""
+    stopping_gpus: int | float | None = None
+    """The part of the GPUs in use whose pods are stopping."""
+    planned: Planned | None = None
+    """It is None unless the controller has answered."""
 
 
-def overview(informers: Informers, jobs: Iterable[JobObject], now: float) -> Overview:
+async def overview(informers: Informers, now: float, namespace: str | None = None) -> Overview:
+    """Return all of it but `delayed`, or one namespace's work and the figures of its queues."""
     status = informers.engine.status
-    waiting = sorted(status.waiting(), key=lambda each: each.waiting_since)
+    queues, whole = list((await read_queues(status)).values()), totals(status)
+    if namespace:
+        own = status.queue_tree.listing(namespace) or [own_queue(namespace)]
+        queues = [without_names(each) for each in queues if each.queue in own]
+    scalers = (it for _, it in sorted(informers.scalers.items()))
+    pools, nodes = ({}, {}) if namespace else (informers.pools, status.nodes)
     return Overview(
-        nodes=status.managed_nodes,
-        gpus=gpu_counts(status),
-        queues=[queue_in_brief(informers, each) for each in status.queues().values()],
-        services=[service_in_brief(each) for _, each in sorted(informers.scalers.items())],
-        pools=[pool_in_brief(each) for _, each in sorted(informers.pools.items())],
-        waiting=[pending_workload_of(informers, each, now) for each in waiting],
-        delayed=delayed_among(jobs),
+        nodes=whole.nodes,
+        gpus=whole.gpus,
+        stopping_gpus=whole.stopping_gpus,
+        planned=whole.planned,
+        queues=[queue_in_brief(informers, each) for each in queues],
+        services=[
+            service_in_brief(it) for it in scalers if namespace in (None, it.metadata.namespace)
+        ],
+        pools=[pool_in_brief(each) for _, each in sorted(pools.items())],
+        waiting=await _waiting(informers, now, namespace),
+        delayed=[],
         hardware=[
-            it
-            for _, node in sorted(status.nodes.items())
-            for it in problems_of(informers, node, now)
+            problem
+            async for name in in_turns(sorted(nodes))
+            if name in nodes
+            for problem in problems_of(informers, nodes[name], now)
         ],
         paused=pauses_in_force(status),
-        reservations=reservations_in_brief(informers),
+        reservations=reservations_in_brief(informers, is_tenant=bool(namespace)),
     )
+
+
+async def _waiting(
+    informers: Informers, now: float, namespace: str | None
+) -> list[PendingWorkload]:
+    status = informers.engine.status
+    rows = [
+        pending_workload_of(informers, workload, now)
+        async for pods in in_turns(status.waiting_pods())
+        if pods and not pods[0].is_virtual and namespace in (None, pods[0].namespace)
+        if (workload := status.workload_of(pods[0].uid)) and workload.waiting
+    ]
+    return sorted(rows, key=attrgetter("waited_seconds"), reverse=True)
+
+
+async def read_queues(status: ClusterStatus) -> dict[str, QueueStatus]:
+    """Return `status.queues()`, and let the scheduler run while the waiting pods are counted."""
+    for part in status.queues_in_parts():
+        if part:
+            return part
+        await asyncio.sleep(0)
+    return {}
+
+
+def totals(status: ClusterStatus) -> Totals:
+    found = status.totals()
+    return Totals(
+        nodes=found.nodes,
+        gpus={"total": gpus(found.gpu), "inUse": gpus(found.used_gpu)},
+        stopping_gpus=gpus(found.stopping_gpu),
+        planned=Planned(
+            ordered_nodes=found.ordered_nodes,
+            ordered_gpus=gpus(found.ordered_gpu),
+            nominated_gpus=gpus(found.nominated_gpu),
+            spare_gpus=gpus(found.spare_gpu),
+        ),
+    )
+
+
+def without_names(queue: QueueStatus) -> QueueStatus:
+    """Return a queue's status as a tenant is told it."""
+    blockers = (
+        replace(each, message=_WITHOUT_NAMES.get(each.reason, each.message))
+        for each in queue.blockers
+    )
+    return replace(queue, blockers=tuple(dict.fromkeys(blockers)))
 
 
 def delayed_among(jobs: Iterable[JobObject]) -> list[DelayedJob]:
@@ -112,11 +208,6 @@ def delayed_among(jobs: Iterable[JobObject]) -> list[DelayedJob]:
 
 def pauses_in_force(status: ClusterStatus) -> list[Pause]:
     return [pause for pause in Pause if pause in status.paused]
-
-
-def gpu_counts(status: ClusterStatus) -> dict[str, int | float]:
-    """Return the GPUs of the nodes that gpuyard manages, and how many of them are in use."""
-    return {"total": gpus(status.total_gpu), "inUse": gpus(status.used_gpu)}
 
 
 def problems_of(informers: Informers, node: Node, now: float) -> Iterator[NodeProblem]:
@@ -146,6 +237,9 @@ def queue_in_brief(informers: Informers, status: QueueStatus) -> dict[str, Any]:
         "name": status.queue,
         "parent": status.parent,
         **figures(status),
+        "stopping": gpus(status.stopping),
+        "nominated": gpus(status.nominated),
+        "spare": gpus(status.spare),
         "limit": gpus(status.limit[GPUS]) if GPUS in status.limit else None,
         "recentlyBorrowed": gpus(round(status.recent, -2)),
         "problems": [message for *_, message in problems(declared, status)] if declared else [],
@@ -197,14 +291,17 @@ def pending_workload_of(
     given = filter(None, (informers.pods.get(pod.uid) for pod in pods))
     conditions = (each.condition("PodScheduled") for each in given)
     condition = next(filter(None, conditions), None)
+    owner = None if workload.gang else pods[0].top_owner
     return PendingWorkload(
         namespace=pods[0].namespace,
         name=workload.name,
         queue=workload.queue,
         priority=workload.priority,
         pods=len(pods),
-        gpus=gpus(sum(pod.requirements.request.milli_gpu for pod in pods)),
-        waited_seconds=max(0, round(now - pods[0].created)),
+        gpus=gpus(sum(pod.milli_gpu for pod in pods)),
+        waited_seconds=max(0, round(now - workload.waiting_since)),
         reason=condition.reason if condition else "",
         message=condition.message if condition else _UNSEEN,
+        user=pods[0].user,
+        owner=f"{owner.kind}/{owner.name}" if owner else None,
     )

@@ -70,8 +70,8 @@ class QueueUsage(Limited):
         self._node_size = 0
 
         self.pods = 0
-        self.nominated_gpu = 0
-        """The nominated pods' part of `used`. Only a leaf has it."""
+        self.nominated: dict[str, int] = defaultdict(int)
+        """The nominated pods' part of `used`."""
         self.terminating: dict[str, int] = defaultdict(int)
         self.spare: dict[str, int] = defaultdict(int)
         """The part of `occupied` that is its services' spare capacity."""
@@ -93,6 +93,10 @@ class QueueUsage(Limited):
         return self.used[GPUS] + self.terminating[GPUS] + self.spare[GPUS]
 
     @property
+    def nominated_gpu(self) -> int:
+        return self.nominated[GPUS]
+
+    @property
     def blocked(self) -> int:
         """Return the idle milli-GPU that it keeps other queues from."""
         return self.stranded + self.unshared
@@ -107,7 +111,7 @@ class QueueUsage(Limited):
         return max(0, self.charged + self.blocked - self.guarantee.get(GPUS, 0))
 
     def allocated(self) -> Quota:
-        """Return all that it takes, by quota key, for its status and its bill."""
+        """Return all that it takes, by quota key, with what is planned for it."""
         parts = self.used, self.terminating, self.spare, self.overdue
         return sum(map(Counter, parts), Counter())
 

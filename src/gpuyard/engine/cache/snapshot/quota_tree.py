@@ -200,8 +200,6 @@ class QuotaTree:
         request = pod.request
         gpus, cpu, memory = sign * request.milli_gpu, sign * request.cpu, sign * request.memory
         self._changed.add(leaf)
-        if pod.phase is Phase.NOMINATED:
-            leaf.nominated_gpu += gpus
         accounts: list[dict[str, int]] = []
         for queue in leaf.path:
             queue.pods += sign
@@ -225,7 +223,7 @@ class QuotaTree:
 
 def _totals_for(pod: Pod, queue: QueueUsage) -> tuple[dict[str, int], ...]:
     if pod.phase in _IN_USE:
-        return (queue.used,)
+        return (queue.used, queue.nominated) if pod.phase is Phase.NOMINATED else (queue.used,)
     if pod.phase is Phase.TERMINATING:
         return (queue.overdue,) if pod.is_overdue else (queue.occupied, queue.terminating)
     return (queue.occupied, queue.spare) if pod.is_virtual else (queue.occupied,)

@@ -29,7 +29,7 @@ def figures(status: QueueStatus) -> dict[str, Any]:
         "inUse": gpus(status.used.get(GPUS, 0)),
         "guaranteed": gpus(status.guarantee.get(GPUS, 0)),
         "borrowed": gpus(status.borrowed),
-        "fairShare": gpus(round(status.share, -2)),
+        "fairShare": gpus(round(status.share, -1)),
         "waiting": status.waiting_pods,
         "waitingGpus": gpus(status.waiting_gpu),
         "used": {key: _quantity(key, amount) for key, amount in sorted(status.used.items())},

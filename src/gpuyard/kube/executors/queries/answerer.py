@@ -29,6 +29,11 @@ _WORKERS = 4
 _KEPT_FOR = 3 * PATIENCE
 
 
+def _line_of(query: QueryObject) -> str:
+    """Return its namespace. Of cluster queries, a standby's pages must not hold up commands."""
+    return query.metadata.namespace or f"/{query.spec.command}"
+
+
 class Answerer:
     """Writes each query's answer into its status, and deletes the queries that callers leave."""
 
@@ -37,7 +42,7 @@ class Answerer:
     ) -> None:
         self._api, self._priority_gate, self._answers = api, priority_gate, answers
         self._unanswered: dict[str, dict[str, QueryObject]] = {}
-        """By namespace and path. A namespace that is here is in `_turns`, or is being answered."""
+        """By line and path. A line that is here is in `_turns`, or is being answered."""
         self._turns = asyncio.Queue[str]()
         self._first_seen: dict[str, float] = {}
 
@@ -54,12 +59,12 @@ class Answerer:
         if new and not old:
             self._first_seen[new.path] = time.monotonic()
             if new.status is None:
-                if (namespace := new.metadata.namespace) not in self._unanswered:
+                if (namespace := _line_of(new)) not in self._unanswered:
                     self._turns.put_nowait(namespace)
                 self._unanswered.setdefault(namespace, {})[new.path] = new
         elif old and not new:
             self._first_seen.pop(old.path, None)
-            self._unanswered.get(old.metadata.namespace, {}).pop(old.path, None)
+            self._unanswered.get(_line_of(old), {}).pop(old.path, None)
 
     async def _take_turns(self) -> NoReturn:
         while True:
@@ -93,7 +98,7 @@ class Answerer:
             return QueryStatus(error="the controller is too old for this command")
         try:
             found = await answer(query.metadata.namespace or None, query.spec.arguments)
-            packed = gzip.compress(msgspec.json.encode(found), compresslevel=4)
+            packed = await asyncio.to_thread(gzip.compress, msgspec.json.encode(found), 4)
         except (GpuyardError, msgspec.ValidationError) as error:
             is_bad_input = isinstance(error, InputError | msgspec.ValidationError)
             return QueryStatus(error=str(error), is_bad_input=is_bad_input)

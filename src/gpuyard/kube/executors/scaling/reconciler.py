@@ -41,7 +41,7 @@ from gpuyard.kube.translate.endpoints import (
 from gpuyard.kube.translate.targets import TargetObject, path_of
 from gpuyard.model import updates
 from gpuyard.model.actions import Scale
-from gpuyard.model.readings import Problem
+from gpuyard.model.readings import Measure, Problem
 from gpuyard.model.services import Scaler, ScaleTarget, ServiceReport
 from gpuyard.model.statuses import PendingStatus
 from gpuyard.signals.collector import Collector
@@ -50,6 +50,8 @@ log = logging.getLogger(__name__)
 
 _DELETION_COST, _CHEAPEST = "controller.kubernetes.io/pod-deletion-cost", "-2000000000"
 _ROUNDS_A_REFRESH = 3
+# A latency that has changed by this factor is written at once.
+_LEAP = 2
 _KIND = "InferenceScaler"
 
 
@@ -83,6 +85,9 @@ class ScalerReconciler:
         self._engine.apply(updates.RestoreService(self._service.key, learned), time.time())
         self.status, self._written_at = given.status, 0.0
         self.report: ServiceReport | None = None
+        self.latest = given.status
+        """The status that tells of `report`. It is written only when it is news, or old."""
+        self._written_latencies: Mapping[Measure, float] = {}
         self._last_scale = given.status.get("lastScale")
         self._fault: Problem | None = None
         self._refused: tuple[int, Problem] | None = None
@@ -315,7 +320,6 @@ class ScalerReconciler:
         if self._steering and (problem := self._steering.problem(self.given)):
             is_halted = found.unable and found.unable.reason in ("Conflict", "Paused")
             found = found if is_halted else replace(found, unable=problem)
-        self.report = found
         # A change that has just been decided goes first, so that the status includes it.
         await asyncio.sleep(0)
         async with self._writing:
@@ -323,16 +327,19 @@ class ScalerReconciler:
         status = scaler_status.status_of(found, service.checkpoint(), self._fault, shown)
         status["observedGeneration"] = self.given.metadata.generation
         status["observedTarget"] = to_builtins(self._others.observed)
+        self.report, self.latest = found, status
         if self._informers.scope.is_read_only:
             self.status = status
             return
         is_news = scaler_status.gist_of(status) != scaler_status.gist_of(self.status)
+        is_news = is_news or _has_leapt(self._written_latencies, found.latencies)
         is_old = now - self._written_at >= _ROUNDS_A_REFRESH * dependencies.settings.scrape_interval
         if status == self.status or not (is_news or is_old):
             return
         if await write_status(self._api, self.given.path, status):
             self._record_events(self.status, status)
             self.status, self._written_at = status, now
+            self._written_latencies = found.latencies
 
     def _record_events(self, before: Status, status: Status) -> None:
         events, about = self._dependencies.events, self.given.metadata
@@ -342,6 +349,11 @@ class ScalerReconciler:
         is_new = desired != before.get("desiredReplicas", status["currentReplicas"])
         if self._service.scaler.only_recommends and is_new:
             events.note(_KIND, about, "Recommended", f"It would run {desired}. {status['message']}")
+
+
+def _has_leapt(before: Mapping[Measure, float], now: Mapping[Measure, float]) -> bool:
+    both = ((before[measure], now[measure]) for measure in before.keys() & now.keys())
+    return any(max(pair) > _LEAP * min(pair) for pair in both)
 
 
 def _fault_among(faults: list[Fault]) -> Problem | None:

@@ -72,9 +72,9 @@ class Scalers:
         return reconciler.scale(change)
 
     def advice(self) -> list[dict[str, Any]]:
-        """Return each scaler as `gpuyard status` would show it, had its status been written."""
+        """Return each scaler's row, with the figures of its latest report."""
         reconcilers = (self._reconcilers[key][0] for key in sorted(self._reconcilers))
-        return [service_in_brief(replace(each.given, status=each.status)) for each in reconcilers]
+        return [service_in_brief(replace(each.given, status=each.latest)) for each in reconcilers]
 
     def reports(self) -> dict[str, ServiceReport]:
         """Return each service's latest report, by its scaler's key."""
