@@ -152,6 +152,9 @@ def labels_and_annotations() -> Page:
         owners from the nearest up, [other schedulers' keys](peers.md#their-keys), and its queue's
         `podDefaults`. So a key on a Job applies to the Job's pods, and can be corrected there while
         they wait.
+
+        An unknown key is ignored. The webhook warns of it with the likely spelling, a waiting pod
+        gets an `UnknownKey` Event, and `gpuyard why` reports it.
     """
     header = "Key", "Where", "Meaning"
     sections = [

@@ -14,6 +14,7 @@ from tests.support import cases
 from tests.support.command import gpuyard
 from tests.support.live import eventually, nodes, or_left_out
 from tests.support.pages import answering, serving
+from tests.support.people import Person
 from tests.support.proxy import refusal
 from tests.support.real_servers import find_prometheus, open_prometheus
 
@@ -54,6 +55,31 @@ async def test_beside_kube_scheduler_live_and_from_what_kubectl_saved(
     assert [each["code"] for each in saved["findings"]] == ["NoPriorityClass", "GpusScattered"]
 
 
+async def test_a_tenant_learns_of_its_preemption_and_of_a_deadline_that_passed(live, tmp_path):
+    ann, other = Person(live, "ann", tmp_path), await live.other_namespace("other")
+    await ann.bind("edit")
+    await other.add_queue("speech", guarantee={"gpu": 2})
+    await live.start(*nodes(1, gpus=2))
+    await live.create(job(pod("train")), pod("bare"))
+    await live.until_running("", 2)
+    await other.create(pod("secret", 2))
+    await other.until_running("secret")
+    await eventually(lambda: live.events("Reclaimed", kind="Job"))
+    await eventually(lambda: live.events("Reclaimed", "bare"))
+
+    for name in "job/train", "bare":
+        told = " ".join((await ann.says("why", name)).split())
+        assert told.startswith("warning Evicted") and "secret" not in told
+        assert "goes to work of queue speech, which is inside its guarantee" in told
+
+    await live.create(job(pod("late")))
+    await eventually(lambda: live.events("FailedScheduling", "late"))
+    deadline = {"spec": {"activeDeadlineSeconds": 1}}
+    await live.api.patch(f"/apis/batch/v1/namespaces/{live.namespace}/jobs/late", deadline)
+    await eventually(lambda: live.events("DeadlineExceeded"))
+    assert "while it waited" in " ".join((await ann.says("why", "job/late")).split())
+
+
 async def test_it_reads_logs_and_metrics_and_says_what_it_may_not(live, proxy):
     async def fake_kubelet(call):
         """The sandbox's kubelet serves no logs, and its API server proxies to no loopback pod."""
@@ -78,7 +104,8 @@ async def test_it_reads_logs_and_metrics_and_says_what_it_may_not(live, proxy):
     assert report["unread"] == ["events (forbidden)"]
     report = await ask(live, "doctor", kubeconfig=proxy.kubeconfig)
     assert [each["code"] for each in report["findings"]] == ["ThermalThrottling"]
-    assert {call.method for call in proxy.calls} == {"GET"}
+    writes = {call.path.rpartition("/")[2] for call in proxy.calls if call.method != "GET"}
+    assert writes == {"selfsubjectaccessreviews"}
 
 
 async def test_it_reads_dcgm_from_a_real_prometheus(live):

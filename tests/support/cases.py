@@ -10,6 +10,7 @@ from gpuyard.diagnose.subjects import find_subject
 from gpuyard.kube.api.scope import Scope
 from gpuyard.sandbox import manifests
 from gpuyard.sandbox.machines import SimulatedNode
+from tests.support.contradictions import assert_consistent
 
 A100, GPU = "NVIDIA-A100-SXM4-80GB", "nvidia.com/gpu"
 UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
@@ -137,17 +138,33 @@ def gpu(holder="p", on="n0", card=0, **values):
     return "".join(f"DCGM_FI_DEV_{name.upper()}{{{labels}}} {it}\n" for name, it in values.items())
 
 
-def report(objects, name=None, log=None, metrics=None):
-    """Return the report of `why`, or with no name of `doctor`. The log is the pod `p`'s."""
+def read(objects, name=None, log=None, metrics=None):
+    """Return the index of these objects, and the subject of that name."""
     with tempfile.TemporaryDirectory() as folder:
         files = {"all.json": json.dumps({"items": objects}), "p.log": log, "gpus.prom": metrics}
         for file, text in files.items():
             if text:
                 Path(folder, file).write_text(text)
-        case, subject = collect.from_files(
-            [Path(folder)], lambda it: name and find_subject(it, name, None)
-        )
-    return diagnosis.why(case, subject, Scope()) if name else diagnosis.doctor(case, Scope())
+        return collect.from_files([Path(folder)], lambda it: name and find_subject(it, name, None))
+
+
+def report(objects, name=None, is_tenant=False, **files):
+    """Return the report of `why`, or with no name of `doctor`. A `log` is the pod `p`'s.
+
+    A tenant reads only the namespace `team`. Every report is checked for contradictions.
+    """
+    if is_tenant:
+        objects = [it for it in objects if it["metadata"].get("namespace") == "team"]
+    case, subject = read(objects, name, **files)
+    case.snapshot.has_all_pods = not is_tenant
+
+    def checked(may_administer):
+        case.snapshot.may_administer = may_administer
+        found = diagnosis.why(case, subject, Scope()) if name else diagnosis.doctor(case, Scope())
+        return assert_consistent(found, case)
+
+    without_rights = checked(False)
+    return without_rights if is_tenant else checked(True)
 
 
 def why(*objects, name="p", **more):

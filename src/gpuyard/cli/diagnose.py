@@ -51,14 +51,16 @@ def why(
 ) -> None:
     """Say why a pod is waiting, failing or slow, and what to do. Any scheduler's will do."""
     from gpuyard.diagnose import diagnosis
+    from gpuyard.diagnose.past import from_events
     from gpuyard.diagnose.subjects import NotFound
 
     scope = Scope(scheduler_names=options.scheduler_names_from(scheduler_name))
     cluster = kubeconfig, context, prometheus, prometheus_token_file
     try:
         index, subject = _gather(name, namespace, saved, logs, *cluster)
-    except NotFound:
-        if saved or not (past := asyncio.run(_from_history(name, namespace, kubeconfig, context))):
+    except NotFound as error:
+        past = None if saved else asyncio.run(_from_history(name, namespace, kubeconfig, context))
+        if not (past := past or from_events(error.cluster, error.namespace, name)):
             raise
         _show(past, "", as_json)
         return

@@ -86,6 +86,20 @@ class ClusterIndex:
                 found[pod.spec.node_name].append(pod)
         return found
 
+    @cached_property
+    def nominees(self) -> dict[str, list[Pod]]:
+        """Return the waiting pods that are nominated to each node, by the node's name."""
+        found = defaultdict(list)
+        for pod in self.pods.values():
+            if pod.is_waiting and pod.status.nominated_node_name:
+                found[pod.status.nominated_node_name].append(pod)
+        return found
+
+    @property
+    def sees_all_capacity(self) -> bool:
+        """Return whether the nodes and all that runs on them were read."""
+        return bool(self.nodes) and self.snapshot.has_all_pods
+
     def owners_of(self, about: Metadata) -> list[Owner]:
         """Return an object's chain of controllers, the nearest first."""
         owners: list[Owner] = []
@@ -118,11 +132,12 @@ class ClusterIndex:
         return self._by_owner(owner.metadata.namespace).get(owner.title, [])
 
     def events_of(self, kind: str, about: Metadata, *reasons: str) -> list[Event]:
-        """Return an object's Events with these reasons, the newest first.
+        """Return an object's Events with these reasons, or else all, the newest first.
 
         Events of an earlier object of the same name are left out.
         """
-        found = [it for it in self._events.get((kind, about.key), ()) if it.reason in reasons]
+        own = self._events.get((kind, about.key), ())
+        found = [each for each in own if not reasons or each.reason in reasons]
         is_uid_made_up = not about.uid or "/" in about.uid
         # The kubelet gives its node's name for the uid.
         return [it for it in found if is_uid_made_up or it.about.uid in ("", about.uid, about.name)]

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpuyard.diagnose import kinds
 from gpuyard.diagnose.causes.gpu_operator import EXPORTER, part_of
 from gpuyard.diagnose.cluster_index import ClusterIndex, Owner
 from gpuyard.diagnose.diagnosis import logs_wanted
@@ -35,7 +34,7 @@ async def from_cluster(
         reader.history(prometheus) if prometheus else reader.exporters(_exporters(cluster, subject))
     )
     await asyncio.gather(reader.logs(logs_wanted(cluster, subject)), metrics)
-    if subject and not cluster.snapshot.has(kinds.NODE):
+    if subject and not cluster.sees_all_capacity:
         waiting = (each for each in cluster.pods_of(subject) if each.is_waiting)
         if any(each.spec.scheduler_name != "default-scheduler" for each in waiting):
             await reader.line(subject.metadata.namespace)

@@ -9,8 +9,11 @@ from gpuyard.diagnose.causes import (
     autoscalers,
     creation,
     devices,
+    evictions,
     failing,
+    keys,
     nodes,
+    owner_failures,
     people,
     risks,
     services,
@@ -33,6 +36,8 @@ Found = tuple[str, str, Cause]
 
 _RECOVERED_AFTER, _STALE_AFTER = 3600.0, 86_400.0
 _STILL_FAULTS_AFTER_RECOVERY = "NodeNotReady", "DevicesUnhealthy", "GpuFault", "RanksStartedApart"
+_OF_BEING_STOPPED = "ApplicationFailed", "CollectiveTimedOut", "Disrupted", "TimeLimitExceeded"
+_MAY_COME_OF_A_KEY = "PodRejected", "GangIncomplete", "RanksStartedApart"
 _PENDING_KINDS_EXAMINED = 200
 _LOGS_FOR_ONE, _LOGS_FOR_ALL = 8, 60
 
@@ -51,17 +56,23 @@ def why(cluster: ClusterIndex, subject: Owner, scope: Scope) -> Report:
         found += _of_pods(
             cluster, [each for each in ranks if each.is_waiting], scope, is_asked=True
         )
-    if not found:
-        found += (
-            (subject.title, subject.title, it) for it in creation.failure_of(cluster, subject)
-        )
+    found = _with_what_ended_it(cluster, subject, pods, found)
+    lineage = [*reversed(cluster.owners_of(subject.metadata)), subject]
+    lineage += (
+        it for pod in pods for it in (*cluster.owners_of(pod.metadata)[::-1], _as_owner(pod))
+    )
+    misspelt = list(_unknown_keys(cluster, {each.title: each for each in lineage}.values()))
+    is_root = any(cause.code in _MAY_COME_OF_A_KEY for *_, cause in found)
+    found = [*misspelt, *found] if is_root else [*found, *misspelt]
     tops = {cluster.top_of(pod).metadata.key for pod in pods[:1]} | {subject.metadata.key}
     found += _risks_of(cluster, pods)
     for scaler, target, cause in autoscalers.risks_of_autoscalers(cluster):
         if f"{scaler.metadata.namespace}/{target}" in tops:
             found.append((scaler.title, scaler.title, cause))
     return Report(
-        _merged(found), list(coverage.checked(cluster, pods)), list(coverage.unread(cluster, pods))
+        _merged(cluster, found),
+        list(coverage.checked(cluster, pods)),
+        list(coverage.unread(cluster, pods)),
     )
 
 
@@ -82,6 +93,13 @@ def doctor(cluster: ClusterIndex, scope: Scope) -> Report:
             (owner.title, owner.title, it) for it in creation.causes_of_missing_pods(cluster, owner)
         )
     found += _risks_of(cluster, cluster.pods.values())
+    owners = (
+        Owner(kind, each.metadata)
+        for kind in kinds.OWNERS
+        for each in cluster.snapshot.all(kind, Workload).values()
+    )
+    unended = (_as_owner(each) for each in cluster.pods.values() if not each.has_ended)
+    found += _unknown_keys(cluster, (*owners, *unended))
     of_scalers = ((scaler, cause) for scaler, _, cause in autoscalers.risks_of_autoscalers(cluster))
     for about, cause in (
         *of_scalers,
@@ -90,7 +108,7 @@ def doctor(cluster: ClusterIndex, scope: Scope) -> Report:
         *people.risks_of_user_limits(cluster),
     ):
         found.append((about.title, about.title, cause))
-    findings = sorted(_merged(found), key=lambda each: list(Severity).index(each.severity))
+    findings = sorted(_merged(cluster, found), key=lambda each: list(Severity).index(each.severity))
     gpu_nodes = sum(map(nodes.has_gpus, cluster.nodes.values()))
     checked = [
         f"{counted(gpu_nodes, 'GPU node')}, with the GPU Operator's parts",
@@ -117,6 +135,36 @@ def logs_wanted(cluster: ClusterIndex, subject: Owner | None) -> list[Pod]:
     return [*parts, *_worst_first(chosen)][:_LOGS_FOR_ALL]
 
 
+def _with_what_ended_it(
+    cluster: ClusterIndex, subject: Owner, pods: list[Pod], found: list[Found]
+) -> list[Found]:
+    """Put an owner's deadline, and the preemption that removed its pods, before what followed."""
+    lineage = [subject, *cluster.owners_of(subject.metadata)]
+    owners, first = [each for each in lineage if each.kind != kinds.POD], list[Found]()
+    failures = ((each, owner_failures.failure_of(cluster, each)) for each in owners)
+    failed = [(each.title, each.title, cause) for each, cause in failures if cause][:1]
+    if failed and failed[0][2].code != "WorkloadFailed":
+        # Its pods were killed for it, so how they exited says nothing.
+        return failed + [each for each in found if each[2].code not in _OF_BEING_STOPPED]
+    found = found or failed
+    # A pod that has a node is not explained by what happened to its owner's other pods.
+    if owners and (subject.kind != kinds.POD or pods[0].is_waiting):
+        top, codes = owners[-1], [cause.code for *_, cause in found]
+        if "Evicted" not in codes and (cause := evictions.last_preemption_of(cluster, top, pods)):
+            if cause.effective_severity is Severity.NOTE:
+                return [*found, (top.title, top.title, cause)]
+            first.append((top.title, top.title, cause))
+    return first + sorted(found, key=lambda each: each[2].code != "Evicted")
+
+
+def _unknown_keys(cluster: ClusterIndex, objects: Iterable[Owner]) -> Iterator[Found]:
+    return ((it.title, it.title, cause) for it, cause in keys.unknown_keys(cluster, objects))
+
+
+def _as_owner(pod: Pod) -> Owner:
+    return Owner(kinds.POD, pod.metadata)
+
+
 def _of_pods(
     cluster: ClusterIndex, pods: Iterable[Pod], scope: Scope, is_asked: bool
 ) -> Iterator[Found]:
@@ -136,6 +184,8 @@ def _of_pods(
 
 def _of_bound_pod(cluster: ClusterIndex, pod: Pod, is_asked: bool) -> list[Cause]:
     is_current = is_asked or not _is_stale(cluster, pod)
+    if is_current and (eviction := evictions.eviction_of(cluster, pod)):
+        return [eviction]
     causes = list(failing.causes_of_failure(cluster, pod)) if is_current else []
     causes += training.causes_of_slow_training(cluster, pod, is_asked)
     is_explained = any(
@@ -181,15 +231,16 @@ def _signature(pod: Pod, owner: str) -> object:
         each.persistent_volume_claim for each in spec.volumes if each.persistent_volume_claim
     ]
     family = owner if about.controller else (about.namespace, about.labels, about.annotations)
-    return repr((family, asked, placing, volume_claims, spec.scheduling_gates))
+    stated = (condition := pod.condition("PodScheduled")) and condition.reason
+    return repr((family, asked, placing, volume_claims, spec.scheduling_gates, stated))
 
 
-def _merged(found: Iterable[Found]) -> list[Finding]:
+def _merged(cluster: ClusterIndex, found: Iterable[Found]) -> list[Finding]:
     merged: dict[tuple[str, str], Finding] = {}
     objects: dict[tuple[str, str], dict[str, None]] = {}
     for title, owner, cause in found:
         key = cause.code, owner if cause.merge_key is None else cause.merge_key
-        merged.setdefault(key, cause.of(title))
+        merged.setdefault(key, cause.of(title, cluster.snapshot.may_administer))
         objects.setdefault(key, {})[title] = None
     for key, finding in merged.items():
         finding.objects = list(objects[key])

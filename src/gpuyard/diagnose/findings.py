@@ -57,6 +57,11 @@ FAMILIES: dict[str, dict[str, Meaning]] = {
         "TooBigForAnyNode": _fault(
             "It asks for more GPUs, CPU or memory than any GPU node that it selects has."
         ),
+        "GangTooBig": _fault("Its gang would not fit on the nodes even if they were empty."),
+        "OlderPods": _note(
+            "Its workload's older pods are stopping, or hold their GPUs through a rollout. If "
+            "they are past their grace period or not stopping, this is a warning."
+        ),
         "NoMatchingDevices": _fault(
             "No node has the devices for one of its claims. The finding names the request, "
             "selector or constraint."
@@ -114,8 +119,8 @@ FAMILIES: dict[str, dict[str, Meaning]] = {
         ),
         "Held": _note("It is held, by `gpuyard hold` or the key `hold`."),
         "InLine": _note(
-            "It waits for capacity. This is the controller's word, for a caller who may not read "
-            "the nodes."
+            "It waits for capacity. This is its scheduler's word, where the nodes and pods that "
+            "could be read tell no more."
         ),
         "TimeLimitExceeded": _warning("It has run for its time limit, and has been ended."),
         "Gated": _note("It has a scheduling gate."),
@@ -123,7 +128,7 @@ FAMILIES: dict[str, dict[str, Meaning]] = {
             "A key, a queue, a ResourceClaim or a PodGroup that it names cannot be used."
         ),
         "SchedulerDeclines": _warning(
-            "It seems to fit, but its scheduler gives a reason of its own."
+            "Its scheduler gives a reason of its own, which what could be read does not explain."
         ),
         "SchedulerAbsent": _fault("Its scheduler has said nothing for a minute."),
     },
@@ -166,7 +171,15 @@ FAMILIES: dict[str, dict[str, Meaning]] = {
             "It ran out of memory on a shared card, though it was not using most of that memory."
         ),
         "LivenessTooShort": _fault("A probe kills it before it has loaded."),
-        "Disrupted": _warning("It was evicted, preempted, or ended by a shutdown or its deadline."),
+        "Evicted": _warning(
+            "Its scheduler preempted or evicted it. The finding gives that Event's rule, and for "
+            "whom. Once none of the workload's pods waits, this is a note."
+        ),
+        "DeadlineExceeded": _fault(
+            "Its owner's `activeDeadlineSeconds` ended it, running or waiting. Only `why` gives "
+            "this."
+        ),
+        "Disrupted": _warning("A drain, the kubelet, a shutdown or its own deadline ended it."),
         "NotReady": _warning("Its readiness probe fails, over 15 minutes after its start."),
         "CollectiveTimedOut": _fault(
             "NCCL's watchdog ended it, since another rank did not answer."
@@ -214,6 +227,9 @@ FAMILIES: dict[str, dict[str, Meaning]] = {
         "PowerThrottling": _warning("Its GPU is throttled by a power limit or a power brake."),
     },
     "Nothing has happened yet": {
+        "UnknownKey": _warning(
+            "A pod or an owner has a misspelt `gpuyard.io/` key, which is ignored."
+        ),
         "UsersUnguarded": _warning(
             "A queue has a `userLimit`, but the webhook and the admission policy do not guard the "
             "users of all its namespaces."
@@ -245,6 +261,13 @@ FAMILIES: dict[str, dict[str, Meaning]] = {
     },
 }
 SEVERITIES = {code: it.severity for codes in FAMILIES.values() for code, it in codes.items()}
+_FIXED_BY_ADMINISTRATORS = {
+    *FAMILIES["Nodes"],
+    *("NoGpuNodes", "NoRoom", "Cordoned", "PoolAtMaximum", "ScaleUpFailed", "RefusedLostGpu"),
+    *("FabricManagerDown", "DriverMismatch", "NoGpuDirect", "ThermalThrottling"),
+    *("PowerThrottling", "UsersUnguarded", "GpuNodesCrowded", "HastyConsolidation"),
+}
+"""The codes of which every fix needs rights beyond a namespace."""
 
 
 class Finding(Struct, kw_only=True):
@@ -271,19 +294,32 @@ class Cause(Struct, frozen=True):
     """Causes with the same code and key become one finding. None merges them by owner."""
     severity: Severity | None = None
     """Overrides the default severity of its code."""
+    admin_fix: str = ""
+    """Another fix, which needs rights beyond a namespace. It follows "ask an administrator to"."""
 
     @property
     def effective_severity(self) -> Severity:
         return self.severity or SEVERITIES[self.code]
 
-    def of(self, about: str) -> Finding:
+    def fix_for(self, may_administer: bool) -> str:
+        """Return the fix as this reader can carry it out, or ask for it."""
+        if self.admin_fix:
+            other = (
+                self.admin_fix if may_administer else f"ask an administrator to {self.admin_fix}"
+            )
+            return f"{self.fix} Or {other}" if self.fix else other[0].upper() + other[1:]
+        if self.code in _FIXED_BY_ADMINISTRATORS and not may_administer:
+            return f"Ask an administrator for this: {self.fix}"
+        return self.fix
+
+    def of(self, about: str, may_administer: bool = True) -> Finding:
         """Return it as a finding about the object with this title."""
         return Finding(
             code=self.code,
             severity=self.effective_severity,
             object=about,
             message=self.message,
-            fix=self.fix,
+            fix=self.fix_for(may_administer),
             evidence=list(filter(None, self.evidence)),
             objects=[about],
         )

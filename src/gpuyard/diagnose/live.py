@@ -1,6 +1,7 @@
 """Reading a snapshot from a live cluster. A refused request is noted, and reading goes on."""
 
 import asyncio
+import json
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable
@@ -26,6 +27,7 @@ _HEAD: Params = {"limitBytes": 2**17}
 _TAIL: Params = {"tailLines": LAST_LINES, "limitBytes": 2**18}
 _TIMEOUT = 5.0
 _WINDOW = "30m"
+_OWN_RIGHTS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 # The API server then answers from its cache, and spares etcd.
 _CACHED: Params = {"resourceVersion": "0"}
 
@@ -47,7 +49,7 @@ class LiveReader:
             for it, scope in scopes.items()
             if it.group in roots
         )
-        await asyncio.gather(self._pods(namespace), *lists)
+        await asyncio.gather(self._pods(namespace), self._rights(), *lists)
         self._record_refusals()
 
     async def line(self, namespace: str) -> None:
@@ -93,6 +95,20 @@ class LiveReader:
             self.snapshot.sampled_over = f"the last {_WINDOW}"
         except SignalFault as fault:
             self.snapshot.unread.append(f"DCGM's metrics, since the query {fault}")
+
+    async def _rights(self) -> None:
+        """Ask whether the caller may change nodes and queues. The API server stores no review."""
+
+        async def may_patch(kind: Kind) -> bool:
+            asked = {"verb": "patch", "group": kind.group, "resource": kind.plural}
+            answer = await self._api.post(_OWN_RIGHTS, {"spec": {"resourceAttributes": asked}})
+            return bool(json.loads(answer)["status"]["allowed"])
+
+        try:
+            rights = await asyncio.gather(may_patch(kinds.NODE), may_patch(kinds.QUEUE))
+        except RequestFailed:
+            rights = False, False
+        self.snapshot.may_administer = all(rights)
 
     async def _pods(self, namespace: str | None) -> None:
         await self._list("/api/v1", kinds.POD, None, "pods of all namespaces")

@@ -159,15 +159,26 @@ class _Reference(Fields):
     uid: str = ""
 
 
+class _EventSource(Fields):
+    component: str = ""
+
+
 class Event(Object):
-    """An Event of the core API or of events.k8s.io, which name two fields differently."""
+    """An Event of the core API or of events.k8s.io, which name some fields differently."""
 
     involved_object: _Reference | None = None
     regarding: _Reference | None = None
     reason: str = ""
     message: str = ""
     note: str = ""
+    type: str = ""
+    source: _EventSource | None = None
+    reporting_controller: str = ""
     last_timestamp: datetime | None = None
+
+    @property
+    def is_from_gpuyard(self) -> bool:
+        return (self.source.component if self.source else self.reporting_controller) == "gpuyard"
 
     @property
     def last_seen(self) -> float:
@@ -191,13 +202,19 @@ class _Template(Fields):
 
 class _RunPolicy(Fields):
     suspend: bool = False
+    active_deadline_seconds: int | None = None
 
 
 class _WorkloadSpec(Fields):
     template: _Template | None = None
     replicas: int = 1
     suspend: bool = False
+    active_deadline_seconds: int | None = None
     run_policy: _RunPolicy = field(default_factory=_RunPolicy)
+
+    @property
+    def deadline(self) -> int | None:
+        return self.active_deadline_seconds or self.run_policy.active_deadline_seconds
 
     @property
     def suspension(self) -> str | None:

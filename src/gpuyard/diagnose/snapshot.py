@@ -50,8 +50,10 @@ class Snapshot:
     unread: list[str] = field(default_factory=list)
     """What is missing and why, each as a phrase."""
     has_all_pods: bool = True
+    may_administer: bool = True
+    """False if the reader is known to be unable to change nodes or queues."""
     jobs: list[JobRow] = field(default_factory=list)
-    """The controller's list, which is asked for only if the nodes could not be read."""
+    """The controller's list, which is asked for only if the nodes or some pods were not read."""
     _stored: dict[Kind, list[Json]] = field(default_factory=dict)
     _decoded: dict[tuple[Kind, type], dict[str, Any]] = field(default_factory=dict)
 

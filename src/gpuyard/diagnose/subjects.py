@@ -13,7 +13,11 @@ _SHORT |= {"ds": "daemonset", "cj": "cronjob", "lws": "leaderworkerset"}
 
 
 class NotFound(InputError):
-    """No pod or owner has the name."""
+    """No pod or owner has the name. The Events in `cluster` may still tell of one that had."""
+
+    def __init__(self, message: str, cluster: ClusterIndex, namespace: str | None) -> None:
+        super().__init__(message)
+        self.cluster, self.namespace = cluster, namespace
 
 
 def kind_and_name(named: str) -> tuple[str, str]:
@@ -42,7 +46,7 @@ def find_subject(cluster: ClusterIndex, named: str, namespace: str | None) -> Ow
         return min(
             found, key=lambda it: (it.kind != kinds.POD, len(cluster.owners_of(it.metadata)))
         )
-    raise NotFound(_not_found(cluster, named, name, namespace, everything))
+    raise NotFound(_not_found(cluster, named, name, namespace, everything), cluster, namespace)
 
 
 def _subjects(cluster: ClusterIndex) -> Iterator[Owner]:

@@ -39,7 +39,7 @@ def test_gpus_held_by_a_pod_that_does_not_use_them():
 
 def test_gpus_free_but_scattered():
     half = [node("n0"), node("n1"), pod("a", 4, on="n0"), pod("b", 2, on="n1")]
-    assert says(why(*half, pod(gpus=8)), "GpusScattered", "10 GPUs are free", "Move team/b off n1")
+    assert says(why(*half, pod(gpus=8)), "GpusScattered", "10 GPUs are free", "move team/b off n1")
     assert codes(why(*half, pod("c", 3, on="n0"), pod(gpus=8))) == ["GpusAllInUse"]
 
 
@@ -204,7 +204,8 @@ def test_gang_whose_missing_pods_will_never_be_created():
         "QuotaExceeded",
         "GangIncomplete",
     ]
-    assert says(why(node(gpus=1), small, *ranks(2, small)), "GpusAllInUse", "needs 2 pods")
+    assert says(why(node(gpus=1), small, *ranks(2, small)), "GangTooBig", "needs 2 pods")
+    assert says(why(*FULL, small, *ranks(2, small)), "GpusAllInUse", "needs 2 pods")
 
 
 def test_another_schedulers_gang_is_known_by_its_pod_group():

@@ -101,26 +101,34 @@ def _breaches(spec: PodSpec, limits: LimitRange) -> Iterator[str]:
 
 def _refused(code: str, name: str, owner: Owner, evidence: str) -> Cause:
     namespace = owner.metadata.namespace
-    where, edit = shlex.quote(namespace), f"kubectl edit {owner.for_kubectl}"
-    message, fix = {
+    where = shlex.quote(namespace)
+    message, fix, admin_fix = {
         "QuotaExceeded": (
             f"the ResourceQuota {name} does not allow them",
-            f"Ask for less, or raise it: kubectl edit resourcequota {shlex.quote(name)} -n {where}",
+            "Ask for less.",
+            f"raise it: kubectl edit resourcequota {shlex.quote(name)} -n {where}",
         ),
         "LimitRangeViolated": (
             f"they are outside a LimitRange of {namespace}",
             f"Bring their resources within it: kubectl describe limitrange -n {where}",
+            "",
         ),
         "NoPriorityClass": (
             f"the PriorityClass {name} does not exist",
-            f"Correct priorityClassName, or: kubectl create priorityclass {shlex.quote(name)} "
-            "--value=1000",
+            "Correct priorityClassName.",
+            f"create it: kubectl create priorityclass {shlex.quote(name)} --value=1000",
         ),
         "NoRuntimeClass": (
             f"the RuntimeClass {name} does not exist",
-            f"Create it, or remove runtimeClassName, which CDI does not need: {edit}",
+            "Remove runtimeClassName, which CDI does not need.",
+            "create the class.",
         ),
     }[code]
     return Cause(
-        code, f"Its pods are not created: {message}.", fix, [evidence], f"{namespace}/{name}"
+        code,
+        f"Its pods are not created: {message}.",
+        fix,
+        [evidence],
+        f"{namespace}/{name}",
+        admin_fix=admin_fix,
     )

@@ -106,13 +106,15 @@ def _without_idle_pods(simulator: Simulator, pod: Pod) -> Iterator[Change]:
     def explain(placed: Placed) -> Cause:
         nodes = {each.node for each in placed}
         there = [each for each in idle.values() if each.spec.node_name in nodes] or [*idle.values()]
+        stop, is_own = way_to_stop(cluster, there[0]), there[0].metadata.namespace == pod.namespace
         return Cause(
             "GpusHeldIdle",
             f"The GPUs that look idle are held by {some(it.metadata.key for it in there)}, "
             "which do no work on them. A scheduler counts requests, and not use.",
-            way_to_stop(cluster, there[0]),
+            stop if is_own else "",
             [f"DCGM shows them idle over {cluster.snapshot.sampled_over}.", _then(placed)],
             "",
+            admin_fix="" if is_own else f"stop them. {stop}",
         )
 
     if idle and pod.requirements.request.wants_gpu:
@@ -135,23 +137,29 @@ def lack_of_gpus(simulator: Simulator, pods: Sequence[Pod]) -> Cause:
     amounts = list(map(simulator.status.free, names))
     free = {node: max(0, sum(it[node] for it in amounts)) for node in fit.eligible}
     total, copies = sum(free.values()), sum(n // max(each, 1) for n in free.values())
-    if len(pods) > 1:
+    asked = [dict(it.request.partitions).get(resource, it.request.gpus) for it in pods]
+    if len(set(asked)) > 1:
+        needs = f"Its gang needs {len(pods):,} pods with {sum(asked):,} {resource} in all"
+    elif len(pods) > 1:
         needs = f"Its gang needs {len(pods):,} pods of {each:,} {resource} at once"
     else:
         needs = (
             f"It needs {request if simulator.is_ours else replace(request, kinds=(GpuKind.WHOLE,))}"
         )
-    if each > 1 and total >= each * len(pods) and copies < len(pods):
+    if each > 1 and total >= sum(asked) and copies < len(pods):
         nodes = counted(sum(n > 0 for n in free.values()), "node")
         message = f"{needs}. {total:,} GPUs are free, but scattered over {nodes}."
-        fix = _way_to_defragment(simulator, each, free)
-        return Cause("GpusScattered", message, fix, [account], "")
+        fix, move = _ways_to_defragment(simulator, each, free)
+        return Cause("GpusScattered", message, fix, [account], "", admin_fix=move)
     message = f"{needs}, and the nodes that it may use have {total:,} free."
-    if holders := _holders(simulator, fit.eligible):
-        message += f" The rest are held by {holders}."
+    if not (holders := _holders(simulator, fit.eligible)):
+        message += " The other nodes are ruled out, and have too few free as well."
+        mend = "look at the nodes that are ruled out, or add nodes."
+        return Cause("GpusAllInUse", message, "Ask for less.", [account], "", admin_fix=mend)
+    message += f" The rest are held by {holders}."
     unseen = "" if simulator.cluster.gpus else "Whether they use them is not known without DCGM."
-    fix = "Wait for work to end, raise its priority, or add nodes."
-    return Cause("GpusAllInUse", message, fix, [account, unseen], "")
+    fix = "Wait for work to end, or raise its priority."
+    return Cause("GpusAllInUse", message, fix, [account, unseen], "", admin_fix="add nodes.")
 
 
 def _holders(simulator: Simulator, nodes: Iterable[str]) -> str:
@@ -160,14 +168,17 @@ def _holders(simulator: Simulator, nodes: Iterable[str]) -> str:
     return some(f"{it.namespace}/{it.name} ({describe_gpus(it.milli_gpu)})" for it in largest)
 
 
-def _way_to_defragment(simulator: Simulator, wanted: int, free: Mapping[str, int]) -> str:
-    node = max((name for name in free if free[name] < wanted), key=free.__getitem__)
-    lacking, movers = (wanted - free[node]) * CARD, []
+def _ways_to_defragment(
+    simulator: Simulator, wanted: int, free: Mapping[str, int]
+) -> tuple[str, str]:
+    """Return what its author can do, and what an administrator can."""
+    node = max(free, key=lambda name: free[name] % wanted)
+    lacking, movers = (wanted - free[node] % wanted) * CARD, []
     gpu_pods = (each for each in simulator.status.pods_on(node) if each.milli_gpu)
     for resident in sorted(gpu_pods, key=lambda each: each.milli_gpu):
         if lacking > 0:
             lacking -= resident.milli_gpu
             movers.append(f"{resident.namespace}/{resident.name}")
-    move = f"Move {some(movers)} off {node}, or ask" if lacking <= 0 else "Ask"
-    most = counted(free[node], "GPU")
-    return f"{move} for at most {most} a pod. A scheduler that packs would avoid this."
+    move = f"move {some(movers)} off {node}. A scheduler that packs would avoid this."
+    most = counted(free[node] % wanted, "GPU")
+    return f"Ask for at most {most} a pod.", move if lacking <= 0 else ""

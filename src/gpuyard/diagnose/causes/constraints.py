@@ -31,9 +31,10 @@ def without_volumes(simulator: Simulator, pod: Pod) -> Iterator[Change]:
         return Cause(
             "VolumeElsewhere",
             f"Its volume ({claim_names}){reach}, and the free capacity is on {nodes_of(placed)}.",
-            "Add a GPU node where the volume is, or copy the data to a new volume claim whose "
-            "class has volumeBindingMode: WaitForFirstConsumer.",
+            "Copy the data to a new volume claim whose class has volumeBindingMode: "
+            "WaitForFirstConsumer.",
             merge_key=claim_names,
+            admin_fix="add a GPU node where the volume is.",
         )
 
     if pod.volume_claims:
@@ -70,14 +71,17 @@ def _tainted(simulator: Simulator, taint: Taint, placed: Placed) -> Cause:
         )
     if is_being_removed(node):
         message = f"There is capacity on {node.name}, which its autoscaler is removing."
-        return Cause("Cordoned", message, "Wait for a new node, or add one.", (), taint.key)
+        return Cause(
+            "Cordoned", message, "Wait for a new node.", (), taint.key, admin_fix="add one."
+        )
     if unready := unreadiness_of(simulator.cluster, node):
         return unready
     taint = next((each for each in node.taints if each.key == taint.key), taint)
     message = f"There is capacity on {where}, but it does not tolerate the taint {taint}."
-    is_a_state = taint.key.startswith(KUBERNETES_TAINT)
-    look = f"Kubernetes has marked the node so: kubectl describe node {name}"
-    return Cause("Tainted", message, look if is_a_state else way_to_tolerate(taint), (), taint.key)
+    if taint.key.startswith(KUBERNETES_TAINT):
+        look = f"see why Kubernetes has marked the node so: kubectl describe node {name}"
+        return Cause("Tainted", message, "", (), taint.key, admin_fix=look)
+    return Cause("Tainted", message, way_to_tolerate(taint), (), taint.key)
 
 
 def way_to_tolerate(taint: Taint) -> str:
@@ -112,15 +116,16 @@ def other_nodes(simulator: Simulator, pod: Pod) -> Iterator[Change]:
             if is_from_queue
             else "its nodeSelector or node affinity"
         )
-        fix = f"Change {key} in {whose}. {nodes_of(placed)} has capacity, and has {others}."
+        change = f"{key} in {whose}. {nodes_of(placed)} has capacity, and has {others}."
+        fix, admin_fix = ("", f"change {change}") if is_from_queue else (f"Change {change}", "")
         if matching:
             message = (
                 f"It asks for {required}, and does not fit on the {counted(matching, 'such node')}."
             )
-            return Cause("SelectedNodesFull", message, f"Wait, or: {fix}", (), required)
-        return Cause(
-            "NoMatchingNode", f"It asks for {required}, and no node matches.", fix, (), required
-        )
+            fix = f"Wait, or: {fix}" if fix else "Wait."
+            return Cause("SelectedNodesFull", message, fix, (), required, admin_fix=admin_fix)
+        message = f"It asks for {required}, and no node matches."
+        return Cause("NoMatchingNode", message, fix, (), required, admin_fix=admin_fix)
 
     for key in sorted(keys):
         yield Change(partial(explain, key), partial(unselect, key))
@@ -131,12 +136,10 @@ def other_nodes(simulator: Simulator, pod: Pod) -> Iterator[Change]:
         if node.is_spot and not node.reserved_for:
             message = f"There is capacity on {node.name} of pool {pool}, which is spot."
             fix = 'If it can bear being stopped, give it gpuyard.io/preemptible: "true".'
-        else:
-            message = (
-                f"It would fit on {node.name}, but pool {pool} is for {some(node.reserved_for)}."
-            )
-            fix = f"Add its queue to `queues`: kubectl edit gpupool {shlex.quote(pool)}"
-        return Cause("PoolReserved", message, fix, (), pool)
+            return Cause("PoolReserved", message, fix, (), pool)
+        message = f"It would fit on {node.name}, but pool {pool} is for {some(node.reserved_for)}."
+        add = f"add its queue to `queues`: kubectl edit gpupool {shlex.quote(pool)}"
+        return Cause("PoolReserved", message, "", (), pool, admin_fix=add)
 
     if pooled := [each for each in simulator.nodes.values() if each.reserved_for or each.is_spot]:
         yield Change(

@@ -6,16 +6,14 @@ from collections.abc import Iterator
 
 from gpuyard.diagnose import kinds
 from gpuyard.diagnose.causes.admission import refusal_of
-from gpuyard.diagnose.causes.line import out_of_time
 from gpuyard.diagnose.cluster_index import ClusterIndex, Owner
-from gpuyard.diagnose.findings import Cause, quoted
+from gpuyard.diagnose.findings import Cause
 from gpuyard.diagnose.objects import Workload
 from gpuyard.kube.api.foreign_keys import KUEUE_QUEUE
 from gpuyard.kube.api.objects import Object
 from gpuyard.kube.api.suspension import SUSPENDED
 from gpuyard.kube.translate.integrations.job_backoff import describe_backoff
 from gpuyard.kube.translate.integrations.jobs import JobObject
-from gpuyard.model.reasons import OutOfTime
 
 _COUNTED = "Deployment", "ReplicaSet", "StatefulSet", "ReplicationController"
 
@@ -24,7 +22,7 @@ def pods_wanted(cluster: ClusterIndex, owner: Owner) -> int | None:
     """Return how many pods the owner wants, or None for a kind that we cannot count for."""
     key, workload = owner.metadata.key, _workload(cluster, owner)
     if workload and any(
-        it.type in ("Complete", "Failed", "Succeeded") and it.status == "True"
+        it.type in ("Complete", "Failed", "FailureTarget", "Succeeded") and it.status == "True"
         for it in workload.status.conditions
     ):
         return 0
@@ -52,19 +50,6 @@ def causes_of_missing_pods(
             yield cause
             return
     yield from filter(None, (_backoff_of(cluster, each) for each in lacking))
-
-
-def failure_of(cluster: ClusterIndex, owner: Owner) -> Iterator[Cause]:
-    """Yield the owner's Failed condition, which is all that is left once its pods are deleted."""
-    workload = _workload(cluster, owner)
-    for each in workload.status.conditions if workload else ():
-        if each.type == "Failed" and each.status == "True":
-            if each.reason == OutOfTime.code:
-                yield out_of_time(each.message)
-                continue
-            message = f"Its controller has given it up: {quoted(each.message or each.reason)}"
-            fix = "Run it again. With restartPolicy: Never, a failed pod and its log are kept."
-            yield Cause("WorkloadFailed", message, fix)
 
 
 def _lacks_pods(cluster: ClusterIndex, owner: Owner) -> bool:
@@ -116,7 +101,7 @@ def _suspended(owner: Owner, suspension: str) -> Cause:
         message = (
             "gpuyard has suspended it for a preemption, and resumes it once its pods are gone."
         )
-        fix = f"If that lasts, see that gpuyard runs, and: kubectl describe {owner.for_kubectl}"
+        fix = f"Wait. If that lasts, see what its Events say: kubectl describe {owner.for_kubectl}"
         return Cause("Suspended", message, fix)
     patch = json.dumps([{"op": "replace", "path": suspension, "value": False}])
     fix = f"kubectl patch {owner.for_kubectl} --type=json -p {shlex.quote(patch)}"

@@ -98,8 +98,9 @@ def _first_cause(cluster: ClusterIndex, pod: Pod) -> Cause | None:
         )
     if said := seen(*_NO_HANDLER):
         message = f"The container runtime of {node} has no nvidia handler."
-        fix = "Fix the container toolkit there. With CDI, remove runtimeClassName instead."
-        return Cause("RuntimeNotNvidia", message, fix, said, node)
+        fix = "With CDI, remove runtimeClassName."
+        toolkit = "fix the container toolkit there."
+        return Cause("RuntimeNotNvidia", message, fix, said, node, admin_fix=toolkit)
     if said := seen(_INSUFFICIENT, _BANNER, *_NO_DRIVER):
         return _hidden_by_variable(pod, said) or _no_driver(cluster, pod, said)
     if said := seen(*_NO_DEVICE, _DEVICE_TAKEN):
@@ -156,8 +157,9 @@ def _old_driver(
         "DriverTooOld",
         f"Its image's {f'CUDA {version}'.strip()} is too new for the driver of "
         f"{pod.spec.node_name}{most}.",
-        f"Upgrade that driver, or use an image built for an older CUDA.{keep_off}",
+        f"Use an image built for an older CUDA.{keep_off}",
         said,
+        admin_fix="upgrade that driver.",
     )
 
 
@@ -199,9 +201,9 @@ def _no_device(pod: Pod, said: list[str]) -> Cause:
         "GpuNotVisible",
         f"It has the driver of {pod.spec.node_name}, and cannot open the GPU that it was given.",
         "Delete the pod: a container can lose its devices when systemd reloads, which CDI "
-        "prevents. If a new one fails too, check its CUDA_VISIBLE_DEVICES, and the node's "
-        "nvidia-smi.",
+        "prevents. If a new one fails too, check its CUDA_VISIBLE_DEVICES.",
         said,
+        admin_fix="check the node's nvidia-smi.",
     )
 
 
@@ -222,8 +224,9 @@ def _no_driver(cluster: ClusterIndex, pod: Pod, said: list[str]) -> Cause:
         "RuntimeNotNvidia",
         f"It was given a GPU and cannot find it, as when {pod.spec.node_name} runs it without "
         "NVIDIA's container runtime.",
-        "Set runtimeClassName: nvidia, or make that runtime the node's default, or turn on CDI.",
+        "Set runtimeClassName: nvidia.",
         [*said, "The RuntimeClass nvidia exists, and it does not name it." if has_class else ""],
+        admin_fix="make that runtime the node's default, or turn on CDI.",
     )
 
 

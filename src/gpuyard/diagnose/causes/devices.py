@@ -31,20 +31,20 @@ def lack_of_devices(simulator: Simulator, pods: list[Pod]) -> Cause | None:
     for pod, report in reports:
         if not report.eligible:
             message = f"No node has the devices that {pod.name} claims. {report.summary.account}"
-            fix = "Correct the claim, or see what the drivers publish: kubectl get resourceslices"
-            return Cause("NoMatchingDevices", message, fix)
-    fix = "Wait, or ask for less. To see who has the devices: kubectl get resourceclaims -A"
+            look = "see what the drivers publish: kubectl get resourceslices"
+            return Cause("NoMatchingDevices", message, "Correct the claim.", admin_fix=look)
+    fix, look = "Wait, or ask for less.", "see who has the devices: kubectl get resourceclaims -A"
     for pod, report in reports:
         if not report.feasible:
             message = f"The devices that {pod.name} claims are not free. {report.summary.account}"
-            return Cause("DevicesInUse", message, fix)
+            return Cause("DevicesInUse", message, fix, admin_fix=look)
     fitting = len(pods) - len(simulator.engine.simulate_each(pods, simulator.cluster.now))
     names = ", ".join(each.spec.name for each in claimants[0].requirements.request.claims)
     message = (
         f"Its gang needs {len(pods):,} pods placed together, and there are free devices for the "
         f"claims ({names}) of {min(fitting, len(pods) - 1):,}."
     )
-    return Cause("DevicesInUse", message, fix)
+    return Cause("DevicesInUse", message, fix, admin_fix=look)
 
 
 def problems_of_devices(node: Node) -> Iterator[Cause]:

@@ -54,9 +54,9 @@ def _refusal(cluster: ClusterIndex, pod: Pod) -> Cause | None:
             "RefusedByNuma",
             f"{refused}: its CPUs and GPUs would not lie on one NUMA node, as the node's policy "
             "demands.",
-            "Ask for no more than one NUMA node has, or set the kubelet's topologyManagerPolicy "
-            "to best-effort.",
+            "Ask for no more than one NUMA node has.",
             evidence,
+            admin_fix="set the kubelet's topologyManagerPolicy to best-effort.",
         )
     is_unregistered = re.search("no healthy devices|unregistered device", said, re.IGNORECASE)
     is_lost = outage and outage.code == "DevicesUnhealthy"
@@ -72,9 +72,10 @@ def _refusal(cluster: ClusterIndex, pod: Pod) -> Cause | None:
         return Cause(
             "RefusedAfterReboot",
             f"{refused}: the device plugin had not registered its GPUs yet, as after a reboot.",
-            outage.fix if outage else f"{anew} Drain a node before it reboots.",
+            anew,
             [*evidence, *map(quoted, rebooted), outage.message if outage else ""],
             name,
+            admin_fix=f"mend the node. {outage.fix}" if outage else "",
         )
     if "maximum request size" in said:
         message = f"{refused}: its GPUs are shared, and a container may ask for only one."

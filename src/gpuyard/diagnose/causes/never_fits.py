@@ -1,5 +1,7 @@
 """What would keep a pod waiting even if every node were empty."""
 
+from collections.abc import Sequence
+
 from gpuyard.diagnose.causes.constraints import KUBERNETES_TAINT, way_to_tolerate
 from gpuyard.diagnose.causes.nodes import expected_devices, has_gpus, is_being_removed
 from gpuyard.diagnose.findings import Cause
@@ -7,7 +9,7 @@ from gpuyard.diagnose.simulator import Simulator
 from gpuyard.model.nodes import Effect, Node, Taint
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CPU, GPU, MEMORY, describe
-from gpuyard.model.units import some
+from gpuyard.model.units import counted, some
 
 
 def never_fits(simulator: Simulator, pod: Pod) -> Cause | None:
@@ -22,8 +24,11 @@ def never_fits(simulator: Simulator, pod: Pod) -> Cause | None:
         return _unmatched(pod, with_gpus)
     if _needs_a_claim(pod, selected):
         message = f"It asks for {GPU}, and its nodes offer their GPUs only to DRA claims."
-        fix = f"Give it a ResourceClaim, or set extendedResourceName: {GPU} on the DeviceClass."
-        return Cause("WrongResourceName", message, fix, (), GPU)
+        fix, other = (
+            "Give it a ResourceClaim.",
+            f"set extendedResourceName: {GPU} on the DeviceClass.",
+        )
+        return Cause("WrongResourceName", message, fix, (), GPU, admin_fix=other)
     if too_big := _too_big(pod, selected, is_narrowed=len(selected) < len(with_gpus)):
         return too_big
     if all(_lasting_taint(pod, each) for each in selected) and (
@@ -31,6 +36,34 @@ def never_fits(simulator: Simulator, pod: Pod) -> Cause | None:
     ):
         message = f"Every GPU node that it could use has a taint that bars it, such as {taint}."
         return Cause("Tainted", message, way_to_tolerate(taint), (), taint.key)
+    return None
+
+
+def gang_too_big(simulator: Simulator, pods: Sequence[Pod]) -> Cause | None:
+    """Return the cause for a gang whose whole GPUs its nodes lack, even if empty and healthy."""
+    if len(pods) < 2 or simulator.status.has_partitions:
+        return None
+    ranks = [each for each in pods if each.requirements.request.gpus]
+    names = {
+        name
+        for rank in {each.constraints: each for each in ranks}.values()
+        for name in simulator.status.nodes_matching(rank.constraints.nodes)
+        if not _lasting_taint(rank, simulator.nodes[name])
+    }
+    sizes = [_devices_when_healthy(simulator.nodes[name]).get(GPU, 0) for name in names]
+    asked = [each.requirements.request.gpus for each in ranks]
+    needs = [
+        (sum(it >= each for it in asked), sum(it // each for it in sizes), words)
+        for each in sorted(set(asked), reverse=True)
+        for words in [f"pods of {counted(each, 'GPU')}{' or more' * (each < max(asked))}"]
+    ]
+    for count, room, words in *needs, (sum(asked), sum(sizes), "GPUs"):
+        if count > room:
+            message = (
+                f"Its gang needs {count:,} {words} at once. Even if they were empty, the nodes "
+                f"that it may use would hold {room:,}."
+            )
+            return Cause("GangTooBig", message, "Ask for less.", admin_fix="add nodes.")
     return None
 
 
@@ -49,9 +82,10 @@ def _unmatched(pod: Pod, nodes: list[Node]) -> Cause:
     return Cause(
         "NoMatchingNode",
         f"It asks for {required}, and no GPU node matches.",
-        "Correct its nodeSelector or node affinity, or add such a node.",
+        "Correct its nodeSelector or node affinity.",
         [f"The GPU nodes have {present or 'no such label'}."],
         required,
+        admin_fix="add such a node.",
     )
 
 
@@ -69,7 +103,8 @@ def _too_big(pod: Pod, nodes: list[Node], is_narrowed: bool) -> Cause | None:
                 "TooBigForAnyNode",
                 f"It asks for {describe(resource, amount)}, and {largest} has {size}. A pod runs "
                 "on one node.",
-                lower if most else "Add a node that offers it.",
+                lower if most else "",
+                admin_fix="" if most else "add a node that offers it.",
                 merge_key=f"{amount} {most} {resource}",
             )
     return None

@@ -24,17 +24,17 @@ _AT_MAXIMUM = re.compile(r"max (node group size|cluster)|exceed limits for", re.
 
 def over_limit(over: reasons.Reason) -> Cause:
     if not isinstance(over, reasons.OverLimit):
-        fix = "Remove gpuyard.io/preemptible: false, or raise its queue's guarantee."
-        return Cause("QueueLimit", str(over), fix)
+        fix = "Remove gpuyard.io/preemptible: false."
+        return Cause("QueueLimit", str(over), fix, admin_fix="raise its queue's guarantee.")
     needed = over.held + over.asked
     amount = str(needed) if over.key == "memory" else format_milli(needed)
     patch = json.dumps({"spec": {"userLimit" if over.user else "limit": {over.key: amount}}})
     raise_it = shlex.join(["kubectl", "patch", "gpuqueue", over.queue, "--type=merge", "-p", patch])
-    fix = f"It starts if the limit is {describe_quota(over.key, needed)}: {raise_it}"
+    admin_fix = f"raise the limit to {describe_quota(over.key, needed)}: {raise_it}"
     is_for_ever = over.asked > over.limit
-    return Cause(
-        "QueueLimit", str(over), fix, (), over.queue, Severity.FAULT if is_for_ever else None
-    )
+    fix = "Ask for less." if is_for_ever else "Wait, or stop other work of yours."
+    severity = Severity.FAULT if is_for_ever else None
+    return Cause("QueueLimit", str(over), fix, (), over.queue, severity, admin_fix)
 
 
 def beyond_share(simulator: Simulator, pod: Pod) -> Iterator[Cause]:
@@ -51,7 +51,8 @@ def beyond_share(simulator: Simulator, pod: Pod) -> Iterator[Cause]:
             f"The GPUs are taken, and queue {queue_status.queue} has its share: it holds "
             f"{describe_gpus(used)} of {format_milli(queue_status.share)}. So it takes none from "
             "others.",
-            f"Stop some of the queue's work, or raise its guarantee to {describe_gpus(due)}.",
+            "Stop some of the queue's work.",
+            admin_fix=f"raise its guarantee to {describe_gpus(due)}.",
             merge_key=queue_status.queue,
         )
 

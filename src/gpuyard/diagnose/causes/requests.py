@@ -42,9 +42,10 @@ def lesser_requests(simulator: Simulator, pod: Pod) -> Iterator[Change]:
             "OtherResourceShort",
             f"{where} lack {resource}: it asks for {describe(resource, amount)}, and the most that "
             f"any has free is {describe(resource, free)}, on {node}.",
-            f"Lower its request to {describe(resource, free)}, or move other pods off {node}.",
+            f"Lower its request to {describe(resource, free)}." if free else "Wait.",
             [f"There it is held by {some(map(_key, holders))}."] if holders else [],
             resource,
+            admin_fix=f"move other pods off {node}." if holders else "",
         )
 
     for resource, amount in request.amounts:
@@ -58,7 +59,8 @@ def lesser_requests(simulator: Simulator, pod: Pod) -> Iterator[Change]:
 
 def _no_pod_slot(placed: Placed) -> Cause:
     message = f"{nodes_of(placed)} would fit it, but runs as many pods as its kubelet allows."
-    return Cause("OtherResourceShort", message, "Move pods off it, or raise maxPods.", (), PODS)
+    move = "move pods off it, or raise maxPods."
+    return Cause("OtherResourceShort", message, "", (), PODS, admin_fix=move)
 
 
 def _absent_resource(simulator: Simulator, resource: str) -> Cause:
@@ -67,10 +69,10 @@ def _absent_resource(simulator: Simulator, resource: str) -> Cause:
         name for node in simulator.nodes.values() for name, n in node.allocatable.items() if n
     }
     near = sorted(name for name in offered if "/" in name and (stem in name or "gpu" in resource))
-    fix = f"Ask for {some(near)} instead." if near else "Remove it, or install its device plugin."
-    return Cause(
-        "WrongResourceName", f"It asks for {resource}, which no node offers.", fix, (), resource
-    )
+    fix = f"Ask for {some(near)} instead." if near else "Remove it."
+    message = f"It asks for {resource}, which no node offers."
+    install = "" if near else "install its device plugin."
+    return Cause("WrongResourceName", message, fix, (), resource, admin_fix=install)
 
 
 def other_gpus(simulator: Simulator, pod: Pod) -> Iterator[Change]:
@@ -81,7 +83,10 @@ def other_gpus(simulator: Simulator, pod: Pod) -> Iterator[Change]:
         lacks = status.fit(pod).refusals.get(placed[0].node, "too old")
         message = f"There is capacity on {nodes_of(placed)}, but that is a node {lacks}."
         return Cause(
-            "GpuTooOld", message, "Lower its gpuyard.io/min- keys, or upgrade those nodes."
+            "GpuTooOld",
+            message,
+            "Lower its gpuyard.io/min- keys.",
+            admin_fix="upgrade those nodes.",
         )
 
     def other_kind(placed: Placed) -> Cause:
@@ -98,7 +103,8 @@ def other_gpus(simulator: Simulator, pod: Pod) -> Iterator[Change]:
         return Cause(
             "WrongResourceName",
             f"It asks for {asked}, {lack}. The GPUs of {nodes_of(placed)} are called {name}.",
-            f"Ask for {name} in its resources, or give those nodes another layout.",
+            f"Ask for {name} in its resources.",
+            admin_fix="give those nodes another layout.",
             merge_key=asked,
         )
 

@@ -94,7 +94,7 @@ def _noisy_neighbour(cluster: ClusterIndex, pod: Pod, gpus: list[Gpu]) -> Iterat
         yield Cause(
             "NoisyNeighbour",
             f"It takes turns on a saturated card with {'' if is_certain else 'some of '}{names}.",
-            "Give it a MIG partition or a whole GPU, or move the batch work off that card.",
+            "Give it a MIG partition or a whole GPU.",
             [f"DCGM shows the card {min(load, 1):.0%} busy over {cluster.snapshot.sampled_over}."],
             pod.spec.node_name,
         )

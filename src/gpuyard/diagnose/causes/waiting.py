@@ -7,11 +7,11 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from gpuyard.diagnose import kinds, objects
-from gpuyard.diagnose.causes import creation
+from gpuyard.diagnose.causes import creation, line
 from gpuyard.diagnose.causes.capacity import lack_of_gpus, smallest_changes
 from gpuyard.diagnose.causes.devices import lack_of_devices
-from gpuyard.diagnose.causes.line import by_the_controller, kept_by_reservation, out_of_time
-from gpuyard.diagnose.causes.never_fits import never_fits
+from gpuyard.diagnose.causes.never_fits import gang_too_big, never_fits
+from gpuyard.diagnose.causes.older_pods import held_by_older_pods, older_pods_of
 from gpuyard.diagnose.causes.pending_capacity import failed_scale_up, pending_capacity
 from gpuyard.diagnose.causes.policy import beyond_share, over_limit, pools_at_maximum
 from gpuyard.diagnose.cluster_index import ClusterIndex
@@ -19,7 +19,6 @@ from gpuyard.diagnose.findings import Cause, Severity, quoted
 from gpuyard.diagnose.simulator import Simulator
 from gpuyard.kube.api.scope import Scope
 from gpuyard.model import reasons
-from gpuyard.model.advance_reservations import KEPT_BY
 from gpuyard.model.pods import Pod
 from gpuyard.model.reports import WorkloadReport
 from gpuyard.model.statuses import HAS_RESERVATION, IDLE_BUT_KEPT
@@ -27,8 +26,9 @@ from gpuyard.model.units import counted, format_duration, some
 
 # A scheduler that runs has said something of a pod by then.
 _TIME_TO_ANSWER = 60.0
-_NOMINATED = reasons.RoomHeld.code, reasons.NodeOrdered.code, reasons.NodeRepartitioning.code
-_CAPACITY_COMING = *_NOMINATED, reasons.AwaitingCard.code
+_NEED_NO_SEARCH = "RoomComing", "TimeLimitExceeded", "NodesReserved", "OlderPods"
+_OWN_FAULTS = "PodRejected", "VolumeNotReady", "Held"
+_SHAPES_TRIED = 16
 
 
 @lru_cache(2)
@@ -37,31 +37,30 @@ def _simulator(cluster: ClusterIndex, scope: Scope, is_ours: bool) -> Simulator:
 
 
 def causes_of_waiting(cluster: ClusterIndex, given: objects.Pod, scope: Scope) -> list[Cause]:
-    if gates := given.spec.scheduling_gates:
-        message = f"It has the scheduling gate {gates[0].name}, so no scheduler looks at it."
-        return [
-            Cause("Gated", message, "Look at the controller that owns the gate.", (), gates[0].name)
-        ]
+    """Start from the scheduler's reason, and follow it as far as what was read allows."""
+    if gate := _gate_of(given):
+        return [gate]
     simulator = _simulator(cluster, scope, scope.covers(given))
-    pod = _readable(simulator, given)
-    condition = given.condition("PodScheduled")
-    said = (
-        condition.message
-        if condition
-        else next(iter(cluster.event_messages("Pod", given.metadata, "FailedScheduling")), "")
-    )
-    if simulator.is_ours and condition and condition.reason in _CAPACITY_COMING:
-        return [Cause("RoomComing", said, "Wait.", (), "")]
-    if simulator.is_ours and condition and condition.reason == reasons.OutOfTime.code:
-        return [out_of_time(said)]
-    if simulator.is_ours and KEPT_BY in said:
-        return [kept_by_reservation(said)]
-    causes = list(_of_pod(simulator, pod)) or _of_workload(simulator, given, pod)
-    if simulator.is_ours and condition and cluster.snapshot.jobs and not causes:
-        return [by_the_controller(cluster, given, condition.reason, said)]
+    stated = line.stated_cause(cluster, given) if simulator.is_ours else None
+    if stated and stated.code in _NEED_NO_SEARCH:
+        return [stated]
+    pod, said = _readable(simulator, given), line.scheduler_message(cluster, given)
+    causes = list(_of_pod(simulator, pod)) or _of_workload(simulator, given, pod, stated)
     causes = causes or list(_of_scheduler(simulator, given, said))
-    told = f"Its scheduler says: {quoted(said)}" if said else ""
-    return [replace(it, evidence=[*it.evidence, told]) if it is causes[0] else it for it in causes]
+    is_unsearched = any(each.code in ("InLine", "QueueLimit") for each in causes)
+    if is_unsearched and (older := older_pods_of(cluster, given)):
+        causes.append(held_by_older_pods(cluster, given, older))
+    if causes and said and said not in causes[0].message:
+        told = f"Its scheduler says: {quoted(said)}"
+        causes[0] = replace(causes[0], evidence=[*causes[0].evidence, told])
+    return causes
+
+
+def _gate_of(given: objects.Pod) -> Cause | None:
+    if not (gates := given.spec.scheduling_gates):
+        return None
+    message = f"It has the scheduling gate {gates[0].name}, so no scheduler looks at it."
+    return Cause("Gated", message, "Look at the controller that owns the gate.", (), gates[0].name)
 
 
 def _readable(simulator: Simulator, given: objects.Pod) -> Pod:
@@ -98,25 +97,68 @@ def _of_pod(simulator: Simulator, pod: Pod) -> Iterator[Cause]:
         release = shlex.join(["gpuyard", "release", "-n", pod.namespace, named])
         yield Cause("Held", str(pod.obstacle), release)
     elif pod.obstacle:
-        fix = "Correct its manifest, or create what it names."
-        yield Cause("PodRejected", str(pod.obstacle), fix, (), str(pod.obstacle))
+        yield Cause("PodRejected", str(pod.obstacle), line.CORRECT_IT, (), str(pod.obstacle))
     elif unusable := simulator.status.unusable_claim(pod):
         where = shlex.join(["-n", *unusable.claim.split("/")])
         fix = f"Create the volume claim, or see what is wrong with it: kubectl describe pvc {where}"
         yield Cause("VolumeNotReady", str(unusable), fix, (), unusable.claim)
 
 
-def _of_workload(simulator: Simulator, given: objects.Pod, pod: Pod) -> list[Cause]:
+def _of_workload(
+    simulator: Simulator, given: objects.Pod, pod: Pod, stated: Cause | None
+) -> list[Cause]:
+    if stated and stated.code in _OWN_FAULTS:
+        return [stated]
     cluster, members = simulator.cluster, _members_of(simulator, given, pod)
     workload = simulator.status.as_workload(members)
-    if len(workload.ready) < workload.missing and pod.gang:
-        return list(_incomplete(simulator, given, workload))
-    pods = list(workload.ready[: workload.missing]) if workload.missing > 1 else [pod]
-    if simulator.is_ours and (over := simulator.status.refusal(members, pods)):
+    waiting = (each for each in workload.waiting if each.uid != pod.uid)
+    stuck = {it.uid: _for_member(it, own) for it in waiting if (own := _own_fault(simulator, it))}
+    ready = [each for each in workload.ready if each.uid not in stuck]
+    if len(ready) < workload.missing and pod.gang:
+        absent = len(ready) + len(stuck) < workload.missing or workload.conflicting_sizes
+        return [*stuck.values(), *(_incomplete(simulator, given, workload) if absent else ())]
+    pods = ready[: workload.missing] if workload.missing > 1 else [pod]
+    is_counted = simulator.is_ours and cluster.snapshot.has_all_pods
+    if is_counted and (over := simulator.status.refusal(members, pods)):
         return [over_limit(over)]
-    if not cluster.nodes or simulator.assignments(pods):
+    if stated:
+        return [stated]
+    if not cluster.sees_all_capacity:
+        lasting = never_fits(simulator, pod) if cluster.nodes else None
+        coming = pending_capacity(cluster, given)
+        return [coming] if coming else [*failed_scale_up(cluster, given), *filter(None, [lasting])]
+    if simulator.assignments(pods):
         return []
-    return _of_capacity(simulator, given, pod, pods)
+    older = older_pods_of(cluster, given)
+    gone = [each.metadata.uid for each in older if each.metadata.uid in simulator.status.pods]
+    if gone and simulator.engine.simulate(pods, cluster.now, without=gone):
+        return [held_by_older_pods(cluster, given, older)]
+    return _of_odd_member(simulator, pod, pods) or _of_capacity(simulator, given, pod, pods)
+
+
+def _own_fault(simulator: Simulator, member: Pod) -> Cause | None:
+    """Return what keeps one pod of a gang from starting, whatever capacity there is."""
+    given = simulator.cluster.pods[f"{member.namespace}/{member.name}"]
+    stated = line.stated_cause(simulator.cluster, given) if simulator.is_ours else None
+    stated = stated if stated and stated.code in _OWN_FAULTS else None
+    return _gate_of(given) or next(_of_pod(simulator, member), stated)
+
+
+def _for_member(member: Pod, cause: Cause) -> Cause:
+    return replace(cause, message=f"Its gang waits for its pod {member.name}. {cause.message}")
+
+
+def _of_odd_member(simulator: Simulator, pod: Pod, pods: list[Pod]) -> list[Cause]:
+    """Return the causes of a member that differs from others, and would not fit even alone."""
+    shapes = {(it.requirements, it.volume_claims): it for it in [*pods, pod] if it in pods}
+    found: list[list[Cause]] = []
+    for member in list(shapes.values())[:_SHAPES_TRIED] if len(shapes) > 1 else ():
+        if not simulator.assignments([member]):
+            given = simulator.cluster.pods[f"{member.namespace}/{member.name}"]
+            causes = _of_capacity(simulator, given, member, [member])
+            found.append(causes if member is pod else [_for_member(member, it) for it in causes])
+    # What would pass when other work ends comes last.
+    return min(found, key=lambda it: list(Severity).index(it[0].effective_severity), default=[])
 
 
 def _of_capacity(
@@ -137,6 +179,8 @@ def _of_capacity(
         # A pool that has no node yet may be just what it selects.
         is_own_fault = lasting.code in ("TooBigForAnyNode", "Tainted")
         return [lasting, *not_provisioned] if is_own_fault else [*not_provisioned, lasting]
+    if too_big := gang_too_big(simulator, pods):
+        return [*not_provisioned, too_big]
     if shares := list(beyond_share(simulator, pod)):
         return [*shares, *not_provisioned]
     return [*not_provisioned, lack_of_gpus(simulator, pods)]
@@ -163,11 +207,7 @@ def _incomplete(simulator: Simulator, given: objects.Pod, gang: WorkloadReport) 
         message = str(reasons.GangSizesDiffer(gang.name, gang.conflicting_sizes))
         yield Cause("PodRejected", message, "Give all of its pods one size.")
         return
-    if stuck := next((each for each in gang.waiting if each.obstacle), None):
-        message = f"Its gang waits for {stuck.name}: {stuck.obstacle}"
-        yield Cause("GangIncomplete", message, "Fix that pod.")
-        return
-    owner, present = cluster.top_of(given), len(gang.running) + len(gang.ready)
+    owner, present = cluster.top_of(given), len(gang.running) + len(gang.waiting)
     refusals = list(creation.causes_of_missing_pods(cluster, owner, is_known_incomplete=True))
     most = creation.pods_wanted(cluster, owner)
     never = f" Its {owner.kind.name} makes only {most:,}." if most and most < size else ""
@@ -195,14 +235,20 @@ def _of_scheduler(simulator: Simulator, given: objects.Pod, said: str) -> Iterat
             "gpuyard.io/expected-runtime.",
             merge_key="",
         )
+    elif said and not cluster.sees_all_capacity:
+        is_ours = simulator.is_ours
+        yield (
+            line.in_line(cluster, given, said) if is_ours else line.by_another_scheduler(name, said)
+        )
     elif said:
         yield _declined(cluster, given, name, said)
     elif given.metadata.creation_timestamp and (age := cluster.age_of(given)) > _TIME_TO_ANSWER:
         yield Cause(
             "SchedulerAbsent",
             f"The scheduler {name} has said nothing of it in {format_duration(age)}.",
-            f"Check that {name} is running, and that schedulerName is spelt right.",
+            "Check that schedulerName is spelt right.",
             merge_key=name,
+            admin_fix=f"check that {name} is running.",
         )
 
 
@@ -210,14 +256,12 @@ def _has_capacity_kept(pod: objects.Pod) -> bool:
     """Return whether a pod's condition tells of a nomination or a backfill reservation."""
     if (condition := pod.condition("PodScheduled")) is None:
         return False
-    return condition.reason in _NOMINATED or HAS_RESERVATION in condition.message
+    return condition.reason in line.NOMINATED or HAS_RESERVATION in condition.message
 
 
 def _declined(cluster: ClusterIndex, given: objects.Pod, scheduler: str, said: str) -> Cause:
-    message = f"Its scheduler {scheduler} has declined it."
-    if not (cluster.nodes and cluster.snapshot.has_all_pods):
-        fix = "Run this again with nodes and all pods."
-    elif given.spec.resource_claims and not _are_devices_known(cluster):
+    message, admin_fix = f"Its scheduler {scheduler} has declined it.", ""
+    if given.spec.resource_claims and not _are_devices_known(cluster):
         message += " It has ResourceClaims, whose devices were not examined."
         fix = f"kubectl describe resourceclaims -n {shlex.quote(given.metadata.namespace)}"
     elif "Insufficient" in said:
@@ -225,5 +269,5 @@ def _declined(cluster: ClusterIndex, given: objects.Pod, scheduler: str, said: s
         fix = "If this is a dump, save the pods of all namespaces. If pods have just ended, wait."
     else:
         message = f"It fits on the nodes as they were read, but {scheduler} has declined it."
-        fix = "Look at that scheduler's queues and nodes."
-    return Cause("SchedulerDeclines", message, fix, (), message)
+        fix, admin_fix = "", "look at that scheduler's queues and nodes."
+    return Cause("SchedulerDeclines", message, fix, (), message, admin_fix=admin_fix)

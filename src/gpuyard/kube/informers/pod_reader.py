@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuyard.engine import ClusterStatus
 from gpuyard.kube.api.events import Events
 from gpuyard.kube.api.keys import Source
+from gpuyard.kube.api.misspellings import misspellings
 from gpuyard.kube.api.objects import OwnerReference, PodObject
 from gpuyard.kube.api.scope import Scope
 from gpuyard.kube.client.rest import Api
@@ -84,9 +85,11 @@ class PodReader:
             else not isinstance(pod.obstacle, Gated)
         ):
             return replace(pod, obstacle=OwnerUnknown(*awaited))
-        if context.warnings and pod.is_waiting and pod.uid not in self._warned:
-            self._warned.add(pod.uid)
-            for reason, message in context.warnings:
+        if pod.is_waiting and pod.uid not in self._warned:
+            lineage = metadata, *(each.metadata for each in owners)
+            unknown_keys = misspellings(*(it for m in lineage for it in (m.annotations, m.labels)))
+            for reason, message in *context.warnings, *(("UnknownKey", it) for it in unknown_keys):
+                self._warned.add(pod.uid)
                 self._events.warn("Pod", metadata, reason, message)
         return pod
 

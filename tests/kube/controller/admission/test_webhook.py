@@ -185,6 +185,18 @@ async def test_fractions_are_wired_in_any_schedulers_keys(live, cards_cleared):
     await live.until_waiting("fifth", "NoRoom")
 
 
+async def test_a_misspelt_key_gets_a_warning_at_once_and_an_event(live):
+    await start(live, *nodes(1))
+    misspelt, meant = pod("typo", keys={"gangsize": "4"}), "Did you mean gpuyard.io/gang-size"
+    create = "create", "-n", live.namespace, "-f-", "--dry-run=server", "--warnings-as-errors"
+    with pytest.raises(GpuyardError, match=meant):
+        await live.sandbox.kubectl(*create, given=json.dumps(deployment(misspelt, 1)))
+    await live.sandbox.kubectl(*create, given=json.dumps(job(pod("p", keys={"gang-size": "1"}))))
+    await live.create(job(misspelt))
+    await eventually(lambda: live.events("UnknownKey"))
+    assert meant in (await live.events("UnknownKey"))[0]
+
+
 async def test_a_caller_learns_nothing_of_an_owner_whose_uid_it_does_not_know(live):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     await live.start(flags=[f"--webhook={address}"])

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from gpuyard.documents import Manifest
 from gpuyard.kube.api.foreign_keys import is_gpu_pod
 from gpuyard.kube.api.keys import SHARE_KEYS, Keys, Source
+from gpuyard.kube.api.misspellings import misspellings_in
 from gpuyard.kube.api.objects import Fields, Object, PodObject
 from gpuyard.kube.api.scope import belongs_with_us
 from gpuyard.kube.client.rest import RequestFailed
@@ -72,6 +73,8 @@ class Admitter:
             raise web.HTTPBadRequest(text=f"this is not an AdmissionReview: {error}\n") from None
         response: dict[str, object] = {"uid": request.uid, "allowed": True}
         try:
+            if warnings := misspellings_in(request.object):
+                response["warnings"] = warnings
             if patch := _patch(request.object, await self._changed(call.path, request)):
                 encoded = base64.b64encode(msgspec.json.encode(patch)).decode()
                 response |= {"patchType": "JSONPatch", "patch": encoded}
