@@ -76,6 +76,9 @@ async def test_a_standby_gives_the_leaders_answer_and_a_tenant_only_its_own_name
     assert "6 of 8 GPUs" in shown and f"{live.namespace}/waits" in shown and "secret" not in shown
     with pytest.raises(GpuyardError, match="only a GpuClusterQuery"):
         await ask(live.api, live.namespace, "page", dict, path="/api/summary")
+    for path in "/metrics", "/api/why", "/api/map HTTP/1.0":
+        with pytest.raises(GpuyardError, match="not a path"):
+            await ask(live.api, None, "page", dict, path=path)
 
 
 async def test_the_data_ages_while_a_watch_or_the_api_server_hangs(live, proxy):

@@ -11,6 +11,7 @@ import socket
 from collections.abc import Callable
 from http import HTTPStatus
 from http.client import parse_headers
+from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -28,6 +29,8 @@ COMMAND = "page"
 _PATH, _TAG = re.compile(r"/api/[!-~]*"), re.compile(r"[!-~]{0,100}")
 _PATIENCE = 10.0
 _SAY_UNKNOWN = "/api/summary", "/api/map"
+# It reads the API server with the caller's own token, which any replica can do.
+_NOT_RELAYED = "/api/why"
 
 
 class _Question(msgspec.Struct):
@@ -41,6 +44,10 @@ class _Reply(msgspec.Struct):
     status: int
     headers: dict[str, str]
     text: str
+
+
+def _is_relayed(raw_path: str) -> bool:
+    return bool(_PATH.fullmatch(raw_path)) and not unquote(raw_path).startswith(_NOT_RELAYED)
 
 
 class Relay:
@@ -62,7 +69,7 @@ class Relay:
 
     @web.middleware
     async def ask_leader(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        is_data = request.method == hdrs.METH_GET and _PATH.fullmatch(request.raw_path)
+        is_data = request.method == hdrs.METH_GET and _is_relayed(request.raw_path)
         if not (is_data and self._another_leads()):
             return await handler(request)
         try:
@@ -97,8 +104,8 @@ class Relay:
         if namespace is not None:
             raise InputError("only a GpuClusterQuery may ask for a page")
         asked = msgspec.convert(arguments, _Question)
-        if not (_PATH.fullmatch(asked.path) and _TAG.fullmatch(asked.tag)):
-            raise InputError("that is no path under /api/")
+        if not (_is_relayed(asked.path) and _TAG.fullmatch(asked.tag)):
+            raise InputError("that is not a path that the leader answers for others")
         if self._served is None:
             return _Reply(HTTPStatus.SERVICE_UNAVAILABLE, {}, "the leader is not serving\n")
         server, loop = self._served

@@ -15,7 +15,7 @@ HIDDEN = "(hidden)"
 _OWN_QUEUE = own_queue("")
 # NAMESPACE/NAME, but not a label's key, a path, a ratio, or a rate such as requests/s.
 _NAME = re.compile(
-    r"(?<![\w./-])(?!\d+/\d+\b|(?:requests|tokens)/s\b)([a-z0-9][a-z0-9-]*)/(\w(?:[\w./-]*\w)?)"
+    r"(?<![\w./-])(?!\d+/\d+\b|(?:requests|tokens)/s\b)([a-z0-9][a-z0-9-]*)/([a-z0-9](?:[\w./-]*\w)?)"
 )
 # Without a secret, a guess at a hidden name could be checked.
 _SECRET = secrets.token_bytes(16)

@@ -184,7 +184,9 @@ def test_spare_capacity_stays_within_its_share_and_is_charged():
     honest = yard.started(pods(32, queue="honest", **SAVES))
     chat = with_spares(yard).run(60)
     assert (yard.bound(honest), chat.status.spare) == (16, 15)
-    assert yard.queue_status("selfish").used["gpu"] == 16_000
+    selfish = yard.queue_status("selfish")
+    assert (selfish.used["gpu"], selfish.spare) == (1000, 15_000)
+    assert yard.status.billable_gpu()["selfish"] == 16_000
     assert "servingLimit" in chat.status.held_back.message
 
 
