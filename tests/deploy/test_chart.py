@@ -42,6 +42,7 @@ hardware:
 fractions: {reservationImage: example.com/shell}
 serviceMonitor: {enabled: true, labels: {release: monitoring}}
 prometheusRule: {enabled: true}
+tlsSecret: dashboard-tls
 verbose: true
 """)
 NOTHING = {
@@ -50,7 +51,6 @@ NOTHING = {
     "scheduling": {"patchOwners": False, "allocateClaims": False},
     "tenants": {"roles": False},
     "requireToken": False,
-    "tlsSecret": "dashboard-tls",
 }
 
 
@@ -221,6 +221,7 @@ def test_with_every_feature_off_it_may_change_only_this(helm):
         *(f"patch {it}/status" for it in ("pods", "gpuqueues", "gpupools", "gpureservations")),
         *(f"patch {it}" for it in ("nodes", "persistentvolumes", "persistentvolumeclaims")),
         "delete pods",
+        "create gpuclusterqueries",
         *(f"delete gpu{it}queries" for it in ("", "cluster")),
         *(f"patch gpu{it}queries/status" for it in ("", "cluster")),
         "patch gpuledgers gpuyard",
