@@ -150,7 +150,8 @@ def _for_member(member: Pod, cause: Cause) -> Cause:
 
 def _of_odd_member(simulator: Simulator, pod: Pod, pods: list[Pod]) -> list[Cause]:
     """Return the causes of a member that differs from others, and would not fit even alone."""
-    shapes = {(it.requirements, it.volume_claims): it for it in [*pods, pod] if it in pods}
+    own_last = sorted(pods, key=lambda each: each is pod)
+    shapes = {(each.requirements, each.volume_claims): each for each in own_last}
     found: list[list[Cause]] = []
     for member in list(shapes.values())[:_SHAPES_TRIED] if len(shapes) > 1 else ():
         if not simulator.assignments([member]):

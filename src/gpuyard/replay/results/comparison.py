@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpuyard.model.units import counted, format_duration
+from gpuyard.replay.inputs.observed import ACTUAL
 from gpuyard.replay.results.service_figures import PairFigures, ServiceFigures
 from gpuyard.replay.results.summary import Figures, PolicySummary, PoolFigures, Summary
 
@@ -75,6 +76,9 @@ def overview(summary: Summary) -> Comparison:
         "GPUs held at the end": lambda policy: f"{policy.gpus_held_at_end:,g}",
         "First to last event": lambda policy: format_duration(policy.makespan),
     }
+    if ACTUAL in summary.policies:
+        # A job that still ran when the history ended is replayed only so far, and then lets go.
+        del measures["GPUs held at the end"]
     rows = [[name, *map(measure, summary.policies.values())] for name, measure in measures.items()]
     services = next(iter(summary.policies.values())).services
     rows = rows if summary.jobs or not services else []

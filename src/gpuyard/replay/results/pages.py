@@ -1,61 +1,67 @@
 """The templates and charts of which replay's pages are made."""
 
+import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jinja2
 import pygal
 from markupsafe import Markup
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers, and two more of Tol's.
-_COLOURS = (
-    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"),
-    *("#882255", "#999933"),
-)
-_GUIDE = "#dde2e8"
+TARGET = "target"
+"""The name of a line that is no policy's."""
+
+# A chart is scaled to its column, which is about this wide on a phone and on half of A4.
+_WIDTH, _FONT_SIZE = 380, 13
+# Settings for a tooltip script that the page does not load, and what only that script shows.
+_UNUSED = "script", "style", "title", "desc"
+
+Line = Sequence[tuple[float, float | None]]
+
+
+class Chart(NamedTuple):
+    """A figure of a page."""
+
+    caption: str
+    drawing: Markup
+    lines: list[str]
+    """The names in its legend."""
+    note: str = ""
 
 
 def render(template: str, policies: Sequence[str], /, **content: object) -> str:
-    """Return a page. Each policy has the colour of its place among a chart's lines."""
+    """Return a page. Each policy has the colour of its place in `policies`."""
     loader = jinja2.PackageLoader(__package__)
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    colours = dict(zip(policies, _COLOURS, strict=False))
-    return pages.get_template(f"{template}.html.jinja").render(colours=colours, **content)
+    return pages.get_template(f"{template}.html.jinja").render(compared=policies, **content)
 
 
-def chart(
-    name: str,
-    lines: Mapping[str, Sequence[tuple[float, float]]],
-    size: tuple[int, int],
-    **options: object,
-) -> Markup:
-    """Return the SVG of some lines. `name` is unique in its page, and `options` are pygal's."""
-    style = pygal.style.Style(
-        background="transparent",
-        colors=_COLOURS[: len(lines)][::-1],
-        stroke_opacity=1,  # Or lines that overlap blend into a colour that is not in the legend.
-        guide_stroke_color=_GUIDE,
-        major_guide_stroke_color=_GUIDE,
-        font_family="system-ui, sans-serif",
-        label_font_size=14,
-        major_label_font_size=14,
-        title_font_size=14,
-    )
+def draw(lines: Mapping[str, Line], height: int, **options: object) -> Markup:
+    """Return the SVG of some lines, which the page's style colours. `options` are pygal's."""
+    sizes = ("label_font_size", "major_label_font_size", "title_font_size")
     plot = pygal.XY(
-        width=size[0],
-        height=size[1],
-        style=style,
+        width=_WIDTH,
+        height=height,
+        style=pygal.style.Style(**dict.fromkeys(sizes, _FONT_SIZE)),
+        css=[],
         js=[],
+        margin=8,
+        margin_right=18,
+        spacing=6,
         show_legend=False,
-        stroke_style={"width": 2},
-        max_scale=size[1] // 36,
+        allow_interruptions=True,
         disable_xml_declaration=True,
         **options,
     )
-    plot.uuid = name  # Random by default, and the same replay should give the same page.
-    for label, points in reversed(list(lines.items())):  # So that the first lies on top.
-        plot.add(label, points)
+    names = list(lines)[::-1]  # So that the first lies on top.
+    for name in names:
+        plot.add(name, lines[name], allow_interruptions=True)
     drawing = plot.render_tree()
+    del drawing.attrib["id"]  # It is random, and the same replay should give the same page.
     for parent in drawing.iter():
-        # Its settings for a tooltip script that the page does not load, and a dated comment.
-        parent[:] = [each for each in parent if isinstance(each.tag, str) and each.tag != "script"]
+        parent[:] = [it for it in parent if isinstance(it.tag, str) and it.tag not in _UNUSED]
+        if series := re.search(r"\bserie-(\d+)", parent.get("class", "")):
+            parent.set("class", f"series of-{names[int(series[1])]}")
+        if path := parent.get("d"):
+            parent.set("d", re.sub(r"(\.\d\d)\d+", r"\1", path))
     return Markup(pygal.etree.etree.tostring(drawing, encoding="unicode"))

@@ -1,14 +1,17 @@
 """A service's part of `summary.json`, and its series over time."""
 
+from itertools import pairwise
+
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from gpuyard.model.arrays import Floats, Ints
+from gpuyard.model.arrays import Ints
 from gpuyard.model.readings import Measure
 from gpuyard.replay.model.histogram import FINE_PER_DOUBLING, FINEST, MEASURES
-from gpuyard.replay.model.history import PairRecord, ServiceRecord
+from gpuyard.replay.model.history import CounterSample, PairRecord, ServiceRecord
 from gpuyard.replay.model.runs import Outcome
+from gpuyard.replay.results.timelines import Steps
 
 
 class ServiceFigures(Struct, rename="camel", kw_only=True):
@@ -88,23 +91,23 @@ def attainment_in(ticks: NDArray[np.bool_], record: ServiceRecord) -> float:
     return float(record.met_by_tick[ticks].sum() / requests) if requests else 1.0
 
 
-def load(record: ServiceRecord, edges: Floats) -> Floats:
-    """Return the requests a second in each interval between `edges`."""
-    times, requests = np.array([(each.at, each.requests) for each in record.samples]).T
-    rates: Floats = np.diff(np.interp(edges, times, requests)) / np.diff(edges)
-    return rates
+def load(record: ServiceRecord) -> Steps:
+    """Return the requests a second between each sample and the next."""
+    samples = _distinct_samples(record)
+    times, requests = np.array([(each.at, each.requests) for each in samples]).T
+    return Steps(times, np.diff(requests) / np.diff(times))
 
 
-def latency(measure: Measure, record: ServiceRecord, edges: Floats) -> Floats:
-    """Return the percentile's seconds in each interval, or NaN where none was answered."""
-    samples, budget = record.samples, record.service.scaler.slo.budget
-    times = [each.at for each in samples]
-    firsts = np.searchsorted(times, edges[:-1], "right").clip(1, len(times)) - 1
-    lasts = np.searchsorted(times, edges[1:]).clip(0, len(times) - 1)
-    counts = (
-        samples[b].histograms - samples[a].histograms for a, b in zip(firsts, lasts, strict=True)
-    )
-    return np.array([_percentile(each, measure, budget) for each in counts])
+def latency(measure: Measure, record: ServiceRecord) -> Steps:
+    """Return the percentile's seconds between each sample and the next, if any was answered."""
+    samples, budget = _distinct_samples(record), record.service.scaler.slo.budget
+    counts = (later.histograms - earlier.histograms for earlier, later in pairwise(samples))
+    seconds = [_percentile(each, measure, budget) for each in counts]
+    return Steps(np.array([each.at for each in samples]), np.array(seconds))
+
+
+def _distinct_samples(record: ServiceRecord) -> list[CounterSample]:
+    return list({each.at: each for each in record.samples}.values())
 
 
 def _percentile(histograms: Ints, measure: Measure, budget: float) -> float:

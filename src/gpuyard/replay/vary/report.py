@@ -6,10 +6,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from markupsafe import Markup
-
 from gpuyard.model.units import counted, format_duration
-from gpuyard.replay.results import pages
+from gpuyard.replay.results import pages, terms, verdict
 from gpuyard.replay.results.assumptions import foremost
 from gpuyard.replay.results.comparison import (
     DELAYS,
@@ -19,10 +17,11 @@ from gpuyard.replay.results.comparison import (
     title_of,
     workload_of,
 )
+from gpuyard.replay.results.report import date_of
 from gpuyard.replay.vary.curve import Curve, Point
 
-_SIZE = 470, 270
-_CHARACTERS_ACROSS = 44
+_HEIGHT = 230
+_CHARACTERS_ACROSS, _LONGEST_LABEL = 40, 12
 _DELAY_TICKS = {
     "0 s": 0,
     "1 min": 60,
@@ -103,24 +102,64 @@ def tables(curve: Curve) -> list[Comparison]:
 def render(curve: Curve) -> str:
     summaries = [point.summary for point in curve.points]
     policies = list(dict.fromkeys(name for each in summaries for name in each.policies))
-    sections = [
-        (_table(curve, section), dict(_charts(curve, section, policies, number)))
-        for number, section in enumerate(_sections(curve))
-    ]
+    figures = [each for summary in summaries for each in summary.policies.values()]
+    sections = []
+    for section in _sections(curve):
+        charts = list(_charts(curve, section, policies))
+        drawn = {None, *(each.caption for each in charts)}
+        uncharted = [each.caption for each in section.measures if each.caption not in drawn]
+        table = _table(curve, section)
+        sections.append(
+            (table._replace(header=[curve.field, *table.header[1:]]), charts, uncharted)
+        )
+    length = format_duration(max(each.makespan for each in figures))
+    origin = date_of(summaries[0], 0.0)
+    dates = f"on a clock that starts at {origin}" if origin else "and the input gives no dates"
+    values = ", ".join(point.value for point in curve.points)
     return pages.render(
         "curve",
         policies,
-        title=title(curve),
+        subject=f"{title(curve)}: {values}",
         input=summaries[0].input,
-        origin=summaries[0].origin,
+        period=f"The longest replay covers {length}, {dates}.",
+        meanings=terms.POLICIES,
         remarks=remarks(curve),
         warnings=[*curve.failure_messages, *curve.warnings],
+        verdicts=dict(_verdicts(curve, policies)),
+        has_jobs=bool(summaries[0].jobs),
+        sections=sections,
+        terms=terms.terms_for(figures),
         assumptions=curve.told_once(
             [[a.text for a in it.assumptions.values()] for it in summaries]
         ),
-        has_jobs=bool(summaries[0].jobs),
-        sections=sections,
     )
+
+
+def _verdicts(curve: Curve, policies: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yield for each policy a heading, and the sentences on its last value against its first."""
+    for policy in policies:
+        points = [each for each in curve.points if policy in each.summary.policies]
+        first, last = points[0], points[-1]
+        before, after = first.summary.policies[policy], last.summary.policies[policy]
+        heading = f"Under {policy}, with {curve.field}={last.value}"
+        if first is last:
+            yield heading, verdict.alone(after)
+            continue
+        told: list[str] = []
+        if curve.queue:
+            own = first.queue[policy], last.queue[policy]
+            rest = first.other_queues[policy], last.other_queues[policy]
+            told += verdict.change_of_delay(f"queue {curve.queue}", *own)
+            told += verdict.change_of_delay("the other queues", *rest)
+        told += verdict.differences(before, after)
+        delays = {
+            it.value: delay.mean for it in points if (delay := it.summary.policies[policy].delay)
+        }
+        if len(delays) > 2 and len(set(delays.values())) > 1:
+            best = min(delays, key=delays.__getitem__)
+            least = format_duration(delays[best])
+            told.append(f"Of all the values, {best} gives the least mean delay: {least}.")
+        yield f"{heading}, compared with {first.value}", told
 
 
 def _sections(curve: Curve) -> Iterator[_Section]:
@@ -154,35 +193,39 @@ def _table(curve: Curve, section: _Section) -> Comparison:
     return Comparison(section.title, ["Value", "Policy", *headings], rows)
 
 
-def _charts(
-    curve: Curve, section: _Section, policies: list[str], number: int
-) -> Iterator[tuple[str, Markup]]:
-    """Yield the charts that have anything to show. The values are evenly spaced, in their order."""
+def _charts(curve: Curve, section: _Section, policies: list[str]) -> Iterator[pages.Chart]:
+    """Yield the charts that have anything to show. No line joins the dots, each a replay."""
     values = [point.value for point in curve.points]
-    every = math.ceil(len(values) * (max(map(len, values)) + 2) / _CHARACTERS_ACROSS)
+    every = math.ceil(
+        len(values) * (min(max(map(len, values)), _LONGEST_LABEL) + 2) / _CHARACTERS_ACROSS
+    )
     labels = [{"value": x, "label": value} for x, value in enumerate(values, 1)][::every]
-    for index, measure in enumerate(section.measures):
+    note = f"One value in {every} is labelled. The table has them all." if every > 1 else ""
+    # Side by side, so that policies which agree do not hide each other.
+    apart = min(0.5 / len(policies), 0.025 * len(values))
+    shifts = {name: apart * (n - (len(policies) - 1) / 2) for n, name in enumerate(policies)}
+    for measure in section.measures:
         lines: dict[str, list[tuple[float, float]]] = {policy: [] for policy in policies}
         for x, point in enumerate(curve.points, 1):
             for policy, figures in section.figures(point).items():
                 if (figure := measure.of(figures)) is not None:
-                    lines[policy].append((x, figure if measure.form else _height(figure)))
+                    height = figure if measure.form else _height(figure)
+                    lines[policy].append((x + shifts[policy], height))
         heights = [y for line in lines.values() for _, y in line]
         if measure.caption and heights:
-            yield (
-                measure.caption,
-                pages.chart(
-                    f"curve-{number}-{index}",
-                    lines,
-                    _SIZE,
-                    x_title=curve.field,
-                    x_labels=labels,
-                    xrange=(0.75, len(values) + 0.25),
-                    truncate_label=-1,
-                    dots_size=3.5,
-                    **_y_axis(measure, min(heights), max(heights)),
-                ),
+            drawing = pages.draw(
+                lines,
+                _HEIGHT,
+                x_title=curve.field,
+                x_labels=labels,
+                xrange=(0.5, len(values) + 0.5),
+                truncate_label=_LONGEST_LABEL,
+                stroke=False,
+                dots_size=3.5,
+                max_scale=6,
+                **_y_axis(measure, min(heights), max(heights)),
             )
+            yield pages.Chart(measure.caption, drawing, policies, note)
 
 
 def _height(delay: float) -> float:
