@@ -25,7 +25,8 @@ def test_wheel_holds_all_that_replay_crds_and_the_dashboard_need(tmp_path):
         )
 
     assert python("-c", "import gpuyard; print(gpuyard.__file__)").startswith(str(tmp_path))
-    assert "Report: out/report.html" in python("-m", "gpuyard", "replay", "--out", "out")
+    said = python("-m", "gpuyard", "replay", "--out", "out")
+    assert "Report, with every assumption: out/report.html" in said
     assert (
         python("-m", "gpuyard", "crds")
         == (CHECKOUT / "src/gpuyard/kube/api/resources/crds.yaml").read_text()
