@@ -21,6 +21,7 @@ from gpuyard.replay.inputs.scenario import load_scenario
 from gpuyard.replay.model.submission import Submitter
 from gpuyard.replay.model.trace import NodeLifetime, machine, requirements_of
 from gpuyard.replay.results.comparison import overview
+from gpuyard.replay.results.digest import digest_of
 from gpuyard.replay.results.report import render
 from gpuyard.replay.results.summary import summarise
 from gpuyard.replay.simulation.simulator import replay
@@ -231,7 +232,8 @@ def test_service_added_to_a_recording_has_no_actual_figures(tmp_path):
     histories = {"gpuyard": replay(scenario, "gpuyard"), "actual": actual_history(scenario)}
     summary = summarise(scenario, histories)
     assert ["chat: requests", "2", "-"] in overview(summary).rows
-    assert "chat: requests a second" in render(summary, histories)
+    digests = {name: digest_of(it, summary.policies[name]) for name, it in histories.items()}
+    assert "chat: requests a second" in render(summary, digests)
 
 
 @pytest.mark.parametrize(
