@@ -187,7 +187,12 @@ async def test_spare_capacity_is_kept_within_the_share_and_charged(live, honest)
     await live.create(deployment(pod("chat", gpus=4), replicas=1), scaler("chat", **huge))
     await live.until_problem("chat", "NoSpareRoom", saying="servingLimit")
     await live.until_scaler("chat", "spareReplicas", 1)
-    await until_in_use(live, "selfish", 8)
+
+    async def charged():
+        status = await live.queue_status("selfish")
+        return status.get("inUse"), status.get("spare")
+
+    await eventually(charged, (4, 4))
     await honest.until_running("sweep", 2)
 
 

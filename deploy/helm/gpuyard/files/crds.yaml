@@ -194,6 +194,12 @@ spec:
                 inUse:
                   description: The GPUs that its bound pods hold, those that are stopping included.
                   type: number
+                nominated:
+                  description: The GPUs that are kept for its waiting pods. They are not in use yet.
+                  type: number
+                spare:
+                  description: The GPUs that are kept for its services' spare replicas.
+                  type: number
                 guaranteed:
                   description: Its guarantee, shrunk if the cluster or its parent cannot cover it.
                   type: number

@@ -238,8 +238,6 @@ def queue_in_brief(informers: Informers, status: QueueStatus) -> dict[str, Any]:
         "parent": status.parent,
         **figures(status),
         "stopping": gpus(status.stopping),
-        "nominated": gpus(status.nominated),
-        "spare": gpus(status.spare),
         "limit": gpus(status.limit[GPUS]) if GPUS in status.limit else None,
         "recentlyBorrowed": gpus(round(status.recent, -2)),
         "problems": [message for *_, message in problems(declared, status)] if declared else [],

@@ -52,6 +52,15 @@ async def test_a_leader_that_is_cut_off_stops_writing_before_another_starts(
             await renewing
 
 
+async def test_another_is_said_to_lead_only_once_it_is_seen_to_renew(live, cut_off):
+    await cut_off.acquire()
+    async with Election(live.api, f"{live.namespace}/lease") as second:
+        assert not await second.try_to_acquire() and not second.another_leads()
+        await cut_off.acquire()
+        assert not await second.try_to_acquire() and second.another_leads()
+    assert not cut_off.another_leads()
+
+
 async def test_a_lease_outlasts_its_deletion_lost_replies_and_an_outage(
     live, proxy, quick, cut_off
 ):

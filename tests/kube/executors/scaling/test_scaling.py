@@ -6,6 +6,7 @@ import pytest
 
 from gpuyard.errors import GpuyardError
 from gpuyard.model.nodes import ZONE
+from gpuyard.model.units import format_latency
 from gpuyard.sandbox.kubelet import START_AFTER
 from gpuyard.sandbox.load_generator import generate_load
 from gpuyard.sandbox.machines import SimulatedNode
@@ -14,6 +15,7 @@ from gpuyard.sandbox.model_server import SERVE
 from tests.support.command import gpuyard
 from tests.support.live import FAST, eventually, nodes
 from tests.support.operators import define, make
+from tests.support.pages import get_json
 from tests.support.proxy import refusal
 
 EXAMPLES = Path(__file__).parents[4] / "examples"
@@ -42,10 +44,19 @@ async def test_spike_takes_capacity_from_a_sweep_over_all_zones_and_gives_it_bac
     await live.until_running("sweep", 8)
     url = await live.sandbox.expose("chat", live.namespace)
 
+    latencies = []
+
+    async def has_grown_with_one_latency():
+        (shown,) = (await get_json(f"{live.sandbox.controller_address}/api/summary"))["services"]
+        if (seconds := shown["targets"][0]["seconds"]) is not None:
+            latencies.append(latency := format_latency(seconds))
+            assert shown["latency"] == {"latency": latency} and f"is {latency}," in shown["message"]
+        return bool(latencies) and await live.running("chat") == 6
+
     async with generate_load(f"{url}/v2/models/chat/infer", 4) as callers:
         await live.until_scaler("chat", "server", "Triton")
         callers.rate = 60
-        await live.until_running("chat", 6)
+        await eventually(has_grown_with_one_latency)
         assert await live.where("chat") == list("aabbcc")
         callers.rate = 1  # On a busy machine, a replica sustains hardly more than 4.
         await live.until_running("sweep", 8)

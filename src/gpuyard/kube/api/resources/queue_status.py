@@ -27,6 +27,8 @@ def figures(status: QueueStatus) -> dict[str, Any]:
     """Return the figures that both the resource's status and `gpuyard status` show."""
     return {
         "inUse": gpus(status.used.get(GPUS, 0)),
+        "nominated": gpus(status.nominated),
+        "spare": gpus(status.spare),
         "guaranteed": gpus(status.guarantee.get(GPUS, 0)),
         "borrowed": gpus(status.borrowed),
         "fairShare": gpus(round(status.share, -1)),
