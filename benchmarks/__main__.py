@@ -46,7 +46,7 @@ BENCHMARKS = {
     "binding": Benchmark(6),
     "invalidation": Benchmark(6),
     "packing": Benchmark(17, (ALIBABA,)),
-    "sharing": Benchmark(3, (PHILLY,)),
+    "sharing": Benchmark(6, (PHILLY,)),
     "estimates": Benchmark(4, (PHILLY,)),
     "serving": Benchmark(32, (FOLDER,), (SERVEGEN, AZURE, MOONCAKE, IMAGES)),
     "gpu_mix": Benchmark(10),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from benchmarks import sharing, traffic
+from benchmarks import team_traces, traffic
 from benchmarks.machines import machines
 from benchmarks.tables import Table
 from gpuyard.model.pools import NodeGroup, Pool
@@ -45,14 +45,14 @@ def scenario_of(data: Path, day: int, nodes: int, jobs_yield: bool) -> Scenario:
     """Return four days of October's jobs, with the traffic on the last of them."""
     service = traffic.service_of(traffic.servegen(data, day, day))
     shift = service.traffic.begin - (day + 6) * DAY
-    jobs = sharing.jobs_of(data / "philly" / "philly.csv", [10])
+    jobs = team_traces.jobs_of(data / "philly" / "philly.csv", [10])
     jobs = [
         replace(job, submit=job.submit + shift)
         for job in jobs
         if (day + 3) * DAY <= job.submit < (day + 7) * DAY
     ]
     # Serving work evicts no job of a higher priority, and no priority evicts serving work.
-    fixed = sharing.scenario_of(jobs, nodes - 1)
+    fixed = team_traces.scenario_of(jobs, nodes - 1)
     group = NodeGroup(name="h200", max_nodes=8, price=63.28, template=machine("", 8))
     return replace(
         fixed,

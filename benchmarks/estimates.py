@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from benchmarks.sharing import jobs_of, scenario_of
 from benchmarks.tables import Table
+from benchmarks.team_traces import jobs_of, scenario_of
 from gpuyard.engine import Engine
 from gpuyard.replay.model.trace import Job, Scenario
 from gpuyard.replay.simulation.simulator import replay

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from benchmarks.sharing import jobs_of, scenario_of
 from benchmarks.tables import Table
+from benchmarks.team_traces import jobs_of, scenario_of
 from gpuyard.replay.model.trace import Job, Scenario
 from gpuyard.replay.results.summary import summarise
 from gpuyard.replay.simulation.simulator import replay

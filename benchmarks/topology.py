@@ -9,8 +9,8 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from benchmarks.machines import RACK, h100s
-from benchmarks.sharing import jobs_of, scenario_of
 from benchmarks.tables import Table
+from benchmarks.team_traces import jobs_of, scenario_of
 from gpuyard.model.nodes import Node
 from gpuyard.model.resources import CARD
 from gpuyard.replay.inputs.readers import read_nodes
