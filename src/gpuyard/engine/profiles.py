@@ -40,7 +40,7 @@ from gpuyard.engine.plugins.preemption import moves, obstruction, priority, volu
 from gpuyard.engine.plugins.preemption.end_backfill import EndBackfill
 from gpuyard.engine.plugins.preemption.reclaim import Reclaim
 from gpuyard.engine.plugins.queue_limit import QueueLimit, QueueLimitByNode, UserLimit
-from gpuyard.engine.plugins.queue_order import FairShareOrder
+from gpuyard.engine.plugins.queue_order import FairShareOrder, ShortWorkFirst
 from gpuyard.engine.plugins.topology_spread import TopologySpread
 from gpuyard.engine.plugins.volume_binding import VolumeBinding
 
@@ -69,11 +69,11 @@ _PLUGINS = Plugins(
     admits=(NonPreemptibleQuota, UserLimit, QueueLimit),
     eviction_guards=(DisruptionBudgets, EvictionRateLimit),
 )
-_ORDER = FairShareOrder()
+_ORDER = ShortWorkFirst()
 _RESERVING = ChooseReservedNodes(), ClearReservedNodes()
 _AT_ONCE = Reclaim, priority.Priority, priority.Serving, priority.ExcessServing
 _VOLUNTARY = (
-    EndBackfill, voluntary.LeastAttainedService, voluntary.FairShare,
+    EndBackfill, voluntary.LeastAttainedService, voluntary.OldBorrowers, voluntary.FairShare,
     priority.ExcessServingAfterWait, obstruction.FairShareObstructed, voluntary.Starvation,
 )
 
@@ -95,7 +95,7 @@ DEFAULT = Profile(
         SchedulePending(
             _ORDER, Allocate(), Backfill(), PreemptIdle(), Repartition(instead=Preempt(_AT_ONCE)),
             FindScaleUp(), Preempt(_AT_ONCE), Provision(),
-            PreemptVoluntary(at_review=[moves.Defragment], policies=_VOLUNTARY),
+            PreemptVoluntary([moves.Defragment], _VOLUNTARY, last_resort=voluntary.CheapRestarts),
             ReserveForStarving(will_preempt=[voluntary.Starvation, EndBackfill]),
         ),
         # 5. Undo what would be in vain.
@@ -115,12 +115,12 @@ OBSERVER = Profile(
 
 GANG_SCHEDULER = Profile(
     _PLUGINS,
-    _ORDER,
+    FairShareOrder(),
     [
         EnforceTimeLimits(),
         *_RESERVING,
         AllocateNominated(),
-        baselines.AllocateOrPreempt(_ORDER, [Reclaim, priority.Priority]),
+        baselines.AllocateOrPreempt(FairShareOrder(), [Reclaim, priority.Priority]),
     ],
 )
 """A model of KAI, Volcano and Kueue, which evict only for a guarantee or a priority."""

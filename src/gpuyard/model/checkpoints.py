@@ -47,6 +47,8 @@ class Checkpoint(Struct, rename="camel", omit_defaults=True):
     """These evictions name no queue, and so count against the rate limit of every queue."""
     node_removals: list[float] = []
     evictions_by_queue: dict[str, list[float]] = {}
+    runtimes: dict[str, dict[str, tuple[float, int]]] = {}
+    """By queue and kind of work, the mean square root of its runtimes, and how many it rests on."""
 
 
 class CurveCheckpoint(Struct, rename="camel", omit_defaults=True):

@@ -22,6 +22,7 @@ from gpuyard.engine.cache.services.store import ServiceStore
 from gpuyard.engine.cache.snapshot.node_index import NodeChecks
 from gpuyard.engine.cache.snapshot.snapshot import Snapshot
 from gpuyard.engine.cache.time_limits import TimeLimitStore
+from gpuyard.engine.cache.workloads.runtimes import RuntimeStore
 from gpuyard.engine.cache.workloads.store import WorkloadStore
 from gpuyard.model.advance_reservations import AdvanceReservation
 from gpuyard.model.devices import DevicePool
@@ -71,7 +72,8 @@ class Cache:
         self.workloads = WorkloadStore()
         self.time_limits = TimeLimitStore()
         self.advance_reservations = AdvanceReservationStore(snapshot, events)
-        self.pending = PendingStore(signature)
+        self.runtimes = RuntimeStore()
+        self.pending = PendingStore(signature, self.runtimes)
         self.nominations = NominationStore(snapshot, self.workloads, events)
         self.services = ServiceStore(self.node_table, self.pods, self.workloads, self.nominations)
 
@@ -156,13 +158,13 @@ class Cache:
             if key in nominations.reservations:
                 nominations.review_reservation(workload)
             self.time_limits.note(workload)
+            self.runtimes.learn(workload)
             self.pending.remove(workload)
             is_nominated = key in nominations.nominated
             if workload.waiting and not is_nominated:
                 joined += self.pending.add(workload, key in nominations.reservations)
             if workload.running or key in self.running:
-                queue = self.quota.leaf(workload.queue)
-                self.running.set_running(workload, queue, self.node_table.rows, is_nominated)
+                self.running.set_running(workload, self.quota, self.node_table.rows, is_nominated)
         return joined
 
     def _on_pod(self, old: Pod | None, pod: Pod | None, now: float) -> None:

@@ -31,6 +31,7 @@ def save(cache: Cache, now: float) -> Checkpoint:
         as_of=cache.quota.usage_as_of,
         recent_use=cache.quota.recent_use(),
         recent_use_by_user=cache.quota.users.recent_use(),
+        runtimes=cache.runtimes.checkpoint(),
         workloads=dict(workloads[-_WORKLOADS_KEPT:]),
         node_removals=list(limiter.removals.spent),
         evictions_by_queue={
@@ -50,6 +51,9 @@ def restore(cache: Cache, checkpoint: Checkpoint, now: float) -> None:
     borrowing = {each.name: each.borrowed_or_blocked for each in quota.named()}
     quota.restore(checkpoint.recent_use, checkpoint.as_of, borrowing)
     quota.restore_users(checkpoint.recent_use_by_user)
+    cache.runtimes.restore(checkpoint.runtimes)
+    for workload in cache.workloads.waiting.values() if checkpoint.runtimes else ():
+        cache.workloads.touch(workload)  # Its name may be known now.
     for workload in cache.workloads.by_key.values():
         keys = _stored_key(workload), *_earlier_keys(workload)
         saved = next(filter(None, map(checkpoint.workloads.get, keys)), None)

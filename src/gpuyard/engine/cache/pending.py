@@ -11,6 +11,7 @@ from operator import attrgetter
 from gpuyard.engine.cache.events import ANY_CHANGE, Events, Topics
 from gpuyard.engine.cache.nominations import spare_key
 from gpuyard.engine.cache.snapshot.queue_usage import total_request
+from gpuyard.engine.cache.workloads.runtimes import RuntimeStore
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.util import tuning
 from gpuyard.engine.util.arrays import add_count
@@ -40,6 +41,8 @@ class SchedulingUnit:
     """How many of `RUNTIME_TIERS` its workload has run for."""
     arrival: tuple[float, int, str]
     """Its place in the order of submission."""
+    kinds: tuple[str, ...] = ()
+    """What its runtime is predicted by."""
 
     @classmethod
     def of(
@@ -130,8 +133,8 @@ _arrival = attrgetter("arrival")
 class PendingStore:
     """The equivalence classes of all workloads that wait and are not nominated."""
 
-    def __init__(self, signature: Signature) -> None:
-        self._signature = signature
+    def __init__(self, signature: Signature, runtimes: RuntimeStore) -> None:
+        self._signature, self._runtimes = signature, runtimes
         self._classes: dict[Hashable, EquivalenceClass] = {}
         self._of_workload: dict[str, list[tuple[Hashable, SchedulingUnit]]] = {}
         self._users: dict[str, dict[str, int]] = {}
@@ -184,6 +187,7 @@ class PendingStore:
         signatures = self._signatures_of(pods)
         # A gang's running pods bear on where its others may go.
         is_unique = has_reservation or bool(workload.gang and workload.running)
+        unit.kinds = self._runtimes.kinds_of(workload, pods[0], unit.milli_gpu)
         key = _rights(unit), unit.count, signatures, workload.key if is_unique else None
         if (found := self._classes.get(key)) is None:
             add_count(self._users.setdefault(workload.queue, {}), workload.user, 1)
@@ -235,6 +239,8 @@ def _rights(unit: SchedulingUnit) -> Hashable:
         workload.priority,
         unit.is_elastic,
         unit.runtime_tier,
+        unit.kinds,
+        workload.history.was_evicted,
         bool(workload.running),
         disruption.serving,
         unit.pods[0].service,
@@ -245,6 +251,7 @@ def _rights(unit: SchedulingUnit) -> Hashable:
         disruption.may_evict,
         workload.history.may_preempt_from,
         disruption.retries == 0,
+        disruption.retries is None,
         _roughly(runtime),
         _roughly(workload.allowance.seconds - workload.ran_before),
     )

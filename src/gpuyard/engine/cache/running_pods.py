@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
+from gpuyard.engine.cache.snapshot.quota_tree import QuotaTree
 from gpuyard.engine.cache.snapshot.stranding import topologies_closed_by
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.util import tuning
@@ -39,6 +40,7 @@ _VACANT: Record = {
     "goes_alone": False,  # It is in no gang, or its gang can do without it.
     "is_last_choice": False,  # To evict it would fail its Job.
     "spends_retry": False,
+    "spans_nodes": False,  # It goes only with a gang that is larger than any node.
     "workload_gpu": 0.0,
     "grace": 0.0,
     "since": 0.0,
@@ -46,6 +48,7 @@ _VACANT: Record = {
     "checkpoint_interval": 1.0,
     "min_runtime_ends": math.inf,
     "voluntary_from": math.inf,  # When voluntary preemption may first take it.
+    "restartable_from": math.inf,  # The same for work that has not opted in, if it loses little.
     "expected_end": math.inf,
     "deadline": math.inf,  # When it reaches its time limit.
     "loss": 0.0,
@@ -54,6 +57,8 @@ _VACANT: Record = {
 # Each is far above any loss of work, so such a victim is chosen only after all others.
 _SERVING_COST, LAST_CHOICE_COST = 1e13, 1e11
 _RETRY_SECONDS = 600.0
+# Work that spans nodes must wait until all of them are free at once, and they idle meanwhile.
+_GATHER_SECONDS = 3600.0
 _LEAST_SIZE = CARD / 20
 
 
@@ -73,6 +78,7 @@ class RunningPodTable:
         self._of_queue: dict[int, Table] = {}
         self._terminating: set[int] = set()
         self._slow_to_stop: set[int] = set()
+        self._opted_in = 0
 
     def __contains__(self, workload_key: str) -> bool:
         return workload_key in self._of_workload
@@ -82,8 +88,13 @@ class RunningPodTable:
         """Return the lowest capped priority of any running workload."""
         return min(self._priorities, default=math.inf)
 
+    @property
+    def has_opted_in(self) -> bool:
+        """Return whether any running pod has opted in to preemption."""
+        return self._opted_in > 0
+
     def set_running(
-        self, workload: Workload, queue: QueueUsage, rows: dict[str, int], is_nominated: bool
+        self, workload: Workload, quota: QuotaTree, rows: dict[str, int], is_nominated: bool
     ) -> None:
         priority, uids = self._of_workload.pop(workload.key, (0, []))
         if uids:
@@ -93,13 +104,13 @@ class RunningPodTable:
                 self.remove(uid)
         if not workload.running:
             return
-        usual = _workload_columns(workload, queue, workload.surplus)
-        of_required = _workload_columns(workload, queue, 0) if workload.required else usual
+        usual = _workload_columns(workload, quota, workload.surplus)
+        of_required = _workload_columns(workload, quota, 0) if workload.required else usual
         for position, pod in enumerate(workload.running):
             shared = of_required if pod.uid in workload.required else usual
             own = _pod_columns(pod, rows[pod.node])
             self._put(pod, {**own, **shared, "position": position, "is_nominated": is_nominated})
-        priority = queue.capped_priority(workload.priority)
+        priority = quota.leaf(workload.queue).capped_priority(workload.priority)
         self._of_workload[workload.key] = priority, [pod.uid for pod in workload.running]
         add_count(self._priorities, priority, 1)
 
@@ -170,6 +181,7 @@ class RunningPodTable:
         else:
             self._terminating.discard(slot)
         self._slow_to_stop.discard(slot)
+        self._opted_in += int(record["opts_in"]) - table["opts_in"].item(slot)
         for name, value in record.items():
             table[name][slot] = value
         self._unpriced.add(slot)
@@ -198,13 +210,16 @@ def awaited_until(terminating: Pod) -> float:
     return terminating.leaves_by - excess + tuning.OVERDUE_AFTER
 
 
+def unsaved_seconds(running: Table, now: float) -> Floats:
+    """Checkpoints are taken to come at each interval from the start, and to take a while."""
+    worked = np.maximum(now - running["since"] - tuning.RESTART_LOSS, 0)
+    unsaved: Floats = np.fmod(worked, running["checkpoint_interval"])
+    return unsaved
+
+
 def _losses(table: Table, now: float) -> Floats:
-    age = np.maximum(now - table["since"], 0)
-    # Checkpoints are taken to come at each interval from the start, and to take a while.
-    unsaved = np.fmod(np.maximum(age - tuning.RESTART_LOSS, 0), table["checkpoint_interval"])
-    seconds = (
-        unsaved + table["grace"] + tuning.RESTART_LOSS + _RETRY_SECONDS * table["spends_retry"]
-    )
+    seconds = unsaved_seconds(table, now) + table["grace"] + tuning.RESTART_LOSS
+    seconds += _RETRY_SECONDS * table["spends_retry"] + _GATHER_SECONDS * table["spans_nodes"]
     seconds -= 1e-4 * table["position"]  # An elastic gang keeps its first pods.
     gpu = np.maximum(
         np.where(table["goes_alone"], table["gpu"], table["workload_gpu"]), _LEAST_SIZE
@@ -220,8 +235,8 @@ def _pod_columns(pod: Pod, row: int) -> Record:
     return {"row": row, "repels": bool(topologies_closed_by(pod)), **amounts}
 
 
-def _workload_columns(workload: Workload, queue: QueueUsage, surplus: int) -> Record:
-    disruption, history = workload.disruption, workload.history
+def _workload_columns(workload: Workload, quota: QuotaTree, surplus: int) -> Record:
+    disruption, history, queue = workload.disruption, workload.history, quota.leaf(workload.queue)
     since, interval = workload.running_since or 0.0, disruption.checkpoint_interval or math.inf
     goes_alone = surplus > 0 or len(workload.running) == 1
     lost_pods = 1 if goes_alone else len(workload.running)
@@ -245,6 +260,7 @@ def _workload_columns(workload: Workload, queue: QueueUsage, surplus: int) -> Re
         "goes_alone": goes_alone,
         "is_last_choice": disruption.retries is not None and disruption.retries < lost_pods,
         "spends_retry": disruption.retries is not None,
+        "spans_nodes": not goes_alone and quota.spans_nodes(workload.milli_gpu),
         "workload_gpu": workload.milli_gpu,
         "grace": disruption.grace,
         "since": since,
@@ -252,6 +268,15 @@ def _workload_columns(workload: Workload, queue: QueueUsage, surplus: int) -> Re
         "checkpoint_interval": interval,
         "min_runtime_ends": since + queue.min_runtime,
         "voluntary_from": voluntary_from if opts_in else math.inf,
+        "restartable_from": _restartable_from(workload, queue),
         "expected_end": since + (disruption.expected_runtime or math.inf) - done,
         "deadline": workload.deadline,
     }
+
+
+def _restartable_from(workload: Workload, queue: QueueUsage) -> float:
+    """The less that it has run, the less it loses, so only a stated `minRuntime` counts."""
+    disruption, history = workload.disruption, workload.history
+    if disruption.opts_in or disruption.serving or disruption.retries is not None:
+        return math.inf
+    return max((workload.running_since or 0.0) + queue.stated_min_runtime, history.shielded_until)

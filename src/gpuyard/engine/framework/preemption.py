@@ -40,6 +40,8 @@ class PreemptionPolicy(ABC):
     """It is left out of a search when it has no candidate."""
     is_for_starving: ClassVar[bool] = False
     """A preemptor to which it applies is shielded from voluntary preemption once it starts."""
+    most_lost = math.inf
+    """The GPU-seconds that its victims may lose together."""
 
     def __init__(self, cycle: Cycle, unit: SchedulingUnit) -> None:
         self.cycle, self.cache, self.now, self.unit = cycle, cycle.cache, cycle.now, unit

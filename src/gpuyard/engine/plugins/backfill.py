@@ -1,6 +1,7 @@
 """Who gets a backfill reservation, who may ignore one, and who may backfill its capacity."""
 
 import math
+from collections import Counter
 
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.nominations import BackfillReservation, Purpose, spare_key
@@ -9,10 +10,9 @@ from gpuyard.engine.cache.snapshot.queue_usage import total_request
 from gpuyard.engine.cache.snapshot.user_usage import UserUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.hooks import EvictionRequest
-from gpuyard.engine.plugins import entitlements
+from gpuyard.engine.plugins import entitlements, runtimes
 from gpuyard.engine.plugins.fair_share import shares
 from gpuyard.engine.util import tuning
-from gpuyard.model.disruption import DisruptionPolicy
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
 from gpuyard.model.resources import CARD
@@ -39,9 +39,22 @@ def is_starving(cycle: Cycle, unit: SchedulingUnit) -> bool:
     as_large = own["gpu"][own["workload_gpu"] >= unit.milli_gpu].sum() + queue.nominated_gpu
     if as_large and unit.count == 1 and waited < tuning.BACKLOG_STARVATION_WAITS[unit.runtime_tier]:
         return False
+    if waited < tuning.LONGEST_BACKLOG and _is_in_plain_backlog(cycle, unit):
+        return False
     if as_large + unit.milli_gpu <= shares(cycle).fair.get(queue, 0):
         return True
     return not (as_large or entitlements.has_borrowed_most(cycle, queue))
+
+
+def is_passed_gang(cycle: Cycle, unit: SchedulingUnit) -> bool:
+    """Return whether a unit has waited long, and is the only one in its queue that spans nodes."""
+    workload, quota = unit.workload, cycle.cache.quota
+    if not (is_large(unit) and quota.spans_nodes(unit.milli_gpu)):
+        return False
+    if cycle.now - workload.waiting_since < tuning.STARVATION_WAIT:
+        return False
+    is_alone = cycle.once(_large_units)[workload.queue, True] == 1
+    return is_alone and not entitlements.must_give_way(cycle, unit)
 
 
 def is_users_turn(cycle: Cycle, unit: SchedulingUnit) -> bool:
@@ -82,7 +95,7 @@ def may_reserve(cache: Cache, unit: SchedulingUnit) -> bool:
 def may_use_reserved(cycle: Cycle, unit: SchedulingUnit) -> bool:
     """Return False only if no capacity that is reserved for others is open to a unit."""
     is_replica = unit.pods[0].service is not None
-    may_backfill = _may_backfill(unit.workload.disruption) or unit.workload.allowance.is_stated
+    may_backfill = _may_backfill(cycle, unit) or unit.workload.allowance.is_stated
     return may_backfill or is_replica or _may_outrank(cycle, unit)
 
 
@@ -105,18 +118,46 @@ def ignorable_pods(cycle: Cycle, unit: SchedulingUnit) -> list[Pod]:
 def open_for_backfill(cycle: Cycle, unit: SchedulingUnit) -> list[BackfillReservation]:
     """Return the reservations in which a unit may run, since it will be gone when they are due."""
     disruption = unit.workload.disruption
-    if not (_may_backfill(disruption) and cycle.may_evict(EvictionRequest(unit.minimum))):
+    if not (_may_backfill(cycle, unit) and cycle.may_evict(EvictionRequest(unit.minimum))):
         return []
     ends = cycle.now + (disruption.expected_runtime or math.inf)
+    is_likely_short = _is_likely_short(cycle, unit)
 
     def is_open(each: BackfillReservation) -> bool:
         if each.purpose is not Purpose.STARVING:
             return each.purpose is Purpose.SPARE and disruption.leaves_at_once
         should_end = each.estimate is not None and ends <= each.estimate.start
-        return cycle.cache.quota.has_queues and (disruption.opts_in or should_end)
+        # One node that drains idles too little to be worth an eviction.
+        is_worth_it = is_likely_short and len({pod.node for pod in each.pods}) > 1
+        return cycle.cache.quota.has_queues and (disruption.opts_in or should_end or is_worth_it)
 
     reservations = cycle.cache.nominations.reservations.values()
     return [it for it in reservations if it.workload.disruption.may_evict and is_open(it)]
+
+
+def _is_in_plain_backlog(cycle: Cycle, unit: SchedulingUnit) -> bool:
+    """Return whether a unit with no checkpoints is one of several, in a queue that runs such work.
+
+    To drain nodes for each in turn would idle them, and what it borrowed could well be lost.
+    """
+    quota, workload = cycle.cache.quota, unit.workload
+    spans_nodes = quota.spans_nodes(unit.milli_gpu)
+    if workload.disruption.opts_in or cycle.once(_large_units)[workload.queue, spans_nodes] < 2:
+        return False
+    own = cycle.cache.running.of_queue(quota.leaf(workload.queue))
+    largest = own["workload_gpu"].max(initial=0)
+    if spans_nodes:
+        return quota.spans_nodes(largest)
+    return bool(largest >= unit.milli_gpu) and not _waiting_colleagues(cycle, unit)
+
+
+def _large_units(cycle: Cycle) -> Counter[tuple[str, bool]]:
+    """Count the large units that wait, by their queue and by whether they span nodes."""
+    found, spans_nodes = Counter[tuple[str, bool]](), cycle.cache.quota.spans_nodes
+    for each in cycle.cache.pending:
+        if is_large(each.head):
+            found[each.queue, spans_nodes(each.head.milli_gpu)] += len(each.units)
+    return found
 
 
 def _waiting_colleagues(cycle: Cycle, unit: SchedulingUnit) -> list[UserUsage]:
@@ -125,9 +166,22 @@ def _waiting_colleagues(cycle: Cycle, unit: SchedulingUnit) -> list[UserUsage]:
     return [cycle.cache.quota.user(queue, each) for each in users if each != own]
 
 
-def _may_backfill(disruption: DisruptionPolicy) -> bool:
-    must_stay = disruption.protected or disruption.serving or disruption.retries == 0
-    return not must_stay and (disruption.opts_in or bool(disruption.expected_runtime))
+def _may_backfill(cycle: Cycle, unit: SchedulingUnit) -> bool:
+    disruption = unit.workload.disruption
+    if disruption.protected or disruption.serving or disruption.retries == 0:
+        return False
+    return disruption.opts_in or bool(disruption.expected_runtime) or _is_likely_short(cycle, unit)
+
+
+def _is_likely_short(cycle: Cycle, unit: SchedulingUnit) -> bool:
+    """It has not asked to risk an eviction, so that must cost it no retry, and happen only once."""
+    workload = unit.workload
+    if workload.history.was_evicted or workload.disruption.retries is not None:
+        return False
+    if cycle.cache.quota.leaf(workload.queue).stated_min_runtime:
+        return False
+    runtime = runtimes.predicted(cycle, unit)
+    return runtime is not None and runtime < tuning.SHORT_RUNTIME
 
 
 def _may_outrank(cycle: Cycle, unit: SchedulingUnit) -> bool:

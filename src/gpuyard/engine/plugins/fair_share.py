@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
-from typing import NamedTuple
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -21,40 +20,41 @@ ByQueue = dict[QueueUsage, float]
 """Some milli-GPU for each queue."""
 
 
-class Shares(NamedTuple):
-    """Three divisions of the GPUs. Each includes the queues' guarantees."""
+class Shares:
+    """Three divisions of the GPUs, each worked out when first read. All include the guarantees."""
 
-    fair: ByQueue
-    """Recent borrowing counts against a queue here."""
-    floors: ByQueue
-    """The larger of that and the share with no regard to recent borrowing.
+    def __init__(self, cache: Cache) -> None:
+        self._top = cache.quota.top
+        self._pool, self._wanted = _pool_and_demands(cache)
 
-    A queue's priority and serving reach this far, and other queues' leave it this much.
-    """
-    even: ByQueue
-    """What each would have if all that want any GPUs wanted all of them."""
+    @cached_property
+    def fair(self) -> ByQueue:
+        """Return the one in which recent borrowing counts against a queue."""
+        return _divide(self._pool, self._top, self._wanted, tuning.RECENT_USE_WEIGHT)
+
+    @cached_property
+    def floors(self) -> ByQueue:
+        """Return the larger of that and the share with no regard to recent borrowing.
+
+        A queue's priority and serving reach this far, and other queues' leave it this much.
+        """
+        afresh = _divide(self._pool, self._top, self._wanted, 0.0)
+        return {queue: max(share, afresh.get(queue, 0)) for queue, share in self.fair.items()}
+
+    @cached_property
+    def even(self) -> ByQueue:
+        """Return what each would have if all that want any GPUs wanted all of them."""
+        everything = {queue: self._pool for queue, amount in self._wanted.items() if amount}
+        return _divide(self._pool, self._top, defaultdict(float, everything), 0.0)
 
 
 def shares(cycle: Cycle) -> Shares:
     """Return the shares as they were when this cycle first asked. Ask first outside a statement."""
-    return cycle.once(_all_shares)
+    return cycle.once(_shares)
 
 
-def current_fair_shares(cache: Cache) -> ByQueue:
-    pool, wanted = _pool_and_demands(cache)
-    return _divide(pool, cache.quota.top, wanted, tuning.RECENT_USE_WEIGHT)
-
-
-def _all_shares(cycle: Cycle) -> Shares:
-    top, (pool, wanted) = cycle.cache.quota.top, _pool_and_demands(cycle.cache)
-    fair = _divide(pool, top, wanted, tuning.RECENT_USE_WEIGHT)
-    afresh = _divide(pool, top, wanted, 0.0)
-    everything = defaultdict(float, {queue: pool for queue, amount in wanted.items() if amount})
-    return Shares(
-        fair=fair,
-        floors={queue: max(share, afresh[queue]) for queue, share in fair.items()},
-        even=_divide(pool, top, everything, 0.0),
-    )
+def _shares(cycle: Cycle) -> Shares:
+    return Shares(cycle.cache)
 
 
 def _pool_and_demands(cache: Cache) -> tuple[float, ByQueue]:

@@ -2,10 +2,10 @@
 
 from enum import IntEnum
 
-from gpuyard.engine.cache.pending import EquivalenceClass
+from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.scheduling_queue import Key, QueueOrder
-from gpuyard.engine.plugins import entitlements
+from gpuyard.engine.plugins import backfill, entitlements, runtimes
 
 
 class _Tier(IntEnum):
@@ -29,16 +29,10 @@ class FairShareOrder(QueueOrder):
 
     def within_user(self, cycle: Cycle, eq_class: EquivalenceClass) -> Key:
         unit = eq_class.units[0]
-        workload, tier = unit.workload, _Tier.BORROWING
-        if cycle.cache.quota.leaf(eq_class.queue).is_guaranteed(unit.request):
-            tier = _Tier.GUARANTEED_INCOMPLETE_GANG if unit.completes_gang else _Tier.GUARANTEED
-        elif entitlements.completes_gang(cycle, unit):
-            tier = _Tier.INCOMPLETE_GANG
-        elif eq_class.has_reservation:
-            tier = _Tier.RESERVED
+        workload, (tier, band) = unit.workload, self._tier_and_band(cycle, eq_class)
         is_batch = not workload.disruption.serving
         rank = tier, -workload.priority, is_batch, unit.is_elastic
-        return rank, -workload.topped_at, unit.runtime_tier, unit.arrival
+        return rank, -workload.topped_at, band, unit.arrival
 
     def among_users(self, within: Key, load: float, oldest: Key) -> Key:
         return within[0], load, oldest
@@ -47,8 +41,43 @@ class FairShareOrder(QueueOrder):
         unit, tier = first.units[0], within[0][0]
         priority = entitlements.priority_among_queues(cycle, unit)
         is_batch = not entitlements.counts_as_serving(cycle, unit)
-        gives_way = tier is _Tier.BORROWING and entitlements.must_give_way(cycle, unit)
+        gives_way = self._gives_way(cycle, unit) if tier is _Tier.BORROWING else 0
         return tier, -priority, is_batch, gives_way
 
     def load(self, cycle: Cycle, queue: str) -> list[float]:
         return cycle.cache.quota.leaf(queue).weighted_loads()
+
+    def _tier_and_band(self, cycle: Cycle, eq_class: EquivalenceClass) -> tuple[_Tier, int]:
+        return _tier(cycle, eq_class), eq_class.head.runtime_tier
+
+    def _gives_way(self, cycle: Cycle, unit: SchedulingUnit) -> int:
+        """Return for how many reasons a unit goes after other queues' work."""
+        return entitlements.must_give_way(cycle, unit)
+
+
+class ShortWorkFirst(FairShareOrder):
+    """Also goes by predicted runtimes, for a bounded time.
+
+    Long work that would borrow goes after other queues' short work. Of one user's work, that which
+    is likely to take the least GPU time goes first.
+    """
+
+    def _tier_and_band(self, cycle: Cycle, eq_class: EquivalenceClass) -> tuple[_Tier, int]:
+        unit, tier = eq_class.head, _tier(cycle, eq_class)
+        if not backfill.is_passed_gang(cycle, unit):
+            return tier, runtimes.size_band(cycle, unit)
+        # Or its queue's smaller work would split, in the name of the guarantee, what came free.
+        has_guarantee_left = cycle.cache.quota.leaf(eq_class.queue).most_covered() > 0
+        return min(tier, _Tier.GUARANTEED) if has_guarantee_left else tier, -1
+
+    def _gives_way(self, cycle: Cycle, unit: SchedulingUnit) -> int:
+        return super()._gives_way(cycle, unit) + runtimes.lets_short_work_pass(cycle, unit)
+
+
+def _tier(cycle: Cycle, eq_class: EquivalenceClass) -> _Tier:
+    unit = eq_class.units[0]
+    if cycle.cache.quota.leaf(eq_class.queue).is_guaranteed(unit.request):
+        return _Tier.GUARANTEED_INCOMPLETE_GANG if unit.completes_gang else _Tier.GUARANTEED
+    if entitlements.completes_gang(cycle, unit):
+        return _Tier.INCOMPLETE_GANG
+    return _Tier.RESERVED if eq_class.has_reservation else _Tier.BORROWING

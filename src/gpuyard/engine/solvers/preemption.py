@@ -43,6 +43,19 @@ class PreemptionScenario:
         """Return the GPU-seconds that its victims lose."""
         return sum(victim.cost for victim in self.victims)
 
+    @property
+    def is_within_bounds(self) -> bool:
+        """Return whether each policy's victims lose no more than that policy allows."""
+        policies = {victim.policy for victim in self.victims if victim.policy}
+        return all(
+            sum(it.cost for it in self.victims if it.policy is policy) <= policy.most_lost
+            for policy in policies
+        )
+
+    @property
+    def longest_grace(self) -> float:
+        return max((pod.disruption.grace for it in self.victims for pod in it.pods), default=0.0)
+
 
 def find_preemption(
     cycle: Cycle,

@@ -5,7 +5,7 @@ from collections import Counter
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
-from gpuyard.engine.plugins.fair_share import current_fair_shares
+from gpuyard.engine.plugins.fair_share import Shares
 from gpuyard.engine.status.blockers import blockers
 from gpuyard.model.queues import GPUS, model_key
 from gpuyard.model.statuses import QueueStatus
@@ -14,7 +14,7 @@ from gpuyard.model.statuses import QueueStatus
 def queue_statuses(cycle: Cycle, with_blockers: bool = True) -> dict[str, QueueStatus]:
     """Return each parent before its children. A namespace shows if it has or wants GPUs."""
     quota, (pods, gpus) = cycle.cache.quota, _waiting(cycle.cache)
-    shares, problems = current_fair_shares(cycle.cache), blockers(cycle) if with_blockers else {}
+    shares, problems = Shares(cycle.cache).fair, blockers(cycle) if with_blockers else {}
     return {
         queue.name: QueueStatus(
             queue=queue.name,

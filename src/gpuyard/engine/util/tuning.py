@@ -14,6 +14,28 @@ STRANDING_RATIO = 2
 RUNTIME_TIERS = 4 * HOUR, 16 * HOUR, 64 * HOUR
 """Work that has run for less goes first, but only across these, so that equals do not thrash."""
 
+RUNS_REMEMBERED = 10
+"""A prediction is a mean in which each new run has one part in this many."""
+LONG_RUNTIME = 4 * HOUR
+"""Work that is likely to run for this long lets other queues' shorter work go first."""
+YIELDS_FOR_RUNTIMES, YIELDS_AT_MOST = 3, 72 * HOUR
+"""It does so for this many of its runtimes, and no longer than this."""
+LONGEST_BACKLOG = 168 * HOUR
+"""After this wait, work no longer goes behind its own queue's other work for being large."""
+SHORT_RUNTIME = HOUR
+"""Work that is likely to run for less may backfill, since little is lost if it must go."""
+
+OLD_RUNTIME, OLD_RATIO = 32 * HOUR, 6
+"""Borrowed work yields to newer work once it has run for this long, and this many times as long."""
+JUST_SAVED = 450.0
+"""It yields only this soon after a checkpoint. A review comes within every such period."""
+VICTIMS_WAIT = 0.1
+"""A victim waits behind newer work for this part of the time that it has run, or for an hour."""
+CHEAP_FOR_GANG, CHEAP_FOR_POD = 3600.0, 450.0
+"""What work that has not opted in may lose for starving work, for each GPU that this needs."""
+WORTH_MOVING = 1000.0
+"""A reclaim that would lose more than this for each GPU looks for cheaper work to move."""
+
 RECENT_USE_WEIGHT = 0.5
 """With it, a queue that had all GPUs to itself gets a quarter of them when an equal comes back."""
 
@@ -41,6 +63,8 @@ MOST_RESERVED = 0.25
 
 REVIEW_EVERY = 300.0
 """How often waiting work looks again for preemptions that only the passing of time allows."""
+SLOW_REVIEW_EVERY, SLOW_REVIEW_AFTER = 1800.0, 9 * HOUR
+"""The same for work that has outwaited the short waits above, while no work has opted in."""
 REVIEWS_A_SECOND = 250
 
 SHORTEST_NOTICE, LONGEST_NOTICE = 60.0, 900.0

@@ -16,6 +16,7 @@ from gpuyard.engine.solvers import preemption
 from gpuyard.engine.util.tuning import STARVATION_WAIT
 from gpuyard.model.constraints import Constraints
 from gpuyard.model.gpus import GPU_MODEL
+from gpuyard.model.jobs import TimeLimit
 from gpuyard.model.pods import PodRequirements
 from gpuyard.model.selectors import HOSTNAME
 from gpuyard.model.updates import (
@@ -34,7 +35,8 @@ def test_capacity_that_comes_free_in_a_plan_goes_to_whoever_is_next():
     yard = Yard(nodes(1, gpus=4))
     early, _ = yard.started([pod(3), pod(1)])
     oldest = yard.submit(gang(4))
-    older, newer = yard.wait(1).submit(pod(3)), yard.wait(1).submit(pod(1))
+    older = yard.wait(1).submit(pod(3, time_limit=TimeLimit(600)))  # Or it would be predicted long.
+    newer = yard.wait(1).submit(pod(1))
     yard.wait(LONG).delete(early)
     assert (
         yard.settle().bound([older, newer]) == 0

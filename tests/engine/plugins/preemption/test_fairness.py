@@ -202,9 +202,43 @@ LARGE = {"gang": lambda: gang(pods=2, gpus=8, queue="big"), "pod": lambda: pod(g
     "queues", [[], [queue("small"), queue("big")]], ids=["no queues", "queues"]
 )
 def test_reservation_bounds_the_wait_behind_an_endless_stream(make, queues):
-    yard = behind_a_stream(make(), queues)
+    yard = behind_a_stream(make(), queues, retries=0 if queues else None)
     assert yard.now <= HOUR + STARVATION_WAIT + 2400 + 600
     assert yard.evicted() == []
+
+
+@pytest.mark.parametrize(
+    ("make", "age", "is_evicted"),
+    [
+        (LARGE["pod"], 200, True),
+        (LARGE["pod"], 900, False),
+        (LARGE["gang"], 3000, True),
+        (LARGE["gang"], 4000, False),
+    ],
+)
+def test_starving_work_evicts_plain_borrowers_only_if_they_lose_little(make, age, is_evicted):
+    yard = Yard(nodes(2), queues=[queue("small"), queue("big")])
+    large = yard.submit(make())
+    yard.now = 2 * HOUR
+    for name in "n0", "n1":
+        yard.submit(pods(8, queue="small", on=name, started=yard.now - age))
+    assert bool(yard.stop_victims().bound(large)) is is_evicted
+    assert codes(yard) == ({"YieldedToLargeWork"} if is_evicted else set())
+
+
+@pytest.mark.parametrize(
+    ("small", "policy"),
+    [
+        (queue("small"), {"retries": 6}),
+        (queue("small"), {"priority": 1}),
+        (queue("small", 16), {}),
+        (queue("small", min_runtime=HOUR), {}),
+    ],
+    ids=["spends a retry", "granted priority", "guaranteed", "minimum runtime"],
+)
+def test_starving_work_leaves_other_plain_work_to_end(small, policy):
+    queues = [replace(small, max_priority=1), queue("big")]
+    assert behind_a_stream(LARGE["gang"](), queues, **policy).evicted() == []
 
 
 def test_large_workload_that_has_waited_evicts_borrowers_and_is_then_shielded():

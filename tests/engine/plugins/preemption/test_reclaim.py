@@ -18,7 +18,7 @@ from gpuyard.model.updates import (
     SetPdb,
     SetQueues,
 )
-from tests.support.yard import Yard, as_gang, node, nodes, pod, pods, queue
+from tests.support.yard import Yard, as_gang, gang, node, nodes, pod, pods, queue
 
 HOUR, MONTH = 3600, 30 * 86_400
 WEB = {"app": "web"}
@@ -336,3 +336,27 @@ def test_a_borrowing_gang_is_reclaimed_though_capacity_is_nominated_for_one_of_i
     assert yard.cache.nominations.nominated and worker.name in yard.settle().evicted()
     yard.delete(worker)
     assert yard.settle().bound(owner) == 1
+
+
+@pytest.mark.parametrize(
+    ("young", "reason"),
+    [({}, "Moved"), ({"grace": 300}, "Reclaimed"), ({"retries": 3}, "Reclaimed")],
+    ids=["plain", "slower to stop", "spends a retry"],
+)
+def test_a_reclaim_moves_young_work_if_that_is_as_quick_and_spares_an_old_borrower(young, reason):
+    yard = Yard(nodes(3), queues=[queue("owner", 8), queue("small", 2), queue("borrower")])
+    yard.submit(pod(gpus=8, queue="borrower", on="n0"))
+    yard.now = 36_000
+    for name in "n1", "n2":
+        yard.submit(pod(queue="small", on=name, started=yard.now, **young))
+    owner = yard.submit(pod(gpus=8, queue="owner"))
+    assert yard.stop_victims().bound(owner) == 1
+    assert [each.code for each in yard.evictions] == [reason]
+
+
+def test_a_reclaim_spares_a_gang_that_would_have_to_gather_its_nodes_again():
+    yard = Yard(nodes(3), queues=[queue("owner", 1), queue("borrower")])
+    single = yard.started(pod(gpus=8, queue="borrower"))
+    yard.wait(1800).started(gang(2, gpus=8, queue="borrower"))
+    yard.submit(pod(queue="owner"))
+    assert yard.stop_victims().evicted() == [single.name]

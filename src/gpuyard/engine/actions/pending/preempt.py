@@ -11,10 +11,13 @@ from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.preemption import Policies, PreemptionPolicy, applicable
 from gpuyard.engine.plugins.preemption.end_backfill import EndSpareBackfill
 from gpuyard.engine.plugins.preemption.idle import ReclaimIdle
-from gpuyard.engine.plugins.preemption.moves import MoveForGuarantee
+from gpuyard.engine.plugins.preemption.moves import MoveCheaperWork, MoveForGuarantee
 from gpuyard.engine.plugins.preemption.obstruction import ReclaimObstructed
 from gpuyard.engine.plugins.preemption.priority import Priority
+from gpuyard.engine.solvers.preemption import PreemptionScenario, find_preemption
 from gpuyard.engine.solvers.repartition import find_preemption_or_repartition
+from gpuyard.engine.util import tuning
+from gpuyard.model.resources import CARD
 
 
 class PreemptIdle(Step):
@@ -60,6 +63,7 @@ class Preempt(Step):
         ignorable, attempt.may_preempt = attempt.ignorable, True
         for stage in _stages(attempt, policies):
             if scenario := find_preemption_or_repartition(cycle, unit, stage, ignorable):
+                scenario = _cheaper_by_moving(attempt, scenario, stage) or scenario
                 # Serving does not wait, unless it would have to in any case.
                 is_urgent = unit.workload.disruption.serving and not scenario.layouts
                 if (
@@ -114,11 +118,16 @@ class Preempt(Step):
 
 
 class PreemptVoluntary(Step):
-    """Evicts work that has opted in, for fairness: at a review, or for a backfill reservation."""
+    """Evicts work that loses little, for fairness: at a review, or for a backfill reservation."""
 
-    def __init__(self, at_review: Policies, policies: Policies) -> None:
-        """The policies `at_review` are tried first, by themselves, and only at a review."""
-        self._at_review, self._policies = at_review, policies
+    def __init__(
+        self, at_review: Policies, policies: Policies, last_resort: type[PreemptionPolicy]
+    ) -> None:
+        """The policies `at_review` are tried first, by themselves, and only at a review.
+
+        `last_resort` joins the others if they fail, and only for work that is starving.
+        """
+        self._at_review, self._policies, self._last_resort = at_review, policies, last_resort
 
     def run(self, attempt: Attempt) -> Outcome:
         cycle, unit = attempt.cycle, attempt.unit
@@ -126,16 +135,23 @@ class PreemptVoluntary(Step):
             return Outcome.NEXT
         if unit.is_elastic or not (attempt.cache.quota.has_queues and unit.milli_gpu):
             return Outcome.NEXT
-        first = _instances(attempt, self._at_review) if attempt.is_review else []
-        second = _instances(attempt, self._policies)
-        if any(each.is_for_starving for each in second):
-            attempt.workload.history.note_starving()
         own = attempt.cache.nominations.reserved_for(attempt.workload.key)
-        for stage in filter(None, (first, second)):
-            if scenario := find_preemption_or_repartition(cycle, unit, stage, own):
+        for stage in filter(None, self._stages(attempt)):
+            scenario = find_preemption_or_repartition(cycle, unit, stage, own)
+            if scenario and scenario.is_within_bounds:
                 commit.preempt(cycle, scenario)
                 return Outcome.SCHEDULED
         return Outcome.NEXT
+
+    def _stages(self, attempt: Attempt) -> Iterator[list[PreemptionPolicy]]:
+        policies = _instances(attempt, self._policies)
+        if is_starving := any(each.is_for_starving for each in policies):
+            attempt.workload.history.note_starving()
+        if attempt.is_review:
+            yield _instances(attempt, self._at_review)
+        yield policies
+        if is_starving and attempt.is_review and (more := _instances(attempt, [self._last_resort])):
+            yield [*policies, *more]
 
     def queueing_hint(self, cycle: Cycle) -> QueueingHint | None:
         return _has_reservation if cycle.cache.nominations.reservations else None
@@ -158,6 +174,22 @@ def _stages(attempt: Attempt, policies: list[PreemptionPolicy]) -> Iterator[list
         yield others
     if len((obstructed := ReclaimObstructed(cycle, unit)).slots):
         yield [*policies, obstructed, move]
+
+
+def _cheaper_by_moving(
+    attempt: Attempt, found: PreemptionScenario, policies: list[PreemptionPolicy]
+) -> PreemptionScenario | None:
+    """Return a reclaim that loses far less than the one found, by moving work out of the way."""
+    cycle, unit = attempt.cycle, attempt.unit
+    is_dear = found.loss > tuning.WORTH_MOVING * unit.milli_gpu / CARD
+    if not (is_dear and unit.milli_gpu > CARD and len(policies) == 1 and policies[0].reclaims):
+        return None
+    move = MoveCheaperWork(cycle, unit, found.longest_grace)
+    if not len(move.slots):
+        return None
+    other = find_preemption(cycle, unit, [*policies, move], attempt.ignorable)
+    is_as_quick = other is not None and other.longest_grace <= found.longest_grace
+    return other if other and is_as_quick and 2 * other.loss < found.loss else None
 
 
 def _instances(attempt: Attempt, kinds: Policies) -> list[PreemptionPolicy]:

@@ -11,6 +11,7 @@ from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.profile import Action
 from gpuyard.engine.framework.scheduling_queue import QueueOrder, SchedulingQueue
 from gpuyard.engine.plugins import backfill
+from gpuyard.engine.util import tuning
 
 
 class SchedulePending(Action):
@@ -96,4 +97,20 @@ def _has_more(cycle: Cycle, eq_class: EquivalenceClass, service: str | None) -> 
 def _next_review(attempt: Attempt) -> float:
     if not (attempt.cache.quota.has_queues or backfill.is_large(attempt.unit)):
         return math.inf
-    return attempt.cache.pending.take_review_time(attempt.now)
+    review_at = attempt.cache.pending.take_review_time(attempt.now)
+    if _is_old_backlog(attempt):
+        return review_at + _until_slow_review(review_at)
+    return review_at
+
+
+def _is_old_backlog(attempt: Attempt) -> bool:
+    """Return whether only the end of other work is likely to start it, and not the time."""
+    workload, history = attempt.workload, attempt.workload.history
+    if attempt.now - workload.waiting_since < tuning.SLOW_REVIEW_AFTER:
+        return False
+    return not (attempt.cache.running.has_opted_in or attempt.may_preempt or history.has_starved)
+
+
+def _until_slow_review(review_at: float) -> float:
+    on_grid = review_at // tuning.REVIEW_EVERY * tuning.REVIEW_EVERY
+    return -on_grid % tuning.SLOW_REVIEW_EVERY

@@ -52,6 +52,7 @@ class QueueUsage(Limited):
         self.weight = max(spec.weight, _LEAST_WEIGHT)
         specs = [each.spec for each in self.path]
         self.min_runtime = _nearest((it.min_runtime for it in specs), tuning.MIN_RUNTIME)
+        self.stated_min_runtime = _nearest((it.min_runtime for it in specs), 0.0)
         self.max_grace = _nearest((it.max_grace_period for it in specs), tuning.MAX_GRACE_PERIOD)
         self.idle_timeout = next(filter(None, (each.idle_timeout for each in specs)), None)
         self._max_priorities = [it.max_priority for it in specs if it.max_priority is not None]

@@ -22,6 +22,7 @@ class History:
     backfills: frozenset[str] = frozenset()
     """The keys of the backfill reservations in whose capacity it runs."""
     was_evicted: bool = False
+    evicted_at: float = -math.inf
     has_starved: bool = False
     shielded_until: float = 0.0
     """Voluntary preemption may not take it before this time."""
@@ -89,7 +90,7 @@ class History:
                 self.back_off_until(now + _backoff(self._preemptions_undone - 2))
         elif self.preempted_at > -math.inf:
             self._preemptions_undone = 0
-        self.preempted_at = -math.inf
+        self.preempted_at, self.evicted_at = -math.inf, now
         self.was_evicted = self.was_evicted or had_started
 
     def note_failed_start(self, now: float) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Sequence
 from copy import copy
+from typing import NamedTuple
 
 from gpuyard.engine.cache.workloads import subgroups
 from gpuyard.engine.cache.workloads.allowance import Allowance
@@ -16,6 +17,14 @@ from gpuyard.model.reasons import Held, NotPrepared, OwnerUnknown
 _NO_TIME = 0.001
 _STOPPED_FOR = 60.0
 _OWNERS_KEPT = 64
+
+
+class EndedRun(NamedTuple):
+    """A run that gpuyard did not cut short, with one of its pods."""
+
+    seconds: float
+    milli_gpu: int
+    pod: Pod
 
 
 class Workload:
@@ -66,6 +75,7 @@ class Workload:
         """The seconds of its runs that have ended."""
         self._last_run: tuple[float, float] | None = None
         """When that began, and how long it lasted."""
+        self._ended_run: EndedRun | None = None
         self._succeeded: dict[str, Pod] = {}
         self._ended_well = False
         self._emptied_at = math.inf
@@ -141,6 +151,11 @@ class Workload:
     def ran(self, now: float) -> float:
         """Return the seconds of all its runs, the present one included."""
         return self.ran_before + (0 if self.running_since is None else now - self.running_since)
+
+    def take_ended_run(self) -> EndedRun | None:
+        """Return the run that has ended since the last call, if one has."""
+        ended, self._ended_run = self._ended_run, None
+        return ended
 
     def time_left(self, now: float) -> float:
         return self.allowance.seconds - self.ran(now)
@@ -246,7 +261,9 @@ class Workload:
         active = [pod for pod in self.pods.values() if pod.phase is Phase.ACTIVE]
         active.sort(key=lambda pod: (pod.created, len(pod.name), pod.name, pod.uid))
         self._emptied_at = math.inf if self.pods else min(self._emptied_at, now)
-        self.running = [pod for pod in active if pod.assignment]
+        was_running, self.running = self.running, [pod for pod in active if pod.assignment]
+        if was_running and not self.running:
+            self._note_end(was_running[0], now)
         self.waiting = [pod for pod in active if not pod.assignment]
         if active:
             gangs = [pod.gang for pod in active if pod.gang]
@@ -311,6 +328,12 @@ class Workload:
         if self.running:
             return max(min(size - finished, left or size), 1) - len(self.running)
         return max(size - finished, min(size, len(active)))
+
+    def _note_end(self, pod: Pod, now: float) -> None:
+        if self.running_since is not None and self.history.evicted_at < self.running_since:
+            resumed_from = self.ran_before if self.disruption.checkpoint_interval else 0.0
+            seconds = resumed_from + max(now - self.running_since, 0)
+            self._ended_run = EndedRun(seconds, self.milli_gpu, pod)
 
     def _keep_run_times(self, now: float) -> None:
         if self.running:

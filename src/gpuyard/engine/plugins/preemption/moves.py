@@ -30,6 +30,24 @@ class MoveForGuarantee(QuotaAwarePolicy):
         return not is_chased or super().allows(victims)
 
 
+class MoveCheaperWork(MoveForGuarantee):
+    """It moves smaller work that stops as quickly, and so spares a borrower that has run long."""
+
+    explanation = (
+        "which is inside its guarantee. This pod loses far less than a borrower would, and is "
+        "nominated to another node"
+    )
+
+    def __init__(self, cycle: Cycle, unit: SchedulingUnit, longest_grace: float) -> None:
+        super().__init__(cycle, unit)
+        self._longest_grace = longest_grace
+
+    def candidates(self, running: Table) -> Mask:
+        is_small = running["workload_gpu"] < self.unit.largest_pod.milli_gpu
+        is_quick = (running["grace"] <= self._longest_grace) & ~running["spends_retry"]
+        return is_small & is_quick & super().candidates(running)
+
+
 class Defragment(VoluntaryPolicy):
     """Work for which enough GPUs are free, but scattered, moves work that has opted in."""
 
@@ -47,7 +65,8 @@ class Defragment(VoluntaryPolicy):
 
     @classmethod
     def applies(cls, cycle: Cycle, unit: SchedulingUnit) -> bool:
-        return unit.milli_gpu <= cycle.cache.snapshot.free_gpu_bound()
+        cache = cycle.cache
+        return cache.running.has_opted_in and unit.milli_gpu <= cache.snapshot.free_gpu_bound()
 
     def candidates(self, running: Table) -> Mask:
         return _movable(running) & self.volunteers(running) & (running["gpu"] <= self._largest_gap)

@@ -29,7 +29,7 @@ class StatusUpdater:
         self._api, self._informers, self._priority_gate = api, informers, priority_gate
         self.ledger = Ledger(api)
         self.due = asyncio.Event()
-        self._saved: object = ({}, {}, {}, {}, [])
+        self._saved: object = ({}, {}, {}, {}, [], {})
 
     async def update_forever(self, catch_up: Callable[[], bool]) -> NoReturn:
         """Update whenever `due` is set and `catch_up()` says that all is decided."""
@@ -56,6 +56,7 @@ class StatusUpdater:
             checkpoint.workloads,
             checkpoint.evictions_by_queue,
             checkpoint.node_removals,
+            checkpoint.runtimes,
         )
         if state != self._saved or (is_last and (borrowed or by_user)):
             if not await self.ledger.save(checkpoint):
