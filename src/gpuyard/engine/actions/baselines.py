@@ -64,7 +64,7 @@ class EasyBackfill(AllocateOrPreempt):
         if all(each.is_unchanged(cache.events) for each in cache.pending):
             return False
         is_first = True
-        for eq_class in SchedulingQueue(cycle, self._order, cache.pending):
+        for eq_class in SchedulingQueue(cycle, self._order, self._considered(cycle)):
             if not eq_class.is_unchanged(cache.events):
                 may_ignore = is_first or self._may_use_reserved(cycle, eq_class.head)
                 ignored = cache.nominations.reserved_pods() if may_ignore else ()
@@ -75,6 +75,19 @@ class EasyBackfill(AllocateOrPreempt):
                 return True
             is_first = is_first and not eq_class.has_reservation
         return False
+
+    def _considered(self, cycle: Cycle) -> Iterable[EquivalenceClass]:
+        """Return all classes at a review, and between two those that might start."""
+        pending, free = cycle.cache.pending, cycle.cache.snapshot.free_gpu_bound()
+        if not any(each.has_reservation and each.review_at > cycle.now for each in pending):
+            return pending
+        return [
+            each
+            for each in pending
+            if each.has_reservation
+            or each.least_gpu <= free
+            or applicable(self._policies, cycle, each.head)
+        ]
 
     def _may_use_reserved(self, cycle: Cycle, unit: SchedulingUnit) -> bool:
         workload, reservations = unit.workload, cycle.cache.nominations.reservations
