@@ -108,9 +108,10 @@ class Jobs:
         """Return a moment before which no running job reaches its time limit."""
         return min(
             (
-                now + limit.seconds - sum(run.length(now) for run in live.record.runs)
+                runs[-1].start + limit.seconds - sum(run.length(now) for run in runs[:-1])
                 for live in self._live.values()
                 if live.state is _State.RUNNING and (limit := live.pods[0].time_limit)
+                for runs in [live.record.runs]
             ),
             default=math.inf,
         )
