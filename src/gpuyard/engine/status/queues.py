@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
-from gpuyard.engine.plugins.fair_share import current_fair_shares
+from gpuyard.engine.plugins.fair_share import Shares
 from gpuyard.engine.status.blockers import blockers
 from gpuyard.model.queues import GPUS, Quota, model_key
 from gpuyard.model.readings import Problem
@@ -74,7 +74,7 @@ def _statuses(
     for name, own in waiting.items():
         for queue in quota.leaf(name).path:
             below[queue].add(own.pods, own.milli_gpu)
-    shares = current_fair_shares(cache)
+    shares = Shares(cache).fair
 
     def status_of(queue: QueueUsage) -> QueueStatus:
         held, since = held_by(queue), waiting.get(queue.name, _Waiting()).since
