@@ -60,6 +60,7 @@ BENCHMARKS = {
     "why": Benchmark(4),
     "history": Benchmark(9),
     "dashboard": Benchmark(3),
+    "views": Benchmark(6),
     "reading": Benchmark(8),
     "scaling": Benchmark(2, (PHILLY, "larger")),
     "churn": Benchmark(11),

@@ -7,6 +7,9 @@ from playwright.async_api import async_playwright
 
 from gpuyard.sandbox.programs import ProgramsMissing
 
+MARKUP = "<img src=x onerror=alert(1)><b id=planted>"
+FITS_ITS_WINDOW = "document.documentElement.scrollWidth <= innerWidth"
+
 _NAMES = "chromium", "chromium-browser", "google-chrome"
 _OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"
 
@@ -27,18 +30,22 @@ async def open_browser(program):
 
 
 @asynccontextmanager
-async def visiting(browser, url, width=1360, **options):
-    """Open a page, and fail on any script error, breach of its policy, or request elsewhere."""
+async def visiting(browser, url, width=1360, refusals=(), **options):
+    """Open a page, and fail on any script error, breach of its policy, or request elsewhere.
+
+    `refusals` are the HTTP statuses that the test expects.
+    """
     page = await browser.new_page(viewport={"width": width, "height": 900}, **options)
     complaints = []
 
     def note(message):
-        if message.type == "error" and "net::ERR_" not in message.text:
+        expected = "net::ERR_", *(f"status of {each}" for each in refusals)
+        if message.type == "error" and not any(each in message.text for each in expected):
             complaints.append(message.text)
 
     page.on("console", note)
     page.on("pageerror", complaints.append)
-    page.on("request", lambda it: it.url.startswith(url) or complaints.append(it.url))
+    page.on("request", lambda it: it.url.startswith(url.split("#")[0]) or complaints.append(it.url))
     try:
         await page.goto(url)
         yield page

@@ -1,5 +1,6 @@
 """A made-up cluster of any size behind the real pages, with no API server."""
 
+import asyncio
 import random
 import time
 from collections import defaultdict
@@ -7,18 +8,20 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import msgspec
+from aiohttp import web
 from msgspec.structs import replace
 from prometheus_client import generate_latest
 
 from gpuyard.engine import Engine
 from gpuyard.http_server import listening
-from gpuyard.kube.api.events import moment_in_words
+from gpuyard.kube.api.events import PriorityGate, moment_in_words
 from gpuyard.kube.api.objects import PodObject
 from gpuyard.kube.api.resources.gpu_pool import PoolObject
 from gpuyard.kube.api.scope import Scope
 from gpuyard.kube.executors.audit.audit import REGION, Audit, DecisionKind
 from gpuyard.kube.executors.audit.log_file import AuditLog
 from gpuyard.kube.executors.hardware.gpu_monitor import Activity
+from gpuyard.kube.executors.queries.forecaster import Forecaster
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.model import updates
 from gpuyard.model.actions import Scale
@@ -33,10 +36,33 @@ from gpuyard.model.services import Scaler, ServiceReport, Slo
 from gpuyard.sandbox.processes import free_ports
 from gpuyard.web.metrics import Metrics
 from gpuyard.web.server import application
+from gpuyard.web.viewer import VIEWER, Viewer
+from gpuyard.web.views.routes import Views
 from tests.support.hardware import A100, H100, gpu_node, keyed
 from tests.support.yard import gang, pod, queue
 
 _TEAMS = {"vision": 0.25, "language": 0.25, "speech": 0.1, "chat": 0.15, "robotics": 0.05}
+
+
+@web.middleware
+async def namespace_as_token(request, handler):
+    """Stand in for the API server's reviews: the token `all` sees all, and `lab` that namespace."""
+    viewers = {"Bearer all": Viewer(), "Bearer lab": Viewer(frozenset(["lab"]))}
+    if request.path.startswith("/api/"):
+        if (viewer := viewers.get(request.headers.get("Authorization"))) is None:
+            raise web.HTTPUnauthorized
+        request[VIEWER] = viewer
+    return await handler(request)
+
+
+class Books:
+    """A fake bookkeeper, which holds the charges that a test gives it."""
+
+    def __init__(self):
+        self.charges, self.counted_until = [], time.time()
+
+    async def days(self, since, until):
+        return [self.charges]
 
 
 class StillLoop:
@@ -54,7 +80,10 @@ class StillLoop:
         )
         self.decisions = self.audit.latest
         self.metrics = Metrics(self, AuditLog(None))
-        self.audit.readers.append(self.metrics.count)
+        self.forecaster, self.latest_statuses = Forecaster(self.engine, PriorityGate(), asyncio), {}
+        self.bookkeeper, self.history = Books(), None
+        self.views = Views(self, self)
+        self.audit.readers += self.metrics.count, self.views.recorder.note_decision
         self.apply(updates.SetQueues(queues), *map(updates.PutNode, machines))
 
     async def as_of(self):
@@ -71,7 +100,8 @@ class StillLoop:
     def plan(self):
         """Plan, and tell each pending pod why it waits, as the controller would."""
         self.engine.schedule(time.time())
-        for uid, status in self.engine.explain(time.time()).items():
+        self.latest_statuses = self.engine.explain(time.time())
+        for uid, status in self.latest_statuses.items():
             self.tell(uid, status.reason.code, status.describe(moment_in_words))
         return self
 
@@ -117,9 +147,11 @@ class StillLoop:
         return generate_latest(self.metrics.registry).decode()
 
     @asynccontextmanager
-    async def served(self, as_if_on="127.0.0.1"):
+    async def served(self, as_if_on="127.0.0.1", middlewares=()):
         (port,) = free_ports(1)
-        async with listening(application(self, self.metrics, as_if_on), "", "127.0.0.1", port):
+        app = application(self, self.metrics, as_if_on, views=self.views)
+        app.middlewares.extend(middlewares)
+        async with listening(app, "", "127.0.0.1", port):
             yield f"http://127.0.0.1:{port}"
 
 

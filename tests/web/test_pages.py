@@ -10,19 +10,17 @@ from gpuyard.model import updates
 from gpuyard.model.gpus import GPU_MODEL
 from gpuyard.model.nodes import ZONE
 from gpuyard.web import response_cache
-from tests.support.browser import find_chromium, open_browser, visiting
+from tests.support.browser import FITS_ITS_WINDOW, MARKUP, find_chromium, open_browser, visiting
 from tests.support.command import gpuyard
 from tests.support.live import PATIENCE, eventually, or_left_out
 from tests.support.made_up import StillLoop, busy_cluster
 from tests.support.yard import node, pod
 
-MARKUP = "<img src=x onerror=alert(1)><b id=planted>"
 COLOUR_UNDER_CURSOR = """() => {
   const [map, at] = ["map", "cursor"].map((id) => document.getElementById(id));
   const pixel = map.getContext("2d").getImageData(at.offsetLeft + 2, at.offsetTop + 5, 1, 1).data;
   return pixel[3] == 255 ? `rgb(${pixel.slice(0, 3).join(", ")})` : "dimmed";
 }"""
-FITS_ITS_WINDOW = "document.documentElement.scrollWidth <= innerWidth"
 
 expect.set_options(timeout=1000 * PATIENCE)
 
@@ -52,8 +50,8 @@ async def is_painted_as(page, name):
 async def test_every_part_of_a_small_cluster_is_shown(browser):
     async with dashboard(browser, busy_cluster(20)) as page:
         for part, text in {
-            "totals": "139.4of 159",
-            "queues": "language25404160",
+            "totals": "139.42of 159",
+            "queues": "language254004160",
             "waiting": "Gang pretrain-70b needs 2 pods placed together",
             "services": "620 ms is over 500 ms",
             "pools": "110.08",
@@ -77,7 +75,7 @@ async def test_it_works_by_keyboard_alone(browser):
             for key in keys:
                 await page.keyboard.press(key)
 
-        await press(*["Tab"] * 9)
+        await press(*["Tab"] * 11)
         await expect(page.locator("#map")).to_be_focused()
         await expect(page.locator("#details .chosen")).to_contain_text("team/train")
         await is_painted_as(page, "ns/team")
@@ -116,7 +114,7 @@ async def test_it_follows_dark_mode_and_fits_a_phone(browser):
 
 async def test_a_large_cluster_is_one_canvas_and_the_filter_finds_a_node(browser):
     async with dashboard(browser, busy_cluster(1000)) as page:
-        assert await page.locator("*").count() < 600
+        assert await page.locator(":not(#waiting *)").count() < 600
         assert (await page.locator("#map").bounding_box())["height"] < 600
         await page.get_by_text("Health", exact=True).click()
         await page.get_by_label("Filter").fill("gpu-981")

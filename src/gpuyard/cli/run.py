@@ -223,6 +223,8 @@ def run(
     from gpuyard.web.relay import COMMAND, Relay
     from gpuyard.web.server import application
     from gpuyard.web.tokens import Gate, needs_token
+    from gpuyard.web.views.routes import Views
+    from gpuyard.web.views.why import Cluster
 
     webhook_options = WebhookOptions(stand_in_for_kueue, tolerate_gpu_taint, keep_gpu_nodes_clear)
     _check_modes(
@@ -299,9 +301,11 @@ def run(
                 await servers.enter_async_context(admitting)
             report = loop.report if isinstance(loop, Shadow) else None
             metrics = Metrics(loop, audit, loop.history if isinstance(loop, Controller) else None)
-            loop.audit.readers += audit.write, metrics.count
+            cluster = Cluster.of(kubeconfig, context, scope.scheduler_names)
+            views = Views(loop, loop if isinstance(loop, Controller) else None, cluster)
+            loop.audit.readers += audit.write, metrics.count, views.recorder.note_decision
             loop.after_cycle = metrics.note_cycle
-            served = application(loop, metrics, address[0], report, watchdog.is_stuck)
+            served = application(loop, metrics, address[0], report, watchdog.is_stuck, views)
             status, relay = loop.engine.status, Relay(serving_api, lambda: loop.another_leads)
             is_needed = needs_token(address[0], requires_token)
             gate = Gate(Reviewer(serving_api), status.namespaces, is_needed, relay.viewer_of)
@@ -315,6 +319,7 @@ def run(
                 if tls:
                     tasks.create_task(side.run(tls.reload_forever()))
                 tasks.create_task(side.run(watchdog.watch_forever(lambda: status.progress)))
+                tasks.create_task(views.recorder.record_forever())
                 await loop.run(stop)
 
     with AuditLog(audit_log) as audit:

@@ -34,7 +34,7 @@ class JobState(StrEnum):
     RUNNING = "Running"
 
 
-class JobReport(Struct, frozen=True, kw_only=True):
+class JobReport(Struct, frozen=True, kw_only=True, gc=False):
     """All the pods of one top owner, or a gang of pods that have none. Times are seconds."""
 
     namespace: str

@@ -28,6 +28,7 @@ COMMAND = "page"
 
 _PATH, _TAG = re.compile(r"/api/[!-~]*"), re.compile(r"[!-~]{0,100}")
 _PATIENCE = 10.0
+_KEPT_HEADERS = hdrs.CONTENT_TYPE, hdrs.ETAG, hdrs.AGE
 _SAY_UNKNOWN = "/api/summary", "/api/map"
 # It reads the API server with the caller's own token, which any replica can do.
 _NOT_RELAYED = "/api/why"
@@ -126,5 +127,5 @@ class Relay:
         finally:
             writer.close()
         status, headers = int(reply.readline().split()[1]), parse_headers(reply)
-        kept = {str(it): headers[it] for it in (hdrs.CONTENT_TYPE, hdrs.ETAG) if it in headers}
+        kept = {str(it): headers[it] for it in _KEPT_HEADERS if it in headers}
         return _Reply(status, kept, reply.read().decode())

@@ -25,6 +25,7 @@ class _Rendered(NamedTuple):
     packed: bytes
     tag: str
     stale_at: float
+    made_at: float
 
 
 class CachedResponse:
@@ -49,6 +50,7 @@ class CachedResponse:
             response.enable_compression()
             return response
         headers = {hdrs.ETAG: kept.tag, hdrs.VARY: hdrs.ACCEPT_ENCODING}
+        headers[hdrs.AGE] = str(int(time.monotonic() - kept.made_at))
         if request.headers.get(hdrs.IF_NONE_MATCH) == kept.tag:
             return web.Response(status=HTTPStatus.NOT_MODIFIED, headers=headers)
         body = kept.plain
@@ -69,7 +71,8 @@ class CachedResponse:
         # That counts the scheduler's turns too, so a busy scheduler makes for a longer rest.
         rest = min(_REST * (time.thread_time() - began), longest * _FRESH_FOR)
         packed, tag = await asyncio.to_thread(_packed_and_tag, plain)
-        return _Rendered(plain, packed, tag, time.monotonic() + max(_FRESH_FOR, rest))
+        now = time.monotonic()
+        return _Rendered(plain, packed, tag, now + max(_FRESH_FOR, rest), now)
 
 
 def _packed_and_tag(plain: bytes) -> tuple[bytes, str]:

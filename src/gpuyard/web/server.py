@@ -19,6 +19,7 @@ from gpuyard.web.response_cache import CachedResponse
 from gpuyard.web.security import guard, is_static
 from gpuyard.web.summary import summary
 from gpuyard.web.viewer import SEES_ALL, VIEWER
+from gpuyard.web.views.routes import Views
 
 _TYPES = {
     ".html": "text/html",
@@ -34,6 +35,7 @@ def application(
     host: str,
     shadow_report: Callable[[], object] | None = None,
     is_stuck: Callable[[], bool] = lambda: False,
+    views: Views | None = None,
 ) -> web.Application:
     """Return the routes. `host` is the address that they will be served on.
 
@@ -91,6 +93,7 @@ def application(
             web.get("/api/summary", CachedResponse(partial(summary, loop), tells_time=True).serve),
             web.get("/api/map", CachedResponse(partial(gpu_map, loop)).serve),
             web.get("/api/nodes/{name}", node),
+            *(views or Views(loop)).routes(),
             *_page_routes(),
         ]
     )

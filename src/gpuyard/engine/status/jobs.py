@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from operator import itemgetter
 from typing import TypeVar
@@ -12,7 +12,6 @@ from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.scheduling_queue import Key, QueueOrder
 from gpuyard.model.jobs import JobReport, JobState
-from gpuyard.model.pods import Pod
 
 T = TypeVar("T")
 
@@ -29,26 +28,35 @@ def job_reports_in_parts(
 ) -> Iterator[list[JobReport]]:
     """Yield the same in no order, and in quick parts. The cache may change between two."""
     cycle.sync()
-    jobs: dict[Hashable, list[Workload]] = {}
+    # With a list or a tuple for each of 40,000 jobs, the garbage collector would make a part slow.
+    firsts: dict[str, Workload] = {}
+    others: dict[str, list[Workload]] = {}
     queues: set[str] = set()
     for part in _in_parts(list(cycle.cache.workloads.by_key.values())):
         for workload in part:
             pods = workload.running or workload.waiting
             if pods and not pods[0].is_virtual and namespace in (None, pods[0].namespace):
-                jobs.setdefault(_job_of(workload), []).append(workload)
+                if firsts.setdefault(job := _job_of(workload), workload) is not workload:
+                    others.setdefault(job, []).append(workload)
                 queues.add(workload.queue)
         yield []
-    places: dict[Hashable, tuple[int, Pod]] = {}
+    places: dict[str, int] = {}
+    next_pods: dict[str, str] = {}
     for line in _lines(cycle, order, queues):
         before = len(places)
         for part in _in_parts(line):
             for workload in (it for it in part if it.ready and not it.ready[0].is_virtual):
-                place = len(places) - before + 1
-                places.setdefault(_job_of(workload), (place, workload.ready[0]))
+                places.setdefault(job := _job_of(workload), len(places) - before + 1)
+                next_pods.setdefault(job, workload.ready[0].uid)
             yield []
-    for keys in _in_parts(jobs):
-        left = ((job, [it for it in jobs[job] if it.running or it.waiting]) for job in keys)
-        yield [_report(each, places.get(job), cycle.now) for job, each in left if each]
+
+    def reports() -> Iterator[JobReport]:
+        while firsts:
+            job, first = firsts.popitem()
+            if left := [it for it in (first, *others.pop(job, ())) if it.running or it.waiting]:
+                yield _report(left, places.pop(job, None), next_pods.pop(job, None), cycle.now)
+
+    yield from _in_parts(reports())
 
 
 def _in_parts(items: Iterable[T]) -> Iterator[list[T]]:
@@ -57,11 +65,11 @@ def _in_parts(items: Iterable[T]) -> Iterator[list[T]]:
         yield part
 
 
-def _job_of(workload: Workload) -> Hashable:
+def _job_of(workload: Workload) -> str:
     pod = (workload.running or workload.waiting)[0]
     if pod.top_owner:
-        return pod.top_owner.uid, workload.queue
-    return (workload.key if workload.gang else pod.uid), workload.queue
+        return f"{pod.top_owner.uid} {workload.queue}"
+    return f"{workload.key if workload.gang else pod.uid} {workload.queue}"
 
 
 def _lines(cycle: Cycle, order: QueueOrder, queues: set[str]) -> Iterator[Iterable[Workload]]:
@@ -102,7 +110,9 @@ def _in_turn(
     return (unit.workload for _, unit in turns)
 
 
-def _report(workloads: list[Workload], place: tuple[int, Pod] | None, now: float) -> JobReport:
+def _report(
+    workloads: list[Workload], position: int | None, next_pod: str | None, now: float
+) -> JobReport:
     first = workloads[0]
     running = [pod for each in workloads for pod in each.running]
     waiting = [pod for each in workloads for pod in each.waiting]
@@ -115,7 +125,6 @@ def _report(workloads: list[Workload], place: tuple[int, Pod] | None, now: float
         kind, name = pod.top_owner.kind, pod.top_owner.name
     else:
         kind, name = "Gang" if first.gang else "Pod", first.name
-    position, next_pod = place or (None, next(iter(waiting), None))
     time_left = min(each.time_left(now) for each in workloads)
     return JobReport(
         namespace=pod.namespace,
@@ -128,7 +137,7 @@ def _report(workloads: list[Workload], place: tuple[int, Pod] | None, now: float
         milli_gpu=sum(each.milli_gpu for each in running or waiting),
         running_pods=len(running),
         waiting_pods=len(waiting),
-        next_pod=next_pod.uid if next_pod else None,
+        next_pod=next_pod or next((each.uid for each in waiting), None),
         position=position,
         submitted=min(each.submitted for each in workloads),
         waited=max(each.waited(now) for each in workloads),

@@ -30,14 +30,19 @@ async def in_background(tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
         raise group.exceptions[0] from None
 
 
-async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
     """Yield the items as they are now. The cluster may change between any two of them."""
+    return paced(list(items))
+
+
+async def paced(steps: Iterable[T]) -> AsyncIterator[T]:
+    """Yield the steps of a lazy computation, and let the scheduler run every few milliseconds."""
     ends = time.perf_counter() + _TURN
-    for item in list(items):
+    for step in steps:
         if time.perf_counter() > ends:
             await asyncio.sleep(0)
             ends = time.perf_counter() + _TURN
-        yield item
+        yield step
 
 
 async def wait_at_most(seconds: float, event: asyncio.Event) -> None:

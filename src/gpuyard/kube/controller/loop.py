@@ -136,8 +136,8 @@ class Controller:
         self.history = (
             HistoryWriter(api, self.engine, self.bookkeeper, history) if history else None
         )
-        self.lister = JobLister(self.informers, self.forecaster, self._statuses_of)
-        jobs = PastJobs(self.informers, self.history, self.lister)
+        lister = JobLister(self.informers, self.forecaster, self._statuses_of)
+        jobs = PastJobs(self.informers, self.history, lister)
         self.answers: dict[str, Answer] = {
             "jobs": jobs.list_with_present,
             "past": jobs.find,

@@ -46,22 +46,36 @@ export function inkOn(fill) {
 
 export const teamName = (queue) => queue.replace(/^namespace\//, "ns/");
 
-const teams = new Map();
+const MOST_TEAMS = 12;
+let teams = new Map();
 
-/** The largest queues get a colour, and keep it for as long as they hold GPUs. */
-export function chooseTeams(largestFirst) {
-  for (const queue of teams.keys()) if (!largestFirst.includes(queue)) teams.delete(queue);
-  for (const queue of largestFirst.filter((it) => !teams.has(it))) {
-    const taken = [...teams.values()];
-    const colour = TEAM_COLOURS.find((it) => !taken.some(({ light }) => light === it));
-    if (!colour) return;
-    const letters = `${queue
-      .split("/")
-      .pop()
-      .replace(/[^a-z0-9]/g, "")}abcdefgh`.toUpperCase();
-    const mark = [...letters].find((it) => !taken.some(({ mark }) => mark === it));
-    teams.set(queue, key(teamName(queue), mark, colour));
+/** The largest queues are drawn in their own colours, which go by the server's `numbers`. */
+export function chooseTeams(largestFirst, numbers) {
+  const numbered = largestFirst.filter((it) => Object.hasOwn(numbers, it)).slice(0, MOST_TEAMS);
+  const marks = new Map();
+  for (const queue of numbered.toSorted((one, other) => numbers[one] - numbers[other])) {
+    const own = queue.replace(/^namespace\/|[^a-z0-9]/g, "");
+    const letters = [...`${own}abcdefghijkl`.toUpperCase()];
+    marks.set(
+      queue,
+      letters.find((it) => ![...marks.values()].includes(it)),
+    );
   }
+  teams = new Map(
+    numbered.map((it) => [it, key(teamName(it), marks.get(it), colourOf(numbers[it]))]),
+  );
+}
+
+/** Past the chosen colours, hues go round by the golden angle, which keeps neighbours apart. */
+function colourOf(number) {
+  if (number < TEAM_COLOURS.length) return TEAM_COLOURS[number];
+  const [hue, light] = [(number * 137.508) % 360, [0.3, 0.72, 0.5][number % 3]];
+  const channel = (offset) => {
+    const turn = (offset + hue / 30) % 12;
+    const swing = Math.max(-1, Math.min(turn - 3, 9 - turn, 1)) * Math.min(light, 1 - light);
+    return Math.round(255 * (light - 0.7 * swing));
+  };
+  return `#${[0, 8, 4].map((it) => channel(it).toString(16).padStart(2, "0")).join("")}`;
 }
 
 const ifHeld = (keyOf) => (part, card, state) => {

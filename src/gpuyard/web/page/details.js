@@ -2,6 +2,7 @@
 
 import { HEALTH, teamName } from "./colourings.js";
 import { byId, el, figure, show } from "./dom.js";
+import { objectLink } from "./links.js";
 
 const CUTS = { mig: "Cut by MIG", shared: "Shared", fractions: "Shared in fractions" };
 const PHASES = { stopping: "stopping", kept: "capacity is nominated for it" };
@@ -15,7 +16,7 @@ export function showHint() {
   );
 }
 
-export function showNode(node, chosen) {
+export function showNode(node, chosen, isPinned) {
   const about = [node.model, node.zone ?? node.region, HEALTH[node.state].name];
   show(
     byId("details"),
@@ -32,6 +33,7 @@ export function showNode(node, chosen) {
         return el(isChosen ? "li.chosen" : "li", cardInWords(item, count));
       }),
     ),
+    el("p.note", `Click it, or press Enter, to ${isPinned ? "let go of it" : "keep it chosen"}.`),
   );
 }
 
@@ -65,7 +67,8 @@ function cardInWords({ cut, parts }, count) {
 }
 
 function partInWords({ pod, queue, phase, use }, amount) {
-  if (!pod) return el("p.quiet", `${amount} free`);
+  if (phase === "free") return el("p.quiet", `${amount} free`);
   const doing = PHASES[phase] ?? (use == null ? "use unknown" : `${use}% busy`);
-  return el("p", pod, el("small", `${amount} · ${teamName(queue)} · ${doing}`));
+  const name = pod?.includes("/") ? objectLink(pod) : "A pod of another namespace";
+  return el("p", name, el("small", `${amount} · ${teamName(queue)} · ${doing}`));
 }

@@ -1,60 +1,106 @@
-// Keeping the page in step with the cluster.
+// Keeping the page in step with its address and with the cluster, and saying when it is not.
 
-import { byId } from "./dom.js";
-import { GpuMap } from "./map.js";
-import { showPanels } from "./panels.js";
+import { byId, duration } from "./dom.js";
+import { Feed } from "./feed.js";
+import { address, here } from "./links.js";
+import { needsSignIn, onSignIn } from "./session.js";
+import { map, viewOf } from "./views.js";
+import { onSearch } from "./workloads.js";
 
-const EVERY_MS = 2000;
-const PATIENCE_MS = 20000;
+const SUMMARY_EVERY_MS = 1000;
+const TICK_MS = 250;
+// In seconds. With a tick, that is within five.
+const STALE_AFTER = 4.5;
+const PARTS = ["overview", "workloads", "subject", "why"];
 
-const map = new GpuMap();
 let summary = null;
-let mapTag = null;
-let heardAt = null;
-let isPaused = false;
+let view = null;
+let shownPath = null;
 
-async function get(path) {
-  const reply = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (!reply.ok) throw new Error(`${path} answered ${reply.status}`);
-  return { tag: reply.headers.get("ETag"), body: await reply.text() };
+function start() {
+  summary?.stop();
+  summary = new Feed(() => "api/summary", draw, SUMMARY_EVERY_MS);
+  for (const part of document.querySelectorAll("[data-live]")) part.replaceChildren();
+  map.forget();
+  open();
 }
 
-async function refresh() {
-  const replies = await Promise.all([get("api/summary"), get("api/map")]).catch(() => null);
-  if (isPaused) return;
-  if (!replies) {
-    tell(`gpuyard does not answer.${heardAt ? ` This is the cluster at ${heardAt}.` : ""}`);
-    return;
+function open() {
+  const place = here();
+  const [path, list] = [address(place.path), address(place.path.slice(0, 1))];
+  for (const feed of view?.feeds ?? []) feed.stop();
+  view = viewOf(place, draw);
+  document.title = `${view.title} · gpuyard`;
+  for (const id of PARTS) byId(id).hidden = !view.parts.includes(id);
+  for (const it of byId("views").children) it.ariaCurrent = it.hash === list ? "page" : null;
+  if (shownPath && path !== shownPath) {
+    for (const id of ["subject", "listed"]) byId(id).replaceChildren();
+    byId("main").focus({ preventScroll: true });
+    scrollTo(0, 0);
   }
-  const [ofSummary, ofMap] = replies;
-  heardAt = new Date().toLocaleTimeString();
-  showPanels((summary = JSON.parse(ofSummary.body)));
-  if (!ofMap.tag || ofMap.tag !== mapTag) map.update(JSON.parse(ofMap.body));
-  mapTag = ofMap.tag;
-  map.refreshDetails();
-  tell(summary.ready ? "Live" : "Its view of the cluster is not complete, so it decides nothing.");
+  shownPath = path;
+  view.start();
+  draw();
 }
 
-function tell(state) {
-  const line = byId("connection");
+function draw() {
+  const paused = summary.data?.paused ?? [];
+  byId("shadow").hidden = !summary.data?.shadow;
+  const own = summary.data?.namespaces;
+  byId("tenant").hidden = !own;
+  byId("tenant-of").textContent = own?.length > 5 ? `${own.length} namespaces` : own?.join(", ");
+  byId("paused").hidden = !paused.length;
+  byId("paused-what").textContent = paused.join(", ");
+  view.draw(summary.data);
+  tell();
+}
+
+function tell() {
+  const feeds = [summary, ...view.feeds];
+  const [slow, what] = view.slow;
+  const oldest = (some) => (needsSignIn() ? 0 : Math.max(0, ...some.map((it) => it.age ?? 0)));
+  const [age, ageOfRest] = [oldest(feeds), oldest(feeds.filter((it) => it !== slow))];
+  const paused = Feed.isPaused ? "This page is paused." : null;
+  const words = [paused, trouble(feeds)].filter(Boolean).join(" ");
+  const alarm = words || (ageOfRest > STALE_AFTER ? "Not live." : null);
+  const isOld = age > STALE_AFTER || (Feed.isPaused && age > 0);
+  const isLoading = feeds.some((it) => !it.data && !it.refusal);
+  const state = alarm ?? (isOld ? "Connected." : isLoading ? "Loading" : "Live");
   // A screen reader would say it again.
-  if (line.textContent !== state) line.textContent = state;
-  line.classList.toggle("live", state === "Live");
+  if (byId("state").textContent !== state) byId("state").textContent = state;
+  const subject = alarm ? "These figures are" : what;
+  byId("age").textContent = isOld ? `${subject} ${duration(age)} old.` : "";
+  byId("connection").classList.toggle("alarm", Boolean(alarm));
+  byId("connection").classList.toggle("live", !alarm && !isLoading);
 }
 
-async function refreshForever() {
-  try {
-    if (!(isPaused || document.hidden)) await refresh();
-  } finally {
-    setTimeout(refreshForever, EVERY_MS);
-  }
+function trouble(feeds) {
+  if (needsSignIn()) return "Not signed in";
+  if (summary.isSilent) return "gpuyard does not answer.";
+  if (summary.refusal) return summary.refusal;
+  if (!summary.data) return null;
+  const { known, ready, standby } = summary.data;
+  if (!known && standby) return "Not known yet: this replica does not lead.";
+  if (!known) return "Not known yet: gpuyard has not read the cluster.";
+  if (!ready) return "Its view of the cluster is not complete, so it decides nothing.";
+  if (feeds.some((it) => it.isSilent)) return "gpuyard is slow to answer.";
+  return feeds.find((it) => it.refusal && it.data)?.refusal;
 }
 
-byId("kind").addEventListener("change", () => showPanels(summary));
+function askAll() {
+  for (const feed of [summary, ...view.feeds]) feed.ask();
+}
+
+byId("kind").addEventListener("change", draw);
 byId("pause").addEventListener("click", ({ target }) => {
-  isPaused = !isPaused;
-  target.ariaPressed = String(isPaused);
-  if (isPaused) tell("This page is paused. gpuyard is not.");
-  else refresh();
+  Feed.isPaused = !Feed.isPaused;
+  target.ariaPressed = String(Feed.isPaused);
+  if (!Feed.isPaused) askAll();
+  tell();
 });
-refreshForever();
+addEventListener("hashchange", open);
+document.addEventListener("visibilitychange", askAll);
+onSearch(open);
+onSignIn(start);
+start();
+setInterval(tell, TICK_MS);

@@ -8,7 +8,7 @@ const DIMMED = 0.12;
 // Browsers refuse a canvas that is much taller.
 const MOST_PIXELS = 16000;
 
-/** With a key that is `picked`, all the others are dimmed. */
+/** With the name of a key that is `picked`, all the others are dimmed. */
 export function paint(canvas, width, layout, colouring, picked) {
   const scale = Math.min(devicePixelRatio, MOST_PIXELS / layout.height);
   canvas.width = Math.round(width * scale);
@@ -76,7 +76,7 @@ function paintCard(pen, [x, y], size, parts, keyOf, picked) {
   let left = x;
   for (const part of parts) {
     const [key, width] = [keyOf(part), part.share * unit];
-    pen.globalAlpha = picked && key !== picked ? DIMMED : 1;
+    pen.globalAlpha = picked && key.name !== picked ? DIMMED : 1;
     pen.fillStyle = fillOf(key);
     pen.fillRect(left, y, width - seam, size);
     if (isMarked && width >= 10) {

@@ -1,27 +1,19 @@
-// Everything on the page but the map.
+// The summary's tables, on the overview and in the lists of queues and services.
 
 import { teamName } from "./colourings.js";
-import { byId, counted, duration, el, figure, latency, price, show, styled, sum } from "./dom.js";
-
-const clock = new Intl.DateTimeFormat(undefined, {
-  month: "short",
-  day: "numeric",
-  hour: "2-digit",
-  minute: "2-digit",
-  second: "2-digit",
-  hourCycle: "h23",
-});
+import { byId, counted, duration, el, facts, figure, latency, moment, notKnown } from "./dom.js";
+import { offer, price, rounded, row, show, styled, sum, table } from "./dom.js";
+import { link, nodeLink, objectLink, queueLink, workloadLink } from "./links.js";
 
 export function showPanels(summary) {
-  byId("shadow").hidden = !summary.shadow;
-  byId("standby").hidden = !summary.standby;
-  byId("paused").hidden = !summary.paused.length;
-  byId("paused-what").textContent = summary.paused.join(", ");
   byId("no-dcgm").hidden = summary.readsDcgm;
   byId("decisions-title").textContent = summary.shadow
     ? "What gpuyard would have done"
     : "Recent decisions";
-  offerKinds(summary.decisions);
+  offer(
+    byId("kind"),
+    (summary.decisions ?? []).map((it) => it.kind),
+  );
   for (const [id, panel] of Object.entries({
     totals,
     queues,
@@ -30,32 +22,26 @@ export function showPanels(summary) {
     pools,
     decisions,
   })) {
-    show(byId(id), panel(summary));
+    show(byId(id), summary.known ? panel(summary) : notKnown());
   }
 }
 
-function totals({ gpus, nodes, waitingPods, services, pools }) {
-  const total = (name, value, aside) =>
-    el("div", el("dt", name), el("dd", value, el("small", aside)));
-  const oneDecimal = (number) => figure(Math.round(number * 10) / 10);
-  const arriving = sum(pools, (it) => it.arriving);
-  const wanted = sum(services, (it) => it.desiredReplicas);
-  return el(
-    "dl",
-    total("GPUs allocated", oneDecimal(gpus.inUse), `of ${oneDecimal(gpus.total)}`),
-    total("Nodes", figure(nodes), arriving ? `${figure(arriving)} on order` : null),
-    total("Pods waiting", figure(waitingPods)),
-    services.length > 0 &&
-      total(
-        "Replicas ready",
-        figure(sum(services, (it) => it.readyReplicas)),
-        `of ${figure(wanted)}`,
-      ),
-    pools.length > 0 && total("Pools cost", price(sum(pools, (it) => it.hourlyCost)), "an hour"),
+function totals({ gpus, stoppingGpus, planned, nodes, waitingPods, services, pools }) {
+  const stopping = stoppingGpus ? `, ${figure(stoppingGpus)} stopping` : "";
+  const arriving = planned.orderedNodes;
+  const [ready, wanted] = ["ready", "desired"].map((key) =>
+    figure(sum(services, (it) => it[`${key}Replicas`])),
+  );
+  return facts(
+    ["GPUs allocated", figure(gpus.inUse), `of ${figure(gpus.total)}${stopping}`],
+    ["Nodes", figure(nodes), arriving ? `${figure(arriving)} on order` : null],
+    ["Pods waiting", figure(waitingPods)],
+    services.length > 0 && ["Replicas ready", ready, `of ${wanted}`],
+    pools.length > 0 && ["Pools cost", price(sum(pools, (it) => it.hourlyCost)), "an hour"],
   );
 }
 
-function queues({ queues }) {
+export function queues({ queues }) {
   if (!queues.length)
     return el("p.quiet", "There is no GpuQueue, and no namespace holds or wants GPUs.");
   const widest = Math.max(1, ...queues.map((it) => Math.max(it.inUse, it.guaranteed)));
@@ -65,64 +51,72 @@ function queues({ queues }) {
     const depth = it.parent ? depths.get(it.parent) + 1 : 0;
     depths.set(it.name, depth);
     const name = depth
-      ? styled(el("span.child", it.name), { "--depth": depth })
-      : teamName(it.name);
+      ? styled(el("span.child", queueLink(it.name)), { "--depth": depth })
+      : queueLink(it.name);
     const bar = el(
       "div.bar",
       part("assured", it.inUse - it.borrowed),
       part("borrowed", it.borrowed),
       it.guaranteed > 0 && part("guarantee", it.guaranteed),
     );
-    const figures = [it.inUse, it.guaranteed, it.fairShare, it.limit, it.waitingGpus].map(figure);
-    return row(name, [bar, ...figures], it.problems);
+    const figures = [it.inUse, it.guaranteed, it.borrowed, it.fairShare, it.limit, it.waitingGpus];
+    return row(name, [bar, ...figures.map(figure)], it.problems);
   });
+  const names = ["In use", "Guarantee", "Borrowed", "Share", "Limit", "Wanted"];
   return el(
-    "div",
-    table(
-      ["Queue", el("span.unseen", "Bar"), "In use", "Guarantee", "Share", "Limit", "Wanted"],
-      rows,
-    ),
+    "div.queues",
+    table(["Queue", el("span.unseen", "Bar"), ...names], rows),
     el("p.note", "In GPUs. The tick is the guarantee, and stripes are borrowed."),
   );
 }
 
-function waiting({ waiting }) {
-  if (!waiting.length) return el("p.quiet", "Nothing waits.");
+function waiting({ waiting, waitingOmitted }) {
+  if (!waiting.length && !waitingOmitted) return el("p.quiet", "Nothing waits.");
+  const entry = (it) => {
+    const size = `${counted(it.pods, "pod")}, ${counted(it.gpus, "GPU")}`;
+    const more = it.moreLikeIt ? `, and ${figure(it.moreLikeIt)} more of ${it.owner}` : "";
+    const heading = el(
+      "div",
+      el("b", workloadLink(it)),
+      el("small", `${size}${more}, in ${teamName(it.queue)}`),
+      Boolean(it.reason) && el("span.tag", it.reason),
+      el("span.quiet", duration(it.waitedSeconds)),
+    );
+    return el("li", heading, el("p.quiet", it.message));
+  };
   return el(
-    "ul",
-    waiting.map((it) => {
-      const more = it.moreLikeIt ? `, and ${figure(it.moreLikeIt)} more like it` : "";
-      const heading = el(
-        "div",
-        el("b", `${it.namespace}/${it.name}`),
-        el("small", `${counted(it.pods, "pod")}, ${counted(it.gpus, "GPU")}${more}`),
-        it.reason !== "" && el("span.tag", it.reason),
-        el("span.quiet", duration(it.waitedSeconds)),
-      );
-      return el("li", heading, el("p.quiet", it.message));
-    }),
+    "div",
+    el(
+      "p.note",
+      waitingOmitted > 0 && `Not shown: ${counted(waitingOmitted, "more waiting workload")}. `,
+      link("Search all that wait", ["workloads"], { state: "Waiting" }),
+    ),
+    el("ul.entries", waiting.map(entry)),
   );
 }
 
-function services({ services }) {
-  if (!services.length) return el("p.quiet", "There is no InferenceScaler.");
-  const against = ({ measure, percentile, seconds, targetSeconds }) =>
-    el(
-      seconds > targetSeconds ? "div.bad" : "div",
-      el("small", `p${percentile} ${measure} `),
-      latency(seconds),
-      el("small", ` ${seconds > targetSeconds ? "is over" : "of"} ${latency(targetSeconds)}`),
-    );
+export function services({ services, namespaces }) {
+  const where = namespaces ? " in your namespaces" : "";
+  if (!services.length) return el("p.quiet", `There is no InferenceScaler${where}.`);
   const rows = services.map((it) => {
     const name = [
-      `${it.namespace}/${it.name}`,
+      link(`${it.namespace}/${it.name}`, ["services", it.namespace, it.name]),
       it.mode === "Recommend" && el("small", " advice only"),
     ];
-    const figures = [it.requestsPerSecond, it.readyReplicas, it.desiredReplicas, it.maxReplicas];
-    return row(name, [...figures.map(figure), it.targets.map(against)], it.problems, it.message);
+    const replicas = [it.readyReplicas, it.desiredReplicas, it.maxReplicas].map(figure);
+    const cells = [rounded(it.requestsPerSecond), ...replicas, it.targets.map(against)];
+    return row(name, cells, it.problems, it.message);
   });
   return table(["Service", "Requests/s", "Ready", "Desired", "Most", "Latency"], rows);
 }
+
+export const against = ({ measure, percentile, seconds, targetSeconds }) =>
+  el(
+    seconds > targetSeconds ? "div.bad" : "div",
+    el("small", `p${percentile} ${measure} `),
+    latency(seconds),
+    el("small", ` ${seconds > targetSeconds ? "is over" : "of"} ${latency(targetSeconds)}`),
+  );
 
 function pools({ pools }) {
   if (!pools.length) return el("p.quiet", "There is no GpuPool.");
@@ -146,49 +140,28 @@ function pools({ pools }) {
   return table(["Pool", "Nodes", "Arriving", "Leaving", "Most", "Cost an hour"], rows);
 }
 
-function decisions({ decisions }) {
+function decisions({ decisions, shadow }) {
   const kind = byId("kind").value;
+  const objectOf = ({ kind, object }) => {
+    if (!object?.includes("/")) return object;
+    if (kind === "scaling") return link(object, ["services", ...object.split("/")]);
+    return ["bind", "eviction"].includes(kind) ? objectLink(object) : object;
+  };
   const rows = decisions
     .filter((it) => !kind || it.kind === kind)
-    .map((it) => {
-      const cells = [
+    .map((it) =>
+      row(moment(it.time), [
         el("span.tag", it.reason ?? it.kind),
-        it.object,
+        objectOf(it),
+        it.queue && queueLink(it.queue),
         it.message,
-        it.zone ?? it.region,
-      ];
-      return row(clock.format(new Date(it.time)), cells);
-    });
+        [it.node && nodeLink(it.node), el("small", " ", it.zone ?? it.region)],
+      ]),
+    );
   if (!rows.length) return el("p.quiet", "None since this process started.");
-  return table(["Time", "What", "Object", "Why", "Where"], rows);
-}
-
-function offerKinds(decisions) {
-  const select = byId("kind");
-  for (const { kind } of decisions) {
-    if (![...select.options].some((it) => it.value === kind)) select.append(new Option(kind, kind));
-  }
-}
-
-function table(names, rows) {
-  const header = el(
-    "tr",
-    names.map((name) => Object.assign(el("th", name), { scope: "col" })),
+  return el(
+    "div.stacked",
+    table(["Time", "What", "Object", "Queue", "Why", "Where"], rows),
+    el("p.note", shadow ? "The last 200 at most." : "The last 30 of each kind at most."),
   );
-  return el("table", el("thead", header), el("tbody", rows));
-}
-
-/** With a further row for each problem, and for a remark. */
-function row(name, cells, problems = [], remark = null) {
-  const below = (style, text) =>
-    el("tr.remark", Object.assign(el(`td.${style}`, text), { colSpan: cells.length + 1 }));
-  return [
-    el(
-      "tr",
-      Object.assign(el("th", name), { scope: "row" }),
-      cells.map((it) => el("td", it)),
-    ),
-    ...problems.map((it) => below("bad", it)),
-    ...(remark ? [below("quiet", remark)] : []),
-  ];
 }

@@ -25,6 +25,8 @@ class Forecaster:
         self._starts: dict[str, float] = {}
         self._running: asyncio.Task[None] | None = None
         self._rests_until = 0.0
+        self.made_at: float | None = None
+        """When the latest forecast that has ended was begun, in seconds since 1970."""
 
     @property
     def latest(self) -> Mapping[str, float]:
@@ -39,9 +41,9 @@ class Forecaster:
         return self._starts
 
     async def _run(self) -> None:
-        began, found = time.monotonic(), dict[str, float]()
+        began, now, found = time.monotonic(), time.time(), dict[str, float]()
         try:
-            parts = self._engine.forecast_in_parts(time.time())
+            parts = self._engine.forecast_in_parts(now)
             async for part in self._priority_gate.in_turns(parts):
                 found |= part
                 self._starts |= part
@@ -49,5 +51,5 @@ class Forecaster:
                     break
         except Exception:  # It works on a copy, so scheduling can go on.
             log.exception("The forecast has failed, and the later starts are unknown")
-        self._starts, self._running = found, None
+        self._starts, self._running, self.made_at = found, None, now
         self._rests_until = time.monotonic() + _REST * (time.monotonic() - began)

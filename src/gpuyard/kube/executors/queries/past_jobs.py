@@ -16,6 +16,7 @@ from gpuyard.kube.executors.queries.jobs import JobLister
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.limits import MOST_ENDED_JOBS
 from gpuyard.model.pod_runs import Ending, PodRun
+from gpuyard.model.queue_tree import QueueTree
 
 if TYPE_CHECKING:
     from gpuyard.history.database import Database
@@ -40,7 +41,8 @@ class PastJobs:
             return present
         if self._history is None:
             raise InputError("--since: the controller keeps no history. Run it with --history")
-        queues = None if wanted.queue is None else self._with_children(wanted.queue)
+        tree = self._informers.engine.status.queue_tree
+        queues = None if wanted.queue is None else with_children(tree, wanted.queue)
 
         def query(database: "Database") -> list[JobRow]:
             found = database.ended_jobs(since, namespace, wanted.user, queues, MOST_ENDED_JOBS + 1)
@@ -78,10 +80,10 @@ class PastJobs:
             # The cause names the database's host and account.
             raise HistoryUnavailable("the history's database cannot be used just now") from None
 
-    def _with_children(self, queue: str) -> set[str]:
-        tree = self._informers.engine.status.queue_tree
-        below = (name for name in tree.queues if queue in (it.name for it in tree.lineage(name)))
-        return {queue, *below}
+
+def with_children(tree: QueueTree, queue: str) -> set[str]:
+    below = (name for name in tree.queues if queue in (it.name for it in tree.lineage(name)))
+    return {queue, *below}
 
 
 def row_of(pods: Sequence[PodRun]) -> JobRow:
