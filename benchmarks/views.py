@@ -4,7 +4,9 @@ import argparse
 import asyncio
 import gc
 import time
+from functools import partial
 from statistics import median
+from unittest.mock import patch
 
 from msgspec.structs import replace
 
@@ -48,19 +50,23 @@ async def cluster(nodes: int, waiting: int) -> StillLoop:
     return loop
 
 
+async def answered(url: str) -> tuple[float, float]:
+    """Return how long an answer takes by the clock, and its longest turn. None of it is kept."""
+    with patch.multiple(response_cache, _FRESH_FOR=0):
+        began = time.perf_counter()
+        _, turn, (status, _) = await timed(partial(fetch, url))
+    assert status == 200
+    return time.perf_counter() - began, turn
+
+
 async def measure(loop: StillLoop) -> None:
     print(
         "| View | To answer | Longest turn | In the worst round | To load |\n|---|---|---|---|---|"
     )
     async with loop.served() as url, open_browser(find_chromium()) as browser:
+        await (await browser.new_page()).close()  # Its first page pays for its own start.
         for view, path in _VIEWS.items():
-            waits, turns = [], []
-            for _ in range(ROUNDS):
-                began = time.perf_counter()
-                _, turn, (status, _) = await timed(lambda path=path: fetch(url + path))
-                assert status == 200
-                waits.append(time.perf_counter() - began)
-                turns.append(turn)
+            waits, turns = zip(*[await answered(url + path) for _ in range(ROUNDS)], strict=True)
             async with visiting(browser, f"{url}/{view}") as page:
                 await page.locator("#connection.live").wait_for()
                 loaded = await page.evaluate("performance.now()") / 1000
@@ -70,8 +76,8 @@ async def measure(loop: StillLoop) -> None:
 
 async def run(nodes: int, waiting: int) -> None:
     collect_seldom()
-    # Nothing is reused, so that each round pays in full.
-    response_cache._FRESH_FOR = shared._FRESH_FOR = shared._REST = charts._FRESH_FOR = 0
+    # No view reuses another's work, so that each pays in full.
+    shared._FRESH_FOR = shared._REST = charts._FRESH_FOR = 0
     loop = await cluster(nodes, waiting)
     gc.collect()  # Else the first round pays for the making of the cluster.
     print(f"{nodes:,} nodes, {len(loop.status.pods):,} pods, of which {waiting:,} wait\n")
