@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpuyard.kube.client.tasks import in_turns
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.kube.informers.overview import NodeProblem, problems_of, reservations_in_brief
@@ -45,4 +47,6 @@ async def attention(loop: Loop, viewer: Viewer) -> dict[str, Any]:
 def _problems_of(informers: Informers, node: Node, now: float) -> Iterator[NodeProblem]:
     if node.managed and node.cards and not node.is_ready:
         yield NodeProblem(node.name, "NotReady", "Its kubelet is not ready, or not heard from.")
+    if node.managed:  # The node may not be marked yet, and the map shows it as quarantined.
+        node = replace(node, quarantine=informers.engine.status.health(node.name).quarantine)
     yield from (it for it in problems_of(informers, node, now) if it.state != "Reshaping")
