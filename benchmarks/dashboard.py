@@ -12,15 +12,19 @@ from pathlib import Path
 from statistics import median
 
 import msgspec
+from prometheus_client import generate_latest
 
+from gpuyard.cli.run import collect_seldom
 from gpuyard.kube.executors.audit.log_file import AuditLog
 from gpuyard.web.gpu_map import gpu_map
 from gpuyard.web.summary import summary
+from gpuyard.web.viewer import Viewer
 from tests.support.browser import find_chromium, open_browser, visiting
 from tests.support.made_up import StillLoop, busy_cluster
+from tests.support.yard import pod
 
 ROUNDS = 9
-_BINDS = 20_000
+_BINDS, _USERS = 20_000, 200
 _RECOLOUR = """async (name) => {
   const began = performance.now();
   document.querySelector(`[name=colouring][value=${name}]`).click();
@@ -43,13 +47,12 @@ async def measure_routes(loop: StillLoop) -> None:
     async def as_json(make: Callable[[StillLoop], Awaitable[object]]) -> bytes:
         return msgspec.json.encode(await make(loop))
 
-    async def metrics() -> bytes:
-        return loop.exposition().encode()
-
+    tenant = Viewer(frozenset(["robotics"]))
     routes = {
-        "/api/map": partial(as_json, gpu_map),
-        "/api/summary": partial(as_json, summary),
-        "/metrics": metrics,
+        "`/api/map`": partial(as_json, gpu_map),
+        "`/api/summary`": partial(as_json, summary),
+        "`/api/summary`, for a tenant": partial(as_json, partial(summary, viewer=tenant)),
+        "`/metrics`": partial(loop.metrics.exposition, generate_latest),
     }
     print("| Route | To make | Longest turn | In the worst round | Size | Compressed |")
     print("|---|---|---|---|---|---|")
@@ -57,7 +60,7 @@ async def measure_routes(loop: StillLoop) -> None:
         totals, turns, bodies = zip(*[await timed(make) for _ in range(ROUNDS)], strict=True)
         times = (f"{1000 * it:.0f} ms" for it in (median(totals), median(turns), max(turns)))
         sizes = (f"{len(it) / 1000:.0f} kB" for it in (bodies[0], gzip.compress(bodies[0], 3)))
-        print(f"| `{path}` | {' | '.join([*times, *sizes])} |")
+        print(f"| {path} | {' | '.join([*times, *sizes])} |")
 
 
 async def measure_page(loop: StillLoop) -> None:
@@ -71,12 +74,12 @@ async def measure_page(loop: StillLoop) -> None:
 
 
 def measure_audit(loop: StillLoop) -> None:
-    pod = next(each for each in loop.status.pods.values() if each.is_running)
+    running = next(each for each in loop.status.pods.values() if each.is_running)
     began = time.process_time()
     with tempfile.TemporaryDirectory() as folder, AuditLog(Path(folder, "audit")) as audit:
         loop.audit.readers.append(audit.write)
         for _ in range(_BINDS):
-            loop.audit.bound(pod)
+            loop.audit.bound(running)
     each = (time.process_time() - began) / _BINDS
     print(f"A bind takes {1e6 * each:.0f} µs to record, count and write.")
 
@@ -84,10 +87,15 @@ def measure_audit(loop: StillLoop) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=5000)
-    size = parser.parse_args().nodes
-    loop = busy_cluster(size)
+    parser.add_argument("--waiting", type=int, default=20_000)
+    given = parser.parse_args()
+    collect_seldom()
+    loop = busy_cluster(given.nodes)
+    more = given.waiting - sum(each.is_waiting for each in loop.status.pods.values())
+    like = {"gpus": 8, "queue": "robotics", "namespace": "robotics", "created": time.time()}
+    loop.put(*(pod(stamped_user=f"user-{it % _USERS}", **like) for it in range(more))).plan()
     gc.collect()  # Else the first round pays for the making of the cluster.
-    print(f"{size:,} nodes, {len(loop.status.pods):,} pods\n")
+    print(f"{given.nodes:,} nodes, {len(loop.status.pods):,} pods\n")
     asyncio.run(measure_routes(loop))
     asyncio.run(measure_page(loop))
     measure_audit(loop)
