@@ -63,7 +63,11 @@ async def test_a_standby_gives_the_leaders_answer_and_a_tenant_only_its_own_name
                 return response.status, await response.text()
 
         assert [(await over_tls(it))[0] for it in ("/", "/api/summary")] == [200, 401]
-        for path in "/api/map", "/api/nodes/n0", "/api/summary":
+        theirs = f"/api/workload?namespace={other.namespace}&name=secret-runs"
+        for path in theirs, f"/api/queue?name=namespace/{other.namespace}":
+            assert (await fetch(standby + path))[0] == 200
+            assert (await over_tls(path, Authorization=f"Bearer {token}"))[0] == 404
+        for path in "/api/map", "/api/nodes/n0", "/api/workloads", "/api/colours", "/api/summary":
             assert "secret" in (await fetch(standby + path))[1]
             status, text = await over_tls(path, Authorization=f"Bearer {token}")
             assert status == 200 and live.namespace in text and "secret" not in text

@@ -198,6 +198,12 @@ async def test_a_token_is_asked_for_and_kept_only_in_memory(browser):
         assert urls and not any("lab" in each for each in [*urls, page.url])
         await page.get_by_role("button", name="Sign out").click()
         await expect(page.get_by_label("Token")).to_be_visible()
+        await page.add_init_script(
+            "Object.defineProperty(window, 'isSecureContext', {value: false})"
+        )
+        await page.reload()
+        await expect(page.get_by_role("alert")).to_contain_text("only over HTTPS")
+        await expect(page.get_by_label("Token")).to_be_disabled()
         await expect(page.get_by_text("lab/ours")).to_have_count(0)
 
 

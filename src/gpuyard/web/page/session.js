@@ -3,6 +3,7 @@
 import { byId } from "./dom.js";
 
 const PATIENCE_MS = 20000;
+const INSECURE = "A token is sent only over HTTPS or to localhost. Use gpuyard's TLS port, or a port-forward.";
 
 let token = null;
 
@@ -40,7 +41,9 @@ function askToSignIn(why) {
   if (needsSignIn()) return;
   token = null;
   showForm(true);
-  byId("refusal").textContent = why;
+  // The server would refuse a tenant's token, but only once it had crossed the network.
+  byId("token").disabled = byId("sign-in").querySelector("button").disabled = !isSecureContext;
+  byId("refusal").textContent = isSecureContext ? why : INSECURE;
   byId("token").focus();
 }
 
