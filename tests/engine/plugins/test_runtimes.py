@@ -71,6 +71,32 @@ def test_a_colleagues_runs_and_a_run_that_was_evicted_teach_nothing():
     assert len(yard.checkpoint().runtimes["a"]) == 4  # Bob's and the urgent pod's, named and not.
 
 
+@pytest.mark.parametrize("size", [4, 2], ids=["whole", "elastic"])
+@pytest.mark.parametrize("end", [Yard.finish, Yard.delete])
+def test_a_gang_whose_pods_end_one_by_one_is_learned_at_the_size_that_it_waits_with(size, end):
+    yard = teams()
+    ranks = yard.started(gang(4, size, **job("train")))
+    yard.now += 20 * HOUR
+    for rank in ranks:
+        end(yard, rank)
+        yard.engine.sync(yard.now)
+    yard.started(pods(8, queue="c", retries=0))
+    yard.submit([*gang(size, **job("train")), pod(**job("train"))])
+    predict, waiting = yard.settle().cache.runtimes.predict, yard.cache.pending
+    predictions = {each.head.count: predict("a", each.head.kinds) for each in waiting}
+    assert predictions == {size: pytest.approx(20 * HOUR), 1: None}
+
+
+@pytest.mark.parametrize("damaged", [(1e200, 1), (5.0, -1)])
+def test_a_damaged_runtime_in_the_ledger_is_forgotten(damaged):
+    yard = has_run(teams(), 20 * HOUR, **job("train"))
+    saved = yard.checkpoint()
+    saved.runtimes["a"] = dict.fromkeys(saved.runtimes["a"], damaged)
+    yard.restore(saved)
+    has_run(yard, 100, **job("train"))
+    assert set(yard.checkpoint().runtimes["a"].values()) == {(10.0, 1)}
+
+
 def test_a_time_limit_caps_the_prediction():
     yard = has_run(teams(), 20 * HOUR, **job("train"))
     long, trial = pod(**job("train")), pod(**job("train", time_limit=TimeLimit(600)))

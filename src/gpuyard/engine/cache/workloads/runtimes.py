@@ -17,6 +17,8 @@ from gpuyard.model.resources import CARD
 _KINDS_A_QUEUE, _QUEUES = 500, 500
 # Enough to leave the checkpoint well inside the size of one Kubernetes object.
 _KINDS_SAVED = 2000
+# That of three centuries. A ledger with more is damaged, and its square could overflow.
+_LARGEST_ROOT = 1e5
 # Kubernetes' generated suffixes and hashes have no vowels, and a commit's has a digit.
 _GENERATED = re.compile(r"\b(?:[b-df-hj-np-tv-xz2-9]{5,10}|(?=[a-f]*\d)[a-f\d]{7,})\b")
 
@@ -77,7 +79,11 @@ class RuntimeStore:
 
     def restore(self, saved: Mapping[str, Mapping[str, tuple[float, int]]]) -> None:
         self._of_queue = {
-            queue: {kind: Mean(*mean) for kind, mean in means.items()}
+            queue: {
+                kind: Mean(root, runs)
+                for kind, (root, runs) in means.items()
+                if 0 <= root <= _LARGEST_ROOT and runs > 0
+            }
             for queue, means in saved.items()
         }
 

@@ -76,6 +76,8 @@ class Workload:
         self._last_run: tuple[float, float] | None = None
         """When that began, and how long it lasted."""
         self._ended_run: EndedRun | None = None
+        self._minimum_gpu = 0
+        """The milli-GPU that this run needed to start. A gang has less by the time that it ends."""
         self._succeeded: dict[str, Pod] = {}
         self._ended_well = False
         self._emptied_at = math.inf
@@ -333,7 +335,7 @@ class Workload:
         if self.running_since is not None and self.history.evicted_at < self.running_since:
             resumed_from = self.ran_before if self.disruption.checkpoint_interval else 0.0
             seconds = resumed_from + max(now - self.running_since, 0)
-            self._ended_run = EndedRun(seconds, self.milli_gpu, pod)
+            self._ended_run = EndedRun(seconds, self._minimum_gpu, pod)
 
     def _keep_run_times(self, now: float) -> None:
         if self.running:
@@ -343,11 +345,13 @@ class Workload:
             elif self._last_run and self._last_run[0] == min(starts):  # Its eviction was refused.
                 self.ran_before -= self._last_run[1]
             self.running_since = min(starts)
+            minimum = self.running[: len(self.running) - self.surplus]
+            self._minimum_gpu = max(self._minimum_gpu, sum(pod.milli_gpu for pod in minimum))
         elif self.running_since is not None:
             if (ran := now - self.running_since) > 0:
                 self.waiting_since = now
                 self.history.note_requeued()
-            self._last_run = self.running_since, ran
+            self._last_run, self._minimum_gpu = (self.running_since, ran), 0
             self.ran_before, self.running_since, self.failures = self.ran(now), None, 0
 
     def _keep_holds(self, now: float) -> None:
