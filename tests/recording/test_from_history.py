@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from gpuyard.errors import InputError
 from gpuyard.history.database import Database
 from gpuyard.model.pod_runs import Ending, NodeRun
 from gpuyard.recording.from_history import write_recording
@@ -50,6 +51,18 @@ def test_pods_become_jobs_whose_work_is_what_evictions_left(url, tmp_path):
     assert [(it["name"], it["joins"]) for it in rows(folder / "nodes.csv")] == [("n0", "")]
     write_recording(url, T + 100, T + 450, folder)
     assert [it["outcome"] for it in rows(folder / "runs.csv")] == ["evicted"] * 2 + ["running"] * 2
+
+
+@pytest.mark.parametrize("is_edited", [True, False], ids=["edited", "the user's own"])
+def test_a_file_that_no_replay_left_there_is_not_replaced(url, tmp_path, is_edited):
+    (folder := tmp_path / "out").mkdir()
+    if is_edited:
+        write_recording(url, T, T + 1000, folder)
+    (folder / "nodes.csv").write_text("name,gpus\nmine,16\n")
+    before = {it: it.read_bytes() for it in folder.iterdir()}
+    with pytest.raises(InputError, match=r"would replace .*nodes\.csv"):
+        write_recording(url, T + 100, T + 450, folder)
+    assert {it: it.read_bytes() for it in folder.iterdir()} == before
 
 
 def test_replay_sets_the_policy_beside_what_happened(url, tmp_path):

@@ -1,5 +1,6 @@
 """A period of the history's database, written as a recording for replay to read."""
 
+import hashlib
 import math
 import tempfile
 import time
@@ -23,6 +24,8 @@ from gpuyard.recording.node_history import NodeRecord
 from gpuyard.replay.model.trace import machine, requirements_of
 from gpuyard.replay.results.outputs import writing_to
 
+_CHECKSUMS = ".sha256"
+
 
 def write_recording(url: str, since: float, until: float, path: Path) -> Path:
     """Write the pods that existed in a period, and the nodes. Return the folder."""
@@ -45,10 +48,31 @@ def write_recording(url: str, since: float, until: float, path: Path) -> Path:
     cluster.nodes.records = {it.node.name: it for it in _node_records(nodes, pods, until)}
     with writing_to(path), tempfile.TemporaryDirectory(dir=path) as fresh:
         Folder(Path(fresh)).save(cluster, entries, jobs.namespaces, origin, until)
-        # As with its results, a replay replaces an earlier one's.
-        for file in Path(fresh).iterdir():
-            file.replace(path / file.name)
+        _move_in(sorted(Path(fresh).iterdir()), path)
     return path
+
+
+def _move_in(files: Sequence[Path], folder: Path) -> None:
+    """Replace an earlier replay's files, unless somebody has edited one or put their own there."""
+    listing = folder / _CHECKSUMS
+    ours = listing.read_bytes().splitlines(keepends=True) if listing.exists() else []
+    lines = list(map(_checksum, files))
+    for old in (folder / each.name for each in files):
+        if old.exists() and _checksum(old) not in (*ours, *lines):
+            raise InputError(
+                f"--out: the history would replace {old}, which is not as a replay left it. "
+                "Move it, or name another folder"
+            )
+    # The earlier files stay listed until the last is replaced, in case this is interrupted.
+    listing.write_bytes(b"".join([*ours, *lines]))
+    for file in files:
+        file.replace(folder / file.name)
+    listing.write_bytes(b"".join(lines))
+
+
+def _checksum(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return f"{hashlib.file_digest(opened, 'sha256').hexdigest()}  {file.name}\n".encode()
 
 
 def _as_of(run: PodRun, until: float) -> Pod:
