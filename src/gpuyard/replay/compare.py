@@ -14,6 +14,7 @@ from gpuyard.replay.results.actual import cluster_of
 from gpuyard.replay.results.assumptions import assumptions_of, warnings_of
 from gpuyard.replay.results.digest import Digest, digest_of
 from gpuyard.replay.results.summary import Summary, policy_summary, summarise
+from gpuyard.replay.results.window import MeanGpus, over_one_window
 from gpuyard.replay.simulation import simulator
 from gpuyard.replay.sources import Sources
 from gpuyard.replay.workers import Result, Step, Task, Watcher, run_all
@@ -54,14 +55,18 @@ def compare(
     warnings.add(message for result in results for message in result.warnings)
     digests, failed = split_failures(policies, results)
     cluster = None
+    owned: dict[str, MeanGpus] = dict.fromkeys(digests, scenario.mean_gpus)
     if scenario.actual is not None:
         recorded = sources.as_recorded() or scenario
         with warnings.collecting():
             history = actual_history(replace(scenario, nodes=recorded.nodes))
         cluster = cluster_of(history, recorded)
+        guess = cluster.gpus
+        owned[ACTUAL] = (lambda *_: guess) if cluster.is_guessed else recorded.mean_gpus
         digests[ACTUAL] = digest_of(history, policy_summary(history, scenario, cluster))
     summary = summarise(scenario, {})
-    summary.policies = {name: each.figures for name, each in digests.items()}
+    figures = {name: each.figures for name, each in digests.items()}
+    summary.policies = over_one_window(figures, owned)
     warnings.add(warnings_of(scenario, summary))
     summary.input, summary.failed, summary.warnings = sources.names, failed, list(warnings)
     summary.assumptions = assumptions_of(scenario, policies, options.drop_unplaced, cluster)

@@ -81,7 +81,8 @@ def test_what_really_happened_is_measured_on_its_own_cluster(
     summary = replays.summary("{nodes: own.csv, jobs: jobs.csv, actual: runs.csv}", flags, files)
     actual = summary["policies"]["actual"]
     assert actual["meanGpus"] == gpus
-    assert actual["gpuUse"] == pytest.approx(8 * 150 / gpus / actual["makespan"], abs=1e-6)
+    window = max(each["makespan"] for each in summary["policies"].values())
+    assert actual["gpuUse"] == pytest.approx(8 * 150 / gpus / window, abs=1e-6)
     assert ("may have been larger" in summary["assumptions"]["actual"]["text"]) == is_guessed
 
 
@@ -137,3 +138,27 @@ def test_a_policy_that_fails_leaves_the_others_results(replays, monkeypatch, wor
 
     assert "KeyError" in str(replays.failure_here("--policy=stack,static"))
     assert json.loads((replays.out / "summary.json").read_text()) == summary
+
+
+@pytest.mark.parametrize("vary", [[], ["--vary=nodes=1"]])
+def test_use_is_taken_over_one_window_though_the_policies_end_at_different_times(replays, vary):
+    jobs = "name,submit,duration,gpus\na,0,1000,4\nb,1,1000,8\nc,2,998,4\n"
+    found = replays.summary(flags=["--policy=gpuyard,fifo", *vary], files={"jobs.csv": jobs})
+    ours, fifo = (found["points"][0]["summary"] if vary else found)["policies"].values()
+    assert (ours["makespan"], fifo["makespan"]) == (2000, 2998)
+    assert ours["gpuUse"] == fifo["gpuUse"] == round((4000 + 8000 + 3992) / 8 / 2998, 6)
+
+
+def test_what_really_ran_on_is_not_counted_in_a_window_that_outlasts_the_history(replays):
+    jobs = "name,submit,duration,gpus\na,0,100,8\nb,0,,8\n"
+    runs = "job,node,start,end,outcome\na,m,0,100,finished\nb,n,0,,running\n"
+    scenario = "{nodes: [{gpus: 8}], jobs: jobs.csv, actual: runs.csv, actualUntil: 100}"
+    found = replays.summary(scenario, ["--policy=fifo"], {"jobs.csv": jobs, "runs.csv": runs})
+    figures = {name: (it["meanGpus"], it["gpuUse"]) for name, it in found["policies"].items()}
+    assert figures == {"fifo": (8, 1), "actual": (16, 0.5)}
+
+
+def test_a_curve_says_so_if_every_value_leaves_a_job_waiting(replays):
+    jobs = "name,submit,duration,gpus\nfits,0,100,8\nhuge,0,100,16\n"
+    curve = replays.summary(flags=["--policy=fifo", "--vary=nodes=1,2"], files={"jobs.csv": jobs})
+    assert any("huge is left waiting" in each for each in curve["warnings"])

@@ -84,9 +84,11 @@ class PoolFigures(Struct, rename="camel"):
 class PolicySummary(SizedFigures, rename="camel", kw_only=True):
     """All the figures of one policy."""
 
+    start: float
     makespan: float
+    """The second of its first event, and the seconds from then to its last."""
     mean_gpus: float
-    """The mean size of its cluster from the first event to the last, with the nodes of pools."""
+    """The mean size of its cluster, with the nodes of pools, over the comparison's window."""
     gpu_held: float | None
     """The share of that GPU time that jobs and replicas held. None if there was none."""
     gpu_use: float | None
@@ -159,6 +161,7 @@ def policy_summary(
     mean_lost = _lost_gpu_seconds(records) / makespan if makespan else 0.0
     return PolicySummary(
         **asdict(_sized_figures(records, history.end)),
+        start=round(history.start, 3),
         makespan=round(makespan, 3),
         mean_gpus=round(gpus, 3),
         gpu_held=round(mean_held / gpus, 6) if gpus else None,

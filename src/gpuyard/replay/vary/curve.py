@@ -17,6 +17,7 @@ from gpuyard.replay.results.summary import (
     policy_summary,
     summarise,
 )
+from gpuyard.replay.results.window import over_one_window
 from gpuyard.replay.simulation import simulator
 from gpuyard.replay.sources import Sources
 from gpuyard.replay.vary.variants import Variant
@@ -90,7 +91,10 @@ def measure(
         own = results[number * len(policies) : (number + 1) * len(policies)]
         figures, failed = split_failures(policies, own)
         summary = summarise(scenario, {})
-        summary.policies = {name: each.summary for name, each in figures.items()}
+        summary.policies = over_one_window(
+            {name: each.summary for name, each in figures.items()},
+            dict.fromkeys(figures, scenario.mean_gpus),
+        )
         logged = (message for result in own for message in result.warnings)
         summary.warnings = list(
             dict.fromkeys([*warnings, *logged, *warnings_of(scenario, summary)])
@@ -130,3 +134,6 @@ def _doubts(curve: Curve) -> Iterator[str]:
             f"From {min(finished):,} to {max(finished):,} jobs finish. Where some never do, "
             "the delays are less than those jobs would really have."
         )
+    elif stuck := next((it for each in first.values() for it in each.stuck.items()), None):
+        name, why = stuck
+        yield f"With every value some jobs never finish. {name} is left waiting. {why}"
