@@ -249,3 +249,27 @@ def test_nodes_are_not_drained_for_each_of_a_backlog_of_plain_gangs(policy, is_r
     assert bool(yard.wait(3 * HOUR).cache.nominations.reservations) is is_reserved
     yard.now += LONGEST_BACKLOG
     assert yard.settle().cache.nominations.reservations
+
+
+def test_a_stream_of_starving_gangs_does_not_keep_plain_work_from_finishing():
+    yard = Yard(nodes(2), queues=[queue("a"), queue("b")])
+    plain, gangs = yard.started(pods(8, queue="a")), []
+    for minute in range(0, 24 * 60, 10):
+        if minute % 50 == 0:
+            gangs.append(yard.submit(gang(2, gpus=8, queue="b")))
+        for each in [it for it in gangs if yard.bound(it)]:
+            yard.delete(each)
+            gangs.remove(each)
+        yard.run(600)
+    assert 0 < len(yard.evicted()) <= 2 * 8
+    assert all(yard.now - each.started > 12 * HOUR for each in yard.current(plain))
+
+
+@pytest.mark.parametrize(("rival", "priority"), [("owner", 0), ("a", 6)])
+def test_a_waiting_gang_passes_neither_a_guarantee_nor_its_own_queues_priority(rival, priority):
+    yard = Yard(nodes(2), queues=[queue("a", 1, max_priority=9), queue("owner", 8), queue("c")])
+    busy = yard.started(pods(2, gpus=8, queue="c", serving=True))
+    waiting = yard.submit(gang(2, gpus=8, queue="a", priority=5, may_evict=False))
+    first = yard.wait(2 * HOUR).submit(pod(2, queue=rival, priority=priority, may_evict=False))
+    yard.settle().delete(busy)
+    assert (yard.settle().bound(first), yard.bound(waiting)) == (1, 0)

@@ -279,4 +279,7 @@ def _restartable_from(workload: Workload, queue: QueueUsage) -> float:
     disruption, history = workload.disruption, workload.history
     if disruption.opts_in or disruption.serving or disruption.retries is not None:
         return math.inf
+    # A victim is cheap again each time that it restarts, so it might otherwise never finish.
+    if workload.ran_before >= tuning.LOST_ENOUGH:
+        return math.inf
     return max((workload.running_since or 0.0) + queue.stated_min_runtime, history.shielded_until)

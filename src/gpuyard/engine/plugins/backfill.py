@@ -54,7 +54,8 @@ def is_passed_gang(cycle: Cycle, unit: SchedulingUnit) -> bool:
     if cycle.now - workload.waiting_since < tuning.STARVATION_WAIT:
         return False
     is_alone = cycle.once(_large_units)[workload.queue, True] == 1
-    return is_alone and not entitlements.must_give_way(cycle, unit)
+    is_outranked = cycle.once(_highest_priorities).get(workload.queue, 0) > workload.priority
+    return is_alone and not (is_outranked or entitlements.must_give_way(cycle, unit))
 
 
 def is_users_turn(cycle: Cycle, unit: SchedulingUnit) -> bool:
@@ -158,6 +159,11 @@ def _large_units(cycle: Cycle) -> Counter[tuple[str, bool]]:
         if is_large(each.head):
             found[each.queue, spans_nodes(each.head.milli_gpu)] += len(each.units)
     return found
+
+
+def _highest_priorities(cycle: Cycle) -> dict[str, int]:
+    heads = sorted((each.head.workload.priority, each.queue) for each in cycle.cache.pending)
+    return {queue: priority for priority, queue in heads}
 
 
 def _waiting_colleagues(cycle: Cycle, unit: SchedulingUnit) -> list[UserUsage]:

@@ -62,6 +62,12 @@ class ShortWorkFirst(FairShareOrder):
     is likely to take the least GPU time goes first.
     """
 
+    def among_queues(self, cycle: Cycle, first: EquivalenceClass, within: Key) -> Key:
+        tier, *rest = super().among_queues(cycle, first, within)
+        # A gang that is only partly inside its guarantee goes after all that are wholly inside.
+        is_partly = tier is _Tier.GUARANTEED and _tier(cycle, first) is not tier
+        return tier, is_partly, *rest
+
     def _tier_and_band(self, cycle: Cycle, eq_class: EquivalenceClass) -> tuple[_Tier, int]:
         unit, tier = eq_class.head, _tier(cycle, eq_class)
         if not backfill.is_passed_gang(cycle, unit):

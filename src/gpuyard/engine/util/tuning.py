@@ -33,6 +33,8 @@ VICTIMS_WAIT = 0.1
 """A victim waits behind newer work for this part of the time that it has run, or for an hour."""
 CHEAP_FOR_GANG, CHEAP_FOR_POD = 3600.0, 450.0
 """What work that has not opted in may lose for starving work, for each GPU that this needs."""
+LOST_ENOUGH = HOUR
+"""Such work is left alone once it has lost this much, and is moved only if it would lose less."""
 WORTH_MOVING = 1000.0
 """A reclaim that would lose more than this for each GPU looks for cheaper work to move."""
 

@@ -340,15 +340,18 @@ def test_a_borrowing_gang_is_reclaimed_though_capacity_is_nominated_for_one_of_i
 
 @pytest.mark.parametrize(
     ("young", "reason"),
-    [({}, "Moved"), ({"grace": 300}, "Reclaimed"), ({"retries": 3}, "Reclaimed")],
-    ids=["plain", "slower to stop", "spends a retry"],
+    [
+        ({}, "Moved"),
+        *[(it, "Reclaimed") for it in ({"grace": 300}, {"retries": 3}, {"started": 0})],
+    ],
+    ids=["plain", "slower to stop", "spends a retry", "not young"],
 )
 def test_a_reclaim_moves_young_work_if_that_is_as_quick_and_spares_an_old_borrower(young, reason):
     yard = Yard(nodes(3), queues=[queue("owner", 8), queue("small", 2), queue("borrower")])
     yard.submit(pod(gpus=8, queue="borrower", on="n0"))
     yard.now = 36_000
     for name in "n1", "n2":
-        yard.submit(pod(queue="small", on=name, started=yard.now, **young))
+        yard.submit(pod(queue="small", on=name, **{"started": yard.now} | young))
     owner = yard.submit(pod(gpus=8, queue="owner"))
     assert yard.stop_victims().bound(owner) == 1
     assert [each.code for each in yard.evictions] == [reason]

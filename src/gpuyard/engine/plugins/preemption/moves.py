@@ -3,10 +3,12 @@
 import numpy as np
 
 from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.running_pods import unsaved_seconds
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.plugins.preemption.base import QuotaAwarePolicy
 from gpuyard.engine.plugins.preemption.voluntary import VoluntaryPolicy
+from gpuyard.engine.util import tuning
 from gpuyard.engine.util.table import Table
 from gpuyard.model.arrays import Mask
 from gpuyard.model.pods import Pod
@@ -31,7 +33,7 @@ class MoveForGuarantee(QuotaAwarePolicy):
 
 
 class MoveCheaperWork(MoveForGuarantee):
-    """It moves smaller work that stops as quickly, and so spares a borrower that has run long."""
+    """It moves small, young work that stops as quickly, to spare a borrower that has run long."""
 
     explanation = (
         "which is inside its guarantee. This pod loses far less than a borrower would, and is "
@@ -45,7 +47,9 @@ class MoveCheaperWork(MoveForGuarantee):
     def candidates(self, running: Table) -> Mask:
         is_small = running["workload_gpu"] < self.unit.largest_pod.milli_gpu
         is_quick = (running["grace"] <= self._longest_grace) & ~running["spends_retry"]
-        return is_small & is_quick & super().candidates(running)
+        is_young = unsaved_seconds(running, self.now) < tuning.LOST_ENOUGH
+        may_go = np.minimum(running["restartable_from"], running["voluntary_from"]) <= self.now
+        return is_small & is_quick & is_young & may_go & super().candidates(running)
 
 
 class Defragment(VoluntaryPolicy):
