@@ -2,7 +2,9 @@
 
 import pytest
 
+from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.solvers.candidates import SHORTLIST
+from gpuyard.model.actions import Evict
 from gpuyard.model.constraints import Constraints
 from gpuyard.model.disruption import Pdb
 from gpuyard.model.nodes import ZONE
@@ -10,7 +12,7 @@ from gpuyard.model.selectors import HOSTNAME, Selector
 from gpuyard.model.updates import (
     SetPdb,
 )
-from tests.support.yard import Yard, as_gang, near, node, nodes, pod, spread
+from tests.support.yard import Yard, as_gang, gang, near, node, nodes, pod, queue, spread
 
 HOUR = 3600
 MANY = SHORTLIST + 10
@@ -40,6 +42,17 @@ def test_cheapest_victim_is_found_among_its_like():
     yard.submit([aged(2, name) for name in names])
     cheapest = yard.submit(aged(1, "odd"))
     assert victims_of(yard) == [cheapest.name]
+
+
+def test_a_gang_under_a_limit_checks_few_of_its_pods_for_each_victim(monkeypatch):
+    size, checks, feasible = 40, [], Statement.feasible
+    yard = Yard(nodes(size, gpus=1), queues=[queue("owner", size, limit=size), queue("borrower")])
+    yard.submit([pod(on=name, queue="borrower") for name in yard.status.nodes])
+    yard.submit(gang(size, gpus=1, queue="owner"))
+    monkeypatch.setattr(Statement, "feasible", lambda *it: checks.append(1) or feasible(*it))
+    plan = yard.engine.schedule(yard.now)
+    assert sum(len(each.pods) for each in plan.actions if isinstance(each, Evict)) == size
+    assert len(checks) < size * size / 2
 
 
 def test_cheapest_victim_is_found_beside_a_dear_neighbour():

@@ -311,7 +311,11 @@ class VictimSearch:
         )
         if any(pod.has_claims for pod in victim.pods):
             reaches_further = reaches_further or bool(self._table.devices.network_pools)
-        for pod in (each for each in placed if reaches_further or each.node in nodes):
+        checked = [each for each in placed if reaches_further or each.node in nodes]
+        # Most victims are in the way on their own node. But devices are chosen in the pods' order.
+        if not any(each.has_claims for each in checked):
+            checked.sort(key=lambda each: each.node not in nodes)
+        for pod in checked:
             if self._table.overfills_card(pod) or cache.shared_cards.is_mixed(
                 pod, cache.quota.tree
             ):
