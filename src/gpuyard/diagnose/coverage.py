@@ -13,7 +13,8 @@ def checked(cluster: ClusterIndex, pods: list[Pod]) -> Iterator[str]:
     if not pods:
         yield "its Events, and its namespace's quotas, limits and classes. It has no pods"
     if any(each.is_waiting for each in pods):
-        yield f"its fit on {counted(len(cluster.nodes), 'node')}, and its gang and queue"
+        fit = f"its fit on {counted(len(cluster.nodes), 'node')}, and its gang and queue"
+        yield fit if cluster.nodes else "its scheduler's reason, and its gang"
     if bound := [each for each in pods if each.spec.node_name]:
         phases = ", ".join(sorted({each.status.phase for each in bound}))
         endings = {it.failure.exit_code for each in bound for it in each.statuses if it.failure}

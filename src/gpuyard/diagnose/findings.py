@@ -70,7 +70,7 @@ FAMILIES: dict[str, dict[str, Meaning]] = {
         "NoGpuNodes": _fault("No node has GPUs."),
         "WrongResourceName": _fault("No node offers the resource that it names."),
         "OtherResourceShort": _warning("CPU, memory, pod slots or another resource ran out first."),
-        "NoRoom": _note("A pod without GPUs fits nowhere."),
+        "NoRoom": _note("It fits nowhere, and not for a lack of GPUs."),
         "Tainted": _fault(
             "The nodes with free capacity, or all the nodes that it could use, have a taint that "
             "it does not tolerate."

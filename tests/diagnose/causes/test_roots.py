@@ -17,6 +17,7 @@ from tests.support.cases import (
     ours,
     pod,
     read,
+    report,
     says,
     thing,
     why,
@@ -95,6 +96,14 @@ def test_a_stuck_pod_that_its_gang_can_do_without_is_not_blamed():
     spare = ours("spare", keys=GANG, volumes=ABSENT)
     found = why(*FULL, OTHER_CLAIM, spare, ours(keys=GANG), ours("q", keys=GANG))
     assert codes(found) == ["GpusAllInUse"]
+
+
+def test_nodes_that_were_not_read_are_not_counted_as_none():
+    def checks(*objects):
+        return "; ".join(report(objects, "p").checked)
+
+    assert "its fit on 1 node" in checks(node(), pod("p", 1))
+    assert "node" not in checks(pod("p", 1))
 
 
 def test_a_gang_that_the_nodes_could_never_hold_is_not_told_to_wait():

@@ -151,6 +151,10 @@ def lack_of_gpus(simulator: Simulator, pods: Sequence[Pod]) -> Cause:
         message = f"{needs}. {total:,} GPUs are free, but scattered over {nodes}."
         fix, move = _ways_to_defragment(simulator, each, free)
         return Cause("GpusScattered", message, fix, [account], "", admin_fix=move)
+    if total >= sum(asked) > 0:
+        message = f"{needs}. Enough are free, but something else keeps it off their nodes."
+        fix, mend = "Drop what rules those nodes out, if the pod asks for it.", "add nodes."
+        return Cause("NoRoom", message, fix, [account], "", admin_fix=mend)
     message = f"{needs}, and the nodes that it may use have {total:,} free."
     if not (holders := _holders(simulator, fit.eligible)):
         message += " The other nodes are ruled out, and have too few free as well."
