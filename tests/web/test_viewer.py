@@ -24,6 +24,15 @@ def test_a_message_loses_the_names_of_other_namespaces(message, shown):
     assert (LAB.text(message), SEES_ALL.text(message)) == (shown or message, message)
 
 
+@pytest.mark.parametrize("namespace", ["ops", "42"])
+@pytest.mark.parametrize("gang", ["Llama-70B", "7-big", "run of queue Acme", "a\nb", "模型"])
+def test_a_preemptor_is_hidden_whatever_its_gang_is_called(namespace, gang):
+    message = "Its capacity goes to {} of queue owner, which has a higher priority.".format
+    named = message(f"{namespace}/{gang}")
+    assert (LAB.text(named), LAB.preemptor_in(named)) == (message("(hidden)"), None)
+    assert Viewer(frozenset({namespace})).preemptor_in(named) == (namespace, gang)
+
+
 def test_the_queues_of_hidden_namespaces_stay_apart():
     first, second = LAB.queue("namespace/ops"), LAB.queue("namespace/dev")
     assert first != second and "ops" not in first and LAB.text("namespace/ops") == first

@@ -17,6 +17,8 @@ _OWN_QUEUE = own_queue("")
 _NAME = re.compile(
     r"(?<![\w./-])(?!\d+/\d+\b|(?:requests|tokens)/s\b)([a-z0-9][a-z0-9-]*)/([a-z0-9](?:[\w./-]*\w)?)"
 )
+# A gang's name is any text, so only the words around it tell where it ends.
+_PREEMPTOR = re.compile(r"(?<=goes to )([a-z0-9-]+)/(.+)(?= of queue )", re.DOTALL)
 # Without a secret, a guess at a hidden name could be checked.
 _SECRET = secrets.token_bytes(16)
 
@@ -43,7 +45,16 @@ class Viewer:
 
     def text(self, message: str) -> str:
         """Return a message without any NAMESPACE/NAME that is not known to be the viewer's."""
-        return message if self.sees_all else _NAME.sub(self._shown, message)
+        if self.sees_all:
+            return message
+        if not self.preemptor_in(message):
+            message = _PREEMPTOR.sub(HIDDEN, message)
+        return _NAME.sub(self._shown, message)
+
+    def preemptor_in(self, message: str) -> tuple[str, str] | None:
+        """Return the namespace and name of an eviction's preemptor, if the viewer may see it."""
+        found = _PREEMPTOR.search(message)
+        return (found[1], found[2]) if found and self.sees(found[1]) else None
 
     def _shown(self, name: re.Match[str]) -> str:
         if name[0].startswith(_OWN_QUEUE):

@@ -1,6 +1,5 @@
 """A workload's waits, runs and preemptions, from the runs of its pods."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -15,7 +14,6 @@ from gpuyard.web.views.series import Span
 # Pods that do the same within so many seconds of the first are one event.
 _TOGETHER = 10.0
 _MOST_NAMED, _MOST_STEPS = 8, 300
-_PREEMPTOR = re.compile(r"goes to ([a-z0-9-]+)/(\S+) of queue")
 _ORDER = {"Created": 0, "Started": 1}
 
 
@@ -77,7 +75,7 @@ def _is_anew(moment: _Moment, groups: list[list[_Moment]]) -> bool:
 
 def _event(group: list[_Moment], viewer: Viewer) -> dict[str, Any]:
     first, runs = group[0], [each.run for each in group]
-    preemptor = _PREEMPTOR.search(first.message or "") if first.what == Ending.EVICTED else None
+    preemptor = viewer.preemptor_in(first.message or "") if first.what == Ending.EVICTED else None
     nodes = sorted({it.node for it in runs if it.node}) if first.what != "Created" else []
     is_start = first.what == "Started"
     since = [it.created if is_start else it.started for it in runs if first.what != "Created"]
@@ -92,7 +90,7 @@ def _event(group: list[_Moment], viewer: Viewer) -> dict[str, Any]:
         "nodeCount": len(nodes),
         "nodes": nodes[:_MOST_NAMED],
         "afterSeconds": None if began is None else max(0.0, first.time - began),
-        "preemptor": preemptor.groups() if preemptor and viewer.sees(preemptor[1]) else None,
+        "preemptor": preemptor,
     }
 
 
