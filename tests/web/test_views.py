@@ -12,6 +12,8 @@ from gpuyard.model.actions import Scale
 from gpuyard.model.jobs import TimeLimit, TopOwner
 from gpuyard.model.pod_runs import Ending, PodRun
 from gpuyard.model.pods import Phase
+from gpuyard.model.reasons import NodeOrdered
+from gpuyard.model.statuses import PendingStatus
 from gpuyard.model.usage import DAY, HOUR, Account, Charge
 from gpuyard.web.views import runs, shared, starts
 from gpuyard.web.views.series import Period, Series
@@ -94,6 +96,14 @@ async def test_a_start_is_expected_only_behind_work_that_ends(monkeypatch):
         assert loop.forecaster.made_at is None
         monkeypatch.setattr(starts, "_MOST_PODS", 3)
         await eventually(expected, [True, False])
+
+
+async def test_a_tenant_reads_why_its_own_pod_waits_as_it_was_written():
+    loop = StillLoop().put(waits := job("train", namespace="lab")).plan()
+    loop.latest_statuses[waits.uid] = PendingStatus(NodeOrdered("burst/h100", 1, 60))
+    async with loop.served(middlewares=[namespace_as_token]) as url:
+        (row,) = (await ask(url, "workloads", "lab"))["workloads"]
+    assert "1 new node of burst/h100" in row["message"]
 
 
 async def preempted():

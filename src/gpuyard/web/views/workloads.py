@@ -127,8 +127,9 @@ class Workloads:
         if isinstance(row, JobReport):
             statuses = self._leader.latest_statuses if self._leader else {}
             row = job_row(self._loop.informers.engine.status, row, statuses, self.starts.latest)
-        position = None if self._loop.informers.scope.is_read_only else row.position
-        return replace(row, position=position, message=row.message and viewer.text(row.message))
+        elif row.message:  # A waiting workload's is on its own pods, and is written for its owner.
+            row = replace(row, message=viewer.text(row.message))
+        return replace(row, position=None) if self._loop.informers.scope.is_read_only else row
 
     async def _list(self) -> Listing:
         async for _ in paced(range(0, len(self._listed), _FREED_AT_ONCE)):
