@@ -13,12 +13,14 @@ from playwright.async_api import expect
 from gpuyard.history.database import Database
 from gpuyard.model import updates
 from gpuyard.model.actions import Scale
+from gpuyard.model.jobs import TimeLimit
 from gpuyard.model.resources import GPU
 from gpuyard.model.usage import Account, Charge
 from gpuyard.sandbox import manifests
 from gpuyard.sandbox.machines import SimulatedNode
 from gpuyard.sandbox.model_server import SERVE
 from gpuyard.web import response_cache
+from gpuyard.web.views import starts
 from tests.support import account
 from tests.support.browser import FITS_ITS_WINDOW, MARKUP, find_chromium, open_browser, visiting
 from tests.support.live import PATIENCE, eventually, or_left_out
@@ -57,6 +59,18 @@ async def test_a_job_is_found_and_opened_by_keyboard_and_the_link_can_be_shared(
         await expect(page.locator("#subject")).to_contain_text("2 pods created")
 
 
+async def test_in_a_large_cluster_starts_are_estimated_on_request(browser, monkeypatch):
+    monkeypatch.setattr(starts, "_MOST_PODS", 1)
+    runs = pod(8, on="n0", started=time.time(), time_limit=TimeLimit(36_000), preemptible=False)
+    loop = StillLoop(node("n0")).put(runs, pod(8, name="next")).plan()
+    async with loop.served() as url, visiting(browser, f"{url}/#/workloads?q=next") as page:
+        start = page.locator('[data-name="Expected start"]')
+        await expect(start).to_have_text("unknown")
+        assert loop.forecaster.made_at is None
+        await page.get_by_role("button", name="Estimate starts").press("Enter")
+        await expect(start).to_have_text("in 10 h")
+
+
 async def test_every_view_fits_a_phone_and_keeps_text_as_text(browser):
     long, now = f"{MARKUP}{'x' * 200}", time.time()
     loop = StillLoop(node("n0"), queues=[queue(long, 4)])
@@ -78,6 +92,9 @@ async def test_every_view_fits_a_phone_and_keeps_text_as_text(browser):
             assert await page.evaluate(FITS_ITS_WINDOW)
 
         await shows("#decisions", "n0")
+        for cell in "#queues [data-name=Wanted]", "#services [data-name=Latency]":
+            box = await page.locator(cell).first.bounding_box()
+            assert box["x"] + box["width"] <= 390
         for view, text in [
             ("Workloads", "1 pod evicted"),
             ("Queues", "Fair share unknown"),

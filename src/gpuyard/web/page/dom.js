@@ -49,7 +49,13 @@ function copyAttributes(from, to) {
 export function table(names, rows) {
   const head = (name) =>
     name instanceof HTMLTableCellElement ? name : attributed(el("th", name), { scope: "col" });
-  return el("table", el("thead", el("tr", names.map(head))), el("tbody", rows));
+  const heads = names.map(head);
+  const body = el("tbody", rows);
+  // On a phone a row becomes a paragraph, in which each cell shows its column's name.
+  for (const cell of body.querySelectorAll("tr:not(.remark) > td")) {
+    cell.dataset.name = heads[cell.cellIndex].textContent;
+  }
+  return el("table", el("thead", el("tr", heads)), body);
 }
 
 /** With a further row for each problem, and for a remark. */

@@ -64,7 +64,7 @@ export function queues({ queues }) {
   });
   const names = ["In use", "Guarantee", "Borrowed", "Share", "Limit", "Wanted"];
   return el(
-    "div.queues",
+    "div.queues.stacked.named",
     table(["Queue", el("span.unseen", "Bar"), ...names], rows),
     el("p.note", "In GPUs. The tick is the guarantee, and stripes are borrowed."),
   );
@@ -107,7 +107,8 @@ export function services({ services, namespaces }) {
     const cells = [rounded(it.requestsPerSecond), ...replicas, it.targets.map(against)];
     return row(name, cells, it.problems, it.message);
   });
-  return table(["Service", "Requests/s", "Ready", "Desired", "Most", "Latency"], rows);
+  const names = ["Service", "Requests/s", "Ready", "Desired", "Most", "Latency"];
+  return el("div.stacked.named", table(names, rows));
 }
 
 export const against = ({ measure, percentile, seconds, targetSeconds }) =>
@@ -137,7 +138,8 @@ function pools({ pools }) {
       row(styled(el("span.child", it.name), { "--depth": 1 }), cells(it, it.maxNodes)),
     ),
   ]);
-  return table(["Pool", "Nodes", "Arriving", "Leaving", "Most", "Cost an hour"], rows);
+  const names = ["Pool", "Nodes", "Arriving", "Leaving", "Most", "Cost an hour"];
+  return el("div.stacked.named", table(names, rows));
 }
 
 function decisions({ decisions, shadow }) {

@@ -59,12 +59,9 @@ function byUser({ users, others, total, ...usage }, queue) {
     row("Total", cells(total)),
   ];
   const names = ["User", "GPU-hours", "Guaranteed", "Borrowed", "Lost", "Cost"];
-  for (const [tr] of rows) {
-    tr.querySelectorAll("td").forEach((cell, at) => (cell.dataset.name = names[at + 1]));
-  }
   return el(
     "div",
-    el("div.wide.stacked.users", table(names, rows)),
+    el("div.wide.stacked.named", table(names, rows)),
     omitted(usage.usersOmitted, "smaller user"),
     el("p.note", `${span} Lost is the work that evictions undid.${whose}`),
   );

@@ -89,7 +89,7 @@ function event({ time, what, reason, message, afterSeconds, preemptor, ...of }) 
 function nodes(used) {
   if (!used.length) return el("p.quiet", "It has run on none.");
   const entry = ({ name, model, pods, gpus }) => {
-    const now = pods ? `${counted(pods, "pod")}, ${counted(gpus, "GPU")}` : "It has left";
+    const now = pods ? `${counted(pods, "pod")}, ${counted(gpus, "GPU")}` : "No longer runs here";
     return el("li", el("div", el("b", nodeLink(name)), el("small", model), el("span.quiet", now)));
   };
   return el("ul.entries", used.map(entry));

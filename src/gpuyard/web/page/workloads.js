@@ -3,6 +3,7 @@
 import { teamName } from "./colourings.js";
 import { attributed, byId, counted, duration, el, figure, moment, row, table } from "./dom.js";
 import { address, here, link, queueLink, userLink, workloadLink } from "./links.js";
+import { get } from "./session.js";
 
 const TYPED_FOR_MS = 200;
 const TONES = { Running: "good", Completed: "good", Waiting: "waits", Held: "waits" };
@@ -28,11 +29,20 @@ export function expectedStart({ state, position, estimatedStart }, now) {
   return seconds < 1 ? "any moment" : `in ${duration(seconds)}`;
 }
 
-export function forecastNote({ forecast: { at, tooLarge }, now }) {
+export function forecastNote({ forecast: { at, tooLarge, isDue }, now }) {
   const age = at && now - at > 30 && `Starts were estimated ${duration(now - at)} ago. `;
-  const how = ["In a cluster this large, only ", el("code", "gpuyard jobs"), " estimates starts."];
+  const button = attributed(el("button.button.forecast", "Estimate starts"), {
+    "aria-disabled": isDue ? null : "true",
+  });
+  const when = isDue ? "only on request. " : "only on request, and not again just yet. ";
+  const how = [`In a cluster this large, starts are estimated ${when}`, button];
   return Boolean(age || tooLarge) && el("p.note", age, tooLarge && how);
 }
+
+// The view's own feed brings the starts, and tells of a server that does not answer.
+byId("main").addEventListener("click", ({ target }) => {
+  if (target.matches("button.forecast")) get("api/forecast").catch(() => {});
+});
 
 export function onSearch(open) {
   const form = byId("search");
@@ -57,7 +67,7 @@ export function listing(found, asked) {
   return el(
     "div",
     pager(found, asked),
-    rows.length > 0 && el("div.wide.listing.stacked", table(heads, rows)),
+    rows.length > 0 && el("div.wide.listing.stacked.named", table(heads, rows)),
     forecastNote(found),
     others.length > 0 && el("p.note", `Other namespaces' workloads: ${others.join(", ")}.`),
     el("p.note", `Of those that have ended, it lists the latest since ${moment(found.endedSince)}.`),
@@ -86,9 +96,7 @@ function workloadRow(it, now, asked) {
     it.ranSeconds ? duration(it.ranSeconds) : null,
     moment(it.submitted),
   ];
-  const rows = row([workloadLink(it), el("small", ` ${it.kind}`)], cells, [], it.message);
-  rows[0].querySelectorAll("td").forEach((cell, at) => (cell.dataset.name = COLUMNS[at + 1][0]));
-  return rows;
+  return row([workloadLink(it), el("small", ` ${it.kind}`)], cells, [], it.message);
 }
 
 function pager({ matching, page, pageSize, workloads }, asked) {

@@ -50,6 +50,7 @@ class Views:
         answers = {
             "workloads": self._table,
             "workload": self._workload,
+            "forecast": self._forecast,
             "queue": self._queue,
             "service": self._service,
         }
@@ -71,6 +72,10 @@ class Views:
 
     def _workload(self, request: web.Request) -> Answer:
         return self._pages.page(request[VIEWER], _asked(request, Named), _screen(request))
+
+    async def _forecast(self, _: web.Request) -> dict[str, Any]:
+        await self._workloads.starts.renew(is_requested=True)
+        return {"asOf": time.time(), "forecast": self._workloads.starts.state()}
 
     async def _why(self, request: web.Request) -> web.Response:
         scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")

@@ -20,7 +20,7 @@ _REST = 100
 class Starts:
     """Keeps the expected starts fresh while a page is open.
 
-    In a large cluster one step takes seconds, so there it only reads what a command has left.
+    In a large cluster one step takes seconds, so there it forecasts only on request.
     """
 
     def __init__(self, loop: Loop, leader: Leader | None) -> None:
@@ -34,13 +34,17 @@ class Starts:
         return self._forecaster.latest if self._forecaster and self._made_at else {}
 
     def state(self) -> dict[str, Any]:
-        return {"at": self._made_at, "tooLarge": bool(self._forecaster) and self._is_large}
+        is_too_large = bool(self._forecaster) and self._is_large
+        return {"at": self._made_at, "tooLarge": is_too_large, "isDue": self._is_due}
 
-    async def renew(self) -> None:
-        is_due = time.monotonic() >= self._due_at and not (self._asking or self._is_large)
-        if self._forecaster and is_due:
+    async def renew(self, is_requested: bool = False) -> None:
+        if self._forecaster and self._is_due and (is_requested or not self._is_large):
             self._asking = asyncio.create_task(self._ask(self._forecaster))
             await asyncio.wait([self._asking], timeout=_AWAITED_FOR)
+
+    @property
+    def _is_due(self) -> bool:
+        return time.monotonic() >= self._due_at and not self._asking
 
     @property
     def _is_large(self) -> bool:
