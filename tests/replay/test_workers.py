@@ -15,10 +15,12 @@ from gpuyard.replay.workers import Task, run_all
 from tests.support.command import environment
 
 NEVER_ENDS = """
-import os, threading
+import os, signal, threading
 from gpuyard import cli
 from gpuyard.replay.simulation import simulator
 
+# As in a terminal. A shell has the suite ignore SIGINT when it runs that in the background.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 simulator.replay = lambda *_: (os.write(1, b"running\\n"), threading.Event().wait())
 cli.main()
 """

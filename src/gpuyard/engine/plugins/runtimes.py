@@ -12,6 +12,7 @@ import numpy as np
 from gpuyard.engine.cache.pending import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
+from gpuyard.engine.plugins.advance_reservations import closed_to
 from gpuyard.engine.plugins.fair_share import shares
 from gpuyard.engine.util import tuning
 from gpuyard.model.queues import GPUS
@@ -34,6 +35,9 @@ def size_band(cycle: Cycle, unit: SchedulingUnit) -> int:
 
     Work that has waited for too long is in the first band.
     """
+    if cycle.cache.advance_reservations and _is_reservation_near(cycle):
+        # Short work is kept for the nodes that are about to be reserved, which take no other.
+        return 0 if closed_to(cycle.cache, unit.pods[0]) else 1
     gpu_hours = likely_runtime(cycle, unit) / tuning.HOUR * max(unit.milli_gpu / CARD, 1)
     if gpu_hours < 1 or _has_waited(cycle, unit, tuning.LONGEST_BACKLOG):
         return 0
@@ -65,6 +69,11 @@ def runs_too_long(cycle: Cycle, queue: QueueUsage) -> bool:
     if long_running <= queue.guarantee.get(GPUS, 0):
         return False
     return long_running > shares(cycle).floors.get(queue, 0)
+
+
+def _is_reservation_near(cycle: Cycle) -> bool:
+    starts_in = (each.spec.start - cycle.now for each in cycle.cache.advance_reservations)
+    return any(0 < seconds <= tuning.SHORT_WORK_KEPT_FOR for seconds in starts_in)
 
 
 def _has_waited(cycle: Cycle, unit: SchedulingUnit, seconds: float) -> bool:

@@ -93,6 +93,8 @@ LEAST_TIME_TO_MOVE = 900.0
 """Replicas begin to leave reserved nodes at least this long before the start."""
 CLOSED_TO_UNKNOWN_LENGTH = 24 * HOUR
 """From this long before the start, reserved nodes take no work that states nothing of its end."""
+SHORT_WORK_KEPT_FOR = 72 * HOUR
+"""From this long before the start, work that the reserved nodes would not take goes first."""
 REPARTITION_TIME = 120.0
 """What a repartition is taken to last, when it is weighed against a preemption."""
 REPARTITION_BATCH_WINDOW = 3.0

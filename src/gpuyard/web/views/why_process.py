@@ -21,7 +21,10 @@ from gpuyard.web.views.why import Answer, Question
 
 T = TypeVar("T")
 
-_UNREAD_KINDS = kinds.QUOTA, kinds.LIMIT_RANGE, kinds.WEBHOOK, kinds.POLICY_BINDING
+_UNREAD_KINDS = (
+    *(kinds.QUOTA, kinds.LIMIT_RANGE, kinds.WEBHOOK, kinds.POLICY_BINDING),
+    *(kinds.NODE_POOL, kinds.SCALED_OBJECT, kinds.POD_METRICS),
+)
 _REFUSAL = HTTPStatus.FORBIDDEN, "Forbidden", "it is read only with the caller's own token"
 
 
@@ -35,7 +38,7 @@ class _ControllersApi(Api):
         raise ApiError(*_REFUSAL)
 
     async def get(self, path: str, into: type[T], params: Params | None = None) -> T:
-        if any(path.endswith(f"/{kind.plural}") for kind in _UNREAD_KINDS):
+        if any(it.group in path and path.endswith(f"/{it.plural}") for it in _UNREAD_KINDS):
             raise ApiError(*_REFUSAL)
         return await super().get(path, into, params)
 
