@@ -23,7 +23,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m benchmarks $(if $(TRACES),--traces '$(TRACES)') $(ONLY)
+	$(BIN)/python -m benchmarks $(if $(TRACES),--traces '$(TRACES)') $(if $(PEERS),--peers '$(PEERS)') $(ONLY)
 
 reference: install
 	$(BIN)/python -m docs.generate

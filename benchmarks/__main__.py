@@ -17,12 +17,14 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+from benchmarks.options import folder
+
 ALIBABA, PHILLY = Path("alibaba-gpu-2023"), Path("philly/philly.csv")
 SERVEGEN, LINGJUN = Path("servegen/m-large-rates.csv"), Path("alibaba-lingjun/topo.csv")
 AZURE = Path("azure-llm-2023/AzureLLMInferenceTrace_conv.csv")
 MOONCAKE = Path("mooncake/conversation_trace.jsonl")
 IMAGES = Path("alibaba-genai/lora_request_trace.csv")
-PEERS, AUTOSCALERS = Path("peers"), ("keda", "keda-adapter", "prometheus-adapter")
+AUTOSCALERS = ("keda", "keda-adapter", "prometheus-adapter")
 FOLDER = Path()
 
 
@@ -34,16 +36,31 @@ class Benchmark(NamedTuple):
     arguments: tuple[Path | str, ...] = ()
     """A path is inside the traces' folder."""
     also_reads: tuple[Path, ...] = ()
+    takes_peers: bool = False
+    needs_peers: tuple[str, ...] = ()
+    """Those without which it cannot run."""
 
-    def lacking(self, traces: Path | None) -> list[Path]:
+    def lacking(self, traces: Path | None, peers: Path | None) -> str | None:
+        """Return in words what it needs and does not find."""
         given = (it for it in self.arguments if isinstance(it, Path) and it != FOLDER)
-        return [it for it in (*given, *self.also_reads) if not (traces and (traces / it).exists())]
+        needs = ("traces", traces, [*given, *self.also_reads]), ("peers", peers, self.needs_peers)
+        for what, root, files in needs:
+            if missing := [str(it) for it in files if not (root and (root / it).exists())]:
+                return f"{' and '.join(missing)} in the {what}' folder"
+        return None
+
+    def command(self, traces: Path | None, peers: Path | None) -> list[str]:
+        given = [(traces or FOLDER) / it if isinstance(it, Path) else it for it in self.arguments]
+        return [*map(str, given), *([f"--peers={peers}"] if peers and self.takes_peers else [])]
 
 
 BENCHMARKS = {
     "planning": Benchmark(15),
     "claims": Benchmark(8),
-    "binding": Benchmark(6),
+    "binding": Benchmark(9, takes_peers=True),
+    "latency": Benchmark(9, takes_peers=True),
+    "reclaim": Benchmark(4, takes_peers=True),
+    "live_sharing": Benchmark(6, (PHILLY,), takes_peers=True),
     "invalidation": Benchmark(6),
     "packing": Benchmark(17, (ALIBABA,)),
     "sharing": Benchmark(6, (PHILLY,)),
@@ -51,7 +68,7 @@ BENCHMARKS = {
     "serving": Benchmark(32, (FOLDER,), (SERVEGEN, AZURE, MOONCAKE, IMAGES)),
     "gpu_mix": Benchmark(10),
     "disaggregation": Benchmark(9),
-    "autoscalers": Benchmark(4, (PEERS,), tuple(PEERS / it for it in AUTOSCALERS)),
+    "autoscalers": Benchmark(4, takes_peers=True, needs_peers=AUTOSCALERS),
     "bursting": Benchmark(4, (FOLDER,), (SERVEGEN, PHILLY)),
     "topology": Benchmark(3, (LINGJUN, PHILLY)),
     "repartitioning": Benchmark(6),
@@ -67,11 +84,9 @@ BENCHMARKS = {
 }
 
 
-def run(name: str, traces: Path, report: Path, progress: Progress) -> bool:
+def run(name: str, given: list[str], report: Path, progress: Progress) -> bool:
     """Run a benchmark in its own process, so that none inherits memory. Return if it worked."""
-    benchmark = BENCHMARKS[name]
-    given = (str(traces / it) if isinstance(it, Path) else it for it in benchmark.arguments)
-    task, is_in_table = progress.add_task(name, total=benchmark.rows), False
+    task, is_in_table = progress.add_task(name, total=BENCHMARKS[name].rows), False
     progress.console.rule(name)
     with subprocess.Popen(
         [sys.executable, "-u", "-m", f"benchmarks.{name}", *given],
@@ -94,21 +109,20 @@ def run(name: str, traces: Path, report: Path, progress: Progress) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"Default: all of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--traces", type=Path, help="A folder, as docs/benchmarks.md lays it out")
+    parser.add_argument("--traces", type=folder, help="As docs/benchmarks.md lays it out")
+    parser.add_argument("--peers", type=folder, help="The real peers' programs, as it says too")
     parser.add_argument("--out", type=Path, default=Path("out/bench"))
     given = parser.parse_args()
-    traces = given.traces and given.traces.expanduser()
+    folders = given.traces, given.peers
     if unknown := [name for name in given.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}. There are {', '.join(BENCHMARKS)}")
-    if traces and not traces.is_dir():
-        parser.error(f"--traces: {traces} is not a folder")
 
     console, chosen = Console(markup=False, highlight=False), []
     for name in dict.fromkeys(given.names or BENCHMARKS):
-        if not (lacking := BENCHMARKS[name].lacking(traces)):
+        if not (lacking := BENCHMARKS[name].lacking(*folders)):
             chosen.append(name)
             continue
-        problem = f"{name} needs {' and '.join(map(str, lacking))} in the traces' folder"
+        problem = f"{name} needs {lacking}"
         if given.names:
             parser.error(problem)
         console.print(f"Left out: {problem}.", soft_wrap=True)
@@ -119,7 +133,7 @@ def main() -> int:
         failed = [
             name
             for name in progress.track(chosen, description="benchmarks")
-            if not run(name, traces or FOLDER, given.out / f"{name}.md", progress)
+            if not run(name, BENCHMARKS[name].command(*folders), given.out / f"{name}.md", progress)
         ]
     console.print(f"Failed: {', '.join(failed)}." if failed else f"The tables are in {given.out}.")
     return bool(failed)

@@ -155,7 +155,9 @@ def report(service: ServiceTrace, gateways: list[Gateway], begin: float) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peers", type=Path, help=f"with a folder for each of {', '.join(PROGRAMS)}")
+    parser.add_argument(
+        "--peers", required=True, type=Path, help=f"with a folder for each of {', '.join(PROGRAMS)}"
+    )
     parser.add_argument("--minutes", type=float, default=35)
     parser.add_argument("--seed", type=int, default=101)
     given = parser.parse_args()

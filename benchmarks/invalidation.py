@@ -5,15 +5,20 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from itertools import count
+from pathlib import Path
 from statistics import median
 
 from msgspec.structs import replace
 
-from benchmarks.binding import OURS, PEER, pod_for, start, watching
 from benchmarks.machines import RACK
 from benchmarks.made_up import NOW, Site
-from benchmarks.plane import PODS, bare_sandbox
+from benchmarks.plane import bare_sandbox
 from benchmarks.planning import ms, settle
+from benchmarks.schedulers import bursts
+from benchmarks.schedulers.binds import watching
+from benchmarks.schedulers.kube_scheduler import KubeScheduler
+from benchmarks.schedulers.ours import Gpuyard
+from benchmarks.schedulers.scheduler import Scheduler, Setup, Team
 from benchmarks.tables import Table
 from gpuyard.cli.run import collect_seldom
 from gpuyard.documents import Manifest
@@ -87,12 +92,14 @@ async def set_up(sandbox: Sandbox) -> None:
     await sandbox.api.post("/api/v1/namespaces", {"metadata": {"name": "sweep"}})
     account = {"metadata": {"name": "default"}}
     await sandbox.api.post("/api/v1/namespaces/sweep/serviceaccounts", account)
-    await sandbox.create(*(queue(name, namespaces=[name]) for name in ("sweep", "default")))
+    await sandbox.create(queue("sweep", namespaces=["sweep"]))
     for node in full:
         await sandbox.api.post(SWEEP_PODS, pod(node.name, gpus=8, nodeName=node.name))
 
 
-async def binds_beside(sandbox: Sandbox, scheduler: str, change: Change) -> list[float]:
+async def binds_beside(scheduler: Scheduler, change: Change) -> list[float]:
+    sandbox = scheduler.sandbox
+
     async def change_each_second() -> None:
         for number in count():
             await asyncio.gather(change(sandbox, number), asyncio.sleep(1))
@@ -103,23 +110,23 @@ async def binds_beside(sandbox: Sandbox, scheduler: str, change: Change) -> list
         while time.perf_counter() < until:
             await asyncio.sleep(BETWEEN_BINDS)
             began = time.perf_counter()
-            await sandbox.api.post(PODS, pod_for(scheduler))
+            await bursts.create(scheduler, bursts.plain(1))
             await bound.until(1)
             times.append(time.perf_counter() - began)
         changing.cancel()
     return times
 
 
-async def bind_times(scheduler: str, waiting: int) -> dict[str, list[float]]:
+async def bind_times(kind: type[Scheduler], waiting: int) -> dict[str, list[float]]:
     async with bare_sandbox("kube-scheduler") as sandbox:
         await set_up(sandbox)
-        backlog = (sweep_pod(number, scheduler) for number in range(waiting))
+        backlog = (sweep_pod(number, kind.scheduler_name) for number in range(waiting))
         await asyncio.gather(*(sandbox.api.post(SWEEP_PODS, each) for each in backlog))
-        await start(sandbox, scheduler)
+        scheduler = kind(sandbox, Path(), Setup([Team(bursts.TEAM, 0)]))
+        await scheduler.start()
+        await bursts.warm_up(scheduler)
         await until_explained(sandbox)
-        return {
-            name: await binds_beside(sandbox, scheduler, change) for name, change in CHANGES.items()
-        }
+        return {name: await binds_beside(scheduler, change) for name, change in CHANGES.items()}
 
 
 async def until_explained(sandbox: Sandbox) -> None:
@@ -154,7 +161,7 @@ def main() -> None:
         ratio = median(times) / median(usual)
         table.add(name, ms(median(times)), ms(max(times[1:])), f"{ratio:.1f}")
 
-    ours, theirs = (asyncio.run(bind_times(it, given.waiting)) for it in (OURS, PEER))
+    ours, theirs = (asyncio.run(bind_times(it, given.waiting)) for it in (Gpuyard, KubeScheduler))
     table = Table("Each second", "Median", "Worst", "kube-scheduler's median", "Its worst")
     for name in CHANGES:
         table.add(name, *(ms(pick(it[name])) for it in (ours, theirs) for pick in (median, max)))

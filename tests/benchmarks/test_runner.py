@@ -75,3 +75,12 @@ def test_failure_is_told_and_the_others_still_run(bench, capsys):
 def test_every_listed_benchmark_exists():
     folder = Path(runner.__file__).parent
     assert all((folder / f"{name}.py").is_file() for name in runner.BENCHMARKS)
+
+
+def test_peers_are_given_to_the_benchmarks_that_take_them(bench):
+    Path("peers").mkdir()
+    for name in "beside", "alone":
+        Path(f"benchmarks/{name}.py").write_text("import sys; print(*sys.argv[1:])")
+        runner.BENCHMARKS[name] = runner.Benchmark(1, takes_peers=name == "beside")
+    assert bench("beside", "alone", "--peers", "peers") == 0
+    assert reports() == {"beside": "--peers=peers\n", "alone": "\n"}

@@ -98,7 +98,7 @@ class Peers:
         return configuration
 
 
-def _configured(sandbox, api_version, port, **settings):
+def configured(sandbox, api_version, port, **settings):
     """Return the flag of a configuration file under which only the webhooks listen."""
     config = {
         "apiVersion": api_version,
@@ -114,17 +114,17 @@ def _configured(sandbox, api_version, port, **settings):
 
 
 async def _jobset(sandbox, port):
-    config = _configured(sandbox, "config.jobset.x-k8s.io/v1alpha1", port, **_OWN_CERTIFICATE)
+    config = configured(sandbox, "config.jobset.x-k8s.io/v1alpha1", port, **_OWN_CERTIFICATE)
     return config, "--leader-elect=false", *_QUIET
 
 
 async def _lws(sandbox, port):
-    return [_configured(sandbox, "config.lws.x-k8s.io/v1alpha1", port, **_OWN_CERTIFICATE)]
+    return [configured(sandbox, "config.lws.x-k8s.io/v1alpha1", port, **_OWN_CERTIFICATE)]
 
 
 async def _trainer(sandbox, port):
     version = "config.trainer.kubeflow.org/v1alpha1"
-    return [_configured(sandbox, version, port, certManagement={"enable": False})]
+    return [configured(sandbox, version, port, certManagement={"enable": False})]
 
 
 async def _kueue(sandbox, port):
@@ -132,7 +132,7 @@ async def _kueue(sandbox, port):
         "integrations": {"frameworks": ["batch/job", "jobset.x-k8s.io/jobset", "pod"]},
         "featureGates": {"VisibilityOnDemand": False},  # It would listen on every address.
     }
-    return [_configured(sandbox, "config.kueue.x-k8s.io/v1beta2", port, **settings)]
+    return [configured(sandbox, "config.kueue.x-k8s.io/v1beta2", port, **settings)]
 
 
 async def _training_operator(sandbox, port):
