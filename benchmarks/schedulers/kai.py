@@ -25,7 +25,7 @@ class Kai(Scheduler):
         scheduler = {
             "listen-address": f"127.0.0.1:{metrics}",
             "plugin-server-port": plugins,
-            "v": 1,
+            "v": 0,
             "max-consolidation-preemptees": 0,
             "schedule-period": f"{self.setup.period / self.setup.speed:f}s",
             "default-staleness-grace-period": f"{_STALENESS_GRACE_PERIOD / self.setup.speed:f}s",
@@ -33,10 +33,10 @@ class Kai(Scheduler):
         self._run("scheduler", unlimited | scheduler)
         self._run("binder", unlimited | quiet | terse | {"max-concurrent-reconciles": 100})
         self._run("podgrouper", unlimited | quiet | terse | {"max-concurrent-reconciles": 50})
-        statuses = {"enable-podgroup-webhook": "false", "log-level": 0}
-        self._run("podgroupcontroller", unlimited | quiet | statuses)
+        statuses = {"enable-podgroup-webhook": "false"}
+        self._run("podgroupcontroller", unlimited | quiet | terse | statuses)
         statuses = {"enable-webhook": "false", "metrics-listen-address": 0}
-        self._run("queuecontroller", unlimited | statuses)
+        self._run("queuecontroller", unlimited | terse | statuses)
 
     def metadata(self, work: Work) -> Manifest:
         in_group = {"pod-group-name": work.name, "kai.scheduler/skip-podgrouper": "true"}
@@ -49,7 +49,8 @@ class Kai(Scheduler):
         return {
             "apiVersion": "scheduling.run.ai/v2alpha2",
             "kind": "PodGroup",
-            "metadata": {"name": work.name},
+            # Its scheduler cannot patch a PodGroup that has no annotation.
+            "metadata": {"name": work.name, "annotations": {"example.com/owner": work.name}},
             "spec": {"minMember": work.minimum, "queue": work.team},
         }
 
