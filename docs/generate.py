@@ -66,16 +66,19 @@ class Page(NamedTuple):
 def commands() -> Page:
     lead = """
         Bad input exits 2, with one message that names the file, line or field. The package also
-        installs the command as `kubectl gpuyard`.
+        installs the command as `kubectl gpuyard`. Each command that talks to a cluster also takes
+        the flags of the first table.
     """
-    sections = []
+    sections, header = [], ("Argument", "Meaning")
+    shared: dict[str | None, Entry] = {}
     for name, command in cast(TyperGroup, typer.main.get_command(app)).commands.items():
         hints = get_type_hints(command.callback)
         given = [it for it in command.params if isinstance(it, TyperArgument | TyperOption)]
-        entries = [_parameter(each, hints[each.name or ""]) for each in given]
-        header = "Argument", "Meaning"
-        sections.append(Section(f"gpuyard {name}", header, entries, command.help or ""))
-    return Page("Commands", "src/gpuyard/cli", lead, sections)
+        entries = {each.name: _parameter(each, hints[each.name or ""]) for each in given}
+        shared |= {it: entries.pop(it) for it in ("kubeconfig", "context") if it in entries}
+        sections.append(Section(f"gpuyard {name}", header, [*entries.values()], command.help or ""))
+    first = Section("Choosing the cluster", header, [*shared.values()])
+    return Page("Commands", "src/gpuyard/cli", lead, [first, *sections])
 
 
 def _parameter(given: TyperArgument | TyperOption, hint: object) -> Entry:
@@ -84,7 +87,7 @@ def _parameter(given: TyperArgument | TyperOption, hint: object) -> Entry:
     if isinstance(given, TyperOption):
         flags = ", ".join([*given.opts, *given.secondary_opts])
         name = flags if given.is_flag else f"{flags} {name}"
-        if given.multiple:
+        if given.multiple and given.name != "vary":  # That is a list only to refuse a second.
             notes.append("It may be repeated.")
     if given.default:
         notes.append("On by default." if given.default is True else f"Default `{given.default}`.")
@@ -101,9 +104,10 @@ def _placeholder(hint: object) -> str:
 def resources() -> Page:
     lead = """
         All are of `gpuyard.io/v1alpha1`. `gpuyard crds` prints them, and `kubectl explain` shows
-        the same descriptions. The reasons of their conditions are under
-        [queues](fairness.md#conditions), [scalers](serving.md#conditions) and
-        [pools](pools.md#conditions).
+        the same descriptions. Each condition has `type`, `status`, `reason`, `message` and
+        `lastTransitionTime`, and is true when all is well. Their reasons are under
+        [queues](fairness.md#conditions), [advance reservations](reservations.md#conditions),
+        [scalers](serving.md#conditions) and [pools](pools.md#conditions).
     """
     sections = []
     for definition in yaml.safe_load_all(definitions()):
@@ -123,6 +127,8 @@ def _fields(schema: Schema, path: str = "") -> Iterator[Entry]:
         if name in schema.get("required", ()):
             kind += ", required"
         yield Entry(path + name, [kind], field.get("description", ""))
+        if name == "conditions":  # All kinds have the same, which the page's lead describes.
+            continue
         if "items" in field:
             yield from _fields(field["items"], f"{path}{name}[].")
         else:
