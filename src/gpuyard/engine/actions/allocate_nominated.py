@@ -52,7 +52,7 @@ def place_nominated(cycle: Cycle, nomination: Nomination, pods: list[Pod]) -> li
             return []
         for pod, nominated in zip(pods, nomination.pods, strict=True):
             row = cache.node_table.rows.get(nominated.node)
-            if row is None or not statement.feasible(pod)[row]:
+            if row is None or not statement.is_feasible_on(pod, row):
                 break
             statement.allocate(pod, row)
         else:

@@ -107,7 +107,7 @@ class EasyBackfill(AllocateOrPreempt):
             new = find_reservation(cycle, eq_class.head, ())
         review_at = cycle.cache.pending.take_review_time(cycle.now)
         if new is None:
-            eq_class.set_review(review_at)
+            cycle.cache.pending.set_review(eq_class, review_at)
             return False
         for each in others:
             each.workload.history.set_review(-math.inf)

@@ -7,6 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
+from typing import Any
+
+import numpy as np
 
 from gpuyard.engine.cache.events import ANY_CHANGE, Events, Topics
 from gpuyard.engine.cache.nominations import spare_key
@@ -15,6 +18,8 @@ from gpuyard.engine.cache.workloads.runtimes import RuntimeStore
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.util import tuning
 from gpuyard.engine.util.arrays import add_count
+from gpuyard.engine.util.records import Columns, Records
+from gpuyard.model.arrays import Floats, Mask
 from gpuyard.model.constraints import Constraints
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS, Quota
@@ -114,12 +119,6 @@ class EquivalenceClass:
         self.failed_at = events.latest[self.retry_on]
         self.rate_limited_as = rate_limited_as
 
-    def set_review(self, time: float) -> None:
-        self.review_at = time
-
-    def review_by(self, time: float) -> None:
-        self.review_at = min(self.review_at, time)
-
 
 @lru_cache(1024)
 def _shared(topics: Topics) -> Topics:
@@ -130,6 +129,31 @@ def _shared(topics: Topics) -> Topics:
 _arrival = attrgetter("arrival")
 
 
+_COLUMNS = {
+    "queue": np.intp,  # The number of its queue among those with pending work.
+    "least_gpu": float,
+    "review_at": float,
+    "has_reservation": bool,
+    "units": float,
+    # The rest are those of its first unit.
+    "milli_gpu": float,
+    "is_elastic": bool,
+    "completes_gang": bool,
+    "priority": float,
+    "is_serving": bool,  # It serves, or is a replica.
+    "can_make_way": bool,  # It opts in to preemption, or states its runtime or a time limit.
+    "predicted_runtime": float,  # It is inf if no such work has ended.
+}
+
+
+@dataclass(slots=True)
+class _OfQueue:
+    number: int
+    classes: dict[EquivalenceClass, None] = field(default_factory=dict)
+    users: dict[str, int] = field(default_factory=dict)
+    """How many of those classes each user has."""
+
+
 class PendingStore:
     """The equivalence classes of all workloads that wait and are not nominated."""
 
@@ -137,9 +161,12 @@ class PendingStore:
         self._signature, self._runtimes = signature, runtimes
         self._classes: dict[Hashable, EquivalenceClass] = {}
         self._of_workload: dict[str, list[tuple[Hashable, SchedulingUnit]]] = {}
-        self._users: dict[str, dict[str, int]] = {}
-        """How many classes each user has in each queue."""
+        self._of_queue: dict[str, _OfQueue] = {}
+        self._vacant_numbers: list[int] = []
+        self._records = Records(_COLUMNS, self._record_of)
+        """A class is touched when its units, its review or its queue's predictions change."""
         self._next_review, self._reviews_then = 0.0, 0
+        runtimes.subscribers.append(self._on_new_predictions)
 
     def __iter__(self) -> Iterator[EquivalenceClass]:
         return iter(self._classes.values())
@@ -147,8 +174,33 @@ class PendingStore:
     def __len__(self) -> int:
         return len(self._classes)
 
+    @property
+    def table(self) -> Columns:
+        """Return a record for each class, so that no cycle need visit a large backlog."""
+        return self._records.read()
+
+    def where(self, mask: Mask) -> list[EquivalenceClass]:
+        """Return the classes that a mask over `table` selects."""
+        return self._records.where(mask)
+
+    def by_class(self, of_queue: Callable[[str], float]) -> Floats:
+        """Return a column for `table`, with what a function gives for each class's queue."""
+        values = [0.0] * (len(self._of_queue) + len(self._vacant_numbers))
+        for name, queue in self._of_queue.items():
+            values[queue.number] = of_queue(name)
+        by_class: Floats = np.array(values)[self.table["queue"]]
+        return by_class
+
+    def by_queue(self, column: Floats | Mask) -> dict[str, float]:
+        """Return the sum of a column for each queue in which it is not zero."""
+        sums = np.bincount(self.table["queue"], column).tolist()
+        return {name: total for name, it in self._of_queue.items() if (total := sums[it.number])}
+
+    def in_queue(self, queue: str) -> Iterable[EquivalenceClass]:
+        return self._of_queue[queue].classes if queue in self._of_queue else ()
+
     def users_in(self, queue: str) -> Iterable[str]:
-        return self._users.get(queue, ())
+        return self._of_queue[queue].users if queue in self._of_queue else ()
 
     def add(self, workload: Workload, has_reservation: bool) -> list[EquivalenceClass]:
         """Return the classes that its units have joined."""
@@ -156,13 +208,12 @@ class PendingStore:
 
     def remove(self, workload: Workload) -> None:
         for key, unit in self._of_workload.pop(workload.key, ()):
-            units = self._classes[key].units
-            del units[bisect_left(units, unit.arrival, key=_arrival)]
-            if not units:
-                gone = self._classes.pop(key)
-                add_count(self._users[gone.queue], gone.user, -1)
-                if not self._users[gone.queue]:
-                    del self._users[gone.queue]
+            eq_class = self._classes[key]
+            del eq_class.units[bisect_left(eq_class.units, unit.arrival, key=_arrival)]
+            if eq_class.units:
+                self._records.touch(eq_class)
+            else:
+                self._drop(self._classes.pop(key))
 
     def take_review_time(self, now: float) -> float:
         """Return when to review one more class.
@@ -177,9 +228,17 @@ class PendingStore:
         self._reviews_then += 1
         return on_grid + batch % tuning.REVIEW_EVERY
 
+    def set_review(self, eq_class: EquivalenceClass, time: float) -> None:
+        eq_class.review_at = time
+        if eq_class.units:
+            self._records.touch(eq_class)
+
+    def review_by(self, eq_class: EquivalenceClass, time: float) -> None:
+        self.set_review(eq_class, min(eq_class.review_at, time))
+
     def review_all(self) -> None:
         for each in self:
-            each.set_review(-math.inf)
+            self.set_review(each, -math.inf)
 
     def _add(self, unit: SchedulingUnit, has_reservation: bool) -> EquivalenceClass:
         workload = unit.workload
@@ -190,25 +249,50 @@ class PendingStore:
         unit.kinds = self._runtimes.kinds_of(workload, pods[0], unit.milli_gpu)
         key = _rights(unit), unit.count, signatures, workload.key if is_unique else None
         if (found := self._classes.get(key)) is None:
-            add_count(self._users.setdefault(workload.queue, {}), workload.user, 1)
-            cards = sorted(pod.requirements.request.whole_cards for pod in pods)
-            kinds = {pod.requirements for pod in pods}
-            found = self._classes[key] = EquivalenceClass(
-                queue=workload.queue,
-                user=workload.user,
-                least_gpu=sum(sorted(pod.milli_gpu for pod in pods)[: unit.count]),
-                least_cards=cards[unit.count - 1],
-                least_cpu=min(each.request.cpu for each in kinds),
-                least_memory=min(each.request.memory for each in kinds),
-                constraints=next(iter(kinds)).constraints if len(kinds) == 1 else None,
-                is_uniform=len(signatures) == 1,
-                needs_peers=any(each.constraints.needs_peers for each in kinds),
-                has_reservation=has_reservation,
-                review_at=workload.history.review_at,
-            )
+            found = self._classes[key] = _class_of(unit, pods, len(signatures), has_reservation)
+            self._list(found)
         insort(found.units, unit, key=_arrival)
+        self._records.touch(found)
         self._of_workload.setdefault(workload.key, []).append((key, unit))
         return found
+
+    def _list(self, new: EquivalenceClass) -> None:
+        if (queue := self._of_queue.get(new.queue)) is None:
+            number = self._vacant_numbers.pop() if self._vacant_numbers else len(self._of_queue)
+            queue = self._of_queue[new.queue] = _OfQueue(number)
+        queue.classes[new] = None
+        add_count(queue.users, new.user, 1)
+
+    def _drop(self, gone: EquivalenceClass) -> None:
+        self._records.remove(gone)
+        queue = self._of_queue[gone.queue]
+        del queue.classes[gone]
+        add_count(queue.users, gone.user, -1)
+        if not queue.classes:
+            self._vacant_numbers.append(self._of_queue.pop(gone.queue).number)
+
+    def _on_new_predictions(self, queue: str) -> None:
+        for each in self.in_queue(queue):
+            self._records.touch(each)
+
+    def _record_of(self, eq_class: EquivalenceClass) -> tuple[Any, ...]:
+        unit = eq_class.units[0]
+        workload, disruption = unit.workload, unit.workload.disruption
+        predicted = self._runtimes.predict(eq_class.queue, unit.kinds)
+        return (
+            self._of_queue[eq_class.queue].number,
+            eq_class.least_gpu,
+            eq_class.review_at,
+            eq_class.has_reservation,
+            len(eq_class.units),
+            unit.milli_gpu,
+            unit.is_elastic,
+            unit.completes_gang,
+            workload.priority,
+            disruption.serving or unit.pods[0].service is not None,
+            disruption.opts_in or bool(disruption.expected_runtime) or workload.allowance.is_stated,
+            math.inf if predicted is None else predicted,
+        )
 
     def _signatures_of(self, pods: list[Pod]) -> tuple[tuple[Hashable, int], ...]:
         if len(pods) == 1:
@@ -226,6 +310,26 @@ class PendingStore:
             alike.setdefault(self._signature(pod), []).append(pod)
         for pods in alike.values():
             yield SchedulingUnit.of(workload, pods, 1, is_elastic=True)
+
+
+def _class_of(
+    unit: SchedulingUnit, pods: list[Pod], signatures: int, has_reservation: bool
+) -> EquivalenceClass:
+    """Return an empty class for units like this one, whose pods have so many signatures."""
+    kinds = list({pod.requirements for pod in pods})
+    return EquivalenceClass(
+        queue=unit.workload.queue,
+        user=unit.workload.user,
+        least_gpu=sum(sorted([pod.milli_gpu for pod in pods])[: unit.count]),
+        least_cards=sorted([pod.requirements.request.whole_cards for pod in pods])[unit.count - 1],
+        least_cpu=min([each.request.cpu for each in kinds]),
+        least_memory=min([each.request.memory for each in kinds]),
+        constraints=kinds[0].constraints if len(kinds) == 1 else None,
+        is_uniform=signatures == 1,
+        needs_peers=any(each.constraints.needs_peers for each in kinds),
+        has_reservation=has_reservation,
+        review_at=unit.workload.history.review_at,
+    )
 
 
 def _rights(unit: SchedulingUnit) -> Hashable:

@@ -1,6 +1,7 @@
 """The pods that could leave a node, by eviction or by ending, as a table to search for victims."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.util import tuning
 from gpuyard.engine.util.arrays import add_count
 from gpuyard.engine.util.table import Table
-from gpuyard.model.arrays import Floats, Mask
+from gpuyard.model.arrays import Floats, Ints, Mask
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD
 
@@ -24,6 +25,7 @@ _VACANT: Record = {
     "cpu": 0.0,
     "memory": 0.0,
     "awaited_until": -math.inf,  # For a terminating pod, when it is no longer waited for.
+    "is_slow_to_stop": False,  # It is terminating, with a grace period that we could cut short.
     "position": 0,  # Among its workload's pods, the oldest first.
     "repels": False,  # Its anti-affinity keeps other namespaces' plain pods off its node.
     "is_running": False,
@@ -44,7 +46,7 @@ _VACANT: Record = {
     "workload_gpu": 0.0,
     "grace": 0.0,
     "since": 0.0,
-    "ran_before": 0.0,
+    "runs_since": math.inf,  # When it would have started, had all its runs been one.
     "checkpoint_interval": 1.0,
     "min_runtime_ends": math.inf,
     "voluntary_from": math.inf,  # When voluntary preemption may first take it.
@@ -75,9 +77,12 @@ class RunningPodTable:
         self._vacant: list[int] = []
         self._priced_at: float | None = None
         self._unpriced: set[int] = set()
+        self._slots_of_queue: dict[int, set[int]] = {}
         self._of_queue: dict[int, Table] = {}
-        self._terminating: set[int] = set()
-        self._slow_to_stop: set[int] = set()
+        self.terminating_gpu = 0
+        """The milli-GPU of all terminating pods."""
+        self._terminating_gpu_by_row: Ints = np.zeros(0, np.int64)
+        self._terminating_on: dict[int, set[int]] = {}
         self._opted_in = 0
 
     def __contains__(self, workload_key: str) -> bool:
@@ -107,20 +112,23 @@ class RunningPodTable:
         usual = _workload_columns(workload, quota, workload.surplus)
         of_required = _workload_columns(workload, quota, 0) if workload.required else usual
         for position, pod in enumerate(workload.running):
+            self.remove(pod.uid)  # It may have been another workload's.
             shared = of_required if pod.uid in workload.required else usual
             own = _pod_columns(pod, rows[pod.node])
-            self._put(pod, {**own, **shared, "position": position, "is_nominated": is_nominated})
+            self._put(pod, own, shared, {"position": position, "is_nominated": is_nominated})
         priority = quota.leaf(workload.queue).capped_priority(workload.priority)
         self._of_workload[workload.key] = priority, [pod.uid for pod in workload.running]
         add_count(self._priorities, priority, 1)
 
     def set_terminating(self, pod: Pod, row: int) -> None:
-        self._put(pod, {**_VACANT, **_pod_columns(pod, row), "awaited_until": awaited_until(pod)})
-        if pod.disruption.grace > tuning.LONGEST_GRACE:
-            self._slow_to_stop.add(self.slots[pod.uid])
+        self.remove(pod.uid)
+        is_slow = pod.disruption.grace > tuning.LONGEST_GRACE and pod.managed and not pod.is_overdue
+        leaving = {"awaited_until": awaited_until(pod), "is_slow_to_stop": is_slow}
+        self._put(pod, _pod_columns(pod, row), leaving)
 
     def remove(self, uid: str) -> None:
         if (slot := self.slots.pop(uid, None)) is not None:
+            self._index(slot, -1)
             self._write(slot, _VACANT)
             del self.pods[slot]
             self._vacant.append(slot)
@@ -129,29 +137,46 @@ class RunningPodTable:
         return [self.slots[pod.uid] for pod in pods]
 
     def of_queue(self, queue: QueueUsage) -> Table:
-        if (number := queue.number) not in self._of_queue:
-            if not len((own := self.table.where(self.table["queue"] == number)).slots):
-                return own  # It is not kept, since no pod's going would ever remove it.
-            self._of_queue[number] = own
+        if (number := queue.number) not in self._slots_of_queue:
+            return self.nothing()
+        if number not in self._of_queue:
+            self._of_queue[number] = self._at(self._slots_of_queue[number])
         return self._of_queue[number]
 
     def nothing(self) -> Table:
         return self.table.at(np.arange(0))
 
-    def terminating(self) -> Table | None:
-        return self.table.at(np.fromiter(self._terminating, np.intp)) if self._terminating else None
+    @property
+    def has_terminating(self) -> bool:
+        return bool(self._terminating_on)
+
+    def terminating_gpu_by_row(self, rows: int) -> Ints:
+        """Return the milli-GPU of the terminating pods on each of so many nodes. Copy it."""
+        if (missing := rows - len(self._terminating_gpu_by_row)) > 0:
+            self._terminating_gpu_by_row = np.pad(self._terminating_gpu_by_row, (0, missing))
+        return self._terminating_gpu_by_row
 
     def terminating_pods(self) -> list[Pod]:
-        return [self.pods[slot] for slot in sorted(self._terminating)]
+        """Return those that have been given a time by which to go."""
+        if not self._terminating_on:
+            return []
+        slots = (self.table["awaited_until"] > -math.inf).nonzero()[0]
+        return [self.pods[slot] for slot in slots.tolist()]
 
-    def awaitable(self, now: float, queue: str | None) -> Mask:
-        """Return the terminating pods that work of this queue can wait for."""
-        is_awaitable: Mask = self.table["awaited_until"] > now
+    def awaitable(self, now: float, queue: str | None, nodes: Mask | None = None) -> Table:
+        """Return the terminating pods, on these nodes or all, that work of a queue can wait for."""
+        if not self._terminating_on:
+            return self.nothing()
+        if nodes is None:
+            pods = self.table
+        else:
+            rows = nodes.nonzero()[0].tolist()
+            pods = self._at(slot for row in rows for slot in self._terminating_on.get(row, ()))
+        is_awaitable = pods["awaited_until"] > now
         # However long a grace period is, it is cut short when another queue takes the capacity.
-        for slot in self._slow_to_stop if queue else ():
-            pod = self.pods[slot]
-            is_awaitable[slot] |= pod.managed and pod.leaf_queue != queue and not pod.is_overdue
-        return is_awaitable
+        for entry in pods["is_slow_to_stop"].nonzero()[0] if queue else ():
+            is_awaitable[entry] |= self.pods[pods.slots[entry]].leaf_queue != queue
+        return pods.where(is_awaitable)
 
     def losses(self, now: float) -> Floats:
         """Return the GPU-seconds lost by evicting each pod and all that goes with it. Copy it."""
@@ -163,28 +188,37 @@ class RunningPodTable:
         self._priced_at, self._unpriced = now, set()
         return self.table["loss"]
 
-    def _put(self, pod: Pod, record: Record) -> None:
-        if pod.uid not in self.slots:
-            if not self._vacant:
-                self._grow()
-            self.slots[pod.uid] = self._vacant.pop()
-        slot = self.slots[pod.uid]
+    def _at(self, slots: Iterable[int]) -> Table:
+        return self.table.at(np.array(sorted(slots), np.intp))
+
+    def _put(self, pod: Pod, *records: Record) -> None:
+        """Give a pod a vacant slot, and write the columns in which it differs from one."""
+        if not self._vacant:
+            self._grow()
+        slot = self.slots[pod.uid] = self._vacant.pop()
         self.pods[slot] = pod
-        self._write(slot, record)
+        for record in records:
+            self._write(slot, record)
+        self._index(slot, 1)
 
     def _write(self, slot: int, record: Record) -> None:
         table = self.table
-        for number in table["queue"].item(slot), int(record["queue"]):
-            self._of_queue.pop(number, None)
-        if record["awaited_until"] > -math.inf:
-            self._terminating.add(slot)
-        else:
-            self._terminating.discard(slot)
-        self._slow_to_stop.discard(slot)
-        self._opted_in += int(record["opts_in"]) - table["opts_in"].item(slot)
         for name, value in record.items():
             table[name][slot] = value
-        self._unpriced.add(slot)
+
+    def _index(self, slot: int, sign: int) -> None:
+        """Count a slot's pod in (1) or out (-1) of all that is kept beside the table."""
+        table = self.table
+        if table["is_running"].item(slot):
+            _list_under(self._slots_of_queue, queue := table["queue"].item(slot), slot, sign)
+            self._of_queue.pop(queue, None)
+            self._opted_in += sign * table["opts_in"].item(slot)
+            (self._unpriced.add if sign > 0 else self._unpriced.discard)(slot)
+        else:
+            row, milli_gpu = table["row"].item(slot), sign * self.pods[slot].milli_gpu
+            _list_under(self._terminating_on, row, slot, sign)
+            self.terminating_gpu += milli_gpu
+            self.terminating_gpu_by_row(row + 1)[row] += milli_gpu
 
     def _grow(self) -> None:
         size = len(self.table.slots)
@@ -193,6 +227,20 @@ class RunningPodTable:
         self.table.slots = np.arange(size + more)
         for name, blank in _VACANT.items():
             self.table[name] = np.pad(self.table[name], (0, more), constant_values=blank)
+
+
+def _list_under(slots: dict[int, set[int]], key: int, slot: int, sign: int) -> None:
+    if sign > 0:
+        slots.setdefault(key, set()).add(slot)
+    elif len(slots[key]) > 1:
+        slots[key].remove(slot)
+    else:
+        del slots[key]
+
+
+def have_run_for(running: Table, seconds: float, now: float) -> Mask:
+    """Return the running pods whose workloads have run for so long, in all their runs together."""
+    return running["runs_since"] <= now - seconds
 
 
 def known_ends(running: Table, now: float) -> Floats:
@@ -213,7 +261,9 @@ def awaited_until(terminating: Pod) -> float:
 def unsaved_seconds(running: Table, now: float) -> Floats:
     """Checkpoints are taken to come at each interval from the start, and to take a while."""
     worked = np.maximum(now - running["since"] - tuning.RESTART_LOSS, 0)
-    unsaved: Floats = np.fmod(worked, running["checkpoint_interval"])
+    interval = running["checkpoint_interval"]
+    # It is the remainder of the division, for which `fmod` takes ten times as long.
+    unsaved: Floats = worked - np.floor(worked / interval) * np.minimum(interval, worked)
     return unsaved
 
 
@@ -231,8 +281,13 @@ def _losses(table: Table, now: float) -> Floats:
 
 def _pod_columns(pod: Pod, row: int) -> Record:
     request = pod.request
-    amounts = {"gpu": request.milli_gpu, "cpu": request.cpu, "memory": request.memory}
-    return {"row": row, "repels": bool(topologies_closed_by(pod)), **amounts}
+    return {
+        "row": row,
+        "repels": bool(topologies_closed_by(pod)),
+        "gpu": request.milli_gpu,
+        "cpu": request.cpu,
+        "memory": request.memory,
+    }
 
 
 def _workload_columns(workload: Workload, quota: QuotaTree, surplus: int) -> Record:
@@ -246,7 +301,6 @@ def _workload_columns(workload: Workload, quota: QuotaTree, surplus: int) -> Rec
         voluntary_from = max(voluntary_from, since + interval + tuning.RESTART_LOSS)
     done = workload.ran_before if disruption.checkpoint_interval else 0.0
     return {
-        "awaited_until": -math.inf,
         "is_running": True,
         "queue": queue.number,
         "priority": workload.priority,
@@ -264,7 +318,7 @@ def _workload_columns(workload: Workload, quota: QuotaTree, surplus: int) -> Rec
         "workload_gpu": workload.milli_gpu,
         "grace": disruption.grace,
         "since": since,
-        "ran_before": workload.ran_before,
+        "runs_since": since - workload.ran_before,
         "checkpoint_interval": interval,
         "min_runtime_ends": since + queue.min_runtime,
         "voluntary_from": voluntary_from if opts_in else math.inf,

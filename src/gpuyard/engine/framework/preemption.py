@@ -52,6 +52,11 @@ class PreemptionPolicy(ABC):
         """Return whether a unit may preempt under this policy at all. It must be quick."""
         return True
 
+    @staticmethod
+    def may_have_victims(cache: Cache) -> bool:
+        """Return False, quickly, only if nothing runs that it would let any preemptor evict."""
+        return True
+
     @cached_property
     def slots(self) -> Rows:
         """Return its candidates in the table of running pods, as they were when first asked."""

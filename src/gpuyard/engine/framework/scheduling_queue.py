@@ -2,12 +2,14 @@
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpuyard.engine.cache.pending import EquivalenceClass
+from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 
 Key = tuple[Any, ...]
@@ -31,16 +33,16 @@ class QueueOrder(ABC):
     def among_queues(self, cycle: Cycle, first: EquivalenceClass, within: Key) -> Key:
         """Return the key of a queue, given its first class and that class's key."""
 
+    def least_among_queues(self, cycle: Cycle, classes: Sequence[EquivalenceClass]) -> Key | None:
+        """Return a quick bound below `among_queues` for all these classes of a queue, if any.
+
+        They are then ordered only once that bound comes up.
+        """
+        return None
+
     @abstractmethod
-    def load(self, cycle: Cycle, queue: str) -> list[float]:
-        """Return what orders queues with equal keys. It may change as any pod is scheduled."""
-
-
-class _Position(NamedTuple):
-    key: Key
-    load: list[float]
-    arrival: Key
-    user: str
+    def load(self, cycle: Cycle, queue: QueueUsage) -> float:
+        """Return what orders siblings with equal keys. It may change as any pod is scheduled."""
 
 
 @dataclass(slots=True)
@@ -48,14 +50,29 @@ class _Backlog:
     """One user's classes in one queue."""
 
     oldest: Key
+    unordered: list[EquivalenceClass] = field(default_factory=list)
     heap: list[tuple[Key, int, EquivalenceClass]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Line:
+    """One queue's classes."""
+
+    path: list[QueueUsage]
+    users: dict[str, _Backlog] = field(default_factory=dict)
+    exact_at: int | None = None
+    """The cache's revision at which its position was last exact."""
+
+
+_Position = tuple[Key, Key, Key, str, str, QueueUsage]
+"""A key, the loads from some level down, the first class's arrival, user and queue, that level."""
 
 
 class SchedulingQueue:
     """Yields equivalence classes in order, each once unless it is added again.
 
-    Scheduling a unit moves all of its queue and its user back, so each has a heap of its own. Once
-    the cache has changed, keys are checked again as they come to the top.
+    Scheduling a unit moves back its user, its queue and every queue above, so each of those has a
+    heap of its own. Once the cache has changed, keys are checked again as they come to the top.
     """
 
     def __init__(
@@ -65,79 +82,104 @@ class SchedulingQueue:
         classes: Iterable[EquivalenceClass],
         is_worth_trying: Callable[[EquivalenceClass], bool] = bool,
     ) -> None:
-        self._cycle, self._order, self._is_worth_trying = cycle, order, is_worth_trying
+        """The first `classes` are taken to be worth trying until the cache changes."""
+        self._cycle, self._cache = cycle, cycle.cache
+        self._order, self._is_worth_trying = order, is_worth_trying
         self._serial = count()
-        self._of_queue: dict[str, dict[str, _Backlog]] = {}
-        self._queues: list[tuple[_Position, str]] = []
-        self._positions: dict[str, _Position] = {}
+        self._lines: dict[str, _Line] = {}
+        self._children: dict[QueueUsage | None, list[_Position]] = defaultdict(list)
+        """For each parent, a heap of its children's positions. Outdated ones are left in it."""
+        self._positions: dict[QueueUsage, _Position] = {}
         self._built_at = cycle.cache.revision
-        self.add(classes)
+        for queue, own in self._file(classes).items():
+            line = self._lines[queue]
+            if (least := order.least_among_queues(cycle, own)) is None:
+                self._reposition(line)
+            else:
+                self._move(line, (least, (), (), "", queue, line.path[0]))
 
     def add(self, classes: Iterable[EquivalenceClass]) -> None:
-        queues: dict[str, None] = {}
-        for each in classes:
-            if each.units and self._is_worth_trying(each):
-                entry = self._order.within_user(self._cycle, each), next(self._serial), each
-                users, arrival = self._of_queue.setdefault(each.queue, {}), each.head.arrival
-                if (backlog := users.get(each.user)) is None:
-                    backlog = users[each.user] = _Backlog(arrival)
-                backlog.oldest = min(backlog.oldest, arrival)
-                heapq.heappush(backlog.heap, entry)
-                queues[each.queue] = None
-        for queue in queues:
-            self._push(queue, self._position_of(queue))
+        for queue in self._file(it for it in classes if it.units and self._is_worth_trying(it)):
+            self._reposition(self._lines[queue])
 
     def __iter__(self) -> Iterator[EquivalenceClass]:
-        while self._queues:
-            position, queue = heapq.heappop(self._queues)
-            if self._positions.get(queue) is not position:
-                continue
-            del self._positions[queue]
-            if self._may_be_stale and position != (current := self._renewed(queue, position)):
-                self._push(queue, current)
-            else:
-                yield heapq.heappop(self._of_queue[queue][position.user].heap)[2]
-                if queue not in self._positions:
-                    self._push(queue, self._position_of(queue))
+        top = self._children[None]
+        while top:
+            _, _, _, user, queue, _ = top[0]
+            line = self._lines[queue]
+            if line.exact_at == self._cache.revision:
+                line.exact_at = None
+                yield heapq.heappop(line.users[user].heap)[2]
+            if line.exact_at != self._cache.revision:
+                self._reposition(line)
 
-    @property
-    def _may_be_stale(self) -> bool:
-        return self._cycle.cache.revision != self._built_at
+    def _file(self, classes: Iterable[EquivalenceClass]) -> dict[str, list[EquivalenceClass]]:
+        """Put classes in their users' backlogs, and return them by queue."""
+        by_queue = defaultdict(list)
+        for each in classes:
+            if (line := self._lines.get(each.queue)) is None:
+                line = self._lines[each.queue] = _Line(self._cache.quota.leaf(each.queue).path)
+            arrival = each.units[0].arrival
+            if (backlog := line.users.get(each.user)) is None:
+                backlog = line.users[each.user] = _Backlog(arrival)
+            elif arrival < backlog.oldest:
+                backlog.oldest = arrival
+            backlog.unordered.append(each)
+            by_queue[each.queue].append(each)
+        return by_queue
 
-    def _renewed(self, queue: str, position: _Position) -> _Position | None:
-        """Return a queue's position with its present load, which is quick, or else all anew."""
-        if position.load != (load := self._order.load(self._cycle, queue)):
-            return position._replace(load=load)
-        return self._position_of(queue)
-
-    def _push(self, queue: str, position: _Position | None) -> None:
-        if position:
-            self._positions[queue] = position
-            heapq.heappush(self._queues, (position, queue))
-
-    def _position_of(self, queue: str) -> _Position | None:
-        cycle, order, users = self._cycle, self._order, self._of_queue[queue]
-        backlogs = [each for each in users.values() if self._has_first(each)]
-        if not backlogs:
-            return None
+    def _reposition(self, line: _Line) -> None:
+        line.exact_at = self._cache.revision
+        if not (backlogs := list(filter(self._has_first, line.users.values()))):
+            self._move(line, None)
+            return
         key, _, first = (min(backlogs, key=self._turn) if backlogs[1:] else backlogs[0]).heap[0]
-        among = order.among_queues(cycle, first, key)
-        return _Position(among, order.load(cycle, queue), first.head.arrival, first.user)
+        among = self._order.among_queues(self._cycle, first, key)
+        self._move(line, (among, (), first.units[0].arrival, first.user, first.queue, line.path[0]))
+
+    def _move(self, line: _Line, first: _Position | None) -> None:
+        """Give a queue a new position or none, and each queue above it that of its first child."""
+        positions = self._positions
+        for level in line.path:
+            siblings = self._children[level.parent]
+            if first is None:
+                positions.pop(level, None)
+            else:
+                key, loads, arrival, user, queue, _ = first
+                new = (
+                    key,
+                    (self._order.load(self._cycle, level), loads),
+                    arrival,
+                    user,
+                    queue,
+                    level,
+                )
+                if new != positions.get(level):
+                    positions[level] = new
+                    heapq.heappush(siblings, new)
+            while siblings and siblings[0] is not positions.get(siblings[0][-1]):
+                heapq.heappop(siblings)
+            first = siblings[0] if siblings else None
 
     def _turn(self, backlog: _Backlog) -> Key:
         key, _, first = backlog.heap[0]
-        load = self._cycle.cache.quota.user(first.queue, first.user).load
+        load = self._cache.quota.user(first.queue, first.user).load
         return self._order.among_users(key, load, backlog.oldest)
 
     def _has_first(self, backlog: _Backlog) -> bool:
         """Bring the right class to the top of a heap, if it has any left."""
-        heap, may_be_stale = backlog.heap, self._may_be_stale
+        cycle, key_of, heap = self._cycle, self._order.within_user, backlog.heap
+        may_be_stale, fresh_from = self._cache.revision != self._built_at, next(self._serial)
+        for each in backlog.unordered:
+            if each.units:
+                heapq.heappush(heap, (key_of(cycle, each), next(self._serial), each))
+        backlog.unordered.clear()
         while heap and may_be_stale:
             key, serial, first = heap[0]
             if not (first.units and self._is_worth_trying(first)):
                 heapq.heappop(heap)
-            elif key != (current := self._order.within_user(self._cycle, first)):
-                heapq.heapreplace(heap, (current, serial, first))
+            elif serial < fresh_from and key != (current := key_of(cycle, first)):
+                heapq.heapreplace(heap, (current, next(self._serial), first))
             else:
                 break
         return bool(heap)

@@ -95,15 +95,15 @@ class Statement:
 
     def allocate(self, pod: Pod, row: int) -> None:
         """Put a pod on a node that is feasible for it."""
-        self.reallocate(self._placed_on(pod, row))
+        self.reallocate(self.placed_on(pod, row))
 
     def choose_devices_anew(self, placed: Pod) -> bool:
         """Give a pod that it has placed whichever devices are now free, and return if any are."""
         table = self.cache.node_table
         row, position = table.rows[placed.node], self._log.index((_Step.ALLOCATE, placed))
         self._snapshot.remove_pod(placed)
-        fits = bool(self.feasible(placed)[row])
-        anew = self._placed_on(placed, row) if fits else placed
+        fits = self.is_feasible_on(placed, row)
+        anew = self.placed_on(placed, row) if fits else placed
         self._snapshot.add_pod(anew)
         self._log[position] = _Step.ALLOCATE, anew
         return fits and not table.devices.is_contested(anew, table.nodes[row])
@@ -176,6 +176,11 @@ class Statement:
         """Return the nodes on which a pod could start now."""
         return self.permitted(pod) & self.cache.node_table.fits(pod.requirements.request)
 
+    def is_feasible_on(self, pod: Pod, row: int) -> bool:
+        """Return the same for one node."""
+        has_enough = self.cache.node_table.fits_on(pod.requirements.request, row)
+        return has_enough and bool(self.permitted(pod)[row])
+
     def passing(self, nodes: Mask, pod: Pod, reads: Reads) -> Mask:
         """Return those of the nodes that pass the filters which read these things."""
         for plugin in self.framework.filters_reading(reads):
@@ -195,7 +200,8 @@ class Statement:
             yield self._restricted_for, self.restriction
         yield from self.checks(pod, _PERMITTED)
 
-    def _placed_on(self, pod: Pod, row: int) -> Pod:
+    def placed_on(self, pod: Pod, row: int) -> Pod:
+        """Return a pod with all that it would get on a node that is feasible for it."""
         request, table = pod.requirements.request, self.cache.node_table
         resolved = table.resolved_at(request, row) if request.varies else None
         assignment = self.framework.reserve(pod, resolved or request, row)

@@ -1,11 +1,10 @@
 """Who gets a backfill reservation, who may ignore one, and who may backfill its capacity."""
 
 import math
-from collections import Counter
 
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.nominations import BackfillReservation, Purpose, spare_key
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import total_request
 from gpuyard.engine.cache.snapshot.user_usage import UserUsage
 from gpuyard.engine.framework.cycle import Cycle
@@ -13,6 +12,7 @@ from gpuyard.engine.framework.hooks import EvictionRequest
 from gpuyard.engine.plugins import entitlements, runtimes
 from gpuyard.engine.plugins.fair_share import shares
 from gpuyard.engine.util import tuning
+from gpuyard.model.arrays import Mask
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
 from gpuyard.model.resources import CARD
@@ -53,9 +53,11 @@ def is_passed_gang(cycle: Cycle, unit: SchedulingUnit) -> bool:
         return False
     if cycle.now - workload.waiting_since < tuning.STARVATION_WAIT:
         return False
-    is_alone = cycle.once(_large_units)[workload.queue, True] == 1
-    is_outranked = cycle.once(_highest_priorities).get(workload.queue, 0) > workload.priority
-    return is_alone and not (is_outranked or entitlements.must_give_way(cycle, unit))
+    if cycle.once(_large_units)[True].get(workload.queue) != 1:
+        return False
+    waiting = cycle.cache.pending.in_queue(workload.queue)
+    is_outranked = any(each.head.workload.priority > workload.priority for each in waiting)
+    return not (is_outranked or entitlements.must_give_way(cycle, unit))
 
 
 def is_users_turn(cycle: Cycle, unit: SchedulingUnit) -> bool:
@@ -98,6 +100,23 @@ def may_use_reserved(cycle: Cycle, unit: SchedulingUnit) -> bool:
     is_replica = unit.pods[0].service is not None
     may_backfill = _may_backfill(cycle, unit) or unit.workload.allowance.is_stated
     return may_backfill or is_replica or _may_outrank(cycle, unit)
+
+
+def could_use_reserved(cycle: Cycle) -> Mask | bool:
+    """Return every class in the pending table that `may_use_reserved` could be true of."""
+    cache, table = cycle.cache, cycle.cache.pending.table
+    if _has_spare_capacity(cache):
+        return True
+    could: Mask = table["can_make_way"] | (table["predicted_runtime"] < tuning.SHORT_RUNTIME)
+    could |= table["is_serving"] | table["completes_gang"] | entitlements.could_be_guaranteed(cycle)
+    could |= table["priority"] > cache.nominations.lowest_reserved_priority
+    return could
+
+
+def free_to(cache: Cache, holder: EquivalenceClass) -> int:
+    """Return a bound on the milli-GPU that are free in a class's own reservation, or in none."""
+    own = cache.nominations.reserved_for(holder.head.workload.key)
+    return cache.snapshot.free_gpu_bound_beside(own)
 
 
 def ignorable_pods(cycle: Cycle, unit: SchedulingUnit) -> list[Pod]:
@@ -143,7 +162,9 @@ def _is_in_plain_backlog(cycle: Cycle, unit: SchedulingUnit) -> bool:
     """
     quota, workload = cycle.cache.quota, unit.workload
     spans_nodes = quota.spans_nodes(unit.milli_gpu)
-    if workload.disruption.opts_in or cycle.once(_large_units)[workload.queue, spans_nodes] < 2:
+    if workload.disruption.opts_in:
+        return False
+    if cycle.once(_large_units)[spans_nodes].get(workload.queue, 0) < 2:
         return False
     own = cycle.cache.running.of_queue(quota.leaf(workload.queue))
     largest = own["workload_gpu"].max(initial=0)
@@ -152,18 +173,13 @@ def _is_in_plain_backlog(cycle: Cycle, unit: SchedulingUnit) -> bool:
     return bool(largest >= unit.milli_gpu) and not _waiting_colleagues(cycle, unit)
 
 
-def _large_units(cycle: Cycle) -> Counter[tuple[str, bool]]:
-    """Count the large units that wait, by their queue and by whether they span nodes."""
-    found, spans_nodes = Counter[tuple[str, bool]](), cycle.cache.quota.spans_nodes
-    for each in cycle.cache.pending:
-        if is_large(each.head):
-            found[each.queue, spans_nodes(each.head.milli_gpu)] += len(each.units)
-    return found
-
-
-def _highest_priorities(cycle: Cycle) -> dict[str, int]:
-    heads = sorted((each.head.workload.priority, each.queue) for each in cycle.cache.pending)
-    return {queue: priority for priority, queue in heads}
+def _large_units(cycle: Cycle) -> dict[bool, dict[str, float]]:
+    """Count the large units that wait, by whether they span nodes and by their queue."""
+    pending = cycle.cache.pending
+    table = pending.table
+    large = table["units"] * ((table["milli_gpu"] > CARD) & ~table["is_elastic"])
+    spans_nodes = table["milli_gpu"] > cycle.cache.quota.largest_node
+    return {it: pending.by_queue(large * (spans_nodes == it)) for it in (False, True)}
 
 
 def _waiting_colleagues(cycle: Cycle, unit: SchedulingUnit) -> list[UserUsage]:

@@ -22,6 +22,14 @@ from gpuyard.model.resources import CARD
 from gpuyard.model.selectors import HOSTNAME
 
 
+def could_be_guaranteed(cycle: Cycle) -> Mask:
+    """Return every class in the pending table that a guarantee could cover, and perhaps more."""
+    pending, quota = cycle.cache.pending, cycle.cache.quota
+    covered = pending.by_class(lambda queue: quota.leaf(queue).most_covered())
+    could_be: Mask = pending.table["least_gpu"] <= covered
+    return could_be
+
+
 def share_left(cycle: Cycle, queue: QueueUsage) -> float:
     """Return how many more milli-GPU would keep a queue within its guarantee or fair share."""
     divided = shares(cycle)

@@ -29,9 +29,8 @@ class FairTreeOrder(QueueOrder):
         queue = cycle.cache.quota.leaf(first.queue)
         return within[0][0], -queue.capped_priority(first.head.workload.priority)
 
-    def load(self, cycle: Cycle, queue: str) -> list[float]:
-        used, path = cycle.once(_recent_use), cycle.cache.quota.leaf(queue).path
-        return [used[each] / _shares(each) for each in reversed(path)]
+    def load(self, cycle: Cycle, queue: QueueUsage) -> float:
+        return cycle.once(_recent_use)[queue] / _shares(queue)
 
 
 def _recent_use(cycle: Cycle) -> dict[QueueUsage, float]:

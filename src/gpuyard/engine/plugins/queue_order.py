@@ -1,8 +1,10 @@
 """The default order of pending work."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
+from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.scheduling_queue import Key, QueueOrder
 from gpuyard.engine.plugins import backfill, entitlements, runtimes
@@ -14,6 +16,10 @@ class _Tier(IntEnum):
     INCOMPLETE_GANG = 2
     RESERVED = 3
     BORROWING = 4
+
+
+# The bands of a gang that has been passed for long. They come before those of all other work.
+_PASSED, _PASSED_AND_PARTLY_GUARANTEED = -1, -2
 
 
 class FairShareOrder(QueueOrder):
@@ -38,14 +44,26 @@ class FairShareOrder(QueueOrder):
         return within[0], load, oldest
 
     def among_queues(self, cycle: Cycle, first: EquivalenceClass, within: Key) -> Key:
-        unit, tier = first.units[0], within[0][0]
+        unit, ((tier, *_), _, band, _) = first.units[0], within
+        # A gang that is only partly inside its guarantee goes after all that are wholly inside.
+        is_partly = band == _PASSED_AND_PARTLY_GUARANTEED
         priority = entitlements.priority_among_queues(cycle, unit)
         is_batch = not entitlements.counts_as_serving(cycle, unit)
         gives_way = self._gives_way(cycle, unit) if tier is _Tier.BORROWING else 0
-        return tier, -priority, is_batch, gives_way
+        return tier, is_partly, -priority, is_batch, gives_way
 
-    def load(self, cycle: Cycle, queue: str) -> list[float]:
-        return cycle.cache.quota.leaf(queue).weighted_loads()
+    def least_among_queues(self, cycle: Cycle, classes: Sequence[EquivalenceClass]) -> Key | None:
+        if cycle.cache.quota.leaf(classes[0].queue).most_covered():
+            return None
+        for each in classes:
+            workload = each.units[0].workload
+            may_go_first = each.has_reservation or workload.running or workload.disruption.serving
+            if may_go_first or workload.priority > 0 or not each.least_gpu:
+                return None
+        return _Tier.BORROWING, False, 0, True, 0
+
+    def load(self, cycle: Cycle, queue: QueueUsage) -> float:
+        return queue.weighted_load()
 
     def _tier_and_band(self, cycle: Cycle, eq_class: EquivalenceClass) -> tuple[_Tier, int]:
         return _tier(cycle, eq_class), eq_class.head.runtime_tier
@@ -62,19 +80,14 @@ class ShortWorkFirst(FairShareOrder):
     is likely to take the least GPU time goes first.
     """
 
-    def among_queues(self, cycle: Cycle, first: EquivalenceClass, within: Key) -> Key:
-        tier, *rest = super().among_queues(cycle, first, within)
-        # A gang that is only partly inside its guarantee goes after all that are wholly inside.
-        is_partly = tier is _Tier.GUARANTEED and _tier(cycle, first) is not tier
-        return tier, is_partly, *rest
-
     def _tier_and_band(self, cycle: Cycle, eq_class: EquivalenceClass) -> tuple[_Tier, int]:
         unit, tier = eq_class.head, _tier(cycle, eq_class)
         if not backfill.is_passed_gang(cycle, unit):
             return tier, runtimes.size_band(cycle, unit)
         # Or its queue's smaller work would split, in the name of the guarantee, what came free.
-        has_guarantee_left = cycle.cache.quota.leaf(eq_class.queue).most_covered() > 0
-        return min(tier, _Tier.GUARANTEED) if has_guarantee_left else tier, -1
+        if tier > _Tier.GUARANTEED and cycle.cache.quota.leaf(eq_class.queue).most_covered() > 0:
+            return _Tier.GUARANTEED, _PASSED_AND_PARTLY_GUARANTEED
+        return tier, _PASSED
 
     def _gives_way(self, cycle: Cycle, unit: SchedulingUnit) -> int:
         return super()._gives_way(cycle, unit) + runtimes.lets_short_work_pass(cycle, unit)

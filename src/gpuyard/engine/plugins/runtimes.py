@@ -6,10 +6,12 @@ touches a guarantee, and delays work only for a bounded time.
 
 import math
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 
 from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.running_pods import have_run_for
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins.advance_reservations import closed_to
@@ -48,7 +50,7 @@ def lets_short_work_pass(cycle: Cycle, unit: SchedulingUnit) -> bool:
     """Return whether a unit that would borrow goes after other queues' short work."""
     if unit.workload.disruption.serving:
         return False
-    if not cycle.once(_queues_with_short_work) - {unit.workload.queue}:
+    if all(each == unit.workload.queue for each in cycle.once(_queues_with_short_work)):
         return False
     runtime, queue = likely_runtime(cycle, unit), cycle.cache.quota.leaf(unit.workload.queue)
     if runtime < tuning.LONG_RUNTIME:
@@ -87,13 +89,12 @@ def _has_waited(cycle: Cycle, unit: SchedulingUnit, seconds: float) -> bool:
 def _long_running(cycle: Cycle) -> Counter[int]:
     """Return, by the number of each queue, the milli-GPU of its work that has run for long."""
     running = cycle.cache.running.table
-    ran = running["ran_before"] + cycle.now - running["since"]
-    is_long = running["is_running"] & (ran >= tuning.LONG_RUNTIME)
+    is_long = have_run_for(running, tuning.LONG_RUNTIME, cycle.now)
     totals = np.bincount(running["queue"][is_long], running["gpu"][is_long])
     return Counter(dict(enumerate(totals.tolist())))
 
 
-def _queues_with_short_work(cycle: Cycle) -> set[str]:
+def _queues_with_short_work(cycle: Cycle) -> Collection[str]:
     """Return the queues in which work waits that is known to be short."""
-    predictions = ((each.queue, predicted(cycle, each.head)) for each in cycle.cache.pending)
-    return {queue for queue, it in predictions if it is not None and it < tuning.LONG_RUNTIME}
+    pending = cycle.cache.pending
+    return pending.by_queue(pending.table["predicted_runtime"] < tuning.LONG_RUNTIME)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpuyard.engine.cache.cache import Cache
+from gpuyard.engine.cache.snapshot.node_table import NodeTable
 from gpuyard.engine.framework.hooks import Score
 from gpuyard.model.arrays import Floats, Ints, Mask, Rows
 from gpuyard.model.gpus import GPU_MODEL
@@ -72,11 +73,35 @@ class SmallestGpu(Score):
 class FullestDomain(Score):
     """Prefers the fullest rack or the like, so that the others stay free for gangs."""
 
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(cache)
+        self._free_cards = cache.node_index.cached(self._count_free_cards)
+
     def costs(self, pod: Pod, rows: Rows) -> Ints | None:
+        return self._free_cards().around(rows) if self.cache.node_index.levels else None
+
+    def _count_free_cards(self) -> "_FreeCards":
         index = self.cache.node_index
-        if not index.levels:
-            return None
-        return index.domains((index.levels[0],)).totals(self.cache.node_table.free[GPU])[rows]
+        return _FreeCards(self.cache.node_table, index.domains((index.levels[0],)).codes)
+
+
+class _FreeCards:
+    """The free cards of each domain, which follow the nodes as they change. Domain 0 is none."""
+
+    def __init__(self, table: NodeTable, domains: Ints) -> None:
+        self._table, self._domains, self._clock = table, domains, table.changes.clock
+        self._of_node = table.free[GPU].copy()
+        self._of_domain = np.bincount(domains, self._of_node * (domains > 0)).astype(np.int64)
+
+    def around(self, rows: Rows) -> Ints:
+        """Return how many are free in the domain of each of these nodes."""
+        changes, free = self._table.changes, self._table.free[GPU]
+        for row in changes.rows_since(self._clock):
+            if domain := self._domains.item(row):
+                self._of_domain[domain] += free.item(row) - self._of_node.item(row)
+                self._of_node[row] = free.item(row)
+        self._clock = changes.clock
+        return self._of_domain.take(self._domains.take(rows))
 
 
 def _has_faults(node: Node) -> bool:

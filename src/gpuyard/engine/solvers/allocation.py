@@ -6,7 +6,7 @@ from gpuyard.engine.cache.pending import SchedulingUnit
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.statement import Statement
-from gpuyard.engine.solvers.placement import place
+from gpuyard.engine.solvers.placement import best_feasible_row, place
 from gpuyard.model.pods import Pod
 
 # Elastic pods start this part at a time for speed, which still lets other queues have their turn.
@@ -22,7 +22,11 @@ def find_placement(
     """
     workload = unit.workload
     with Statement.for_unit(cycle, unit, without, for_nomination) as statement:
-        if not cycle.framework.refusal(workload, unit.minimum) and place(statement, unit.minimum):
+        is_admitted = not cycle.framework.refusal(workload, unit.minimum)
+        if is_admitted and len(unit.pods) == 1:  # No other pod need see it placed.
+            row = best_feasible_row(statement, unit.pods[0])
+            return [] if row is None else [statement.placed_on(unit.pods[0], row)]
+        if is_admitted and place(statement, unit.minimum):
             if unit.is_elastic:
                 _place_any(statement, workload, unit.pods[1 : len(unit.pods) // _ELASTIC_BATCHES])
         elif not unit.is_elastic and unit.count < len(unit.pods):

@@ -1,6 +1,7 @@
 """The pods that a preemptor could evict, and what each node would then offer and cost."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -39,33 +40,29 @@ class Candidates:
         self._statement, self._cache = statement, statement.cache
         self._table, self._running = statement.cache.node_table, statement.cache.running
         self._policies, self._costs = policies, costs
-        queue = policies[0].queue.name if policies and self._cache.quota.has_queues else None
-        self.terminating = self._running.awaitable(statement.cycle.now, queue)
-        self.allowed_by = [np.zeros_like(self.terminating) for _ in policies]
+        self._queue = policies[0].queue.name if policies and self._cache.quota.has_queues else None
+        self.allowed_by = [np.zeros(len(costs), np.bool_) for _ in policies]
         """For each policy, its candidates by slot, as of when each was last looked at."""
-        is_any = self.terminating.copy()
         for policy, allowed in zip(policies, self.allowed_by, strict=True):
             allowed[policy.slots] = True
-            is_any |= allowed
-        pool = self._running.table.where(is_any)
-        self._pool = pool.where(np.isfinite(costs[pool.slots]))
-        self._fresh_at = self._table.clock
+        self._evictable = self._unless_exempt(_union([each.slots for each in policies]))
+        self._fresh_at = self._table.changes.clock
         self._known_prices: dict[str, _Prices] = {}
 
     def __bool__(self) -> bool:
-        return bool(len(self._pool.slots))
+        return bool(len(self._evictable.slots) or len(self._pool.slots))
 
     def remaining(self, nodes: Mask | None = None) -> Table:
         """Return those still left. A queue stops borrowing as the statement evicts its pods."""
-        left = self._pool if nodes is None else self._pool.where(nodes[self._pool["row"]])
-        if self._table.clock != self._fresh_at:
-            is_left = self.terminating[left.slots]
+        left = self._pool if nodes is None else self._pool_on(nodes)
+        if self._table.changes.clock != self._fresh_at:
+            is_left = ~left["is_running"]
             for policy, allowed in zip(self._policies, self.allowed_by, strict=True):
                 allowed[left.slots] = mask = policy.candidates(left)
                 is_left |= mask
             left = left.where(is_left)
         if evicted := self._statement.evicted:
-            slots, is_evicted = self._running.slots, np.zeros_like(self.terminating)
+            slots, is_evicted = self._running.slots, np.zeros(len(self._costs), np.bool_)
             is_evicted[[slots[uid] for uid in evicted if uid in slots]] = True
             left = left.where(~is_evicted[left.slots])
         return left
@@ -120,7 +117,33 @@ class Candidates:
         estimates = np.bincount(codes, np.clip(lacking, 0, more) * cost_of_one[rows])
         return (domains.codes == it for it in found[np.lexsort((first_at, estimates[found]))])
 
+    @cached_property
+    def _pool(self) -> Table:
+        """The policies' candidates, and the terminating pods that can be waited for."""
+        return self._with_awaitable(self._evictable, None)
+
+    def _pool_on(self, nodes: Mask) -> Table:
+        return self._with_awaitable(
+            self._evictable.where(nodes.take(self._evictable["row"])), nodes
+        )
+
+    def _with_awaitable(self, evictable: Table, nodes: Mask | None) -> Table:
+        awaitable = self._running.awaitable(self._statement.cycle.now, self._queue, nodes).slots
+        if not len(awaitable):
+            return evictable
+        return self._unless_exempt(_union([evictable.slots, awaitable]))
+
+    def _unless_exempt(self, slots: Rows) -> Table:
+        return self._running.table.at(slots[np.isfinite(self._costs.take(slots))])
+
+    @cached_property
+    def _most_gpu_freed(self) -> Floats:
+        terminating = self._running.terminating_gpu_by_row(len(self._table))
+        return self._by_node(self._evictable, self._evictable["gpu"]) + terminating
+
     def _cheapest_of(self, nodes: Mask, pod: Pod, pods_left: int) -> Iterator[Offer]:
+        if pod.milli_gpu:
+            nodes = nodes & (self._most_gpu_freed >= pod.milli_gpu - self._table.free_milli_gpu())
         if np.count_nonzero(nodes) > SHORTLIST:
             guesses = self._guesses(nodes, pod, pods_left)
             nodes = nodes & (guesses != np.inf)
@@ -191,9 +214,12 @@ class Candidates:
 
     def _costs_for_a_pod(self, left: Table, pods_left: int) -> Floats:
         """Return each victim's cost, with a gang's divided among the nodes that it frees."""
+        costs = self._costs.take(left.slots)
+        if pods_left == 1:
+            return costs
         nodes = np.where(left["goes_alone"], 1, left["workload_gpu"] / np.maximum(left["gpu"], 1))
-        costs: Floats = self._costs[left.slots] / np.clip(nodes, 1, pods_left)
-        return costs
+        shared: Floats = costs / np.clip(nodes, 1, pods_left)
+        return shared
 
     def _prices(self, resource: str, pods_left: int) -> "_Prices":
         """Return what it costs to free a resource on each node. It is computed once a search."""
@@ -220,6 +246,14 @@ class Candidates:
 
     def _by_node(self, pods: Table, amounts: Floats) -> Floats:
         return np.asarray(np.bincount(pods["row"], amounts, len(self._table)), np.float64)
+
+
+def _union(slots: Sequence[Rows]) -> Rows:
+    """Return the slots that are in any of these sorted arrays, sorted too."""
+    if len(filled := [each for each in slots if len(each)]) < 2:
+        return filled[0] if filled else np.arange(0)
+    merged = np.sort(np.concatenate(filled), kind="stable")
+    return merged.compress(np.append(True, merged[1:] != merged[:-1]))
 
 
 class _Prices:

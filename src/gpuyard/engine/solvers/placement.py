@@ -11,6 +11,7 @@ from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.solvers.topology import tightest_first
 from gpuyard.model.arrays import Ints, Mask
 from gpuyard.model.pods import Phase, Pod
+from gpuyard.model.resources import CARD
 
 # How many choices a search may take back. It is bin packing, so there must be some bound.
 _BACKTRACKS = 200
@@ -25,8 +26,7 @@ Choice = tuple[Group, Mask]
 def place(statement: Statement, pods: Sequence[Pod]) -> bool:
     """Allocate all of the pods or none, and return which."""
     if len(pods) == 1:
-        row = statement.framework.best_row(pods[0], statement.feasible(pods[0]))
-        if row is not None:
+        if (row := best_feasible_row(statement, pods[0])) is not None:
             statement.allocate(pods[0], row)
         return row is not None
     groups = _grouped(statement, pods)
@@ -38,6 +38,14 @@ def place(statement: Statement, pods: Sequence[Pod]) -> bool:
             if (nodes is None or _may_fit(statement, groups)) and _place_all(statement, pods):
                 return True
     return False
+
+
+def best_feasible_row(statement: Statement, pod: Pod) -> int | None:
+    """Return the node on which one pod would best start now, if it could on any."""
+    request = pod.requirements.request
+    if not request.varies and request.gpus * CARD > statement.cache.node_table.free_gpu:
+        return None
+    return statement.framework.best_row(pod, statement.feasible(pod))
 
 
 def place_greedily(statement: Statement, pods: Sequence[Pod]) -> Pod | None:
@@ -79,6 +87,8 @@ def still_fits(statement: Statement, placed: Pod) -> bool:
 
 
 def hardest_first(statement: Statement, pods: Sequence[Pod]) -> list[Pod]:
+    if len(pods) == 1:
+        return list(pods)
     return [pod for group in _grouped(statement, pods) for pod in reversed(group)]
 
 

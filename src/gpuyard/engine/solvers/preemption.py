@@ -172,10 +172,10 @@ def _nodes_within_rights(cache: Cache, unit: SchedulingUnit) -> Mask | None:
 
 def _may_come_free(cache: Cache, unit: SchedulingUnit, without: Sequence[Pod]) -> bool:
     """Return False, quickly, if the terminating pods free too little that is not nominated."""
-    if (terminating := cache.running.terminating()) is None:
+    if not cache.running.has_terminating:
         return False
     free = cache.node_table.free_milli_gpu()
-    most = (free + np.bincount(terminating["row"], terminating["gpu"], len(free))).max()
+    most = (free + cache.running.terminating_gpu_by_row(len(free))).max()
     return bool(without) or all(pod.milli_gpu <= max(most, 0) for pod in unit.minimum)
 
 

@@ -249,7 +249,7 @@ class VictimSearch:
         for slot in slots:
             if victim := self._victim(slot):
                 self._take(victim)
-                if self._statement.feasible(pod)[row]:
+                if self._statement.is_feasible_on(pod, row):
                     self._statement.allocate(pod, row)
                     return True
         self._give_back(start, victims)
@@ -260,7 +260,7 @@ class VictimSearch:
         pod, evicted = self._running.pods[slot], self._statement.evicted
         if pod.uid in evicted:
             return None
-        if self.candidates.terminating[slot]:
+        if not pod.is_running:
             return Victim([pod], None, 0.0)
         workload = self._cache.workloads.of_pod[pod.uid]
         others = [p for p in workload.running if p is not pod and p.uid not in evicted]
@@ -294,6 +294,8 @@ class VictimSearch:
                 placed = [pod for pod in statement.placed if pod.uid in uids]
             if len(self.victims) == 1:
                 return
+            if not has_claims and self._is_surely_in_the_way(victim, placed):
+                continue
             start = statement.savepoint()
             for pod in victim.pods:
                 statement.unevict(pod)
@@ -302,6 +304,17 @@ class VictimSearch:
                 self.victims.remove(victim)
             else:
                 statement.rollback(start)
+
+    def _is_surely_in_the_way(self, victim: Victim, placed: list[Pod]) -> bool:
+        """Return whether one of its pods alone would take what a placed pod needs of its node."""
+        table = self._table
+        for pod in victim.pods if not table.device_nodes else ():
+            for other in (each for each in placed if each.node == pod.node and not each.resolved):
+                row, needed = table.rows[pod.node], dict(other.request.amounts)
+                for resource, amount in pod.request.amounts:
+                    if resource in needed and table.free[resource].item(row) < amount:
+                        return True
+        return False
 
     def _still_fit(self, placed: list[Pod], victim: Victim) -> bool:
         cache, statement, nodes = self._cache, self._statement, {pod.node for pod in victim.pods}
@@ -323,7 +336,7 @@ class VictimSearch:
             start = statement.savepoint()
             statement.evict(pod)
             is_allowed = not limits.over_limit(total_request([pod]))
-            fits = is_allowed and statement.feasible(pod)[self._table.rows[pod.node]]
+            fits = is_allowed and statement.is_feasible_on(pod, self._table.rows[pod.node])
             statement.rollback(start)
             if not fits or (pod.has_claims and not statement.choose_devices_anew(pod)):
                 return False

@@ -18,11 +18,13 @@ class Table(dict[str, NDArray[Any]]):
     def __missing__(self, name: str) -> NDArray[Any]:
         if self._whole is None:
             raise KeyError(name)
-        column = self[name] = self._whole[name][self.slots]
+        column = self[name] = self._whole[name].take(self.slots)
         return column
 
     def at(self, entries: Rows) -> "Table":
-        return Table(self.slots[entries], self if self._whole is None else self._whole)
+        if self._whole is None:
+            return Table(entries, self)
+        return Table(self.slots.take(entries), self._whole)
 
     def where(self, mask: Mask) -> "Table":
         return self.at(mask.nonzero()[0])

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from gpuyard.engine.actions.pending.allocate import Allocate
 from gpuyard.engine.actions.pending.queueing_hints import QueueingHints
 from gpuyard.engine.cache.snapshot.pod_index import PodIndex
 from gpuyard.engine.cache.snapshot.snapshot import Snapshot
@@ -92,6 +93,7 @@ def test_namespaces_that_only_wait_use_up_no_account_numbers():
 def without_quick_tests():
     answers = [
         (QueueingHints, "is_worth_trying", lambda hints, it: not it.is_unchanged(hints._events)),
+        (Allocate, "could_help", lambda *_: True),
         (Snapshot, "free_gpu_bound", lambda _: math.inf),
         (backfill, "_may_outrank", lambda *_: True),
         (preemption, "_may_come_free", lambda *_: True),

@@ -6,6 +6,8 @@ from gpuyard.engine.cache.pending import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins import backfill
 from gpuyard.engine.solvers.allocation import find_placement
+from gpuyard.engine.util.records import Columns
+from gpuyard.model.arrays import Mask
 from gpuyard.model.constraints import Constraints
 from gpuyard.model.resources import CPU, GPU, MEMORY
 
@@ -27,6 +29,14 @@ class Allocate(Step):
     def queueing_hint(self, cycle: Cycle) -> QueueingHint:
         """The hint covers `Backfill` too."""
         return _FreeCapacity(cycle).may_fit
+
+    def could_help(self, cycle: Cycle, pending: Columns) -> Mask:
+        cache, least_gpu = cycle.cache, pending["least_gpu"]
+        may_fit: Mask = least_gpu <= cache.snapshot.free_gpu_bound()
+        if cache.nominations.reservations and may_fit.any():
+            is_free = least_gpu <= cache.snapshot.free_gpu_bound_beside(())
+            may_fit &= is_free | pending["has_reservation"] | backfill.could_use_reserved(cycle)
+        return may_fit
 
 
 class Backfill(Step):
@@ -56,6 +66,7 @@ class _FreeCapacity:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle, self._cache, self._table = cycle, cycle.cache, cycle.cache.node_table
         self._free_or_reserved = cycle.cache.snapshot.free_gpu_bound()
+        self._unreserved = cycle.cache.snapshot.free_gpu_bound_beside(())
         self._has_reservations = bool(cycle.cache.nominations.reservations)
         self._below_limit: dict[str, float] = {}
         self._on_one_node: dict[tuple[Constraints | None, int], tuple[int, int] | None] = {}
@@ -63,8 +74,11 @@ class _FreeCapacity:
     def may_fit(self, eq_class: EquivalenceClass) -> bool:
         if eq_class.least_gpu > self._free_or_reserved:
             return False
-        unreserved = self._table.free_gpu + self._table.tainted_gpu
-        if eq_class.least_gpu <= unreserved and self._may_fit_unreserved(eq_class):
+        if eq_class.least_gpu <= self._unreserved and self._may_fit_unreserved(eq_class):
+            return True
+        if eq_class.has_reservation and eq_class.least_gpu <= backfill.free_to(
+            self._cache, eq_class
+        ):
             return True
         return self._has_reservations and backfill.may_use_reserved(self._cycle, eq_class.head)
 

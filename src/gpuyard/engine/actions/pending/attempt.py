@@ -10,6 +10,8 @@ from gpuyard.engine.cache.pending import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins import backfill
 from gpuyard.engine.solvers.provisioning import ScaleUpOption
+from gpuyard.engine.util.records import Columns
+from gpuyard.model.arrays import Mask
 from gpuyard.model.pods import Pod
 
 QueueingHint = Callable[[EquivalenceClass], object]
@@ -55,6 +57,10 @@ class Step(ABC):
     def queueing_hint(self, cycle: Cycle) -> QueueingHint | None:
         """Return a hint that holds until the cache changes, or None if it can help no class now."""
         return None
+
+    def could_help(self, cycle: Cycle, pending: Columns) -> Mask | bool:
+        """Return every class in the table that its hint could be true of, and perhaps more."""
+        return self.queueing_hint(cycle) is not None
 
     def retry_on(self, attempt: Attempt) -> Iterable[Topic]:
         """Return the events, beyond the filters' and guards', that could let it help the unit."""

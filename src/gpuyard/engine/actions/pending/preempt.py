@@ -9,6 +9,8 @@ from gpuyard.engine.cache.events import Event, Topic
 from gpuyard.engine.cache.pending import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.preemption import Policies, PreemptionPolicy, applicable
+from gpuyard.engine.plugins import backfill
+from gpuyard.engine.plugins.entitlements import could_be_guaranteed
 from gpuyard.engine.plugins.preemption.end_backfill import EndSpareBackfill
 from gpuyard.engine.plugins.preemption.idle import ReclaimIdle
 from gpuyard.engine.plugins.preemption.moves import MoveCheaperWork, MoveForGuarantee
@@ -17,6 +19,8 @@ from gpuyard.engine.plugins.preemption.priority import Priority
 from gpuyard.engine.solvers.preemption import PreemptionScenario, find_preemption
 from gpuyard.engine.solvers.repartition import find_preemption_or_repartition
 from gpuyard.engine.util import tuning
+from gpuyard.engine.util.records import Columns
+from gpuyard.model.arrays import Mask
 from gpuyard.model.resources import CARD
 
 
@@ -100,6 +104,11 @@ class Preempt(Step):
 
         return may_preempt
 
+    def could_help(self, cycle: Cycle, pending: Columns) -> Mask:
+        could: Mask = pending["priority"] > Priority.highest_powerless(cycle)
+        could |= pending["is_serving"] | could_be_guaranteed(cycle)
+        return could
+
     def retry_on(self, attempt: Attempt) -> Iterable[Topic]:
         """A start can make another queue borrow, and so make its pods victims."""
         return (
@@ -107,12 +116,13 @@ class Preempt(Step):
         )
 
     def on_failure(self, attempt: Attempt) -> None:
-        eq_class, history = attempt.eq_class, attempt.workload.history
+        pending, eq_class = attempt.cache.pending, attempt.eq_class
+        history = attempt.workload.history
         history.end_deferral_unless_renewed(attempt.now)
         if history.may_preempt_from > attempt.now:
-            eq_class.review_by(history.may_preempt_from)
+            pending.review_by(eq_class, history.may_preempt_from)
         if history.blocked_by_pdb and history.blocked_since is not None:
-            eq_class.review_by(history.blocked_by_pdb.overridden_at)
+            pending.review_by(eq_class, history.blocked_by_pdb.overridden_at)
             for behind in eq_class.units:  # They have been blocked for as long.
                 behind.workload.history.note_blocked(history.blocked_since)
 
@@ -154,7 +164,30 @@ class PreemptVoluntary(Step):
             yield [*policies, *more]
 
     def queueing_hint(self, cycle: Cycle) -> QueueingHint | None:
-        return _has_reservation if cycle.cache.nominations.reservations else None
+        cache = cycle.cache
+        if not cache.nominations.reservations:
+            return None
+        if self._may_take_any(cycle):
+            return _has_reservation
+        # All that is left to it is to wait for pods that are terminating.
+        leaving = cache.running.terminating_gpu
+        return lambda it: (
+            it.has_reservation and it.least_gpu <= backfill.free_to(cache, it) + leaving
+        )
+
+    def could_help(self, cycle: Cycle, pending: Columns) -> Mask | bool:
+        cache = cycle.cache
+        if not cache.nominations.reservations:
+            return False
+        coming_free = cache.snapshot.free_gpu_bound() + cache.running.terminating_gpu
+        may_fit = self._may_take_any(cycle) or pending["least_gpu"] <= coming_free
+        holders: Mask = pending["has_reservation"] & may_fit
+        return holders
+
+    def _may_take_any(self, cycle: Cycle) -> bool:
+        cache = cycle.cache
+        may_repartition = cache.node_index.has_repartitionable or bool(cache.partitions.under_way)
+        return may_repartition or any(each.may_have_victims(cache) for each in self._policies)
 
 
 def _stages(attempt: Attempt, policies: list[PreemptionPolicy]) -> Iterator[list[PreemptionPolicy]]:

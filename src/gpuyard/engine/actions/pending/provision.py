@@ -62,7 +62,7 @@ class Provision(Step):
 
     def on_failure(self, attempt: Attempt) -> None:
         if attempt.scale_up:  # It was put off for work that is about to end.
-            attempt.eq_class.review_by(attempt.now + attempt.scale_up.wait)
+            attempt.cache.pending.review_by(attempt.eq_class, attempt.now + attempt.scale_up.wait)
 
 
 def _starts_sooner_without(attempt: Attempt, option: ScaleUpOption) -> bool:

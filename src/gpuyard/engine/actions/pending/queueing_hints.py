@@ -15,16 +15,30 @@ class QueueingHints:
         self._cycle, self._steps = cycle, steps
         self._events, self._table = cycle.cache.events, cycle.cache.node_table
         self._hints: list[QueueingHint] | None = None
-        self._free = 0, 0
-        self.renew()
+        self._free_gpu, self._most_cards = self._table.free_gpu, self._most_cards_now()
 
     def renew(self) -> None:
         """Call it whenever the cache has changed."""
-        self._free, self._hints = self._free_now(), None
+        self._free_gpu, self._most_cards = self._table.free_gpu, self._most_cards_now()
+        self._hints = None
 
     def has_capacity_grown(self) -> bool:
         """Return whether more is free than at the last renewal, so that others may now fit."""
-        return any(now > before for now, before in zip(self._free_now(), self._free, strict=True))
+        return self._table.free_gpu > self._free_gpu or self._most_cards_now() > self._most_cards
+
+    def has_capacity_run_out(self) -> bool:
+        """Return whether the last free GPU has been taken since the last renewal."""
+        return self._free_gpu > 0 and not self._table.free_gpu
+
+    def worth_trying(self) -> list[EquivalenceClass]:
+        """Return all such classes. The steps first rule most out together, in their table."""
+        pending = self._cycle.cache.pending
+        table = pending.table
+        mask = table["review_at"] <= self._cycle.now
+        for step in self._steps:
+            if (more := step.could_help(self._cycle, table)) is not False:
+                mask |= more
+        return list(filter(self.is_worth_trying, pending.where(mask)))
 
     def is_worth_trying(self, eq_class: EquivalenceClass) -> bool:
         if eq_class.review_at <= self._cycle.now:
@@ -38,5 +52,6 @@ class QueueingHints:
                 return True
         return False
 
-    def _free_now(self) -> tuple[int, int]:
-        return self._table.free_gpu, int(self._table.free[GPU].max(initial=0))
+    def _most_cards_now(self) -> int:
+        free = self._table.free[GPU]
+        return max(free.item(free.argmax()), 0) if self._table.free_gpu else 0

@@ -42,7 +42,7 @@ class Repartition(Step):
             return Outcome.SCHEDULED
         batch_ends = attempt.workload.waiting_since + tuning.REPARTITION_BATCH_WINDOW
         if scenario.layouts and attempt.now < batch_ends:
-            attempt.eq_class.set_review(batch_ends)
+            attempt.cache.pending.set_review(attempt.eq_class, batch_ends)
             return Outcome.WAIT
         # To wait for pods that are terminating anyway is better still.
         commit.preempt(cycle, find_preemption(cycle, unit, []) or scenario)

@@ -27,7 +27,7 @@ class SchedulePending(Action):
         if not cycle.cache.pending:
             return False
         hints, changed = QueueingHints(cycle, self._steps), False
-        queue = SchedulingQueue(cycle, self._order, cycle.cache.pending, hints.is_worth_trying)
+        queue = SchedulingQueue(cycle, self._order, hints.worth_trying(), hints.is_worth_trying)
         for eq_class in queue:
             service, revision = eq_class.head.pods[0].service, cycle.cache.revision
             is_scheduled = self._schedule_one(Attempt(cycle, eq_class))
@@ -42,7 +42,10 @@ class SchedulePending(Action):
                 or _has_more(cycle, eq_class, service)
             ):
                 return True
+            has_run_out = hints.has_capacity_run_out()
             hints.renew()
+            if has_run_out and not hints.worth_trying():
+                break  # It is quicker than to find that out for each class in the queue.
             if is_scheduled:
                 queue.add(dict.fromkeys([eq_class, *joined]))
         return changed
@@ -54,7 +57,10 @@ class SchedulePending(Action):
             or cache.nominations.reservations
             or cache.node_index.has_repartitionable
         )
-        return [each.review_at for each in cache.pending] if can_time_help else ()
+        if not (can_time_help and cache.pending):
+            return ()
+        reviews = cache.pending.table["review_at"]
+        return [float(reviews[reviews > cycle.now].min(initial=math.inf))]
 
     def _schedule_one(self, attempt: Attempt) -> bool:
         attempt.cycle.refused_evictions.clear()
@@ -68,7 +74,8 @@ class SchedulePending(Action):
         self._note_failure(attempt)
         if outcome is Outcome.NEXT:
             if attempt.is_review:
-                attempt.eq_class.set_review(review_at := _next_review(attempt))
+                review_at = _next_review(attempt)
+                attempt.cache.pending.set_review(attempt.eq_class, review_at)
                 attempt.workload.history.set_review(review_at)
             for step in self._steps:
                 step.on_failure(attempt)

@@ -34,7 +34,9 @@ class ReserveSpares(Action):
             if is_concerned and service.spares_checked_for != _state(cycle, service):
                 changed |= _arrange(cycle, service)
                 state = _state(cycle, service) if cycle.pods_left > 0 else None
-                service.note_spares_arranged(_basis(cache, service), cache.node_table.clock, state)
+                service.note_spares_arranged(
+                    _basis(cache, service), cache.node_table.changes.clock, state
+                )
         return changed
 
 
@@ -133,9 +135,9 @@ def _still_fitting(cycle: Cycle, service: ScaledService, spares: list[Pod], size
     """Return the spares that would fit where they are, without the pods that backfill them."""
     cache, table, key = cycle.cache, cycle.cache.node_table, spare_key(service.key)
     basis, clock = service.spares_fitted
-    has_changed = table.changed_at > (clock if basis == _basis(cache, service) else -1)
+    changed = set(table.changes.rows_since(clock if basis == _basis(cache, service) else -1))
     replicas = [spares[start : start + size] for start in range(0, len(spares), size)]
-    doubtful = [it for it in replicas if any(has_changed[table.rows[pod.node]] for pod in it)]
+    doubtful = [it for it in replicas if any(table.rows[pod.node] in changed for pod in it)]
     reserved = [pod for replica in doubtful for pod in replica]
     going = [
         pod

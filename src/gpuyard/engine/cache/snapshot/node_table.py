@@ -9,6 +9,7 @@ from gpuyard.engine.cache.snapshot.device_fits import MOST_COPIES, DeviceFits
 from gpuyard.engine.cache.snapshot.device_index import DeviceIndex, GpuBalance, Hold, holds_of
 from gpuyard.engine.cache.snapshot.node_index import NodeChecks, NodeIndex
 from gpuyard.engine.util.arrays import add_count
+from gpuyard.engine.util.change_log import ChangeLog
 from gpuyard.model.arrays import Ints, Mask, Rows
 from gpuyard.model.gpus import Hardware
 from gpuyard.model.nodes import Node
@@ -52,6 +53,7 @@ class NodeTable:
         self.free = _Columns(self._blank_column)
         self.shared: Ints = np.zeros((0, 1), np.int64)
         """The milli-GPU in use, by row and card. It is zero where no card is shared."""
+        self._shared_gpu = 0
         self.largest_remainder = self._blank_column()
         """The most milli-GPU that are free on any one shared card."""
         self.cards = self._blank_column()
@@ -76,9 +78,8 @@ class NodeTable:
         self.tainted_gpu = 0
         """The milli-GPU of idle devices with taints, which `free_gpu` leaves out."""
         self._balances: dict[int, GpuBalance] = {}
-        self.clock = 0
-        self.changed_at = self._blank_column()
-        """The clock at each row's last change, for caches to compare with."""
+        self.changes = ChangeLog()
+        """The rows that have changed, for caches to catch up with."""
         self.fit_if_empty = self.index.cached(self._fit_if_empty, _REQUIREMENTS_CACHED)
         self._shared_mask = self.index.cached(_mask_from)
         self._free_gpu_by_row: dict[int, int] = {}
@@ -157,6 +158,12 @@ class NodeTable:
             return self._over_resolutions(request, self._fits) > 0
         return self._fits(request)
 
+    def fits_on(self, request: Request, row: int) -> bool:
+        """Return the same for one node."""
+        if request.varies:
+            return bool(self.fits(request)[row])
+        return all(free.item(row) >= amount for _, amount, free in self.needs(request))
+
     def needs(self, request: Request) -> list[tuple[str, int, Ints]]:
         """Return each resource of a resolved request, its amount, and what each node has free.
 
@@ -203,8 +210,10 @@ class NodeTable:
 
     def free_milli_gpu(self) -> Ints:
         """Return what is free on cards of all kinds. Nominations can make it negative."""
-        free = self.free[GPU] * CARD + self.free_partition_gpu
-        return free + self.remainders(slice(None)).sum(axis=1) if self.shared.any() else free
+        free = self.free[GPU] * CARD
+        if self.has_partitions or self.device_nodes:
+            free += self.free_partition_gpu
+        return free + self.remainders(slice(None)).sum(axis=1) if self._shared_gpu else free
 
     def largest_fraction(self) -> Ints:
         """Return the milli-GPU of the largest fraction that each node could take."""
@@ -288,9 +297,10 @@ class NodeTable:
 
     def _charge(self, row: int, request: Request, card: int | None, sign: int) -> None:
         for resource, amount in request.amounts:
-            column = self.free.to_change(resource)
+            is_offered = resource in self.capacity
+            column = self.free[resource] if is_offered else self.free.to_change(resource)
             column[row] = column.item(row) - sign * amount
-            if resource not in self.capacity and not column.any():
+            if not is_offered and not column.any():
                 del self.free[resource]
         self.allocated_gpu[row] = self.allocated_gpu.item(row) + sign * request.milli_gpu
         if request.fraction and card is not None:
@@ -300,6 +310,7 @@ class NodeTable:
     def _charge_card(self, row: int, card: int, milli_gpu: int) -> None:
         if (missing := card + 1 - self.shared.shape[1]) > 0:
             self.shared = np.pad(self.shared, ((0, 0), (0, missing)))
+        self._shared_gpu += milli_gpu
         before = int(self.shared[row, card])
         self.shared[row, card] = after = before + milli_gpu
         if not before:
@@ -309,8 +320,7 @@ class NodeTable:
         self.largest_remainder[row] = self.remainders(row).max()
 
     def _touch(self, row: int) -> None:
-        self.clock += 1
-        self.changed_at[row] = self.clock
+        self.changes.note(row)
         free = max(0, self.free[GPU].item(row)) * CARD
         if self.largest_remainder.item(row):
             free += int(self.remainders(row).clip(0).sum())
@@ -354,7 +364,6 @@ class NodeTable:
         self.free_partition_gpu = np.pad(self.free_partition_gpu, (0, more))
         self.held_by_claims = np.pad(self.held_by_claims, (0, more))
         self.allocated_to_claims = np.pad(self.allocated_to_claims, (0, more))
-        self.changed_at = np.pad(self.changed_at, (0, more))
         self.index.columns.clear()
         self.index.invalidate()
 

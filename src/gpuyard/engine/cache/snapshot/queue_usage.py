@@ -109,7 +109,7 @@ class QueueUsage(Limited):
     @property
     def borrowed_or_blocked(self) -> int:
         """Return the milli-GPU of which its recent use is the mean."""
-        return max(0, self.charged + self.blocked - self.guarantee.get(GPUS, 0))
+        return max(0, self._above_guarantee())
 
     def allocated(self) -> Quota:
         """Return all that it takes, by quota key, with what is planned for it."""
@@ -124,9 +124,9 @@ class QueueUsage(Limited):
         """Return what a priority counts for against other queues."""
         return min(priority, *self._max_priorities) if self._max_priorities else priority
 
-    def weighted_loads(self) -> list[float]:
-        """Return the load of each queue on its path from the top. The lower list goes first."""
-        return [each._load() / each.weight for each in reversed(self.path)]
+    def weighted_load(self) -> float:
+        """Return what orders it among its siblings. The lowest goes first."""
+        return (self._above_guarantee() + tuning.RECENT_USE_WEIGHT * self.recent) / self.weight
 
     def set_guarantee(self, guarantee: Quota, nodes: NodeSizes) -> None:
         self.guarantee, self._node_size = guarantee, nodes.most_gpu
@@ -144,10 +144,11 @@ class QueueUsage(Limited):
 
     def covers(self, request: Quota, model: str | None) -> bool:
         """Return whether a request on GPUs of this model would lie wholly inside the guarantee."""
-        terminating = self.terminating[model_key(model) if model in self.models else GPUS]
-        unused = self.unused_guarantee(model) - terminating
-        if request[GPUS] and (request[GPUS] > unused or self._cost_of(request) > unused):
-            return False
+        if gpus := request[GPUS]:
+            terminating = self.terminating[model_key(model) if model in self.models else GPUS]
+            unused = self.unused_guarantee(model) - terminating
+            if gpus > unused or self._cost_of(request) > unused:
+                return False
         stated = [key for key in self._other_guaranteed if request[key]]
         is_inside = all(self.used[key] + request[key] <= self.guarantee[key] for key in stated)
         return is_inside and bool(request[GPUS] or stated)
@@ -167,8 +168,12 @@ class QueueUsage(Limited):
 
     def most_covered(self) -> int:
         """Return a bound on the milli-GPU that `is_guaranteed` could be true of."""
-        unused = (it.unused_guarantee(model) for it in self.path for model in it.guaranteed_models)
-        return max([0, *unused])
+        most = 0
+        for each in self.path:
+            for model in each.guaranteed_models:
+                if (unused := each.unused_guarantee(model)) > most:
+                    most = unused
+        return most
 
     def borrows(self, running: Quota, model: str | None) -> bool:
         """Return whether running work of its own is above the guarantee."""
@@ -192,9 +197,8 @@ class QueueUsage(Limited):
             stated[GPUS] = max(stated.get(GPUS, 0), of_models)
         return dict(stated)
 
-    def _load(self) -> float:
-        above_guarantee = self.charged + self.blocked - self.guarantee.get(GPUS, 0)
-        return above_guarantee + tuning.RECENT_USE_WEIGHT * self.recent
+    def _above_guarantee(self) -> int:
+        return self.charged + self.blocked - self.guarantee.get(GPUS, 0)
 
     def _cost_of(self, request: Quota) -> int:
         """Return the milli-GPU of the guarantee that a request needs: more if it strands GPUs."""

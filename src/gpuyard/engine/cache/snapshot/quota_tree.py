@@ -35,7 +35,8 @@ class QuotaTree:
         self.declared: dict[str, QueueUsage] = {}
         self.leaves: dict[str, QueueUsage] = {}
         self.capacity: Quota = {}
-        self._largest_node = 0
+        self.largest_node = 0
+        """The milli-GPU of the largest node."""
         self.usable: Quota = {}
         """As much of the capacity as is on nodes in service."""
         limited = {key for each in tree.queues.values() for key in {*each.limit, *each.user_limit}}
@@ -126,7 +127,7 @@ class QuotaTree:
     def back_guarantees(
         self, capacity: Quota, usable: Quota, nodes: NodeSizes, reserved: Sequence[Reserved]
     ) -> None:
-        own, self.capacity, self._largest_node = self._backed_by(reserved), capacity, nodes.most_gpu
+        own, self.capacity, self.largest_node = self._backed_by(reserved), capacity, nodes.most_gpu
         self.usable = _with_own(usable, own, self.top)
         for queue, guarantee in _divide(self.usable, self.top, own):
             queue.set_guarantee(guarantee, nodes)
@@ -134,7 +135,7 @@ class QuotaTree:
 
     def spans_nodes(self, milli_gpu: float) -> bool:
         """Return whether so many GPUs are more than any one node has."""
-        return bool(milli_gpu > self._largest_node)
+        return bool(milli_gpu > self.largest_node)
 
     def guarantees_with(self, usable: Quota, reserved: Sequence[Reserved]) -> dict[str, Quota]:
         """Return what `back_guarantees` would give each declared queue."""

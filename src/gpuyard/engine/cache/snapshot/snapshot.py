@@ -15,7 +15,7 @@ from gpuyard.engine.cache.snapshot.quota_tree import QuotaTree, Reserved
 from gpuyard.engine.cache.snapshot.shared_cards import SharedCards
 from gpuyard.engine.cache.snapshot.stranding import stranded_gpu
 from gpuyard.engine.cache.snapshot.volume_index import VolumeIndex
-from gpuyard.engine.util.arrays import ByRow, add_count, column_of
+from gpuyard.engine.util.arrays import ByRow, add_count
 from gpuyard.model.arrays import Mask
 from gpuyard.model.devices import DevicePool
 from gpuyard.model.nodes import CARD_MODEL, Node
@@ -48,7 +48,9 @@ class Snapshot:
         self._reserved: Sequence[ReservedCards] = ()
         self._reserved_gpu = 0
         self._reserved_cards: ByRow = {}
-        self._reserved_in_use = self._reserved_in_use_at = -1
+        self._reserved_in_use: ByRow = {}
+        """How many of those cards have yet to come free, as of this reading of the clock."""
+        self._reserved_in_use_at = 0
 
     def add_pod(self, pod: Pod) -> None:
         self._record(pod, self.node_table.add(pod), 1)
@@ -120,24 +122,39 @@ class Snapshot:
         bound = table.free_gpu + table.tainted_gpu + self._reserved_gpu
         if not self._reserved_cards:
             return bound
-        if self._reserved_in_use_at != table.clock:
-            reserved = column_of(self._reserved_cards, len(table))
-            in_use = np.minimum(np.maximum(-table.free[GPU], 0), reserved)
-            self._reserved_in_use, self._reserved_in_use_at = CARD * int(in_use.sum()), table.clock
-        return bound - self._reserved_in_use
+        in_use, free = self._reserved_in_use, table.free[GPU]
+        for row in table.changes.rows_since(self._reserved_in_use_at):
+            cards = min(max(-free.item(row), 0), self._reserved_cards.get(row, 0))
+            add_count(in_use, row, cards - in_use.get(row, 0))
+        self._reserved_in_use_at = table.changes.clock
+        return bound - CARD * sum(in_use.values())
+
+    def free_gpu_bound_beside(self, reserved: Sequence[Pod]) -> int:
+        """Return the same bound with no reservation included but that of these pods."""
+        table = self.node_table
+        if (cards := self._whole_cards_of(reserved)) is None or (reserved and table.device_nodes):
+            return self.free_gpu_bound()
+        free = table.free[GPU]
+        own = (min(max(free.item(row) + count, 0), count) for row, count in cards.items())
+        return table.free_gpu + table.tainted_gpu + CARD * sum(own)
 
     def gpu_still_in_use(self, nominated: Iterable[Pod]) -> int:
         """Return at least how many of these nominated pods' milli-GPU have yet to come free."""
-        cards, free = Counter[int](), self.node_table.free[GPU]
-        for pod in nominated:
-            if pod.requirements.request.varies or pod.request.fraction or pod.request.partition_gpu:
-                return 0
-            cards[self.node_table.rows[pod.node]] += pod.request.gpus
-        lacking = 0
-        for row, count in cards.items():
+        free, lacking = self.node_table.free[GPU], 0
+        for row, count in (self._whole_cards_of(nominated) or {}).items():
             deficit = -free.item(row) - self._reserved_cards.get(row, 0)
             lacking += min(max(deficit, 0), count)
         return CARD * lacking
+
+    def _whole_cards_of(self, placed: Iterable[Pod]) -> ByRow | None:
+        """Return the cards that pods take on each row, or None if any takes part of one."""
+        cards: ByRow = {}
+        for pod in placed:
+            request, row = pod.request, self.node_table.rows[pod.node]
+            if pod.requirements.request.varies or request.fraction or request.partition_gpu:
+                return None
+            cards[row] = cards.get(row, 0) + request.gpus
+        return cards
 
     def _apart_from(self, reserved: Sequence[ReservedCards]) -> tuple[Quota, list[Reserved]]:
         """Return what is in service and not reserved, and what each reservation has of the rest."""

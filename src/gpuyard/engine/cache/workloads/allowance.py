@@ -26,13 +26,13 @@ class Allowance:
         if active[0].scalers:  # For good, or deleting the scaler would end the service.
             self.seconds = self.fixed = math.inf
             return
-        stated = min((each.seconds for each in limits), default=math.inf)
+        stated = min(each.seconds for each in limits) if limits else math.inf
         if not has_started or self.fixed is None:
             self.fixed = stated if has_started else None
             self.seconds = stated
         else:
             self.seconds = min([self.fixed, *(each.seconds for each in limits if each.is_own)])
-        if granted := max((each.granted or 0.0 for each in limits), default=0.0):
+        if limits and (granted := max(each.granted or 0.0 for each in limits)):
             self.seconds, self.fixed = granted, granted if has_started else None
 
     @property

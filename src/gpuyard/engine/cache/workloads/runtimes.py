@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import islice
@@ -40,24 +40,32 @@ class RuntimeStore:
     def __init__(self) -> None:
         self._of_queue: dict[str, dict[str, Mean]] = {}
         """In both, what was last learned of comes last."""
+        self.subscribers: list[Callable[[str], None]] = []
+        """Each is given the name of a queue whose predictions have changed."""
 
     def learn(self, workload: Workload) -> None:
         """Take in a workload's last run, if that has just ended by itself."""
         if (run := workload.take_ended_run()) is None or workload.disruption.serving:
             return
         means = self._of_queue[workload.queue] = self._of_queue.pop(workload.queue, {})
-        for kind in _kinds(workload.user, run.milli_gpu, _name_of(run.pod)):
+        for name in _name_of(run.pod), None:
+            kind = _kind(workload.user, run.milli_gpu, name)
             means[kind] = means.pop(kind, Mean()).with_run(run.seconds)
-        for kept, most in (means, _KINDS_A_QUEUE), (self._of_queue, _QUEUES):
-            while len(kept) > most:
-                del kept[next(iter(kept))]
+        while len(means) > _KINDS_A_QUEUE:
+            del means[next(iter(means))]
+        self._tell(workload.queue)
+        while len(self._of_queue) > _QUEUES:
+            del self._of_queue[oldest := next(iter(self._of_queue))]
+            self._tell(oldest)
 
     def kinds_of(self, workload: Workload, pod: Pod, milli_gpu: int) -> tuple[str, ...]:
         """Return what to predict by, the closest first. A name counts once such work has ended."""
-        named, any_name = _kinds(workload.user, milli_gpu, _name_of(pod))
         if workload.disruption.serving:
             return ()
-        return (named, any_name) if named in self._of_queue.get(workload.queue, ()) else (any_name,)
+        any_name, means = _kind(workload.user, milli_gpu), self._of_queue.get(workload.queue)
+        if means and (named := _kind(workload.user, milli_gpu, _name_of(pod))) in means:
+            return named, any_name
+        return (any_name,)
 
     def predict(self, queue: str, kinds: tuple[str, ...]) -> float | None:
         """Return the seconds for which such work is likely to run, or None if none has ended."""
@@ -78,6 +86,7 @@ class RuntimeStore:
         }
 
     def restore(self, saved: Mapping[str, Mapping[str, tuple[float, int]]]) -> None:
+        changed = [*self._of_queue, *saved]
         self._of_queue = {
             queue: {
                 kind: Mean(root, runs)
@@ -86,18 +95,26 @@ class RuntimeStore:
             }
             for queue, means in saved.items()
         }
+        for queue in changed:
+            self._tell(queue)
+
+    def _tell(self, queue: str) -> None:
+        for subscriber in self.subscribers:
+            subscriber(queue)
 
 
 def _name_of(pod: Pod) -> str:
     """Return what a user called their work, less what differs from one run to the next."""
-    name = pod.top_owner.name if pod.top_owner else pod.gang.name if pod.gang else pod.name
+    return _stem(pod.top_owner.name if pod.top_owner else pod.gang.name if pod.gang else pod.name)
+
+
+@lru_cache(4096)
+def _stem(name: str) -> str:
     return "-".join(re.findall("[a-z]+", _GENERATED.sub("", name.lower())))
 
 
 @lru_cache(4096)
-def _kinds(user: str, milli_gpu: int, name: str) -> tuple[str, str]:
-    """Return short digests, so that the GpuLedger stays small and names nobody's work."""
-    size = (milli_gpu // CARD).bit_length()
-    texts = f"{user}/{size}/{name}", f"{user}/{size}"
-    named, any_name = (blake2b(it.encode(), digest_size=6).hexdigest() for it in texts)
-    return named, any_name
+def _kind(user: str, milli_gpu: int, name: str | None = None) -> str:
+    """Return a short digest, so that the GpuLedger stays small and names nobody's work."""
+    text = f"{user}/{(milli_gpu // CARD).bit_length()}" + ("" if name is None else f"/{name}")
+    return blake2b(text.encode(), digest_size=6).hexdigest()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Sequence
 from copy import copy
+from operator import attrgetter
 from typing import NamedTuple
 
 from gpuyard.engine.cache.workloads import subgroups
@@ -17,6 +18,7 @@ from gpuyard.model.reasons import Held, NotPrepared, OwnerUnknown
 _NO_TIME = 0.001
 _STOPPED_FOR = 60.0
 _OWNERS_KEPT = 64
+_milli_gpu, _obstacle = attrgetter("milli_gpu"), attrgetter("obstacle")
 
 
 class EndedRun(NamedTuple):
@@ -117,6 +119,11 @@ class Workload:
     def can_start(self) -> bool:
         """Return whether capacity is all that it lacks."""
         return 0 < self.missing <= len(self.ready)
+
+    @property
+    def running_minimum(self) -> list[Pod]:
+        """Return the running pods that it cannot do without."""
+        return self.running[: len(self.running) - self.surplus]
 
     @property
     def is_held(self) -> bool:
@@ -261,20 +268,16 @@ class Workload:
     def refresh(self, now: float) -> None:
         """Bring the derived fields up to date: once, after any number of changes."""
         active = [pod for pod in self.pods.values() if pod.phase is Phase.ACTIVE]
-        active.sort(key=lambda pod: (pod.created, len(pod.name), pod.name, pod.uid))
+        if len(active) > 1:
+            active.sort(key=lambda pod: (pod.created, len(pod.name), pod.name, pod.uid))
         self._emptied_at = math.inf if self.pods else min(self._emptied_at, now)
-        was_running, self.running = self.running, [pod for pod in active if pod.assignment]
+        was_running, self.running, self.waiting = self.running, [], []
+        for pod in active:
+            (self.running if pod.assignment else self.waiting).append(pod)
         if was_running and not self.running:
             self._note_end(was_running[0], now)
-        self.waiting = [pod for pod in active if not pod.assignment]
         if active:
-            gangs = [pod.gang for pod in active if pod.gang]
-            self.gang = max(gangs, key=lambda gang: gang.size) if gangs else None
-            self.name = self.gang.name if self.gang else active[0].name
-            first = (self.running or active)[0]
-            self.queue, self.user, self.topped_at = first.leaf_queue, first.user, first.topped_at
-            self.priority = max(pod.priority for pod in active)
-            self.disruption = _most_cautious({pod.disruption for pod in active})
+            self._read_what_is_stated(active)
         self.ready = [p for p in self.waiting if p.obstacle is None and p.leaf_queue == self.queue]
         lacking = self._count_lacking(active) if active else 0
         self.missing, self.surplus = max(lacking, 0), max(-lacking, 0)
@@ -283,13 +286,13 @@ class Workload:
         self.required, self.conflicting_sizes = frozenset(), ()
         if self.gang:
             self._apply_subgroups(self.gang)
-        self.milli_gpu = sum(pod.milli_gpu for pod in self.running)
+        self.milli_gpu = sum(map(_milli_gpu, self.running))
         # Protection lasts for the run though its source, such as a queue, is deleted.
         if (protected_gpu := self.history.protected_gpu) is not None and (
             self.disruption.preemptible or self.milli_gpu > protected_gpu or not self.running
         ):
             self.history.set_protection(None)
-        self.is_unevictable = any(pod.obstacle for pod in self.running)
+        self.is_unevictable = any(map(_obstacle, self.running))
         self._keep_run_times(now)
         self._keep_holds(now)
         # An owner that is yet to be read may state another limit, or that it serves.
@@ -298,6 +301,17 @@ class Workload:
         if self.is_out_of_time:
             self.ready = []
         self._keep_losses(now)
+
+    def _read_what_is_stated(self, active: list[Pod]) -> None:
+        first = (self.running or active)[0]
+        self.queue, self.user, self.topped_at = first.leaf_queue, first.user, first.topped_at
+        self.gang, self.priority, self.disruption = first.gang, first.priority, first.disruption
+        if len(active) > 1:
+            gangs = (pod.gang for pod in active if pod.gang)
+            self.gang = max(gangs, key=lambda gang: gang.size, default=None)
+            self.priority = max(pod.priority for pod in active)
+            self.disruption = _most_cautious({pod.disruption for pod in active})
+        self.name = self.gang.name if self.gang else active[0].name
 
     def _apply_subgroups(self, gang: Gang) -> None:
         self.conflicting_sizes = subgroups.conflicting_sizes(self.waiting)
@@ -345,8 +359,7 @@ class Workload:
             elif self._last_run and self._last_run[0] == min(starts):  # Its eviction was refused.
                 self.ran_before -= self._last_run[1]
             self.running_since = min(starts)
-            minimum = self.running[: len(self.running) - self.surplus]
-            self._minimum_gpu = max(self._minimum_gpu, sum(pod.milli_gpu for pod in minimum))
+            self._minimum_gpu = max(self._minimum_gpu, sum(map(_milli_gpu, self.running_minimum)))
         elif self.running_since is not None:
             if (ran := now - self.running_since) > 0:
                 self.waiting_since = now
@@ -355,7 +368,8 @@ class Workload:
             self.ran_before, self.running_since, self.failures = self.ran(now), None, 0
 
     def _keep_holds(self, now: float) -> None:
-        is_held = any(isinstance(pod.obstacle, Held) for pod in self.waiting)
+        obstacles = set(map(type, map(_obstacle, self.waiting)))
+        is_held = Held in obstacles
         if is_held and self.held_since is None:
             self.held_since = self.waiting_since if self._is_new else now
         elif self.held_since is not None and not is_held:
@@ -363,9 +377,7 @@ class Workload:
             self.waiting_since += now - max(self.held_since, self.waiting_since)
             self.held_since = None
         # Work that is held from the start may be seen before its owner's keys are.
-        self._is_new = self._is_new and any(
-            isinstance(it.obstacle, OwnerUnknown) for it in self.waiting
-        )
+        self._is_new = self._is_new and OwnerUnknown in obstacles
 
     def _keep_losses(self, now: float) -> None:
         if not (self.running and self.missing):

@@ -1,22 +1,22 @@
 """The score for how useful a placement leaves the cluster to later pods."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
-from cachetools import FIFOCache, LRUCache
+from cachetools import LRUCache
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.framework.hooks import Reserve, Score
 from gpuyard.engine.plugins.packing.fragmentation import ExpectedPods, Fragmentation, Free
+from gpuyard.engine.plugins.packing.node_states import NodeStates
 from gpuyard.engine.plugins.packing.request_histogram import RequestHistogram
 from gpuyard.model.arrays import Floats, Ints, Rows
 from gpuyard.model.pods import Assignment, Pod, PodRequirements
 from gpuyard.model.resources import CARD, CPU, GPU, MEMORY, Request
 
-_REQUESTS_CACHED, _STATES_CACHED = 512, 256
-_FEW = 24
+_REQUESTS_CACHED = 512
 
 # Where waste is about equal, the fullest node and the fullest card are taken.
 _SLACK_WEIGHT = 0.001
@@ -26,20 +26,16 @@ _PARTITIONS_FIRST = -1e6
 
 @dataclass(slots=True)
 class _Costs:
-    """What one request costs on each node, and on which card, as of the node table's clock."""
+    """What one request costs in each state of a node, or NaN if unknown, and on which card."""
 
     costs: Floats
-    cards: Ints
-    as_of: Ints
-    by_state: FIFOCache[Hashable, tuple[float, int]] = field(
-        default_factory=lambda: FIFOCache(_STATES_CACHED)
-    )
+    cards: NDArray[np.int16]
 
 
 class BinPacking(Score, Reserve):
     """A placement costs the fragmentation that it adds. It also chooses a fraction's card.
 
-    Costs are cached for each request, and worked out anew only for the nodes that have changed.
+    Costs are cached for each request and state of a node, until the model or the states are new.
     """
 
     def __init__(self, cache: Cache) -> None:
@@ -49,13 +45,14 @@ class BinPacking(Score, Reserve):
         self._expected = ExpectedPods([])
         self._model = Fragmentation(self._table, self._expected)
         self._model_version: int | None = None
+        self._states = NodeStates(self._table, self._model.node_kinds)
         self._by_request: LRUCache[Request, _Costs] = LRUCache(_REQUESTS_CACHED)
         cache.pods.subscribers.append(self._on_pod)
 
     def costs(self, pod: Pod, rows: Rows) -> Floats:
         request, table = pod.requirements.request, self._table
         if not request.varies:
-            return self._costs_of(request, rows).costs[rows]
+            return self._costs_of(request, rows)
         costs = np.full(len(rows), np.inf)
         for nodes, resolved in table.index.resolutions(request):
             taking = (nodes & table.resolves_to(request, resolved))[rows]
@@ -64,13 +61,15 @@ class BinPacking(Score, Reserve):
                 left = table.free_partition_gpu[rows[taking]] + CARD * table.free[GPU][rows[taking]]
                 costs[taking] = _PARTITIONS_FIRST + resolved.partition_gpu + 1e-4 * left
             else:
-                costs[taking] = self._costs_of(resolved, rows[taking]).costs[rows[taking]]
+                costs[taking] = self._costs_of(resolved, rows[taking])
         return costs
 
     def reserve(self, pod: Pod, resolved: Request, row: int, so_far: Assignment) -> Assignment:
         if not resolved.fraction:
             return so_far
-        return replace(so_far, card=int(self._costs_of(resolved, np.array([row])).cards[row]))
+        self._costs_of(resolved, np.array([row]))
+        card = self._by_request[resolved].cards[self._states.of_row[row]]
+        return replace(so_far, card=int(card))
 
     def _on_pod(self, old: Pod | None, pod: Pod | None, now: float) -> None:
         is_new = old is None and pod is not None and pod.managed and not pod.is_virtual
@@ -81,36 +80,19 @@ class BinPacking(Score, Reserve):
                 resolved = PodRequirements(replace(pod.request, claims=()), pod.constraints)
             self._histogram.observe(resolved or pod.requirements)
 
-    def _costs_of(self, request: Request, rows: Rows) -> _Costs:
-        self._update_model()
+    def _costs_of(self, request: Request, rows: Rows) -> Floats:
+        self._catch_up()
         if (known := self._by_request.get(request)) is None:
-            size = len(self._table)
-            known = _Costs(np.zeros(size), np.zeros(size, np.int64), np.full(size, -1))
+            size = self._states.most
+            known = _Costs(np.full(size, np.nan), np.zeros(size, np.int16))
             self._by_request[request] = known
-        stale = rows[known.as_of[rows] < self._table.changed_at[rows]]
-        if len(stale) > _FEW:
-            known.costs[stale], known.cards[stale] = self._work_out(request, stale)
-        elif len(stale):
-            self._look_up(request, known, stale.tolist())
-        known.as_of[stale] = self._table.clock
-        return known
-
-    def _look_up(self, request: Request, known: _Costs, rows: list[int]) -> None:
-        """Fill in the costs of these rows, from other nodes that were in the same state if any."""
-        table, unknown = self._table, dict[int, Hashable]()
-        columns = self._model.node_kinds, table.free[GPU], table.free[CPU], table.free[MEMORY]
-        for row in rows:
-            state = *[column.item(row) for column in columns], table.shared[row].tobytes()
-            if found := known.by_state.get(state):
-                known.costs[row], known.cards[row] = found
-            else:
-                unknown[row] = state
-        if unknown:
-            new = np.array(list(unknown))
-            known.costs[new], known.cards[new] = costs, cards = self._work_out(request, new)
-            known.by_state.update(
-                zip(unknown.values(), zip(costs, cards, strict=True), strict=True)
-            )
+        states = self._states.of_row.take(rows)
+        costs = known.costs.take(states)
+        if len(unknown := np.isnan(costs).nonzero()[0]):
+            new, examples = np.unique(states[unknown], return_index=True)
+            known.costs[new], known.cards[new] = self._work_out(request, rows[unknown[examples]])
+            costs = known.costs.take(states)
+        return costs
 
     def _work_out(self, request: Request, rows: Rows) -> tuple[Floats, Ints]:
         before = self._free(rows)
@@ -149,11 +131,14 @@ class BinPacking(Score, Reserve):
         waste[nodes, cards] = self._model.waste(after) + _SLACK_WEIGHT * after.remainders[chosen]
         return waste.min(axis=1), waste.argmin(axis=1)
 
-    def _update_model(self) -> None:
+    def _catch_up(self) -> None:
+        before = self._model
         if self._histogram.has_news:
             self._expected, self._model_version = ExpectedPods(self._histogram.take()), None
         if self._model_version != self._table.index.version:
             self._model_version = self._table.index.version
             if not (model := Fragmentation(self._table, self._expected)).is_same_as(self._model):
                 self._model = model
-                self._by_request = LRUCache(_REQUESTS_CACHED)
+        if self._model is not before or not self._states.catch_up():
+            self._states = NodeStates(self._table, self._model.node_kinds)
+            self._by_request = LRUCache(_REQUESTS_CACHED)

@@ -27,8 +27,7 @@ class QuotaAwarePolicy(PreemptionPolicy):
 
     def could_reclaim_back(self, victims: list[Pod], placed: list[Pod]) -> bool:
         workload = self.cache.workloads.of_pod[victims[0].uid]
-        minimum = workload.running[: len(workload.running) - workload.surplus]
-        request = total_request(minimum if len(victims) > 1 else victims)
+        request = total_request(workload.running_minimum if len(victims) > 1 else victims)
         models = {self.model_of(victims[0]), *map(self.cache.node_table.gpu_model_under, placed)}
         levels = self.levels_apart(victims[0])
         return any(each.covers(request, model) for each in levels for model in models)

@@ -1,5 +1,6 @@
 """Evicting the work that backfills a reservation, once the reservation's own work can start."""
 
+from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.nominations import spare_key
 from gpuyard.engine.cache.pending import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
@@ -22,6 +23,10 @@ class EndBackfill(QuotaAwarePolicy):
     @classmethod
     def applies(cls, cycle: Cycle, unit: SchedulingUnit) -> bool:
         return cls.reservation_key(unit) in cycle.cache.nominations.reservations
+
+    @staticmethod
+    def may_have_victims(cache: Cache) -> bool:
+        return bool(cache.running.table["is_backfill"].any())
 
     def scope(self) -> Table:
         running = self.cache.running.table

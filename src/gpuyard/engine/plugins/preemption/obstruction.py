@@ -1,5 +1,6 @@
 """The last resorts of a guarantee and of a fair share, against work that blocks idle GPUs."""
 
+from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.pending import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
@@ -83,6 +84,12 @@ class FairShareObstructed(QuotaAwarePolicy):
     def applies(cls, cycle: Cycle, unit: SchedulingUnit) -> bool:
         # Only idle GPUs can be gained from what obstructs.
         return has_waited_for_share(cycle, unit) and cycle.cache.node_table.free_gpu > 0
+
+    @staticmethod
+    def may_have_victims(cache: Cache) -> bool:
+        if cache.running.has_opted_in or cache.pod_index.has_anti_affinities:
+            return True
+        return bool(cache.running.table["is_serving"].any())
 
     def scope(self) -> Table:
         return self.cache.running.table if self._is_owed else self.cache.running.nothing()

@@ -3,6 +3,7 @@
 import math
 from functools import cached_property
 
+from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.pending import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
@@ -137,6 +138,10 @@ class ExcessServing(_ServingPolicy):
         if not cycle.cache.quota.has_queues:
             return False
         return Serving.applies(cycle, unit) or Priority.applies(cycle, unit)
+
+    @staticmethod
+    def may_have_victims(cache: Cache) -> bool:
+        return bool(cache.running.table["is_serving"].any())
 
     def scope(self) -> Table:
         running = self.cache.running

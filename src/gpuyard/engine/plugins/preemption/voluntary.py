@@ -5,8 +5,9 @@ from bisect import bisect_right
 
 import numpy as np
 
+from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.pending import SchedulingUnit
-from gpuyard.engine.cache.running_pods import unsaved_seconds
+from gpuyard.engine.cache.running_pods import have_run_for, unsaved_seconds
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins import backfill, entitlements, runtimes
 from gpuyard.engine.plugins.fair_share import shares
@@ -21,6 +22,10 @@ from gpuyard.model.resources import CARD
 
 class VoluntaryPolicy(QuotaAwarePolicy):
     """Takes borrowed work that checkpoints or is preemptible, once it has had its `minRuntime`."""
+
+    @staticmethod
+    def may_have_victims(cache: Cache) -> bool:
+        return cache.running.has_opted_in
 
     def scope(self) -> Table:
         running = self.cache.running
@@ -95,8 +100,7 @@ class LeastAttainedService(VoluntaryPolicy):
         return self.cache.running.of_queue(self.queue)
 
     def candidates(self, running: Table) -> Mask:
-        ran = running["ran_before"] + self.now - running["since"]
-        has_run_longer = ran >= self._least_run
+        has_run_longer = have_run_for(running, self._least_run, self.now)
         # Large work goes after its next checkpoint, if it has any.
         is_cheap = running["workload_gpu"] <= CARD
         is_cheap |= self.just_saved(running) | np.isinf(running["checkpoint_interval"])
@@ -128,11 +132,13 @@ class OldBorrowers(VoluntaryPolicy):
         is_new = runtimes.likely_runtime(cycle, unit) < tuning.RUNTIME_TIERS[-1]
         return is_new and not runtimes.runs_too_long(cycle, queue)
 
+    def scope(self) -> Table:
+        running = self.cache.running.table
+        return running.where(have_run_for(running, self._least_run, self.now))
+
     def candidates(self, running: Table) -> Mask:
-        is_old = running["ran_before"] + self.now - running["since"] >= self._least_run
+        is_old = have_run_for(running, self._least_run, self.now)
         is_old &= np.isfinite(running["checkpoint_interval"]) & self.may_be_borrowed(running)
-        if not is_old.any():
-            return is_old
         return is_old & self.just_saved(running) & self.worth_interrupting(running)
 
     def allows(self, victims: list[Pod]) -> bool:
