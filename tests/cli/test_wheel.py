@@ -8,15 +8,17 @@ from pathlib import Path
 from tests.support.command import environment
 
 CHECKOUT = Path(__file__).parents[2]
+SOURCE = CHECKOUT / "src"
 
 
-def test_wheel_holds_all_that_replay_crds_and_the_dashboard_need(tmp_path):
+def test_wheel_holds_every_file_of_the_package_and_runs_elsewhere(tmp_path):
     build = sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path
     subprocess.run([*build, CHECKOUT], check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "installed")
-        page = (CHECKOUT / "src/gpuyard/web/page").iterdir()
-        assert {f"gpuyard/web/page/{each.name}" for each in page} <= set(wheel.namelist())
+        # The build silently leaves out whatever .gitignore matches, such as a folder `report`.
+        files = (it for it in SOURCE.glob("gpuyard/**/*.*") if "__pycache__" not in it.parts)
+        assert {it.relative_to(SOURCE).as_posix() for it in files} - set(wheel.namelist()) == set()
 
     def python(*arguments):
         env = environment(PYTHONPATH=str(tmp_path / "installed"))
@@ -27,7 +29,5 @@ def test_wheel_holds_all_that_replay_crds_and_the_dashboard_need(tmp_path):
     assert python("-c", "import gpuyard; print(gpuyard.__file__)").startswith(str(tmp_path))
     said = python("-m", "gpuyard", "replay", "--out", "out")
     assert "Report, with every assumption: out/report.html" in said
-    assert (
-        python("-m", "gpuyard", "crds")
-        == (CHECKOUT / "src/gpuyard/kube/api/resources/crds.yaml").read_text()
-    )
+    crds = SOURCE / "gpuyard/kube/api/resources/crds.yaml"
+    assert python("-m", "gpuyard", "crds") == crds.read_text()
