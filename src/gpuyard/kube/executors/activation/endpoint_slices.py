@@ -101,6 +101,8 @@ class EndpointSlices:
         self._api = api
         self._present, self._tasks = Store[SliceObject](), asyncio.TaskGroup()
         self._written_until: dict[str, float] = {}
+        self._last_written: dict[str, object] = {}
+        """What we last made of each slice, which a lagging watch does not show. None if unsure."""
         self.has_synced = False
         self.refused: dict[str, RequestFailed] = {}
         """The error of each slice that the API server has refused, by its key."""
@@ -111,7 +113,9 @@ class EndpointSlices:
         return [each for each in found if each]
 
     def is_present(self, wanted: SliceObject) -> bool:
-        return _gist(self._present.get(wanted.metadata.key)) == _gist(wanted)
+        """Return whether the watch shows this slice, and we have written no other since."""
+        key, gist = wanted.metadata.key, _gist(wanted)
+        return _gist(self._present.get(key)) == gist == self._last_written.get(key, gist)
 
     async def follow_forever(self) -> NoReturn:
         def note_synced(is_synced: bool) -> None:
@@ -126,12 +130,13 @@ class EndpointSlices:
         """Begin the writes that make these, by their keys, the only slices of ours."""
         now = time.monotonic()
         self._written_until = {key: it for key, it in self._written_until.items() if it > now}
-        for key in (wanted.keys() | self._present.keys()) - self._written_until.keys():
-            present = self._present.get(key)
-            is_going = present is not None and present.metadata.deletion_timestamp is not None
-            if _gist(present) != _gist(wanted.get(key)) and (key in wanted or not is_going):
-                self._written_until[key] = float("inf")
-                self._tasks.create_task(self._write(key, present, wanted.get(key)))
+        keys = wanted.keys() | self._present.keys()
+        self._last_written = {key: it for key, it in self._last_written.items() if key in keys}
+        for key in keys - self._written_until.keys():
+            old, new = self._present.get(key), wanted.get(key)
+            if not self.is_present(new) if new else old and not old.metadata.deletion_timestamp:
+                self._written_until[key], self._last_written[key] = float("inf"), None
+                self._tasks.create_task(self._write(key, old, new))
 
     async def try_again(self, wanted: SliceObject) -> None:
         """Repeat a refused write as a dry run, since a service that is awake wants no slice."""
@@ -139,6 +144,7 @@ class EndpointSlices:
 
     async def _write(self, key: str, old: SliceObject | None, new: SliceObject | None) -> None:
         is_done = await self._apply(new) if new else old is not None and await self._delete(old)
+        self._last_written[key] = _gist(new) if is_done else None
         pause = _AFTER_SUCCESS if is_done else _AFTER_FAILURE
         self._written_until[key] = time.monotonic() + pause
 
