@@ -173,7 +173,7 @@ class Engine:
         found = shadow_diff.of_plan(self._cache, ours._cache, ours.schedule(now))
         if waiting := [uid for uid in just_bound if ours.status.pods[uid].is_waiting]:
             found += shadow_diff.of_waits(self._cache, waiting, ours.explain(now), clock)
-        return found + shadow_diff.of_services(self._cache, now)
+        return found + shadow_diff.of_services(self._cache)
 
     def _fill(self, copy: "Engine", now: float, pods: Mapping[str, Pod]) -> Iterator[None]:
         """Give an empty engine what this one has at the first step, and pause now and then."""

@@ -71,7 +71,7 @@ class ServiceStatus:
             ready=len(service.in_state(ReplicaState.READY)),
             desired=current if service.desired is None else service.desired,
             spare=cycle.cache.services.spare_replicas(service),
-            why=explain_size(service, now) if target else "",
+            why=explain_size(service) if target else "",
             server=recommender.latest.server if recommender.latest else None,
             request_rate=recommender.forecast.level / size if size else None,
             waiting=recommender.waiting,

@@ -37,12 +37,12 @@ def of_waits(
     return found
 
 
-def of_services(real: Cache, now: float) -> list[ShadowDiff]:
+def of_services(real: Cache) -> list[ShadowDiff]:
     found = []
     for key, service in real.services.by_key.items():
         if (target := service.target) and service.desired not in (None, target.replicas):
             sizes = f"{counted(service.desired or 0, 'replica')}, and not {target.replicas:,}"
-            message = f"It would run {sizes}. {explain_size(service, now)}"
+            message = f"It would run {sizes}. {explain_size(service)}"
             found.append(ShadowDiff(DiffKind.SCALE, key, message, sizes))
     return found
 

@@ -118,7 +118,7 @@ def _scale(cycle: Cycle, service: ScaledService) -> bool:
         return False
     is_choice = target.lets_us_choose and replicas < target.replicas
     leaving = tuple(each.leader for each in service.replicas[replicas:]) if is_choice else ()
-    why = explain_size(service, cycle.now)
+    why = explain_size(service)
     cycle.plan.append(Scale(service.key, target.replicas, replicas, leaving, why))
     service.assume_scaled(replicas, cycle.now)
     return True

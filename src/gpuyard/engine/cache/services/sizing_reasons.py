@@ -11,11 +11,10 @@ from gpuyard.model.units import counted, format_duration, format_figure, format_
 _NOTABLE = 1.15
 
 
-def explain_size(service: ScaledService, now: float) -> str:
+def explain_size(service: ScaledService) -> str:
     recommender, scaler, desired = service.recommender, service.scaler, service.desired
-    if desired == 0:
-        idle = format_duration(now - (recommender.idle_since or now))
-        return f"It has had no traffic for {idle}."
+    if desired == 0:  # A time that went on growing would have its status rewritten for ever.
+        return f"It has had no traffic for at least {format_duration(scaler.zero_after)}."
     if not service.replicas and recommender.latest and scaler.can_wake and not service.min_replicas:
         if (rise := recommender.demand.seasonality).expected:
             return f"Its load rose at this time {rise.source}."
