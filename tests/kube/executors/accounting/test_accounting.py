@@ -75,7 +75,8 @@ async def test_outage_drops_only_the_oldest_ended_runs_beyond_the_bound(tmp_path
     monkeypatch.setattr(history_writer, "MOST_UNWRITTEN_RUNS", 3)
     (file := tmp_path / "history.db").write_text("This is no database, though it is long enough.")
     cluster, settings = yard.Yard(yard.nodes(1)), HistorySettings(f"sqlite:///{file}", DAY)
-    (writer := HistoryWriter(None, cluster.engine, SimpleNamespace(), settings)).begin()
+    leading = SimpleNamespace(check_may_write=lambda: None)
+    (writer := HistoryWriter(leading, cluster.engine, SimpleNamespace(), settings)).begin()
     cluster.started(yard.pod(name="running"))
     cluster.delete(cluster.started([yard.pod(name=f"p{number}") for number in range(5)]))
     with pytest.raises(HistoryUnavailable, match="not a database"):

@@ -61,8 +61,9 @@ class Bookkeeper:
         self._priority_gate, self._may_act = priority_gate, may_act
         self.past_days = PastDays(api)
         self.on_day_closed: Callable[[int, list[Charge]], object] = lambda *_: None
-        self.resumed_from: float | None = None
-        """The time up to which the previous leader had counted."""
+        self.history_as_of: float | None = None
+        """The time up to which the end of every run has been stored. It is saved with the usage."""
+        self.has_history = False
         self._meter: Meter | None = None
         self._days: dict[int, _Day] = {}
         """Today, and any earlier day that has yet to be stored, by their start."""
@@ -75,7 +76,10 @@ class Bookkeeper:
     async def keep_forever(self, has_restored: asyncio.Event) -> NoReturn:
         saved = await self._load()
         await has_restored.wait()
-        now, self.resumed_from = time.time(), saved.as_of
+        now = time.time()
+        if self.has_history:
+            is_older = saved.history_as_of is None  # An earlier release saved it, or nobody.
+            self.history_as_of = (saved.as_of or 0.0) if is_older else saved.history_as_of
         for charge in ledgers.unpack(saved.packed, list[Charge]):
             self._add(charge)
         as_of = max(saved.as_of or now - _FIRST_LOOKS_BACK, now - ledgers.KEPT_FOR)
@@ -161,7 +165,8 @@ class Bookkeeper:
             del self._days[day]
         charges = self._days[today].charges if today in self._days else []
         packed = await asyncio.to_thread(ledgers.pack_charges, charges, ledgers.LARGEST_PACK)
-        await ledgers.write_ledger(self._api, ledgers.TODAY, Saved(meter.as_of, packed, {}))
+        saved = Saved(meter.as_of, packed, {}, self.history_as_of)
+        await ledgers.write_ledger(self._api, ledgers.TODAY, saved)
         self._has_unsaved, self._releases_saved, self.problem = False, meter.releases, None
         self._saved_at = time.monotonic()
         self._may_save_at = self._saved_at + min(len(packed) / _BYTES_A_SECOND, _SAVE_EVERY)

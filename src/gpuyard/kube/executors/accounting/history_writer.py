@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from gpuyard.engine import Engine, RunLog
 from gpuyard.history.settings import HistorySettings, HistoryUnavailable
-from gpuyard.kube.client.rest import Api, Backoff, RequestFailed
+from gpuyard.kube.client.rest import Api, Backoff, NotLeading, RequestFailed
 from gpuyard.kube.executors.accounting import ledgers
 from gpuyard.kube.executors.accounting.bookkeeper import Bookkeeper
 from gpuyard.kube.executors.accounting.ledgers import Saved
@@ -52,7 +52,7 @@ class HistoryWriter:
         self._nodes: dict[str, NodeRun] = {}
         self._days: dict[int, list[Charge]] = {}
         """The latest days in full detail. For earlier ones, the ledger's will do."""
-        bookkeeper.on_day_closed = self._keep_day
+        bookkeeper.on_day_closed, bookkeeper.has_history = self._keep_day, True
         self._spilled: list[PodRun] | None = None
         """What the GpuLedger holds of the unwritten runs, once that has been read."""
         self._writing, self._reads = asyncio.Lock(), threading.Semaphore(_MOST_READS)
@@ -88,12 +88,15 @@ class HistoryWriter:
 
     async def spill_forever(self) -> NoReturn:
         """Keep in a GpuLedger the runs that the database is not taking, for the next leader."""
-        earlier: set[str] = set()
+        earlier, earlier_at = set[str](), 0.0
         while True:
-            self._collect()
             with suppress(RequestFailed):
+                self._collect()
                 await self._spill(lambda run: run.uid in earlier)  # noqa: B023
+                self._note_stored(earlier_at)
+            self._collect()
             earlier = {uid for uid, run in self._pods.items() if run.ending}
+            earlier_at = time.time()
             # A long list is a large write.
             await asyncio.sleep(min(_SPILL_EVERY + len(earlier) / 100, _LONGEST_PAUSE))
 
@@ -138,19 +141,36 @@ class HistoryWriter:
     async def _flush(self) -> None:
         async with self._writing:
             self._collect()
+            collected_at = time.time()
             if not self._has_migrated:
                 await _in_thread(self._database.migrate)
                 self._has_migrated = True
-            await _drain(self._pods, self._database.put_pods)
-            await _drain(self._nodes, self._database.put_nodes)
+            await _drain(self._pods, partial(self._as_leader, self._database.put_pods))
+            await _drain(self._nodes, partial(self._as_leader, self._database.put_nodes))
+            self._note_stored(collected_at)
+
+    def _as_leader(self, write: Callable[..., None], *arguments: object) -> None:
+        """Write to the database, unless another process may have stored something newer."""
+        try:
+            self._api.check_may_write()
+        except NotLeading as error:
+            raise HistoryUnavailable(str(error)) from None
+        write(*arguments)
+
+    def _note_stored(self, until: float) -> None:
+        """A later leader takes this for the end of each run that it finds open and gone."""
+        if self._has_closed_missing:
+            self._bookkeeper.history_as_of = max(self._bookkeeper.history_as_of or 0.0, until)
 
     async def _tidy(self) -> None:
         database, now = self._database, time.time()
-        if self._run_log and not self._has_closed_missing:
+        has_read_ledger = self._bookkeeper.counted_until is not None or self._bookkeeper.problem
+        if self._run_log and has_read_ledger and not self._has_closed_missing:
             async with self._writing:
                 uids, nodes = set(self._engine.status.pods), set(self._engine.status.nodes)
-                last_seen = self._bookkeeper.resumed_from or 0.0
-                await _in_thread(lambda: database.close_missing(uids, nodes, last_seen))
+                last_seen = self._bookkeeper.history_as_of or 0.0
+                closing = database.close_missing, uids, nodes, last_seen
+                await _in_thread(partial(self._as_leader, *closing))
             self._has_closed_missing = True
         if now < self._tidy_at and not self._days:
             return

@@ -37,6 +37,7 @@ class _Memory(Fields, omit_defaults=True):
     as_of: float | None = None
     packed: bytes = b""
     days: dict[date, bytes] = {}
+    history_as_of: float | None = None
 
 
 class _LedgerObject(Object):
@@ -49,6 +50,8 @@ class Saved(NamedTuple):
     as_of: float | None
     packed: bytes
     days: dict[int, bytes]
+    history_as_of: float | None = None
+    """The time up to which the end of every run had been stored, if there is a history."""
 
 
 async def read_ledger(api: Api, name: str) -> Saved:
@@ -63,12 +66,14 @@ async def read_ledger(api: Api, name: str) -> Saved:
     except msgspec.DecodeError as error:
         log.warning("The GpuLedger %s is garbled, and is begun anew: %s", name, error)
     days = {(day - date(1970, 1, 1)).days * DAY: packed for day, packed in memory.days.items()}
-    return Saved(memory.as_of, memory.packed, days)
+    return Saved(memory.as_of, memory.packed, days, memory.history_as_of)
 
 
 async def write_ledger(api: Api, name: str, saved: Saved) -> None:
     days = {datetime.fromtimestamp(day, UTC).date(): packed for day, packed in saved.days.items()}
-    memory = _Memory(as_of=saved.as_of, packed=saved.packed, days=days)
+    memory = _Memory(
+        as_of=saved.as_of, packed=saved.packed, days=days, history_as_of=saved.history_as_of
+    )
     try:
         replacement = [{"op": "add", "path": "/memory", "value": memory}]
         await api.patch(f"{LEDGERS}/{name}", replacement, "json")
