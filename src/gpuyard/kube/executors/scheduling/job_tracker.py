@@ -20,6 +20,7 @@ class JobTracker:
 
     def __init__(self, api: Api, informers: Informers, tasks: asyncio.TaskGroup) -> None:
         self._api, self._informers, self._tasks = api, informers, tasks
+        self._mending: set[str] = set()
 
     async def untrack(self, pod: PodObject) -> None:
         """Raise RequestFailed if that is refused. A pod that has ended is left to be counted."""
@@ -27,10 +28,13 @@ class JobTracker:
 
     def track_again(self, pod: PodObject) -> None:
         """Undo `untrack` in the background, unless the pod is going."""
-        self._tasks.create_task(self._track_again(pod))
+        if (uid := pod.metadata.uid) not in self._mending:
+            self._mending.add(uid)
+            task = self._tasks.create_task(self._track_again(pod))
+            task.add_done_callback(lambda _: self._mending.remove(uid))
 
     def track_all_again(self) -> None:
-        """Mend the pods that an earlier leader untracked and did not evict."""
+        """Mend the pods that are untracked, and are not being evicted."""
         for pod in filter(job_tracking.is_left_untracked, self._informers.pods.values()):
             self.track_again(pod)
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from gpuyard.kube.api.keys import Source
 from gpuyard.kube.api.objects import PodObject
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # It is less than a preemptor waits beyond its victims' grace periods.
 _TIME_TO_NOTICE = 10.0
 _TRIES = 3
+_LOOK_EVERY = 30.0
 
 
 class Suspension(NamedTuple):
@@ -36,7 +37,7 @@ class OwnerGuard:
     """Untracks the pods of Jobs and suspends other owners, and undoes both."""
 
     def __init__(self, api: Api, informers: Informers, tasks: asyncio.TaskGroup) -> None:
-        self._informers, self._reader = informers, informers.reader
+        self._informers, self._reader, self._tasks = informers, informers.reader, tasks
         self._tracker, self._suspender = (
             JobTracker(api, informers, tasks),
             Suspender(api, informers, tasks),
@@ -86,6 +87,16 @@ class OwnerGuard:
 
     async def take_over(self) -> None:
         """Finish what an earlier leader has left half done. The informers must have synced."""
+        await self._undo_leftovers()
+        self._tasks.create_task(self._undo_leftovers_forever())
+
+    async def _undo_leftovers_forever(self) -> NoReturn:
+        """A write with no answer, ours or an earlier leader's, can land after we have looked."""
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            await self._undo_leftovers()
+
+    async def _undo_leftovers(self) -> None:
         self._tracker.track_all_again()
         await self._suspender.resume_all()
 

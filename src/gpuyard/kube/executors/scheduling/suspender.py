@@ -51,17 +51,14 @@ class Suspender:
         return True
 
     async def resume_all(self) -> None:
-        """Take up the owners that an earlier leader has left suspended."""
+        """Take up the owners that have our label, and that nothing is about to resume."""
         await asyncio.gather(*map(self._find_suspended, SUSPENDABLE.values()))
 
-    async def _find_suspended(self, kind: SuspendableKind, after: float = 0.0) -> None:
-        await asyncio.sleep(after)
+    async def _find_suspended(self, kind: SuspendableKind) -> None:
         try:
             left = await list_objects(self._api, kind.path(), Object, {"labelSelector": SUSPENDED})
-        except RequestFailed as error:
-            if error.may_pass:  # In the background, since one broken kind must not stop scheduling.
-                self._tasks.create_task(self._find_suspended(kind, _LOOK_AGAIN_AFTER))
-            return
+        except RequestFailed:
+            return  # One broken kind must not stop scheduling, and the next look is soon.
         for each in left:
             if each.metadata.uid not in self._resuming:
                 self._resume_soon(kind, each.metadata)
