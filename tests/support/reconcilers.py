@@ -15,13 +15,13 @@ from tests.support.ray_dashboard import finished_on_ray
 ENDINGS = "Succeeded", "Completed", "Complete"
 
 
-async def reconcile_forever(live, path):
+async def reconcile_forever(live, path, pause=0.05):
     while True:
         with suppress(ApiError):
             owner = await live.get(path)
             if not has_condition(owner, "Failed", *ENDINGS):
                 await _RECONCILERS[owner["kind"]](live, path, owner, await _pods_of(live, owner))
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(pause)
 
 
 def has_condition(owner, *kinds):

@@ -167,12 +167,19 @@ class Tenants:
         return {problem: what for problem, what in found.items() if what}
 
     async def describe(self):
-        """Print the gangs' Jobs, pods, claims and Events, which show why one is not whole."""
+        """Print the pods and their owners, and the gangs' claims and Events, to show the cause."""
         live, of_gangs = self._live, tuple(self.gangs)
         listed = [await live.get(path) for path in (self._jobs, f"{live.path}/pods")]
         for each in [*listed[0]["items"], *listed[1]["items"], *await live.claims()]:
             if (name := each["metadata"]["name"]).startswith("gang"):
                 print(name, each["spec"].get("nodeName"), each["status"])
+        for each in await live.pods():
+            why = None if each.spec.node_name else each.condition("PodScheduled")
+            print(each.metadata.name, each.spec.node_name or "waits:", why and why.message)
+        for each in (await live.get(f"/apis/apps/v1/namespaces/{live.namespace}/replicasets"))[
+            "items"
+        ]:
+            print(each["metadata"]["name"], each["spec"]["replicas"], each["status"])
         for each in (await live.get(f"{live.path}/events"))["items"]:
             if (name := each["involvedObject"]["name"]).startswith(of_gangs):
                 print(each["lastTimestamp"], name, each["reason"], each["message"])
