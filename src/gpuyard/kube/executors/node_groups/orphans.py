@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -23,6 +24,8 @@ from gpuyard.model.pools import Pool
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _AT_REST = 1.0, 30.0, 300.0
+# As long as the election allows a write that was sent.
+_TIME_TO_LAND = 5.0
 
 
 def is_named(entry: Entry, pools: Iterable[PoolObject]) -> bool:
@@ -43,25 +46,36 @@ class Orphans:
         self._api, self._informers, self._events = api, informers, events
         self._audit, self._ledger = audit, ledger
         self.due = asyncio.Event()
-        self._found_settled: set[str] = set()
+        self._settled_since: dict[str, float] = {}
+        self._is_done = False
         self._warnings: dict[str, str] = {}
+
+    @property
+    def have_settled(self) -> bool:
+        """Return whether no such group has orders, or machines that we are removing."""
+        return self._is_done and not self.due.is_set()
 
     async def call_off_forever(self) -> NoReturn:
         retries = 0
         while True:
             self.due.clear()
+            self._is_done = False
             try:
                 is_done = await self._sweep()
             except RequestFailed as error:
                 log.debug("Cannot look for groups that have left their pools: %s", error)
                 is_done = not error.may_pass
+            self._is_done = is_done
             pause = exponential_delay(_FIRST_PAUSE, retries, _LONGEST_PAUSE)
             await wait_at_most(_AT_REST if is_done else pause, self.due)
             retries = 0 if is_done or self.due.is_set() else retries + 1
 
     async def _sweep(self) -> bool:
         """Return whether no group has orders left to call off."""
-        if not (entries := list(filter(self._is_orphan, (await self._ledger.entries()).values()))):
+        entries = list(filter(self._is_orphan, (await self._ledger.entries()).values()))
+        for named_again in self._settled_since.keys() - {each.id for each in entries}:
+            del self._settled_since[named_again]
+        if not entries:
             return True
         # The informers have no pools if those may not be read, which must not call off any order.
         pools = await list_objects(self._api, POOLS, PoolObject)
@@ -83,8 +97,7 @@ class Orphans:
 
     async def _call_off(self, entry: Entry) -> list[str] | None:
         """Return the group's nodes once it has no orders, and None until then."""
-        was_settled = entry.id in self._found_settled
-        self._found_settled.discard(entry.id)
+        settled_since = self._settled_since.pop(entry.id, now := time.monotonic())
         try:
             nodes = await self._reconciler_of(entry).call_off_orders(entry.since)
         except GroupNotFound:
@@ -95,9 +108,9 @@ class Orphans:
         except ProviderError as error:
             self._warn(entry, "OrdersLeft", f"its orders have yet to be called off. {error}")
             return None
-        # An order that was on its way when the group left may show only at the second look.
-        if nodes is not None and not was_settled:
-            self._found_settled.add(entry.id)
+        # An order that was on its way when the group left may show only at a later look.
+        if nodes is not None and now < settled_since + _TIME_TO_LAND:
+            self._settled_since[entry.id] = settled_since
             return None
         return nodes
 

@@ -189,7 +189,9 @@ class Pools:
         groups = status.node_groups().values()
         for name, node in list(status.nodes.items()):
             if _has_wrong_cordon(node, groups):
-                await self._cordon(name, not node.is_closed)
+                # A node that no pool names may be one whose machine is being deleted.
+                if self._orphans.have_settled or any(name in each.nodes for each in groups):
+                    await self._cordon(name, not node.is_closed)
                 groups, is_done = status.node_groups().values(), False
         return is_done
 

@@ -96,8 +96,8 @@ class NodeGroupReconciler:
     async def call_off_orders(self, since: float) -> list[str] | None:
         """Call off the orders of a group that no pool names, and leave its nodes running.
 
-        Return those nodes if it had no order, and None if it must be looked at again. A machine
-        from before `since`, when a pool first named the group, is not our order.
+        Return those nodes if it had no order and no node that we are removing, and otherwise None.
+        A machine from before `since`, when a pool first named the group, is not our order.
         """
         if not self._may_act():
             return None
@@ -113,7 +113,9 @@ class NodeGroupReconciler:
             await self._execute(Resize(self.key, len(status.staying), -unlaunched, why), None)
         for machine in unjoined:
             await self._execute(DeleteNode(self.key, machine.name, None, why), None)
-        if unlaunched or unjoined:
+        nodes = self._engine.status.nodes
+        leaving = (nodes.get(each.node or "") for each in status.machines if each.is_leaving)
+        if unlaunched or unjoined or any(node and node.is_closed for node in leaving):
             return None
         return sorted(each.node for each in status.staying if each.node)
 
