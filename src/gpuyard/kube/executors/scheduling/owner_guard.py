@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+import time
+from collections import defaultdict
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # It is less than a preemptor waits beyond its victims' grace periods.
 _TIME_TO_NOTICE = 10.0
-_TRIES = 3
+_GIVES_UP_AFTER, _BETWEEN_TRIES = 15.0, 1.0
 _LOOK_EVERY = 30.0
 
 
@@ -42,7 +43,8 @@ class OwnerGuard:
             JobTracker(api, informers, tasks),
             Suspender(api, informers, tasks),
         )
-        self._failures: Counter[tuple[str, str]] = Counter()
+        self._failures: dict[tuple[str, str], tuple[float, float]] = {}
+        """For each namespace and kind, the seconds spent on tries in vain, and up to when."""
 
     def has_work_for(self, pod: PodObject) -> bool:
         survival = self._reader.survival_of(pod)
@@ -138,21 +140,27 @@ class OwnerGuard:
         return await self._attempt(owner.metadata.namespace, owner.kind, suspend())
 
     async def _attempt(self, namespace: str, kind: str, patching: Awaitable[None]) -> bool:
+        began = time.monotonic()
         try:
             await patching
         except RequestFailed as error:
             if not error.is_missing:
-                await self._note_failure(namespace, kind, error)
+                await self._note_failure(namespace, kind, error, began)
                 return False
         self._failures.pop((namespace, kind), None)
         return True
 
-    async def _note_failure(self, namespace: str, kind: str, error: RequestFailed) -> None:
+    async def _note_failure(
+        self, namespace: str, kind: str, error: RequestFailed, began: float
+    ) -> None:
         """Give up on a refusal, or on errors that last, as while the kind's webhook is down."""
+        spent, counted_until = self._failures.get((namespace, kind), (0.0, began))
         if error.status not in (None, HTTPStatus.TOO_MANY_REQUESTS):
-            self._failures[namespace, kind] += 1
-        if (error.may_pass or error.is_conflict) and self._failures[namespace, kind] < _TRIES:
-            await asyncio.sleep(1)  # The next plan will ask for the same at once.
+            ends = time.monotonic() + _BETWEEN_TRIES
+            spent += ends - max(began, counted_until)  # A gang's pods are tried side by side.
+            self._failures[namespace, kind] = spent, ends
+        if (error.may_pass or error.is_conflict) and spent < _GIVES_UP_AFTER:
+            await asyncio.sleep(_BETWEEN_TRIES)  # The next plan will ask for the same at once.
         else:
             self._give_up(namespace, kind, error)
 
