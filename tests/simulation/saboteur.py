@@ -52,8 +52,10 @@ class Saboteur(Network):
         self.replicas = self.service = None
         self.lands_within = 0.1, 4.0
         """The seconds that a late or slow call takes. The election allows a write 5 s to land."""
+        self.repeats = 0, 0, 1, 4
+        """How many more calls of its purpose a refusal may strike."""
         self.struck, self.struck_at = Counter(), Counter()
-        self._left, self._armed, self._repeats = 0, {}, {}
+        self._left, self._armed, self._runs = 0, {}, {}
         self._cut_off_until, self._down_until = {}, 0.0
 
     def arm(self, purpose, fault, to_pass=0):
@@ -116,8 +118,8 @@ class Saboteur(Network):
 
     def _fault_for(self, call):
         purpose = purpose_of(call)
-        if self._repeats.get(purpose):
-            return self._repeats[purpose].pop()
+        if self._runs.get(purpose):
+            return self._runs[purpose].pop()
         if not self._left or purpose not in self._armed or call.link.ended is not None:
             return None
         fault, to_pass = self._armed.pop(purpose)
@@ -127,7 +129,7 @@ class Saboteur(Network):
             self._armed[purpose] = fault, to_pass - 1
             return None
         if fault in (*_REFUSALS, "lost request"):  # These come in runs, which count as one.
-            self._repeats[purpose] = [fault] * self.chance.choice([0, 0, 1, 4])
+            self._runs[purpose] = [fault] * self.chance.choice(self.repeats)
         self._count(fault, call.link.name, call.method, call.path)
         self.struck_at[purpose] += 1
         return fault
@@ -138,7 +140,7 @@ class Saboteur(Network):
         self._trace.note("FAULT", fault, *details)
         if not self._left:
             self._armed.clear()
-            self.loop.call_later(10, self._repeats.clear)
+            self.loop.call_later(10, self._runs.clear)
 
     def _strike_at(self, call, fault):
         process, lost = call.link, Unreachable("the connection was reset")

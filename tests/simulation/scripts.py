@@ -3,6 +3,7 @@
 import asyncio
 
 from gpuyard.sandbox.machines import SimulatedNode
+from tests.simulation.api_server import is_deleted
 
 
 async def a_lagging_watch_shows_a_slice_that_is_gone(world):
@@ -47,9 +48,8 @@ async def a_deposed_leader_wakes_with_unwritten_runs(world):
     await world.settle()
 
 
-async def _reclaim_with_a_late_write(world, purpose):
-    """The write lands after its sender has looked for it, and the victims are then not needed."""
-    await world.start()
+async def _reclaim(world, purpose, fault):
+    """Have a gang reclaim GPUs, and return once the fault has struck a write for its victims."""
     await asyncio.sleep(1)
     world.tenants.resize("sweep", 0)
     for _ in range(2):
@@ -58,11 +58,16 @@ async def _reclaim_with_a_late_write(world, purpose):
         else:
             world.tenants.submit("sweeps", 3, 2)
     await asyncio.sleep(10)
-    world.saboteur.lands_within = 4, 4
-    world.saboteur.arm(purpose, "late write")
+    world.saboteur.arm(purpose, fault)
     world.tenants.submit("vision", 6, 2)
-    while not world.saboteur.struck:  # noqa: ASYNC110
-        await asyncio.sleep(0.01)
+    await _until(lambda: world.saboteur.struck)
+
+
+async def _reclaim_with_a_late_write(world, purpose):
+    """The write lands after its sender has looked for it, and the victims are then not needed."""
+    await world.start()
+    world.saboteur.lands_within = 4, 4
+    await _reclaim(world, purpose, "late write")
     world.server.answer("DELETE", "/apis/batch/v1/namespaces/vision/jobs")
     await world.settle()
 
@@ -77,7 +82,48 @@ async def a_jobs_pod_is_untracked_late(world):
     await _reclaim_with_a_late_write(world, "untrack")
 
 
+async def _until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+
+
+async def a_pool_is_deleted_while_its_machines_stop(world):
+    """Their nodes were uncordoned, and got work that then went down with them."""
+    await world.start()
+    world.tenants.burst()
+    await _until(lambda: any(map(is_deleted, world.server["machines"])))
+    world.server.answer("DELETE", "/apis/gpuyard.io/v1alpha1/gpupools")
+    world.tenants.burst()
+    await asyncio.sleep(10)
+    world.tenants.add_pool()
+    await world.settle()
+
+
+async def an_order_lands_after_its_pool_is_deleted(world):
+    """The group had been struck from the ledger by then, so nobody called the order off."""
+    await world.start()
+    world.saboteur.lands_within = 4, 4
+    world.saboteur.arm("resize group", "late write")
+    world.tenants.burst()
+    await _until(lambda: world.saboteur.struck)
+    world.server.answer("DELETE", "/apis/gpuyard.io/v1alpha1/gpupools")
+    await asyncio.sleep(60)
+    assert world.truth.exercised["resize group"] > 1 and not world.server["machines"].objects
+
+
+async def a_moment_of_errors_while_a_gang_is_untracked(world):
+    """Each pod's error counted as a try, so the gang was at once evicted as it was, and failed."""
+    await world.start()
+    world.saboteur.repeats = [8]
+    await _reclaim(world, "untrack", "500")
+    await asyncio.sleep(30)
+    assert world.truth.exercised["evict"]
+
+
 SCRIPTS = (
+    a_moment_of_errors_while_a_gang_is_untracked,
+    a_pool_is_deleted_while_its_machines_stop,
+    an_order_lands_after_its_pool_is_deleted,
     a_suspension_lands_late,
     a_jobs_pod_is_untracked_late,
     a_deposed_leader_wakes_with_unwritten_runs,

@@ -44,7 +44,7 @@ class Tenants:
             self._borrowing_gang: 2,
             self._torch_job: 3,
             self._resize_sweeps: 3,
-            self._burst: 2,
+            self.burst: 2,
             self._callers: 1,
             self._maintenance: 1,
             self._replace_pool: 0.5,
@@ -64,7 +64,7 @@ class Tenants:
         cloud = cluster_api.MachineDeployment(self._sandbox, "burst", "a", rented, 8, 3)
         await cloud.create()
         self._tasks.create_task(cloud.run())
-        self._add_pool()
+        self.add_pool()
         on_first = {"nodeSelector": {"kubernetes.io/hostname": "n0"}}
         self._create(pod("steady", 2, {"preemptible": "false"}, **on_first), "steady")
         self._create(deployment(pod("chat", annotations={START_AFTER: "3s"}), 1), "chat")
@@ -122,7 +122,7 @@ class Tenants:
             run_for = self._chance.choice([None, "20s"])
             self.submit("sweeps", 2, self._chance.choice([0, 1, 2]), run_for, _PREEMPTIBLE)
 
-    def _burst(self):
+    def burst(self):
         """Submit a gang that fits only on the pool's nodes, unless the last has yet to finish."""
         jobs = self._server["jobs"]
         for job in (each for each in jobs if key_of(each)[0] == "burst"):
@@ -173,9 +173,9 @@ class Tenants:
     def _replace_pool(self):
         """Delete the pool, perhaps with orders under way, and state it again a while later."""
         if self._delete_one("gpupools", "", most=1):
-            asyncio.get_running_loop().call_later(self._chance.uniform(1, 20), self._add_pool)
+            asyncio.get_running_loop().call_later(self._chance.uniform(1, 20), self.add_pool)
 
-    def _add_pool(self):
+    def add_pool(self):
         allocatable = {"cpu": "96", "memory": "1Ti", "nvidia.com/gpu": "8"}
         group = {
             "name": "a",
