@@ -53,7 +53,7 @@ class Gang(Struct, frozen=True):
     """Set on a leader with exclusive topology."""
 
 
-class Assignment(Struct, frozen=True):
+class Assignment(Struct, frozen=True, gc=False):
     """Where a pod runs."""
 
     node: str
@@ -88,7 +88,7 @@ class Stop(NamedTuple):
     message: str = ""
 
 
-class Pod(Struct, frozen=True, kw_only=True):
+class Pod(Struct, frozen=True, kw_only=True, gc=False):
     """A pod as the scheduler sees it, whichever scheduler it names. Times are in seconds."""
 
     uid: str

@@ -1,6 +1,7 @@
 """A team's queue, and the keys of its quota."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -14,6 +15,7 @@ Quota = Mapping[str, int]
 """Amounts by quota key. GPUs are in milli-GPU."""
 
 
+@lru_cache(1024)
 def model_key(model: str | None) -> str:
     return f"{GPUS}/{model or ''}"
 
@@ -32,6 +34,7 @@ def describe_quota(key: str, amount: int) -> str:
     return describe_gpus(amount) if key == GPUS else describe(key, amount)
 
 
+@lru_cache(4096)
 def own_queue(namespace: str) -> str:
     """Return a namespace's implicit queue. No GpuQueue can have a slash in its name."""
     return f"namespace/{namespace}"

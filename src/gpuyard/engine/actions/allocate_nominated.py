@@ -24,7 +24,7 @@ class AllocateNominated(Action):
     def run(self, cycle: Cycle) -> bool:
         nominations, has_ended_any = cycle.cache.nominations, False
         for nomination in list(nominations.nominated.values()):
-            pods = nomination.matching_pods()
+            pods = nomination.matching_pods
             may_start = bool(pods) and not _waits_for_its_node(cycle.cache, nomination.pods[0])
             is_worth_trying = may_start and nominations.is_worth_trying(nomination)
             if pods and is_worth_trying and (placed := place_nominated(cycle, nomination, pods)):

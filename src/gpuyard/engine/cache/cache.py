@@ -155,8 +155,7 @@ class Cache:
         joined, nominations = [], self.nominations
         for workload in self.workloads.refresh(now):
             key = workload.key
-            if key in nominations.reservations:
-                nominations.review_reservation(workload)
+            nominations.review(workload)
             self.time_limits.note(workload)
             self.runtimes.learn(workload)
             self.pending.remove(workload)

@@ -45,8 +45,12 @@ class Nomination:
         needs_peers = any(pod.constraints.needs_peers for pod in self.pods)
         return ANY_CHANGE | {Event.POD_ASSIGNED} if needs_peers else ANY_CHANGE
 
+    @cached_property
     def matching_pods(self) -> list[Pod] | None:
-        """Return a waiting pod for each nominated one, its own or a like one, if there are all."""
+        """Return a waiting pod for each nominated one, its own or a like one, if there are all.
+
+        It holds until `NominationStore.review` is told that the workload has changed.
+        """
         if self.is_partial:
             return None
         ready = {pod.uid: pod for pod in self.workload.ready}
@@ -154,11 +158,14 @@ class NominationStore:
     def note_tried(self, nomination: Nomination, had_pods: bool) -> None:
         nomination.tried_at = self._events.latest[nomination.retry_on] if had_pods else None
 
-    def review_reservation(self, workload: Workload) -> None:
-        """Call it when a workload that has a backfill reservation has changed."""
-        self._lowest_priority = None
-        if not self.reservations[workload.key].is_wanted:
-            self.release(workload)
+    def review(self, workload: Workload) -> None:
+        """Call it when a workload has changed."""
+        if nomination := self.nominated.get(workload.key):
+            vars(nomination).pop("matching_pods", None)
+        elif reservation := self.reservations.get(workload.key):
+            self._lowest_priority = None
+            if not reservation.is_wanted:
+                self.release(workload)
 
     def forget_lowest_priority(self) -> None:
         self._lowest_priority = None

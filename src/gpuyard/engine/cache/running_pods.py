@@ -12,7 +12,7 @@ from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.util import tuning
 from gpuyard.engine.util.arrays import add_count
 from gpuyard.engine.util.table import Table
-from gpuyard.model.arrays import Floats, Ints, Mask
+from gpuyard.model.arrays import Floats, Ints, Mask, Rows
 from gpuyard.model.pods import Pod
 from gpuyard.model.resources import CARD
 
@@ -72,8 +72,11 @@ class RunningPodTable:
         self.table.update((name, np.full(0, blank)) for name, blank in _VACANT.items())
         self.pods: dict[int, Pod] = {}
         self.slots: dict[str, int] = {}
+        self._of_workload: dict[str, list[str]] = {}
         self._priorities: dict[int, int] = {}
-        self._of_workload: dict[str, tuple[int, list[str]]] = {}
+        self._capped_priorities: dict[int, int] = {}
+        self._earliest: float | None = math.inf
+        """The least of `runs_since`, or None from when that pod goes until it is next read."""
         self._vacant: list[int] = []
         self._priced_at: float | None = None
         self._unpriced: set[int] = set()
@@ -91,7 +94,18 @@ class RunningPodTable:
     @property
     def lowest_priority(self) -> float:
         """Return the lowest capped priority of any running workload."""
-        return min(self._priorities, default=math.inf)
+        return min(self._capped_priorities) if self._capped_priorities else math.inf
+
+    @property
+    def highest_priority(self) -> float:
+        """Return the highest priority that any running workload states."""
+        return max(self._priorities) if self._priorities else -math.inf
+
+    def longest_run(self, now: float) -> float:
+        """Return the most seconds that any running workload has run, in all its runs together."""
+        if self._earliest is None:
+            self._earliest = float(self.table["runs_since"].min())
+        return now - self._earliest
 
     @property
     def has_opted_in(self) -> bool:
@@ -101,10 +115,7 @@ class RunningPodTable:
     def set_running(
         self, workload: Workload, quota: QuotaTree, rows: dict[str, int], is_nominated: bool
     ) -> None:
-        priority, uids = self._of_workload.pop(workload.key, (0, []))
-        if uids:
-            add_count(self._priorities, priority, -1)
-        for uid in uids:
+        for uid in self._of_workload.pop(workload.key, ()):
             if uid in self.slots and self.pods[self.slots[uid]].is_running:
                 self.remove(uid)
         if not workload.running:
@@ -116,9 +127,7 @@ class RunningPodTable:
             shared = of_required if pod.uid in workload.required else usual
             own = _pod_columns(pod, rows[pod.node])
             self._put(pod, own, shared, {"position": position, "is_nominated": is_nominated})
-        priority = quota.leaf(workload.queue).capped_priority(workload.priority)
-        self._of_workload[workload.key] = priority, [pod.uid for pod in workload.running]
-        add_count(self._priorities, priority, 1)
+        self._of_workload[workload.key] = [pod.uid for pod in workload.running]
 
     def set_terminating(self, pod: Pod, row: int) -> None:
         self.remove(pod.uid)
@@ -163,20 +172,19 @@ class RunningPodTable:
         slots = (self.table["awaited_until"] > -math.inf).nonzero()[0]
         return [self.pods[slot] for slot in slots.tolist()]
 
-    def awaitable(self, now: float, queue: str | None, nodes: Mask | None = None) -> Table:
+    def awaitable(self, now: float, queue: str | None, nodes: Mask | None = None) -> Rows:
         """Return the terminating pods, on these nodes or all, that work of a queue can wait for."""
         if not self._terminating_on:
-            return self.nothing()
-        if nodes is None:
-            pods = self.table
-        else:
-            rows = nodes.nonzero()[0].tolist()
-            pods = self._at(slot for row in rows for slot in self._terminating_on.get(row, ()))
+            return np.arange(0)
+        pods = self.table
+        if nodes is not None:
+            on, rows = self._terminating_on, nodes.nonzero()[0].tolist()
+            pods = self._at([slot for row in rows if row in on for slot in on[row]])
         is_awaitable = pods["awaited_until"] > now
         # However long a grace period is, it is cut short when another queue takes the capacity.
-        for entry in pods["is_slow_to_stop"].nonzero()[0] if queue else ():
+        for entry in pods["is_slow_to_stop"].nonzero()[0].tolist() if queue else ():
             is_awaitable[entry] |= self.pods[pods.slots[entry]].leaf_queue != queue
-        return pods.where(is_awaitable)
+        return pods.slots[is_awaitable]
 
     def losses(self, now: float) -> Floats:
         """Return the GPU-seconds lost by evicting each pod and all that goes with it. Copy it."""
@@ -208,17 +216,26 @@ class RunningPodTable:
 
     def _index(self, slot: int, sign: int) -> None:
         """Count a slot's pod in (1) or out (-1) of all that is kept beside the table."""
+        if self.pods[slot].is_running:
+            self._index_running(slot, sign)
+            return
+        row, milli_gpu = self.table["row"].item(slot), sign * self.pods[slot].milli_gpu
+        _list_under(self._terminating_on, row, slot, sign)
+        self.terminating_gpu += milli_gpu
+        self.terminating_gpu_by_row(row + 1)[row] += milli_gpu
+
+    def _index_running(self, slot: int, sign: int) -> None:
         table = self.table
-        if table["is_running"].item(slot):
-            _list_under(self._slots_of_queue, queue := table["queue"].item(slot), slot, sign)
-            self._of_queue.pop(queue, None)
-            self._opted_in += sign * table["opts_in"].item(slot)
-            (self._unpriced.add if sign > 0 else self._unpriced.discard)(slot)
-        else:
-            row, milli_gpu = table["row"].item(slot), sign * self.pods[slot].milli_gpu
-            _list_under(self._terminating_on, row, slot, sign)
-            self.terminating_gpu += milli_gpu
-            self.terminating_gpu_by_row(row + 1)[row] += milli_gpu
+        _list_under(self._slots_of_queue, queue := table["queue"].item(slot), slot, sign)
+        if (own := self._of_queue.pop(queue, None)) and sign < 0 and queue in self._slots_of_queue:
+            self._of_queue[queue] = own.without(slot)  # A queue's victims often go one by one.
+        self._opted_in += sign * table["opts_in"].item(slot)
+        add_count(self._priorities, table["priority"].item(slot), sign)
+        add_count(self._capped_priorities, table["capped_priority"].item(slot), sign)
+        (self._unpriced.add if sign > 0 else self._unpriced.discard)(slot)
+        runs_since = table["runs_since"].item(slot)
+        if self._earliest is not None and runs_since <= self._earliest:
+            self._earliest = runs_since if sign > 0 else None
 
     def _grow(self) -> None:
         size = len(self.table.slots)

@@ -64,10 +64,10 @@ class Framework:
                 if (costs := plugin.costs(pod, rows)) is not None:
                     total = costs if total is None else total + costs
             if total is not None:
-                rows = rows[total <= total.min() + _TIE]
+                rows = rows.compress(total <= total.item(total.argmin()) + _TIE)
         if not len(rows):
             return None
-        return int(rows[self.cache.node_index.name_order[rows].argmin()])
+        return rows.item(self.cache.node_index.name_order.take(rows).argmin())
 
     def reserve(self, pod: Pod, resolved: Request, row: int) -> Assignment:
         """Return all that a pod gets on a node that is feasible for it."""

@@ -128,13 +128,16 @@ class Candidates:
         )
 
     def _with_awaitable(self, evictable: Table, nodes: Mask | None) -> Table:
-        awaitable = self._running.awaitable(self._statement.cycle.now, self._queue, nodes).slots
+        awaitable = self._running.awaitable(self._statement.cycle.now, self._queue, nodes)
         if not len(awaitable):
             return evictable
-        return self._unless_exempt(_union([evictable.slots, awaitable]))
+        slots = np.concatenate([evictable.slots, self._unless_exempt(awaitable).slots])
+        slots.sort(kind="stable")
+        return self._running.table.at(slots)
 
     def _unless_exempt(self, slots: Rows) -> Table:
-        return self._running.table.at(slots[np.isfinite(self._costs.take(slots))])
+        is_exempt = np.isinf(self._costs.take(slots))
+        return self._running.table.at(slots[~is_exempt] if is_exempt.any() else slots)
 
     @cached_property
     def _most_gpu_freed(self) -> Floats:
@@ -181,22 +184,25 @@ class Candidates:
     def _priced(self, pod: Pod, pods_left: int, left: Table) -> Iterator[Offer]:
         if not len(left.slots):
             return
-        rows = left["row"]
-        lacks = [(left[it], need - free[rows]) for it, need, free in self._needs(pod)]
-        use = sum(np.minimum(has, np.maximum(lack, 0)) / np.maximum(lack, 1) for has, lack in lacks)
+        # These have a line for each resource, and a column for each victim.
+        rows, needs = left["row"], list(self._needs(pod))
+        shape = len(needs), len(rows)
+        has = np.array([left[resource] for resource, _, _ in needs]).reshape(shape)
+        lack = np.array([need - free.take(rows) for _, need, free in needs], float).reshape(shape)
+        use = np.add.reduce(np.minimum(has, np.maximum(lack, 0)) / np.maximum(lack, 1))
         costs = self._costs_for_a_pod(left, pods_left)
 
         # On each node, victims are taken by their cost for what they free until nothing lacks.
         order = np.lexsort((-left["since"], left["priority"], costs / (use + 1e-9), rows))
         slots, rows, costs = left.slots[order], rows[order], costs[order]
-        is_first = np.ones(len(rows), np.bool_)
-        np.not_equal(rows[1:], rows[:-1], out=is_first[1:])
-        starts, node_of = is_first.nonzero()[0], is_first.cumsum() - 1
-        is_needed, is_enough = is_first, np.ones(len(starts), np.bool_)
-        for has, lack in ((has[order], lack[order]) for has, lack in lacks):
-            freed_before = has.cumsum() - has
-            is_needed |= (freed_before - freed_before[starts][node_of] < lack) & (has > 0)
-            is_enough &= np.add.reduceat(has, starts) >= lack[starts]
+        has, lack = has.take(order, axis=1), lack.take(order, axis=1)
+        is_first = np.empty(len(rows), np.bool_)
+        is_first[0], is_first[1:] = True, rows[1:] != rows[:-1]
+        starts, freed_before = is_first.nonzero()[0], has.cumsum(axis=1) - has
+        freed_before -= freed_before.take(starts[is_first.cumsum() - 1], axis=1)
+        is_needed = is_first | np.logical_or.reduce((freed_before < lack) & (has > 0))
+        freed = np.add.reduceat(has, starts, axis=1)
+        is_enough = np.logical_and.reduce(freed >= lack.take(starts, axis=1))
         if not len(firsts := starts[is_enough]):
             return
 

@@ -82,7 +82,7 @@ def find_preemption(
     if only is not None:
         is_exempt = running.table["is_running"].copy()
         is_exempt[[running.slots[uid] for uid in only]] = False
-        costs[is_exempt] = np.inf
+        costs = _exempting(costs, is_exempt)
     for _ in range(_ATTEMPTS):
         with Statement.for_unit(cycle, unit, without) as statement:
             statement.restrict(guaranteed)
@@ -95,14 +95,15 @@ def find_preemption(
             scenario.blocked_for = blocked_for
             statement.reset_restriction(None)
             if not reclaim and (owed := guaranteed_after_all(scenario)):
-                costs[running.slots_of(owed)] = np.inf
+                costs = _exempting(costs, running.slots_of(owed))
             elif stuck := _place_moved(statement, scenario, costs, reclaim):
-                costs[_as_hard_to_move(cache, stuck)] = np.inf
+                costs = _exempting(costs, _as_hard_to_move(cache, stuck))
                 cycle.unmovable += stuck.pods
             elif recent := recent_preemptors(cycle, scenario):
-                costs[running.slots_of(recent)] = np.inf
+                costs = _exempting(costs, running.slots_of(recent))
                 # To wait for those is better than to take any of these.
-                costs[running.table["is_serving"] | running.table["is_last_choice"]] = np.inf
+                is_dear = running.table["is_serving"] | running.table["is_last_choice"]
+                costs = _exempting(costs, is_dear)
             else:
                 return scenario
     return None
@@ -113,13 +114,19 @@ def reclaim_among(policies: Sequence[PreemptionPolicy]) -> PreemptionPolicy | No
 
 
 def eviction_costs(cycle: Cycle, preemptor: Workload, reclaims: bool) -> Floats:
-    """Return the cost of evicting each running pod for a workload, or inf where it may not."""
+    """Return the cost of evicting each running pod for a workload, or inf where it may not.
+
+    The array may be the table's own, so never change it in place.
+    """
     running = cycle.cache.running
-    costs = running.losses(cycle.now).copy()
-    costs[running.slots_of(preemptor.running)] = np.inf
+    costs = running.losses(cycle.now)
+    if preemptor.running:
+        costs = _exempting(costs, running.slots_of(preemptor.running))
     # To evict a gang for which others have just been evicted would make that vain. A guarantee
     # does it as a last choice, or a borrower could keep its GPUs by always having a nomination.
-    costs[running.table["is_nominated"].nonzero()] += LAST_CHOICE_COST if reclaims else np.inf
+    if len(nominated := running.table["is_nominated"].nonzero()[0]):
+        costs = costs.copy()
+        costs[nominated] += LAST_CHOICE_COST if reclaims else np.inf
     return costs
 
 
@@ -154,6 +161,12 @@ def recent_preemptors(cycle: Cycle, scenario: PreemptionScenario) -> list[Pod]:
     if recent and preemptor.history.defer(cycle.now):
         return [pod for each in recent for pod in each.running]
     return []
+
+
+def _exempting(costs: Floats, pods: Mask | list[int]) -> Floats:
+    costs = costs.copy()
+    costs[pods] = np.inf
+    return costs
 
 
 def _nodes_within_rights(cache: Cache, unit: SchedulingUnit) -> Mask | None:

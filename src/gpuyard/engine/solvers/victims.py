@@ -125,7 +125,8 @@ class VictimSearch:
         may_spare = len(pods) > 1 and 0 < len(gangs) < len(self.victims)
         if may_spare and not self._attempt(pods, gangs, start):
             self._attempt(pods, [], start)
-        self._reprieve(pods)
+        if len(self.victims) > 1:
+            self._reprieve(pods)
         return True
 
     def _attempt(self, pods: list[Pod], given: list[Victim], start: int) -> bool:
@@ -196,6 +197,8 @@ class VictimSearch:
 
     def _join_gangs(self) -> None:
         """Merge the pods that a gang could spare at first into the victim that is the rest."""
+        if len(self.victims) < 2:
+            return
         of_pod = self._cache.workloads.of_pod
         whole = {of_pod[it.pods[0].uid]: it for it in self.victims if len(it.pods) > 1}
         for victim in list(self.victims):
@@ -206,9 +209,9 @@ class VictimSearch:
 
     def _come_under_limit(self, pods: list[Pod]) -> bool:
         """At its limit a queue gains nothing from free GPUs, so some of its own work must go."""
-        quota, request = self._cache.quota, total_request(pods)
+        quota = self._cache.quota
         queue = quota.leaf(pods[0].leaf_queue)
-        if not (over := queue.over_limit(request)):
+        if not (queue.limited and (over := queue.over_limit(request := total_request(pods)))):
             return True
         slots = self.candidates.remaining().slots
         for slot in slots[self._costs[slots].argsort(kind="stable")].tolist():

@@ -196,7 +196,7 @@ def _of_nominated(cache: Cache, nomination: Nomination) -> dict[str, Reason]:
         found = {pod.uid: behind for pod in workload.ready}
     terminating = sum(uid in cache.running.slots for uid in nomination.awaited)
     coming = _on_order(cache, nomination) or _being_repartitioned(cache, nomination)
-    for pod, nominated in zip(nomination.matching_pods() or (), nomination.pods, strict=False):
+    for pod, nominated in zip(nomination.matching_pods or (), nomination.pods, strict=False):
         found[pod.uid] = coming or reasons.RoomHeld(nominated.node, terminating)
     return found
 

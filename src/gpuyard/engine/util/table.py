@@ -26,5 +26,12 @@ class Table(dict[str, NDArray[Any]]):
             return Table(entries, self)
         return Table(self.slots.take(entries), self._whole)
 
+    def without(self, slot: int) -> "Table":
+        """Return a selection less one entry. The columns that it has copied are not copied anew."""
+        stays = self.slots != slot
+        rest = Table(self.slots[stays], self._whole)
+        rest.update({name: column[stays] for name, column in self.items()})
+        return rest
+
     def where(self, mask: Mask) -> "Table":
         return self.at(mask.nonzero()[0])

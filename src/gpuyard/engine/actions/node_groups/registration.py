@@ -127,7 +127,7 @@ def check_that_work_fits(cycle: Cycle, group: NodeGroupState) -> None:
     ]
     group.set_arrived_for([each for each in current if cycle.now < each.deadline])
     for nomination in (each for each in current if each.deadline <= cycle.now):
-        pods, workload = nomination.matching_pods(), nomination.workload
+        pods, workload = nomination.matching_pods, nomination.workload
         should_fit = pods and offer and all(copies_on(offer, it, cache.node_table) for it in pods)
         if pods and should_fit and not place_nominated(cycle, nomination, pods):
             message = (  # All of the queue's namespaces are told, so it names no workload.

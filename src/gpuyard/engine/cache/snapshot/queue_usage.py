@@ -78,6 +78,19 @@ class QueueUsage(Limited):
         """The part of `occupied` that is its services' spare capacity."""
         self.overdue: dict[str, int] = defaultdict(int)
         """Pods that outstay their grace period. They are reported, and count toward nothing."""
+        own = {
+            "running": (self.used,),
+            "nominated": (self.used, self.nominated),
+            "terminating": (self.occupied, self.terminating),
+            "overdue": (self.overdue,),
+            "spare": (self.occupied, self.spare),
+            "reserved": (self.occupied,),
+        }
+        self.accounts: dict[str, tuple[dict[str, int], ...]] = {
+            kind: (*totals, *(parent.accounts[kind] if parent else ()))
+            for kind, totals in own.items()
+        }
+        """For each kind of use, the totals along its path that a pod is charged to."""
         self.stranded = 0
         """The GPUs that its pods keep others from, by taking a node's CPU or memory."""
         self.unshared = 0
@@ -149,6 +162,8 @@ class QueueUsage(Limited):
             unused = self.unused_guarantee(model) - terminating
             if gpus > unused or self._cost_of(request) > unused:
                 return False
+        if not self._other_guaranteed:
+            return bool(gpus)
         stated = [key for key in self._other_guaranteed if request[key]]
         is_inside = all(self.used[key] + request[key] <= self.guarantee[key] for key in stated)
         return is_inside and bool(request[GPUS] or stated)
@@ -198,7 +213,7 @@ class QueueUsage(Limited):
         return dict(stated)
 
     def _above_guarantee(self) -> int:
-        return self.charged + self.blocked - self.guarantee.get(GPUS, 0)
+        return self.charged + self.stranded + self.unshared - self.guarantee.get(GPUS, 0)
 
     def _cost_of(self, request: Quota) -> int:
         """Return the milli-GPU of the guarantee that a request needs: more if it strands GPUs."""

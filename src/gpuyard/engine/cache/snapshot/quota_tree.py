@@ -206,33 +206,35 @@ class QuotaTree:
         request = pod.request
         gpus, cpu, memory = sign * request.milli_gpu, sign * request.cpu, sign * request.memory
         self._changed.add(leaf)
-        accounts: list[dict[str, int]] = []
+        is_in_use = pod.phase in _IN_USE
+        accounts = leaf.accounts[_kind_of_use(pod)]
         for queue in leaf.path:
             queue.pods += sign
             queue.stranded += sign * stranded
-            accounts += _totals_for(pod, queue)
         for user in self.users.of(leaf, pod.user).path:
             user.pods += sign
             if user.limit and not pod.is_overdue:
-                accounts.append(user.used if pod.phase in _IN_USE else user.occupied)
-            elif pod.phase in _IN_USE:
+                accounts = (*accounts, user.used if is_in_use else user.occupied)
+            elif is_in_use:
                 user.used[GPUS] += gpus
         for totals in accounts:
             totals[GPUS] += gpus
             totals[key] += gpus
             totals[CPU] += cpu
             totals[MEMORY] += memory
-            for resource, amount in request.other:
-                if resource in self._limited_resources:
-                    totals[resource] += sign * amount
+        for resource, amount in request.other:
+            for totals in accounts if resource in self._limited_resources else ():
+                totals[resource] += sign * amount
 
 
-def _totals_for(pod: Pod, queue: QueueUsage) -> tuple[dict[str, int], ...]:
-    if pod.phase in _IN_USE:
-        return (queue.used, queue.nominated) if pod.phase is Phase.NOMINATED else (queue.used,)
+def _kind_of_use(pod: Pod) -> str:
+    if pod.phase is Phase.ACTIVE:
+        return "running"
     if pod.phase is Phase.TERMINATING:
-        return (queue.overdue,) if pod.is_overdue else (queue.occupied, queue.terminating)
-    return (queue.occupied, queue.spare) if pod.is_virtual else (queue.occupied,)
+        return "overdue" if pod.is_overdue else "terminating"
+    if pod.phase is Phase.NOMINATED:
+        return "nominated"
+    return "spare" if pod.is_virtual else "reserved"
 
 
 def _with_own(usable: Quota, own: _Backed, top: list[QueueUsage]) -> Quota:

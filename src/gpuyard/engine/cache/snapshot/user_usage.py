@@ -41,7 +41,8 @@ class Users:
         return (each for users in self._of_leaf.values() for each in users.values())
 
     def of(self, leaf: QueueUsage, user: str) -> UserUsage:
-        users = self._of_leaf.setdefault(leaf, {})
+        if (users := self._of_leaf.get(leaf)) is None:
+            users = self._of_leaf[leaf] = {}
         if user not in users:
             own = users[user] = UserUsage(leaf.name, user, leaf.spec.user_limit)
             for queue in (each for each in leaf.path[1:] if each.spec.user_limit):

@@ -45,6 +45,8 @@ class QuotaAwarePolicy(PreemptionPolicy):
 
     def outranked(self, running: Table, or_equal: bool) -> Mask:
         """Return the pods of a lower priority. Between queues, both priorities are capped."""
+        if or_equal and self.cache.running.highest_priority <= self.capped_priority:
+            return running["is_running"]
         is_below = np.less_equal if or_equal else np.less
         is_own, in_own_queue = self.is_own(running), is_below(running["priority"], self.priority)
         in_other = is_below(running["capped_priority"], self.capped_priority)

@@ -124,7 +124,12 @@ class OldBorrowers(VoluntaryPolicy):
     def applies(cls, cycle: Cycle, unit: SchedulingUnit) -> bool:
         disruption, queue = unit.workload.disruption, cycle.cache.quota.leaf(unit.workload.queue)
         may_stay = disruption.endless or disruption.serving or disruption.protected
-        if may_stay or not cycle.cache.running.has_opted_in:
+        running = cycle.cache.running
+        if (
+            may_stay
+            or not running.has_opted_in
+            or running.longest_run(cycle.now) < tuning.OLD_RUNTIME
+        ):
             return False
         # Beyond its share, a queue may take only what fair sharing could take back from it.
         if not (disruption.opts_in or entitlements.fits_share(cycle, unit)):
