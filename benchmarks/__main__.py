@@ -57,6 +57,7 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "planning": Benchmark(15),
     "claims": Benchmark(8),
+    "startup": Benchmark(1),
     "binding": Benchmark(9, takes_peers=True),
     "latency": Benchmark(9, takes_peers=True),
     "reclaim": Benchmark(4, takes_peers=True),

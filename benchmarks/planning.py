@@ -1,24 +1,29 @@
 """What the engine's plans cost on a large made-up cluster, beside one of a tenth the size."""
 
 import argparse
+import json
 import math
+import os
 import resource
+import subprocess
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from multiprocessing import Pool
+from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.made_up import HOUR, NOW, Site, Work, gangs, replicas_with_affinity, single_pods
-from benchmarks.tables import Table
-from gpuyard.cli.run import collect_seldom
+from benchmarks.options import folder
+from benchmarks.tables import Table, ratios
 from gpuyard.kube.controller.loop import PODS_A_PLAN
 from gpuyard.model.actions import Evict, Start
 from gpuyard.model.updates import PutPod, RemovePod
 
 EVENTS, RECLAIMS = 50, 5
 GANG, FULL_NODES = 64, 500
+HERE = Path(__file__).parent
 
 
 class Case(NamedTuple):
@@ -46,6 +51,8 @@ CASES = {
     "A quarter free, gangs": Case(gangs, in_use=0.75),
     "A quarter free, affinity and spread": Case(replicas_with_affinity, in_use=0.75),
 }
+BACKLOGS = {"New backlog": 0.0, "Ten hours old": 10 * HOUR}
+RECLAIM = "A gang reclaims"
 
 
 class Settling(NamedTuple):
@@ -115,35 +122,118 @@ def ms(seconds: float) -> str:
     return f"{1000 * seconds:,.{int(seconds < 0.01)}f} ms"
 
 
+Figures = dict[str, Any]
+"""What `planning_case.py` prints of one run."""
+
+
+def run_case(checkout: Path, *arguments: object) -> Figures:
+    """Run one case in a new process, with a checkout's own engine and made-up cluster."""
+    command = sys.executable, "-P", str(HERE / "planning_case.py"), json.dumps(arguments)
+    path = os.pathsep.join(str(each.resolve()) for each in (checkout / "src", checkout))
+    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path}
+    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(printed)
+
+
+class Comparison(NamedTuple):
+    """The runs of one case here and in the other checkout, which take turns."""
+
+    ours: list[Figures]
+    theirs: list[Figures]
+
+    @classmethod
+    def of(cls, runs: int, against: Path | None, *arguments: object) -> "Comparison":
+        found = cls([], [])
+        for _ in range(runs):
+            found.ours.append(run_case(HERE.parent, *arguments))
+            if against:
+                found.theirs.append(run_case(against, *arguments))
+        return found
+
+    def median(self, figure: str) -> float:
+        return median(each[figure] for each in self.ours)
+
+    def pods(self, kind: type) -> str:
+        """Return how many pods it acted on, and the other checkout's count if that differs."""
+        ours, *theirs = (runs[0]["pods"].get(kind.__name__, 0) for runs in self if runs)
+        return f"{ours:,}" + "".join(f" against {it:,}" for it in theirs if it != ours)
+
+    def beside_theirs(self, figure: str) -> list[str]:
+        if not self.theirs:
+            return []
+        ours, theirs = ([each[figure] for each in runs] for runs in self)
+        return [ms(median(theirs)), ratios(theirs, ours)]
+
+
+def print_full_plans(names: list[str], nodes: int, runs: int, against: Path | None) -> None:
+    columns = "Started", "Evicted", "Time", "At a tenth", "Growth", "Longest plan", "To explain"
+    table = Table("Cluster", *columns, "Peak memory", *_columns_for(against))
+    for name in names:
+        large = Comparison.of(runs, against, "full_plan", name, nodes)
+        small = Comparison.of(runs, None, "full_plan", name, nodes // 10).median("seconds")
+        seconds = large.median("seconds")
+        table.add(
+            name,
+            *map(large.pods, (Start, Evict)),
+            *(ms(seconds), ms(small), f"{seconds / small:.1f}"),
+            *(ms(large.median(each)) for each in ("longest", "explaining")),
+            f"{large.median('peak'):.0f} MiB",
+            *large.beside_theirs("seconds"),
+        )
+
+
+def print_next_plans(names: list[str], nodes: int, runs: int, against: Path | None) -> None:
+    columns = "Event", "Started", "Median", "Worst", "At a tenth", "Growth"
+    table = Table("Backlog", *columns, *_columns_for(against))
+    for name in names:
+        many = Comparison.of(runs, against, "next_plans", BACKLOGS[name], nodes)
+        few = Comparison.of(runs, None, "next_plans", BACKLOGS[name], nodes // 10)
+        for event in many.ours[0]:
+            large, small = (
+                Comparison(*([each[event] for each in side] for side in it)) for it in (many, few)
+            )
+            seconds, at_a_tenth = large.median("seconds"), small.median("seconds")
+            times = map(ms, (seconds, large.median("longest"), at_a_tenth))
+            growth, theirs = f"{seconds / at_a_tenth:.1f}", large.beside_theirs("seconds")
+            table.add(name, event, large.pods(Start), *times, growth, *theirs)
+
+
+def print_reclaim(against: Path | None) -> None:
+    table = Table("Reclaim", "Evicted", "Median", "Worst", *_columns_for(against))
+    found = Comparison.of(RECLAIMS, against, "reclaim")
+    times = ms(found.median("seconds")), ms(max(each["seconds"] for each in found.ours))
+    name = f"A gang of {GANG} nodes on {FULL_NODES} full ones"
+    table.add(name, found.pods(Evict), *times, *found.beside_theirs("seconds"))
+
+
+def _columns_for(against: Path | None) -> list[str]:
+    return [against.resolve().name, "Times faster"] if against else []
+
+
 def main() -> None:
+    cases = [*CASES, *BACKLOGS, RECLAIM]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=5000)
-    nodes = parser.parse_args().nodes
-    if nodes < 250:
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases, metavar="CASE")
+    parser.add_argument("--runs", type=int, default=1, help="Times are the median of so many")
+    parser.add_argument(
+        "--against", type=folder, metavar="CHECKOUT", help="Also run this one's own benchmark"
+    )
+    parser.epilog = f"The cases are: {'; '.join(cases)}."
+    given = parser.parse_args()
+    if given.nodes < 250:
         parser.error("--nodes must be at least 250, so that a tenth of them has two teams")
-    sizes = nodes, nodes // 10
+    if given.runs < 1:
+        parser.error("--runs must be at least 1")
+    for part in ("benchmarks/planning.py", "src/gpuyard") if given.against else ():
+        if not (given.against / part).exists():
+            parser.error(f"--against: {given.against} is no checkout, since it lacks {part}")
 
-    with Pool(1, collect_seldom, maxtasksperchild=1) as fresh:
-        columns = "Started", "Evicted", "Time", "At a tenth", "Growth", "Longest plan"
-        table = Table("Cluster", *columns, "To explain", "Peak memory")
-        for name, case in CASES.items():
-            (large, explaining, peak), (small, _, _) = (
-                fresh.apply(full_plan, (case, size)) for size in sizes
-            )
-            pods = (f"{large.pods[kind]:,}" for kind in (Start, Evict))
-            times = ms(large.seconds), ms(small.seconds), f"{large.seconds / small.seconds:.1f}"
-            table.add(name, *pods, *times, ms(large.longest), ms(explaining), f"{peak:.0f} MiB")
-
-        table = Table("Backlog", "Event", "Median", "Worst", "Median at a tenth")
-        for name, waited in ("New", 0.0), ("Ten hours old", 10 * HOUR):
-            many, few = (fresh.apply(next_plans, (size, waited)) for size in sizes)
-            for event, times in many.items():
-                table.add(name, event, ms(median(times)), ms(max(times)), ms(median(few[event])))
-
-        runs = [fresh.apply(reclaim) for _ in range(RECLAIMS)]
-        table, times = Table("Reclaim", "Evicted", "Median", "Worst"), [it.seconds for it in runs]
-        name = f"A gang of {GANG} nodes on {FULL_NODES} full ones"
-        table.add(name, runs[0].pods[Evict], ms(median(times)), ms(max(times)))
+    for known, print_table in (CASES, print_full_plans), (BACKLOGS, print_next_plans):
+        if names := [each for each in known if each in given.cases]:
+            print_table(names, given.nodes, given.runs, given.against)
+    if RECLAIM in given.cases:
+        print_reclaim(given.against)
 
 
 if __name__ == "__main__":

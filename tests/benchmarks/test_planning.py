@@ -1,5 +1,7 @@
 """That the made-up clusters of `benchmarks.planning` do what their names say."""
 
+import sys
+
 import pytest
 
 from benchmarks import planning
@@ -31,3 +33,31 @@ def test_gang_reclaims_its_nodes(monkeypatch):
     monkeypatch.setattr(planning, "FULL_NODES", 2 * SMALLEST)
     monkeypatch.setattr(planning, "GANG", 4)
     assert planning.reclaim().pods[Evict] >= 4
+
+
+OTHERS_BENCHMARK = """
+from collections import Counter
+from gpuyard.model.actions import Start
+CASES = {"A quarter free": None}
+def full_plan(case, nodes):
+    return (1000.0, 1.0, Counter({Start: 7})), 1.0, 1.0
+"""
+
+
+def test_another_checkout_runs_its_own_benchmark_and_other_counts_are_shown(tmp_path):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks/__init__.py").touch()
+    (tmp_path / "benchmarks/planning.py").write_text(OTHERS_BENCHMARK)
+    (tmp_path / "src").symlink_to(planning.HERE.parent / "src")
+    found = planning.Comparison.of(1, tmp_path, "full_plan", "A quarter free", SMALLEST)
+    ours, _, _ = planning.full_plan(planning.CASES["A quarter free"], SMALLEST)
+    assert found.pods(Start) == f"{ours.pods[Start]} against 7"
+    ratio = f"{1000 / found.median('seconds'):.1f}"
+    assert found.beside_theirs("seconds") == ["1,000,000 ms", ratio]
+
+
+def test_folder_that_is_no_checkout_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["planning", "--against", str(tmp_path)])
+    with pytest.raises(SystemExit) as stopped:
+        planning.main()
+    assert stopped.value.code == 2 and "lacks benchmarks/planning.py" in capsys.readouterr().err
