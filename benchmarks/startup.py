@@ -30,7 +30,7 @@ class Startup(NamedTuple):
     processor_seconds: float
     """What it has used by its first bind."""
     mebibytes: float
-    """The most that it has had resident, once it has told each waiting pod why."""
+    """The most that it has had resident, once its writes have stopped."""
 
 
 def sized(name: str, number: int, gpus: int, **spec: object) -> Manifest:

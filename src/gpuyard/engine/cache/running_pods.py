@@ -279,7 +279,7 @@ def unsaved_seconds(running: Table, now: float) -> Floats:
     """Checkpoints are taken to come at each interval from the start, and to take a while."""
     worked = np.maximum(now - running["since"] - tuning.RESTART_LOSS, 0)
     interval = running["checkpoint_interval"]
-    # It is the remainder of the division, for which `fmod` takes ten times as long.
+    # It is the remainder of the division, which `fmod` is far slower to find.
     unsaved: Floats = worked - np.floor(worked / interval) * np.minimum(interval, worked)
     return unsaved
 

@@ -154,9 +154,10 @@ class SchedulingQueue:
                     queue,
                     level,
                 )
-                if new != positions.get(level):
+                if new != (old := positions.get(level)):
                     positions[level] = new
-                    heapq.heappush(siblings, new)
+                    is_top = siblings and siblings[0] is old
+                    (heapq.heapreplace if is_top else heapq.heappush)(siblings, new)
             while siblings and siblings[0] is not positions.get(siblings[0][-1]):
                 heapq.heappop(siblings)
             first = siblings[0] if siblings else None

@@ -76,9 +76,8 @@ class _FreeCapacity:
             return False
         if eq_class.least_gpu <= self._unreserved and self._may_fit_unreserved(eq_class):
             return True
-        if eq_class.has_reservation and eq_class.least_gpu <= backfill.free_to(
-            self._cache, eq_class
-        ):
+        is_holder = eq_class.has_reservation
+        if is_holder and eq_class.least_gpu <= backfill.free_to(self._cache, eq_class):
             return True
         return self._has_reservations and backfill.may_use_reserved(self._cycle, eq_class.head)
 

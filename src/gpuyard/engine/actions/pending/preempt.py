@@ -169,11 +169,14 @@ class PreemptVoluntary(Step):
             return None
         if self._may_take_any(cycle):
             return _has_reservation
-        # All that is left to it is to wait for pods that are terminating.
-        leaving = cache.running.terminating_gpu
-        return lambda it: (
-            it.has_reservation and it.least_gpu <= backfill.free_to(cache, it) + leaving
-        )
+
+        def can_wait_for_enough(eq_class: EquivalenceClass) -> bool:
+            if not eq_class.has_reservation:
+                return False
+            coming_free = backfill.free_to(cache, eq_class) + cache.running.terminating_gpu
+            return eq_class.least_gpu <= coming_free
+
+        return can_wait_for_enough
 
     def could_help(self, cycle: Cycle, pending: Columns) -> Mask | bool:
         cache = cycle.cache

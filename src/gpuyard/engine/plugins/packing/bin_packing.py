@@ -67,9 +67,8 @@ class BinPacking(Score, Reserve):
     def reserve(self, pod: Pod, resolved: Request, row: int, so_far: Assignment) -> Assignment:
         if not resolved.fraction:
             return so_far
-        self._costs_of(resolved, np.array([row]))
-        card = self._by_request[resolved].cards[self._states.of_row[row]]
-        return replace(so_far, card=int(card))
+        self._costs_of(resolved, rows := np.array([row]))
+        return replace(so_far, card=self._by_request[resolved].cards[self._states.of(rows)].item())
 
     def _on_pod(self, old: Pod | None, pod: Pod | None, now: float) -> None:
         is_new = old is None and pod is not None and pod.managed and not pod.is_virtual
@@ -86,7 +85,7 @@ class BinPacking(Score, Reserve):
             size = self._states.most
             known = _Costs(np.full(size, np.nan), np.zeros(size, np.int16))
             self._by_request[request] = known
-        states = self._states.of_row.take(rows)
+        states = self._states.of(rows)
         costs = known.costs.take(states)
         if len(unknown := np.isnan(costs).nonzero()[0]):
             new, examples = np.unique(states[unknown], return_index=True)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from gpuyard.engine.cache.snapshot.node_table import NodeTable
-from gpuyard.model.arrays import Ints
+from gpuyard.model.arrays import Ints, Rows
 from gpuyard.model.resources import CPU, GPU, MEMORY
 
 _SPARE_NUMBERS = 2048
@@ -18,17 +18,26 @@ class NodeStates:
         self._table, self._kinds = table, kinds
         self._numbers: dict[Hashable, int] = {}
         self._clock = table.changes.clock
-        self.most = len(table) + _SPARE_NUMBERS
+        self._of_row = np.full(len(table), -1, np.intp)
+        self.most = 2 * len(table) + _SPARE_NUMBERS
         """How many numbers there are to give."""
-        self.of_row = np.array([self._number_of(row) for row in range(len(table))], np.intp)
 
     def catch_up(self) -> bool:
-        """Number the nodes that have changed. Return False if the numbers have run out."""
+        """Number the nodes that have changed. Return False if the numbers could run out."""
         changes = self._table.changes
         for row in changes.rows_since(self._clock):
-            self.of_row[row] = self._number_of(row)
+            self._of_row[row] = self._number_of(row)
         self._clock = changes.clock
-        return len(self._numbers) <= self.most
+        return len(self._numbers) + len(self._of_row) <= self.most
+
+    def of(self, rows: Rows) -> Rows:
+        """Return the numbers of these nodes. One that has not changed gets its own only now."""
+        numbers = self._of_row.take(rows)
+        if len(numbers) and numbers.item(numbers.argmin()) < 0:
+            new = rows[numbers < 0]
+            self._of_row[new] = [self._number_of(row) for row in new.tolist()]
+            numbers = self._of_row.take(rows)
+        return numbers
 
     def _number_of(self, row: int) -> int:
         table, free = self._table, self._table.free
