@@ -1,6 +1,5 @@
 """When a pod may be evicted, and what that costs it."""
 
-from functools import cached_property
 from typing import ClassVar
 
 from msgspec import Struct
@@ -8,7 +7,7 @@ from msgspec import Struct
 from gpuyard.model.selectors import Selector
 
 
-class DisruptionPolicy(Struct, frozen=True, cache_hash=True, dict=True, kw_only=True):
+class DisruptionPolicy(Struct, frozen=True, cache_hash=True, kw_only=True):
     """What a pod states about preempting others and being preempted. Times are in seconds."""
 
     SHORT_GRACE: ClassVar[float] = 10.0
@@ -26,21 +25,21 @@ class DisruptionPolicy(Struct, frozen=True, cache_hash=True, dict=True, kw_only=
     """Its owner survives only if all of its pods go together, even those above its minimum."""
     grace: float = 30.0
 
-    @cached_property
+    @property
     def protected(self) -> bool:
         return self.preemptible is False
 
-    @cached_property
+    @property
     def opts_in(self) -> bool:
         """Return whether it opts in to preemption: it is preemptible, or it checkpoints."""
         is_cheap_to_evict = self.preemptible or self.checkpoint_interval is not None
         return is_cheap_to_evict and not self.protected and not self.serving
 
-    @cached_property
+    @property
     def takes_spot(self) -> bool:
         return self.opts_in or self.preemptible is True
 
-    @cached_property
+    @property
     def leaves_at_once(self) -> bool:
         """Return whether it opts in to preemption and has a short grace period."""
         return self.opts_in and self.grace <= self.SHORT_GRACE

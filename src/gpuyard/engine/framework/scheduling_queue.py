@@ -146,14 +146,8 @@ class SchedulingQueue:
                 positions.pop(level, None)
             else:
                 key, loads, arrival, user, queue, _ = first
-                new = (
-                    key,
-                    (self._order.load(self._cycle, level), loads),
-                    arrival,
-                    user,
-                    queue,
-                    level,
-                )
+                load = self._order.load(self._cycle, level)
+                new = key, (load, loads), arrival, user, queue, level
                 if new != (old := positions.get(level)):
                     positions[level] = new
                     is_top = siblings and siblings[0] is old
