@@ -3,7 +3,6 @@
 from copy import copy
 
 from gpuyard.kube.client.rest import Unreachable
-from gpuyard.kube.controller.leader_election import failover
 from gpuyard.kube.executors.accounting import ledgers
 from gpuyard.kube.executors.scheduling.binder import Binder
 from gpuyard.kube.executors.scheduling.suspender import Suspender
@@ -15,11 +14,6 @@ class _NoAnswer(Exception):
 
 async def _nothing(*_):
     pass
-
-
-def trusting_a_standbys_watches():
-    """A new leader plans from its informers as they are, without listing again."""
-    failover.refresh = _nothing
 
 
 def taking_a_lost_reply_for_a_refusal():

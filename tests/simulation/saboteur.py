@@ -39,7 +39,7 @@ AT_A_MOMENT = {
 _BETWEEN_FAULTS = 1.2
 _WATCHED = "pods", "resourceclaims", "nodes", "jobs", "endpointslices", "gpuledgers", "gpupools"
 _RARE = "suspend", "resume", "untrack", "release", "resize group", "close day"
-"""A storm may have only one such write, so half of them are lain in wait for from its start."""
+"""A storm may have only one such write, so faults wait for half of these from its start."""
 _REFUSALS = {"409": "Conflict", "429": "TooManyRequests", "500": "InternalError"}
 
 
