@@ -168,7 +168,7 @@ class Tenants:
 
     async def describe(self):
         """Print the pods and their owners, and the gangs' claims and Events, to show the cause."""
-        live, of_gangs = self._live, tuple(self.gangs)
+        live, of_gangs = self._live, (*self.gangs, "burst")
         listed = [await live.get(path) for path in (self._jobs, f"{live.path}/pods")]
         for each in [*listed[0]["items"], *listed[1]["items"], *await live.claims()]:
             if (name := each["metadata"]["name"]).startswith("gang"):
