@@ -15,7 +15,7 @@ async def inject_shared_card(api: Api, pod: PodObject) -> None:
     default, and takes a UUID.
     """
     device = pod.metadata.annotations.get(cards.GPU_UUID)
-    if not (device and any(map(cards.is_wired, pod.spec.containers))):
+    if not (device and cards.wired_container(pod)):
         return
     runtime, uses_cdi = pod.spec.runtime_class_name, await _uses_cdi(api)
     if uses_cdi and not runtime:

@@ -1,5 +1,6 @@
 """The labels, annotations and resources that other schedulers read on a pod."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from gpuyard.kube.api.dra import BY_CLASS_NAME
@@ -14,10 +15,13 @@ KAI_GROUP = "pod-group-name"
 VOLCANO_GROUPS = "scheduling.k8s.io/group-name", "scheduling.volcano.sh/group-name"
 COSCHEDULING_GROUP = "scheduling.x-k8s.io/pod-group"
 KUEUE_GROUP, KUEUE_QUEUE = f"{KUEUE}pod-group-name", f"{KUEUE}queue-name"
+KUEUE_REQUIRED_TOPOLOGY = f"{KUEUE}podset-required-topology"
 
 NATIVE_TOPOLOGY = "schedulingConstraints.topology"
 
 KAI_FRACTION, KAI_MEMORY = "gpu-fraction", "gpu-memory"
+KAI_SHARING_CONTAINER = f"{KAI_FRACTION}-container-name"
+KAI_CONTAINER_MEMORY = re.compile(r"nvidia\.com/container\.([^.]+)\.gpu-memory\.(request|limit)")
 VGPU = f"{VOLCANO}vgpu-"
 NETWORK_CARDS = f"{NVIDIA}hostdev", f"{NVIDIA}mlnxnics"
 """Any other resource of NVIDIA's is a GPU, since a site may rename those as it likes."""
@@ -58,6 +62,7 @@ def asks_for_gpus(
     """Return whether a pod asks for a GPU or a share of one. `limits` has each container's."""
     is_share = any(key in annotations or key in labels for key in _SHARES)
     is_kais = KAI_FRACTION in annotations or KAI_MEMORY in annotations
+    is_kais = is_kais or any(map(KAI_CONTAINER_MEMORY.fullmatch, annotations))
     return is_share or is_kais or any(map(has_gpus, limits))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from gpuyard.kube.api.foreign_keys import KAI_CONTAINER_MEMORY, KAI_SHARING_CONTAINER
 from gpuyard.kube.api.keys import PREFIX, SHARE_KEYS
 from gpuyard.kube.api.objects import Container, PodObject
 from gpuyard.model.pods import Assignment, Pod
@@ -45,11 +46,23 @@ def is_wired(container: Container) -> bool:
     return bool(source and source.field_path == UUID_FIELD)
 
 
+def wired_container(pod: PodObject) -> Container | None:
+    """Return the first container that is wired for a share.
+
+    An init container counts only if KAI's keys name it, since otherwise that is a mistake.
+    """
+    said = pod.metadata.annotations
+    named = {match[1] for key in said if (match := KAI_CONTAINER_MEMORY.fullmatch(key))}
+    named.add(said.get(KAI_SHARING_CONTAINER, ""))
+    early = (each for each in pod.spec.init_containers if each.name in named)
+    return next(filter(is_wired, (*pod.spec.containers, *early)), None)
+
+
 def wiring_fault(pod: PodObject) -> NotWired | None:
     """Return why a pod may not be given a share of a card, or None if it is wired for one."""
     lines = f'- {{name: {VISIBLE_DEVICES}, valueFrom: {{fieldRef: {{fieldPath: "{UUID_FIELD}"}}}}}}'
     containers = [*pod.spec.containers, *pod.spec.init_containers]
-    unwired = [] if any(map(is_wired, pod.spec.containers)) else containers[:1]
+    unwired = [] if wired_container(pod) else containers[:1]
     unwired += [it for it in containers if _sees_devices(it) and not is_wired(it)]
     if not unwired:
         return None
@@ -84,7 +97,8 @@ def has_disowned_card(pod: Pod, given: PodObject) -> bool:
     said = given.metadata.annotations
     is_bound = pod.managed and bool(given.spec.node_name) and not pod.requirements.request.wants_gpu
     was_given = GPU_UUID in said or CARD_TAG in said
-    return is_bound and was_given and any(map(is_wired, given.spec.containers))
+    containers = *given.spec.containers, *given.spec.init_containers
+    return is_bound and was_given and any(map(is_wired, containers))
 
 
 def place_of(pod: Pod) -> Place | None:

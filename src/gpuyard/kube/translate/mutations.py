@@ -48,7 +48,10 @@ def admit_pod(
         return
     sharer = None if pod.spec.node_name else _sharing_container(manifest, pod, owners)
     wants_gpus = sharer is not None or foreign_keys.is_gpu_pod(pod)
-    is_ours = not pod.spec.node_name and (wants_gpus or is_limited or belongs_with_us(pod))
+    # The default scheduler would ignore the topology that Kueue enforced.
+    has_topology = foreign_keys.KUEUE_REQUIRED_TOPOLOGY in pod.metadata.annotations
+    needs_us = wants_gpus or is_limited or (options.stands_in_for_kueue and has_topology)
+    is_ours = not pod.spec.node_name and (needs_us or belongs_with_us(pod))
     _set_visible_devices(spec, pod, sharer)
     if sharer is not None and runtime_class and not pod.spec.runtime_class_name:
         spec["runtimeClassName"] = runtime_class
@@ -125,7 +128,7 @@ def _sharing_container(manifest: Manifest, pod: PodObject, owners: Sequence[Sour
 
     Volcano's resources are rewritten on the way, to our key or to whole GPUs.
     """
-    if wired := next(filter(cards.is_wired, pod.spec.containers), None):
+    if wired := cards.wired_container(pod):
         return wired.name
     if share := share_of(pod):
         if share.spelling.startswith(foreign_keys.VGPU) and (share.cards == 1 or share.key is None):

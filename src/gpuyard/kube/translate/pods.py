@@ -15,7 +15,7 @@ from gpuyard.kube.translate.amounts import pod_amounts, within_limit
 from gpuyard.kube.translate.constraints import constraints_of
 from gpuyard.kube.translate.disruption import choose_queue, disruption_policy_of, within_queue
 from gpuyard.kube.translate.gpu_keys import AcceptedGpus, with_gpu_keys
-from gpuyard.kube.translate.integrations.compat import Compat, kueue_pod_set
+from gpuyard.kube.translate.integrations.compat import Compat, pod_set_of
 from gpuyard.kube.translate.integrations.context import Context
 from gpuyard.kube.translate.integrations.gangs import gang_of, ray_job_of
 from gpuyard.kube.translate.integrations.gpu_shares import adopt_share
@@ -83,7 +83,7 @@ def to_pod(
         pod, survival_of(pod, owners, context.unpatchable), keys, priority
     )
     gang = gang_of(pod, owners, keys, group, context) if is_ours else None
-    if gang and (pod_set := kueue_pod_set(pod, keys, gang)) is not None:
+    if gang and (pod_set := pod_set_of(pod, keys, gang, group)) is not None:
         requirements = _kept_together(requirements, pod_set=pod_set)
     if gang and claimed.has_channel:
         requirements = _kept_together(requirements, in_one_clique=True)

@@ -255,6 +255,10 @@ async def test_options_stand_in_for_kueue_and_sort_pods_by_node(live):
     await live.until_bound("", 6)
 
     assert (await admitted(live, job(plain(), suspend=True)))["suspend"]
+    in_a_rack = {"kueue.x-k8s.io/podset-required-topology": "rack"}
+    kais_share = {"nvidia.com/container.main.gpu-memory.request": "4Gi"}
+    for said in in_a_rack, kais_share:
+        assert await scheduler_of(live, plain(gpus=0, annotations=said)) == "gpuyard"
     await live.create(pod("web", gpus=0))
     await live.until_waiting("web", saying="nvidia.com/gpu.present")
 

@@ -305,6 +305,69 @@ def test_peers_shares_are_read_and_a_bad_one_is_named_as_it_was_written():
     assert found.obstacle.code == "FractionNotWired"
 
 
+@pytest.mark.parametrize(
+    ("stated", "gibibytes"),
+    [({"request": "4Gi"}, 4), ({"limit": "8Gi"}, 8), ({"limit": "8Gi", "request": "4Gi"}, 4)],
+)
+def test_kais_share_for_a_named_container_is_its_request_or_else_its_limit(stated, gibibytes):
+    said = {f"nvidia.com/container.main.gpu-memory.{key}": it for key, it in stated.items()}
+    manifest = sharer("p", {})
+    manifest["metadata"]["annotations"] = said
+    found = read(manifest)
+    assert (found.requirements.request.gpu_memory, found.obstacle) == (gibibytes * 2**30, None)
+
+    said["nvidia.com/container.other.gpu-memory.request"] = "1Gi"
+    assert "several" in str(read(manifest).obstacle)
+
+
+def test_share_may_be_for_an_init_container_that_kais_key_names():
+    manifest = sharer("p", {"gpu-fraction": "0.5"})
+    spec = manifest["spec"]
+    spec["initContainers"], spec["containers"] = spec["containers"], [container("after")]
+    manifest["metadata"]["annotations"]["gpu-fraction-container-name"] = "main"
+    assert read(manifest).obstacle is None
+
+
+def test_queue_of_kais_pod_group_wins_over_the_labels():
+    labels, queues = (
+        {"kai.scheduler/queue": "b"},
+        [Queue(name=it, namespaces=("*",)) for it in "ab"],
+    )
+    member, stored = pod("p", annotations=IN_KAI_GROUP, labels=labels), {"spec": {"queue": "a"}}
+    found = read(member, owner("job", labels), queues=queues, stored={"scheduling.run.ai": stored})
+    assert found.queue == "a"
+
+
+def test_semi_preemptible_gang_runs_as_an_ordinary_one():
+    spec = {"minMember": 3, "preemptibility": "semi-preemptible", "priorityClassName": "inference"}
+    member = pod("p", annotations=IN_KAI_GROUP, **KAI)
+    found = read(member, stored={"scheduling.run.ai": {"spec": spec}})
+    assert (found.obstacle, found.gang.size) == (None, 3)
+    assert found.disruption == read(pod("p")).disruption
+
+
+@pytest.mark.parametrize(
+    ("of_group", "subgroup", "together"),
+    [
+        ({}, "left", ("rack", "left")),
+        ({}, "leaf", ("zone", "right")),
+        ({}, "free", (None, None)),
+        ({"requiredTopologyLevel": "region"}, "left", ("region", None)),
+    ],
+)
+def test_subgroup_keeps_to_the_outermost_topology_above_it(of_group, subgroup, together):
+    subgroups = [
+        {"name": "left", "minMember": 2, "topologyConstraint": {"requiredTopologyLevel": "rack"}},
+        {"name": "right", "topologyConstraint": {"requiredTopologyLevel": "zone"}},
+        {"name": "leaf", "minMember": 2, "parent": "right"},
+        {"name": "free", "minMember": 1},
+    ]
+    stored = {"spec": {"subGroups": subgroups, "topologyConstraint": of_group}}
+    member = pod("p", annotations=IN_KAI_GROUP, labels={"kai.scheduler/subgroup-name": subgroup})
+    found = read(member, stored={"scheduling.run.ai": stored}).constraints.together
+    assert (found.required, found.pod_set) == together
+
+
 def test_kueues_job_is_a_sweep_once_it_has_begun():
     job = owner("job", {"kueue.x-k8s.io/queue-name": "q"})
     assert size_of(pod("p"), job) == 3

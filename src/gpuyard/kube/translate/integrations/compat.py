@@ -24,11 +24,16 @@ _SYNONYMS = {
     f"{KUEUE}pod-group-total-count": "gang-size",
     f"{KAI}batch-min-member": "gang-size",
     "scheduling.volcano.sh/group-min-member": "gang-size",
-    f"{KUEUE}podset-required-topology": "topology-required",
+    foreign_keys.KUEUE_REQUIRED_TOPOLOGY: "topology-required",
     f"{KUEUE}podset-preferred-topology": "topology-preferred",
     foreign_keys.NATIVE_TOPOLOGY: "topology-required",
 }
 _KAI_PREEMPTIBILITY = {"preemptible": "true", "non-preemptible": "false"}
+_KAI_SEMI_PREEMPTIBLE = "semi-preemptible"
+_MINIMUM_NOT_PROTECTED = (
+    "gpuyard cannot protect only the minimum of a semi-preemptible gang. Its elastic pods are "
+    "preempted first, and the rest can be preempted for a guarantee or a higher priority."
+)
 # As Go's `strconv.ParseBool` reads them.
 _GO_TRUE = "1", "t", "T", "true", "True", "TRUE"
 _GO_FALSE = "0", "f", "F", "false", "False", "FALSE"
@@ -166,7 +171,8 @@ class Compat:
 
     def _queues(self) -> Iterator[tuple[_ForeignKey, bool]]:
         """Yield each queue that foreign keys point to, and whether it was named explicitly."""
-        if foreign := self._find_key(f"{KAI}queue", from_the_top=True):
+        is_groups = self._group is not None and f"{KAI}queue" in self._group.as_keys
+        if foreign := self._find_key(f"{KAI}queue", from_the_top=not is_groups):
             yield foreign, True
         if foreign := self._find_key("scheduling.volcano.sh/queue-name"):
             # A PodGroup that names no queue is given `default`.
@@ -193,8 +199,11 @@ class Compat:
                 )
             keys.adopt("preemptible", *foreign._replace(text=str(foreign.text in _GO_TRUE)))
         elif foreign := self._find_key(f"{KAI}preemptibility"):
-            text = _KAI_PREEMPTIBILITY.get(foreign.text.lower(), foreign.text)
-            keys.adopt("preemptible", *foreign._replace(text=text))
+            if foreign.text.lower() != _KAI_SEMI_PREEMPTIBLE:
+                text = _KAI_PREEMPTIBILITY.get(foreign.text.lower(), foreign.text)
+                keys.adopt("preemptible", *foreign._replace(text=text))
+            elif "preemptible" not in keys:
+                self._context.warnings.append(("NotHonoured", _MINIMUM_NOT_PROTECTED))
         elif (
             self._meant_for == foreign_keys.KAI_SCHEDULER
             and self.priority.value >= _KAI_PROTECTS_FROM
@@ -238,11 +247,17 @@ class Compat:
             )
 
 
-def kueue_pod_set(pod: PodObject, keys: Keys, gang: Gang) -> str | None:
-    """Return a pod's PodSet, or group of them, if Kueue's key requires a topology of it."""
+def pod_set_of(pod: PodObject, keys: Keys, gang: Gang, pod_group: PodGroup | None) -> str | None:
+    """Return the part of its gang for which a pod's required topology holds, if not for all.
+
+    That is a subgroup of KAI's, or one of Kueue's PodSets or a group of them.
+    """
     key = "topology-required"
-    if key not in keys or not keys.spelling(key).startswith(KUEUE):
+    if key not in keys:
         return None
+    if not keys.spelling(key).startswith(KUEUE):
+        is_kais = keys.spelling(key).startswith(KAI)
+        return pod_group.topology_subgroup if pod_group and is_kais else None
     metadata = pod.metadata
     group = metadata.annotations.get(f"{KUEUE}podset-group-name")
     return group or metadata.labels.get(f"{KUEUE}podset") or gang.role.removesuffix(FOLLOWERS)

@@ -3,7 +3,14 @@
 from collections import Counter
 from typing import NamedTuple
 
-from gpuyard.kube.api.foreign_keys import KAI_FRACTION, KAI_MEMORY, VGPU, has_gpus
+from gpuyard.kube.api.foreign_keys import (
+    KAI_CONTAINER_MEMORY,
+    KAI_FRACTION,
+    KAI_MEMORY,
+    KAI_SHARING_CONTAINER,
+    VGPU,
+    has_gpus,
+)
 from gpuyard.kube.api.keys import SHARE_KEYS, Keys, Source
 from gpuyard.kube.api.objects import Container, PodObject
 from gpuyard.kube.translate.amounts import read_amounts
@@ -61,12 +68,16 @@ def share_of(pod: PodObject) -> Share | None:
         text = said[KAI_MEMORY].strip()
         amount = f"{text}Mi" if text.isdecimal() else text
         return Share("gpu-memory", amount, KAI_MEMORY, cards, named)
+    asked = [match for key in said if (match := KAI_CONTAINER_MEMORY.fullmatch(key))]
+    if chosen := max(asked, key=lambda match: match[2] == "request", default=None):
+        cards *= len({match[1] for match in asked})
+        return Share("gpu-memory", said[chosen[0]], chosen[0], cards, chosen[1])
     return None
 
 
 def sharing_container(pod: PodObject) -> str:
     """Return the name of the container that gets the share: the first, unless KAI's key says."""
-    named = pod.metadata.annotations.get(f"{KAI_FRACTION}-container-name")
+    named = pod.metadata.annotations.get(KAI_SHARING_CONTAINER)
     return named or pod.spec.containers[0].name
 
 

@@ -30,6 +30,8 @@ class PodGroup(NamedTuple):
     """Its other fields, as the foreign keys by which a pod would say the same."""
     unsupported_field: str = ""
     """A field that we cannot honour."""
+    topology_subgroup: str | None = None
+    """The subgroup that states the topology in `as_keys`, if the whole group does not."""
 
 
 class _KaiTopology(Fields):
@@ -72,31 +74,50 @@ class _KaiSpec(Fields):
 
         return max(self.min_member, needs("", self.min_sub_group, 0))
 
+    def topologies_of(self, subgroup: str) -> list[tuple[str | None, _KaiTopology]]:
+        """Return the constraints on a subgroup, each with who states it, the outermost first."""
+        by_name, found = {each.name: each for each in self.sub_groups}, []
+        while each := by_name.pop(subgroup, None):
+            found += [(each.name, each.topology_constraint)] if each.topology_constraint else []
+            subgroup = each.parent or ""
+        stated = [(None, self.topology_constraint), *reversed(found)]
+        return [(name, it) for name, it in stated if it != _KaiTopology(topology=it.topology)]
+
 
 class _Kai(Object):
     spec: _KaiSpec = field(default_factory=_KaiSpec)
 
     def read(self, pod: PodObject) -> PodGroup:
-        spec, topology = self.spec, self.spec.topology_constraint
+        spec = self.spec
+        subgroup = pod.metadata.labels.get(f"{foreign_keys.KAI}subgroup-name", "")
+        # A pod has one required level, and one preferred level that is its whole gang's.
+        constraints = spec.topologies_of(subgroup)
+        usable = (it for it in constraints if it[0] is None or it[1].required_topology_level)
+        stated_by, topology = next(usable, (None, spec.topology_constraint))
+        preferred = "" if stated_by else topology.preferred_topology_level
+        is_honoured = all(
+            name is None or (name == stated_by and not it.preferred_topology_level)
+            for name, it in constraints
+        )
         parents = {each.parent for each in spec.sub_groups}
         leaves = [(it.name, it.min_member) for it in spec.sub_groups if it.name not in parents]
         needs_all = not (spec.min_sub_group or any(it.min_sub_group for it in spec.sub_groups))
-        constrains_subgroups = any(it.topology_constraint for it in spec.sub_groups)
         stated = {
             "queue": spec.queue,
             "preemptibility": spec.preemptibility,
             "topology": topology.topology,
             "topology-required-placement": topology.required_topology_level,
-            "topology-preferred-placement": topology.preferred_topology_level,
+            "topology-preferred-placement": preferred,
         }
         return PodGroup(
             self.metadata,
             spec.least_pods,
-            pod.metadata.labels.get(f"{foreign_keys.KAI}subgroup-name", ""),
+            subgroup,
             tuple(leaves) if needs_all else (),
             spec.priority_class_name,
             {foreign_keys.KAI + key: value for key, value in stated.items() if value},
-            "subGroups.topologyConstraint" if constrains_subgroups else "",
+            "" if is_honoured else "subGroups.topologyConstraint",
+            stated_by,
         )
 
 
