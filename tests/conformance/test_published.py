@@ -31,7 +31,8 @@ __test__ = bool(FOLDER)
 
 
 def pytest_generate_tests(metafunc):
-    files = sorted(Path(FOLDER).glob("*/examples/*.yaml"))
+    owners = {programs[0] for programs in PROGRAMS.values()}
+    files = sorted(it for it in Path(FOLDER).glob("*/examples/*.yaml") if it.parts[-3] in owners)
     metafunc.parametrize("file", files, ids=[f"{it.parts[-3]}/{it.stem}" for it in files])
 
 
