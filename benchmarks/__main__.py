@@ -62,6 +62,7 @@ BENCHMARKS = {
     "latency": Benchmark(9, takes_peers=True),
     "reclaim": Benchmark(4, takes_peers=True),
     "live_sharing": Benchmark(6, (PHILLY,), takes_peers=True),
+    "situations": Benchmark(27, takes_peers=True),
     "invalidation": Benchmark(6),
     "packing": Benchmark(17, (ALIBABA,)),
     "sharing": Benchmark(6, (PHILLY,)),

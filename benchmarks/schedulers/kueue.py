@@ -1,6 +1,7 @@
 """Kueue, with its webhooks and with kube-scheduler, which binds what it admits."""
 
 import shutil
+from functools import partial
 
 from benchmarks.plane import PODS
 from benchmarks.schedulers.kube_scheduler import start_kube_scheduler
@@ -25,7 +26,8 @@ class Kueue(Scheduler):
     groups = f"/apis/{_API}/namespaces/default/workloads"
 
     async def start(self) -> None:
-        kueue = await Peers(self._peers, self.sandbox).run("kueue", _flags)
+        flags = partial(_flags, more=self.settings())
+        kueue = await Peers(self._peers, self.sandbox).run("kueue", flags)
         self.processes += [kueue, start_kube_scheduler(self.sandbox)]
         await kueue.until(self._answers)
         shared = _quota({"nominalQuota": self.setup.unowned})
@@ -34,6 +36,10 @@ class Kueue(Scheduler):
             _object("Cohort", _COHORT, resourceGroups=shared),
             *(each for team in self.setup.teams for each in _queues(team)),
         )
+
+    def settings(self) -> Manifest:
+        """Return the parts of its configuration that replace the usual ones."""
+        return {}
 
     def metadata(self, work: Work) -> Manifest:
         labels, annotations = {f"{_PREFIX}queue-name": work.team}, {}
@@ -71,7 +77,7 @@ class Kueue(Scheduler):
         return [topology, _object("ResourceFlavor", _FLAVOR, **nodes)]
 
 
-async def _flags(sandbox: Sandbox, port: int) -> list[str]:
+async def _flags(sandbox: Sandbox, port: int, more: Manifest) -> list[str]:
     (certificates := sandbox.directory / "kueue-certificates").mkdir()
     issued = sandbox.control_plane.authority.issue("kueue")
     for file, name in zip(issued, ["tls.crt", "tls.key"], strict=True):
@@ -88,7 +94,7 @@ async def _flags(sandbox: Sandbox, port: int) -> list[str]:
             "deviceClassMappings": [{"name": _CLAIMED, "deviceClassNames": [GPU_DRIVER]}],
         },
     }
-    config = configured(sandbox, "config.kueue.x-k8s.io/v1beta2", port, **settings)
+    config = configured(sandbox, "config.kueue.x-k8s.io/v1beta2", port, **settings | more)
     return [config, "--zap-log-level=error"]
 
 

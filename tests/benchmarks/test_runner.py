@@ -74,7 +74,8 @@ def test_failure_is_told_and_the_others_still_run(bench, capsys):
 
 def test_every_listed_benchmark_exists():
     folder = Path(runner.__file__).parent
-    assert all((folder / f"{name}.py").is_file() for name in runner.BENCHMARKS)
+    for name in runner.BENCHMARKS:
+        assert (folder / f"{name}.py").is_file() or (folder / name / "__main__.py").is_file()
 
 
 def test_peers_are_given_to_the_benchmarks_that_take_them(bench):

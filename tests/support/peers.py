@@ -3,6 +3,8 @@
 import base64
 import json
 import shutil
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -86,8 +88,8 @@ class Peers:
 
     def documents(self, program, kind):
         files = sorted((self._folder / program).glob("*.yaml"))
-        found = (it for file in files for it in yaml.load_all(file.read_text(), yaml.CSafeLoader))
-        return [each for each in found if each and each.get("kind", "").endswith(kind)]
+        found = (it for file in files for it in _documents_in(file))
+        return [deepcopy(each) for each in found if each and each.get("kind", "").endswith(kind)]
 
     def _on_loopback(self, configuration, program, port):
         authority = self._sandbox.control_plane.authority.certificate.read_bytes()
@@ -96,6 +98,11 @@ class Peers:
             url = f"https://127.0.0.1:{port}{hook['clientConfig']['service']['path']}"
             hook["clientConfig"] = {"url": url, "caBundle": base64.b64encode(authority).decode()}
         return configuration
+
+
+@cache
+def _documents_in(file):
+    return list(yaml.load_all(file.read_text(), yaml.CSafeLoader))
 
 
 def configured(sandbox, api_version, port, **settings):

@@ -1,0 +1,1 @@
+"""What gpuyard and its real peers each do in situations that shared GPU clusters run into."""
