@@ -252,7 +252,8 @@ async def assert_gang_waits_whole(cluster, manifests, size):
         return "it waits" if seen is True else seen
 
     await eventually(has_looked, "it waits")
-    assert not any(each.spec.node_name for each in await cluster.pods())
+    bound = {each.spec.scheduler_name for each in await cluster.pods() if each.spec.node_name}
+    assert bound <= ({"default-scheduler"} if cluster.mode == "kueue" else set())
     await cluster.api.delete("/api/v1/nodes/of-1-0")
 
 
@@ -303,6 +304,8 @@ async def test_example_runs_unchanged_in_its_queue_and_its_gang(cluster, example
     manifests = settings + example.documents
     meaning = published.MEANINGS[peer_of(cluster.mode)](example, settings)
     is_ours = bool(meaning.queues) and comes_to_us(cluster, example.documents)
+    if not is_ours:  # No quota applies.
+        meaning = meaning._replace(pods=sum(published.pods_of(it)[0] for it in example.workloads))
     record_property("scheduler", "gpuyard" if is_ours else "kube-scheduler")
 
     async def started():

@@ -125,6 +125,7 @@ async def start_replicated_job(live, jobset, job):
         labels = {"jobset-name": name, "replicatedjob-name": job["name"], "job-index": str(index)}
         labels = {JOBSET + key: value for key, value in labels.items()}
         template = _labelled(given["template"], labels, labels, subdomain=name)
+        template["spec"].setdefault("restartPolicy", "OnFailure")  # As the original's webhook does.
         spec = {"completions": 1} | given | {"completionMode": "Indexed", "template": template}
         if EXCLUSIVE in jobset["metadata"].get("annotations", {}):
             spec["parallelism"] = 1  # The original's webhook refuses the others for now.

@@ -52,7 +52,9 @@ class Example(NamedTuple):
             alike = os.path.commonprefix([file, self.file])  # noqa: RUF071, as names begin alike
             return len(alike), len(keys.intersection(values_in(documents_in(file))))
 
-        others = sorted(files_in(self.root), key=nearness, reverse=True)
+        examples = {each.file for each in examples_in(self.root)}
+        others = [each for each in files_in(self.root) if each not in examples]
+        others.sort(key=nearness, reverse=True)
         named, defined, found = (
             set(values_in(self.documents)) - {"default"},
             _defined_in(self.file),
