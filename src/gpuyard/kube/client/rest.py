@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Literal, Self, TypeVar
@@ -25,6 +25,9 @@ Params = Mapping[str, str | int]
 PatchKind = Literal["merge", "strategic", "json", "apply"]
 
 CONCURRENT_CALLS = 32
+# Watches take the idle connections in turn, and so use each within this time. It is below the
+# minute after which some load balancers drop one.
+_KEPT_OPEN_FOR = 45.0
 
 _JSON = "application/json"
 _PATCH_TYPES: dict[PatchKind, str] = {
@@ -140,7 +143,7 @@ class Api:
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEPT_OPEN_FOR),
             headers={"Accept": f"{_JSON}, */*", "User-Agent": f"gpuyard/{version('gpuyard')}"},
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -149,6 +152,15 @@ class Api:
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
+
+    async def open_connections(self) -> None:
+        """Fill the pool, so that the first burst of calls waits for no TLS handshake."""
+
+        async def open_one() -> None:
+            with suppress(RequestFailed):
+                await self.read("/version")
+
+        await asyncio.gather(*(open_one() for _ in range(CONCURRENT_CALLS)))
 
     def check_may_write(self) -> None:
         """Raise NotLeading unless this process may write."""

@@ -210,12 +210,13 @@ class _Reflector(Generic[T]):
                     await self._catch_up()
                 elif self._version is None or not self._is_fresh.is_set():
                     await self._relist()
-                await self._watch()
+                was_healthy = await self._watch()
             except RequestFailed as error:
                 self._recover_from(error)
                 await self._backoff.wait(error.retry_after if isinstance(error, ApiError) else None)
             else:
-                await self._backoff.wait()
+                if not was_healthy:
+                    await self._backoff.wait()
 
     def _recover_from(self, error: RequestFailed) -> None:
         status = error.status
@@ -298,7 +299,8 @@ class _Reflector(Generic[T]):
             "timeoutSeconds": seconds,
         }
 
-    async def _watch(self) -> None:
+    async def _watch(self) -> bool:
+        """Follow one watch to its end, and return whether it lasted long enough to be healthy."""
         seconds = random.randint(WATCH_SECONDS, WATCH_SECONDS * 3 // 2)
         async with self._api.stream(self._path, self._watch_params(seconds), seconds + 5) as lines:
             opened = time.monotonic()
@@ -309,9 +311,10 @@ class _Reflector(Generic[T]):
             except Unreachable as error:
                 log.debug("Resuming: %s", error)
             finally:
-                if time.monotonic() - opened >= HEALTHY_SECONDS:
+                if was_healthy := time.monotonic() - opened >= HEALTHY_SECONDS:
                     self._backoff.reset()
                     self._complaint = None
+        return was_healthy
 
     def _deliver(self, line: bytes) -> None:
         try:

@@ -196,6 +196,7 @@ class Controller:
         # This comes first, so that a lone process lists only once.
         has_lease = await failover.try_to_acquire()
         informers.start()
+        self._tasks.create_task(self._api.open_connections())
         if self._sharing_config:
             self._tasks.create_task(self._configurator.watch_sharings(self._sharing_config))
         if self._monitor:  # A standby reads too, or it would take a new XID for an old one.
