@@ -2,23 +2,26 @@
 
 import argparse
 import asyncio
+import math
 import random
 import time
 from collections import defaultdict
+from contextlib import suppress
 
 from benchmarks.schedulers.lineup import Lineup
 from benchmarks.schedulers.progress import Progress, Tracker, tracking, warm_up
 from benchmarks.schedulers.scheduler import Scheduler, Setup, Team, Work
 from benchmarks.tables import Table, with_range
 from gpuyard.model.resources import GPU
+from gpuyard.model.usage import HOUR
 from gpuyard.sandbox.machines import gpu_nodes
 from gpuyard.sandbox.manifests import pod
 
 NODES, GPUS, GUARANTEE = 16, 128, 32
 OWNER, BORROWER = Team("owner", GUARANTEE), Team("borrower", GUARANTEE)
 SETUP = Setup([OWNER, BORROWER], unowned=GPUS - 2 * GUARANTEE, speed=1800)
-FILLED_IN = 3 * 3600 / SETUP.speed
-PATIENCE = 20.0
+BETWEEN_JOBS, AWAY_FOR = 180, HOUR // 2
+PATIENCE = 10.0
 # Each is the pods of a gang, and the GPUs of each pod.
 BORROWED = [(2, 8)] * 2 + [(1, 8)] * 4 + [(1, 4)] * 6 + [(1, 2)] * 10 + [(1, 1)] * 20
 RETURNING = [(2, 8), (1, 4), (1, 4), (1, 2), (1, 2), *[(1, 1)] * 4]
@@ -36,13 +39,13 @@ def gpus_of(work: Work) -> int:
     return sum(int(it["spec"]["containers"][0]["resources"]["limits"][GPU]) for it in work.pods)
 
 
-async def until_running(progresses: list[Progress]) -> bool:
-    """Return whether all of them ran within the patience."""
-    waiting = [asyncio.create_task(each.running.wait()) for each in progresses]
-    _, late = await asyncio.wait(waiting, timeout=PATIENCE)
-    for each in late:
-        each.cancel()
-    return not late
+async def until_running(progresses: list[Progress]) -> float:
+    """Return when the last of them began to run, or infinity if that is past our patience."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(PATIENCE):
+            await asyncio.gather(*(each.running.wait() for each in progresses))
+            return max(each.running.at for each in progresses)
+    return math.inf
 
 
 async def one_return(scheduler: Scheduler, tracker: Tracker, run: int) -> dict[str, float]:
@@ -50,30 +53,29 @@ async def one_return(scheduler: Scheduler, tracker: Tracker, run: int) -> dict[s
     shapes = random.Random(run).sample(BORROWED, len(BORROWED))
     borrowed = list(map(tracker.follow, works_of(BORROWER, shapes, run)))
     for each in borrowed:
-        await asyncio.gather(scheduler.submit(each.work), asyncio.sleep(FILLED_IN / len(borrowed)))
-    await asyncio.sleep(FILLED_IN / 3)
+        await asyncio.gather(scheduler.submit(each.work), asyncio.sleep(BETWEEN_JOBS / SETUP.speed))
+    await asyncio.gather(until_running(borrowed), asyncio.sleep(AWAY_FOR / SETUP.speed))
+    # By the order of arrival, so that a slow scheduler is not charged for being slow twice.
+    hours_run = {
+        each: (AWAY_FOR + BETWEEN_JOBS * (len(borrowed) - number)) / HOUR
+        for number, each in enumerate(borrowed)
+        if each.running.is_set()
+    }
 
     returning = list(map(tracker.follow, works_of(OWNER, RETURNING, run)))
     began = time.perf_counter()
     await asyncio.gather(*(scheduler.submit(each.work) for each in returning))
-    has_all = await until_running(returning)
-    ended = max(each.running.at for each in returning) if has_all else float("inf")
+    took = await until_running(returning) - began
     # A gang that loses one pod loses all of its work.
-    victims = [each for each in borrowed if each.running.is_set() and each.disturbed.is_set()]
-    lost = sum(gpus_of(it.work) * (it.disturbed.at - it.running.at) for it in victims)
-    figures = {
-        "Milliseconds until all of the guarantee runs": 1000 * (ended - began),
-        "GPU-hours lost": lost * SETUP.speed / 3600,
-        "GPUs of the jobs that were stopped": sum(gpus_of(each.work) for each in victims),
-        "GPUs in use before": sum(gpus_of(it.work) for it in borrowed if ran_before(it, began)),
-    }
+    victims = [each for each in hours_run if each.disturbed.is_set()]
     await asyncio.gather(*(scheduler.remove(each.work) for each in (*borrowed, *returning)))
     await asyncio.gather(*(each.stopped.wait() for each in (*borrowed, *returning)))
-    return figures
-
-
-def ran_before(progress: Progress, moment: float) -> bool:
-    return progress.running.is_set() and progress.running.at < moment
+    return {
+        "Milliseconds until all of the guarantee runs": 1000 * took,
+        "GPU-hours lost": sum(gpus_of(each.work) * hours_run[each] for each in victims),
+        "GPUs of the jobs that were stopped": sum(gpus_of(each.work) for each in victims),
+        "GPUs in use before": sum(gpus_of(each.work) for each in hours_run),
+    }
 
 
 async def measure(given: argparse.Namespace) -> None:

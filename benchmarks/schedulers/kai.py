@@ -1,12 +1,13 @@
 """KAI, with the settings of its own scale tests and without its webhooks."""
 
 from benchmarks.schedulers.scheduler import NO_RATE_LIMIT, Scheduler, Work
+from benchmarks.schedulers.speed import patience_at
 from gpuyard.documents import Manifest
 from gpuyard.sandbox.processes import free_ports
 
 _ALL = -1
 _PARENT = "all-teams"
-_STALENESS_GRACE_PERIOD = 60
+_STALE_AFTER = 60
 
 
 class Kai(Scheduler):
@@ -28,7 +29,7 @@ class Kai(Scheduler):
             "v": 0,
             "max-consolidation-preemptees": 0,
             "schedule-period": f"{self.setup.period / self.setup.speed:f}s",
-            "default-staleness-grace-period": f"{_STALENESS_GRACE_PERIOD / self.setup.speed:f}s",
+            "default-staleness-grace-period": f"{patience_at(self.setup.speed, _STALE_AFTER):f}s",
         }
         self._run("scheduler", unlimited | scheduler)
         self._run("binder", unlimited | quiet | terse | {"max-concurrent-reconciles": 100})

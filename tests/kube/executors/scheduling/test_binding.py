@@ -39,6 +39,20 @@ async def test_third_bind_that_fails_is_tried_again(live, proxy, status):
     assert await live.until_bound("train", 4) == ["n0", "n1", "n2", "n3"]
 
 
+async def test_errors_of_a_busy_server_do_not_make_one_refusal_final(live, proxy):
+    answers = [429, 500, 409]
+
+    async def intercept(call):
+        is_third = call.is_bind and call.pod == "train-2"
+        return refusal(answers.pop(0)) if is_third and answers else None
+
+    proxy.intercept = intercept
+    await live.start(*nodes(4), kubeconfig=proxy.kubeconfig)
+    await live.create(*gang("train", 4, gpus=8))
+    assert await live.until_bound("train", 4) == ["n0", "n1", "n2", "n3"]
+    assert not await live.events("BindRefused") and not answers
+
+
 async def test_gang_is_rolled_back_when_a_bind_is_refused_and_restarts_once_it_is_not(live, proxy):
     async def intercept(call):
         is_third = call.is_bind and call.pod.startswith("train-2")

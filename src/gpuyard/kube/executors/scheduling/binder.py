@@ -103,7 +103,9 @@ class Binder:
         """
         assert pod.assignment is not None
         binding = binding_of(pod, annotations)
-        backoff, refusals, was_in_vain = Backoff(first=0.05, longest=5.0), 0, False
+        backoff, was_in_vain = Backoff(first=0.05, longest=5.0), False
+        # Apart, so that a busy server's errors do not make one refusal final.
+        tries_left = {True: TRIES_WHEN_FAILING, False: _TRIES_WHEN_REFUSED}
         while pod.uid in self._informers.assumed.binds:
             given = self._informers.pods[pod.uid]
             try:
@@ -116,8 +118,9 @@ class Binder:
             except ApiError as error:
                 if await self._needs_no_bind(pod, given):
                     return None
-                refusals, was_in_vain = refusals + 1, True
-                if refusals >= (TRIES_WHEN_FAILING if error.may_pass else _TRIES_WHEN_REFUSED):
+                tries_left[error.may_pass] -= 1
+                was_in_vain = True
+                if not tries_left[error.may_pass]:
                     return error.message
                 await backoff.wait(error.retry_after)
             except RequestFailed as error:
