@@ -86,7 +86,7 @@ async def run(
         SimulatedNode(f"gpu-{n}", labels={ZONE: f"zone-{n % 3}"}, dra=is_dra)
         for n in range(given.nodes)
     ]
-    setup = Setup([Team(TEAM, sum(each.gpus for each in nodes))], may_fill_up=False)
+    setup = Setup([Team(TEAM, sum(each.gpus for each in nodes))], period=0.1, may_fill_up=False)
     async with given.lineup.running(kind, nodes, setup, runs_pods=False) as scheduler:
         api, processes = scheduler.sandbox.api, scheduler.processes
         if is_dra:

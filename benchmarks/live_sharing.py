@@ -3,7 +3,9 @@
 import argparse
 import asyncio
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -38,9 +40,6 @@ class Result(NamedTuple):
     delay: float
     lost: float
     evictions: int
-
-    def __str__(self) -> str:
-        return f"{self.delay:,.0f} s, {self.lost:,.0f} lost in {self.evictions}"
 
 
 def gpu_time_in(day: int, job: Job) -> float:
@@ -79,14 +78,20 @@ def replayed(scenario: Scenario, policy: str) -> Result:
     return Result(fmean(each.delay for each in records), lost, evictions)
 
 
-async def played(given: argparse.Namespace, scenario: Scenario, kind: type[Scheduler]) -> Result:
+def played(given: argparse.Namespace, scenario: Scenario, name: str) -> Result:
+    return asyncio.run(play(given, scenario, *given.lineup.entries()[name]))
+
+
+async def play(
+    given: argparse.Namespace, scenario: Scenario, kind: type[Scheduler], uses_option: bool
+) -> Result:
     teams = [Team(each.name, each.guarantee[GPUS] // CARD) for each in scenario.queues]
     unowned = scenario.gpus - sum(each.guarantee for each in teams)
-    setup, tasks = Setup(teams, unowned, speed=given.speed), asyncio.TaskGroup()
+    setup = Setup(teams, unowned, speed=given.speed, uses_option=uses_option)
     async with (
         given.lineup.running(kind, gpu_nodes(NODES), setup) as scheduler,
         tracking(scheduler.sandbox.api) as tracker,
-        in_background(tasks),
+        in_background(tasks := asyncio.TaskGroup()),
     ):
         await warm_up(scheduler, tracker)
         began = time.perf_counter()
@@ -104,23 +109,30 @@ def main() -> None:
     parser.add_argument("trace", type=Path, help="philly.csv")
     Lineup.add_option(parser)
     parser.add_argument("--days", type=int, nargs="+", default=[1, 2, 3], help="1 is the busiest")
-    parser.add_argument("--speed", type=float, default=900)
+    parser.add_argument("--speed", type=float, default=1200)
     parser.add_argument(
         "--jobs", nargs="+", choices=KINDS_OF_JOB, default=["plain", "checkpointing"]
     )
+    parser.add_argument("--at-once", type=int, default=2, help="Clusters that run side by side")
     given = parser.parse_args()
     given.lineup.print_versions()
 
-    jobs, policies = team_traces.jobs_of(given.trace, [9, 10]), ("gpuyard", "stack")
-    days, live = busiest_days(jobs), given.lineup.all
-    print("The mean delay, and the GPU-hours that were lost in so many evictions")
-    in_replay = (f"`{each}` in replay" for each in policies)
-    table = Table("Jobs", "Day", *(each.name for each in live), *in_replay)
-    for rank in given.days:
-        for kind in given.jobs:
-            scenario = scenario_of(jobs, days[rank - 1], kind)
-            results = [asyncio.run(played(given, scenario, each)) for each in live]
-            table.add(kind, rank, *results, *(replayed(scenario, each) for each in policies))
+    jobs, names = team_traces.jobs_of(given.trace, [9, 10]), list(given.lineup.entries())
+    days = busiest_days(jobs)
+    scenarios = {
+        (rank, kind): scenario_of(jobs, days[rank - 1], kind)
+        for rank, kind in product(given.days, given.jobs)
+    }
+    columns = "Mean delay, s", "Times ours", "GPU-hours lost", "Evictions"
+    table = Table("Day", "Jobs", "Scheduler", *columns)
+    with ProcessPoolExecutor(given.at_once) as pool:
+        live = {case: pool.map(partial(played, given, it), names) for case, it in scenarios.items()}
+        for case, scenario in scenarios.items():
+            results = dict(zip(names, live[case], strict=True))
+            results |= {f"`{it}` in replay": replayed(scenario, it) for it in ("gpuyard", "stack")}
+            for name, (delay, lost, evictions) in results.items():
+                ratio = f"{delay / results[names[0]].delay:.2f}"
+                table.add(*case, name, f"{delay:,.0f}", ratio, f"{lost:,.0f}", evictions)
 
 
 if __name__ == "__main__":

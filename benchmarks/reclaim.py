@@ -5,13 +5,13 @@ import asyncio
 import math
 import random
 import time
-from collections import defaultdict
 from contextlib import suppress
+from typing import NamedTuple
 
 from benchmarks.schedulers.lineup import Lineup
 from benchmarks.schedulers.progress import Progress, Tracker, tracking, warm_up
 from benchmarks.schedulers.scheduler import Scheduler, Setup, Team, Work
-from benchmarks.tables import Table, with_range
+from benchmarks.tables import Table, ratios, with_range
 from gpuyard.model.resources import GPU
 from gpuyard.model.usage import HOUR
 from gpuyard.sandbox.machines import gpu_nodes
@@ -25,6 +25,15 @@ PATIENCE = 10.0
 # Each is the pods of a gang, and the GPUs of each pod.
 BORROWED = [(2, 8)] * 2 + [(1, 8)] * 4 + [(1, 4)] * 6 + [(1, 2)] * 10 + [(1, 1)] * 20
 RETURNING = [(2, 8), (1, 4), (1, 4), (1, 2), (1, 2), *[(1, 1)] * 4]
+
+
+class Return(NamedTuple):
+    """How long it took until all of the guarantee ran, and what that cost the borrower."""
+
+    milliseconds: float
+    gpu_hours_lost: float
+    gpus_stopped: int
+    gpus_in_use: int
 
 
 def works_of(team: Team, shapes: list[tuple[int, int]], run: int) -> list[Work]:
@@ -48,7 +57,7 @@ async def until_running(progresses: list[Progress]) -> float:
     return math.inf
 
 
-async def one_return(scheduler: Scheduler, tracker: Tracker, run: int) -> dict[str, float]:
+async def one_return(scheduler: Scheduler, tracker: Tracker, run: int) -> Return:
     """Fill the cluster with a borrower's jobs, in an order drawn for the run, and return to it."""
     shapes = random.Random(run).sample(BORROWED, len(BORROWED))
     borrowed = list(map(tracker.follow, works_of(BORROWER, shapes, run)))
@@ -70,28 +79,18 @@ async def one_return(scheduler: Scheduler, tracker: Tracker, run: int) -> dict[s
     victims = [each for each in hours_run if each.disturbed.is_set()]
     await asyncio.gather(*(scheduler.remove(each.work) for each in (*borrowed, *returning)))
     await asyncio.gather(*(each.stopped.wait() for each in (*borrowed, *returning)))
-    return {
-        "Milliseconds until all of the guarantee runs": 1000 * took,
-        "GPU-hours lost": sum(gpus_of(each.work) * hours_run[each] for each in victims),
-        "GPUs of the jobs that were stopped": sum(gpus_of(each.work) for each in victims),
-        "GPUs in use before": sum(gpus_of(each.work) for each in hours_run),
-    }
+    lost = sum(gpus_of(each.work) * hours_run[each] for each in victims)
+    stopped, used = (sum(gpus_of(it.work) for it in works) for works in (victims, hours_run))
+    return Return(1000 * took, lost, stopped, used)
 
 
-async def measure(given: argparse.Namespace) -> None:
-    figures = defaultdict(lambda: defaultdict(list))
-    for kind in given.lineup.all:
-        async with (
-            given.lineup.running(kind, gpu_nodes(NODES), SETUP) as scheduler,
-            tracking(scheduler.sandbox.api) as tracker,
-        ):
-            await warm_up(scheduler, tracker)
-            for run in range(given.runs):
-                for name, figure in (await one_return(scheduler, tracker, run)).items():
-                    figures[name][kind].append(figure)
-    table = Table("An owner returns", *(each.name for each in given.lineup.all))
-    for name, of_kind in figures.items():
-        table.add(name, *map(with_range, of_kind.values()))
+async def returns(given: argparse.Namespace, kind: type[Scheduler], setup: Setup) -> list[Return]:
+    async with (
+        given.lineup.running(kind, gpu_nodes(NODES), setup) as scheduler,
+        tracking(scheduler.sandbox.api) as tracker,
+    ):
+        await warm_up(scheduler, tracker)
+        return [await one_return(scheduler, tracker, run) for run in range(given.runs)]
 
 
 def main() -> None:
@@ -100,7 +99,13 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     given = parser.parse_args()
     given.lineup.print_versions()
-    asyncio.run(measure(given))
+    columns = "Milliseconds", "GPU-hours lost", "GPUs stopped", "GPUs in use before"
+    table, ours = Table("Scheduler", *columns, "Times our time", "Times our loss"), None
+    for name, (kind, uses_option) in given.lineup.entries().items():
+        found = asyncio.run(returns(given, kind, SETUP._replace(uses_option=uses_option)))
+        figures = list(zip(*found, strict=True))
+        ours = ours or figures
+        table.add(name, *map(with_range, figures), *map(ratios, figures[:2], ours))
 
 
 if __name__ == "__main__":

@@ -7,12 +7,13 @@ from gpuyard.sandbox.processes import free_ports
 
 _ALL = -1
 _PARENT = "all-teams"
-_STALE_AFTER = 60
+_STALE_AFTER, _CONSOLIDATED = 60, 16
 
 
 class Kai(Scheduler):
     name, scheduler_name = "KAI", "kai-scheduler"
     programs = "scheduler", "binder", "podgrouper", "podgroupcontroller", "queuecontroller"
+    option = "consolidation"
     groups = "/apis/scheduling.run.ai/v2alpha2/namespaces/default/podgroups"
 
     async def start(self) -> None:
@@ -27,8 +28,8 @@ class Kai(Scheduler):
             "listen-address": f"127.0.0.1:{metrics}",
             "plugin-server-port": plugins,
             "v": 0,
-            "max-consolidation-preemptees": 0,
-            "schedule-period": f"{self.setup.period / self.setup.speed:f}s",
+            "max-consolidation-preemptees": _CONSOLIDATED if self.setup.uses_option else 0,
+            "schedule-period": self.setup.real_period,
             "default-staleness-grace-period": f"{patience_at(self.setup.speed, _STALE_AFTER):f}s",
         }
         self._run("scheduler", unlimited | scheduler)

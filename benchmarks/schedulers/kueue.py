@@ -23,6 +23,7 @@ _WORKERS = {"Pod": 50, "Workload.kueue.x-k8s.io": 10, "ClusterQueue.kueue.x-k8s.
 class Kueue(Scheduler):
     name, scheduler_name = "Kueue", "default-scheduler"
     programs = ("kueue",)
+    option = "fair sharing"
     groups = f"/apis/{_API}/namespaces/default/workloads"
 
     async def start(self) -> None:
@@ -39,7 +40,10 @@ class Kueue(Scheduler):
 
     def settings(self) -> Manifest:
         """Return the parts of its configuration that replace the usual ones."""
-        return {}
+        strategies = ["LessThanOrEqualToFinalShare", "LessThanInitialShare"]
+        return (
+            {"fairSharing": {"preemptionStrategies": strategies}} if self.setup.uses_option else {}
+        )
 
     def metadata(self, work: Work) -> Manifest:
         labels, annotations = {f"{_PREFIX}queue-name": work.team}, {}

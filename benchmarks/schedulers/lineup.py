@@ -30,6 +30,15 @@ class Lineup:
             if lacking := each.lacking(self.folder):
                 raise argparse.ArgumentTypeError(f"there is no {lacking}")
 
+    def entries(self) -> dict[str, tuple[type[Scheduler], bool]]:
+        """Return each by name, and each peer once more with whether it uses its option."""
+        found = {}
+        for each in self.all:
+            found[each.name] = each, False
+            if each.option:
+                found[f"{each.name} with {each.option}"] = each, True
+        return found
+
     @classmethod
     def add_option(cls, parser: argparse.ArgumentParser) -> None:
         what = "The folder with KAI, Volcano and Kueue"

@@ -16,6 +16,8 @@ from gpuyard.sandbox.processes import Process
 from tests.support.peers import Peers
 
 NO_RATE_LIMIT = 100_000
+# With less, a scheduler takes a whole core from its own binder and the API server.
+_SHORTEST_PERIOD = 0.02
 
 
 class Team(NamedTuple):
@@ -38,6 +40,12 @@ class Setup(NamedTuple):
     """Every timer runs this many times as fast, `period` too."""
     may_fill_up: bool = True
     """If not, a scheduler that admits by quota need not look at nodes."""
+    uses_option: bool = False
+    """Whether a peer runs with its `option`."""
+
+    @property
+    def real_period(self) -> str:
+        return f"{max(self.period / self.speed, _SHORTEST_PERIOD):f}s"
 
 
 class Work(NamedTuple):
@@ -57,6 +65,8 @@ class Scheduler(ABC):
     """In small letters, also its folder among the peers."""
     programs: ClassVar[tuple[str, ...]] = ()
     """The binaries in that folder."""
+    option: ClassVar[str] = ""
+    """A setting that changes whom it evicts, and that operators differ on."""
     scheduler_name: ClassVar[str]
     groups: ClassVar[str | None] = None
     """The path of the objects that stand for its gangs."""

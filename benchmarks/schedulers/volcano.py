@@ -7,39 +7,19 @@ from gpuyard.documents import Manifest
 from gpuyard.model.resources import GPU
 
 _API = "scheduling.volcano.sh/v1beta1"
-_PACKING = {"resources": {GPU: {"type": "MostAllocated", "weight": 2}}}
-_CONFIGURATION = {
-    "actions": "enqueue, allocate, backfill, reclaim",
-    "tiers": [
-        {
-            "plugins": [
-                {"name": "priority"},
-                {"name": "gang", "enablePreemptable": False},
-                {"name": "conformance"},
-            ]
-        },
-        {
-            "plugins": [
-                {"name": "drf", "enablePreemptable": False},
-                {"name": "predicates"},
-                {"name": "capacity"},
-                {"name": "resource-strategy-fit", "arguments": _PACKING},
-            ]
-        },
-    ],
-}
 
 
 class Volcano(Scheduler):
     name, scheduler_name = "Volcano", "volcano"
     programs = "scheduler", "controller-manager"
+    option = "gangreclaim"
     groups = f"/apis/{_API}/namespaces/default/podgroups"
 
     async def start(self) -> None:
         await self._define()
         await self.sandbox.create(*map(_queue, self.setup.teams))
         (file := self.sandbox.directory / "volcano/scheduler.conf").parent.mkdir()
-        file.write_text(json.dumps(_CONFIGURATION))
+        file.write_text(json.dumps(self.configuration()))
         both = {
             "kubeconfig": self.sandbox.kubeconfig,
             "kube-api-qps": NO_RATE_LIMIT,
@@ -49,12 +29,31 @@ class Volcano(Scheduler):
         scheduler = {
             "scheduler-conf": file,
             "cache-dumper": "false",
-            "schedule-period": f"{self.setup.period / self.setup.speed:f}s",
+            "schedule-period": self.setup.real_period,
         }
         self._run("scheduler", both | scheduler)
         # The others only cost time while there is no Volcano Job.
         needed = {"controllers": "+pg-controller,+queue-controller"}
         self._run("controller-manager", both | needed | {"worker-threads-for-podgroup": 50})
+
+    def configuration(self) -> Manifest:
+        packing = {"resources": {GPU: {"type": "MostAllocated", "weight": 2}}}
+        first: list[Manifest] = [
+            {"name": "priority"},
+            {"name": "gang", "enablePreemptable": False},
+            {"name": "conformance"},
+        ]
+        second: list[Manifest] = [
+            {"name": "drf", "enablePreemptable": False},
+            {"name": "predicates"},
+            {"name": "resource-strategy-fit", "arguments": packing},
+        ]
+        if self.setup.uses_option:  # As in its own tests of that action.
+            actions, deciding = "allocate, backfill, gangreclaim", first
+        else:
+            actions, deciding = "enqueue, allocate, backfill, reclaim", second
+        deciding.append({"name": "capacity"})
+        return {"actions": actions, "tiers": [{"plugins": first}, {"plugins": second}]}
 
     def metadata(self, work: Work) -> Manifest:
         in_group = {"scheduling.k8s.io/group-name": work.name} if work.minimum else {}
