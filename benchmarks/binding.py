@@ -40,6 +40,8 @@ class Cost(NamedTuple):
     processor_seconds: float
     mebibytes: float
     writes: int
+    first_mebibytes: float
+    """Of the process that decides, alone."""
 
 
 class BareBinds(Scheduler):
@@ -101,7 +103,9 @@ async def run(
         await meters.until_quiet(api, LONGEST_SETTLING)
         seconds = meters.processor_seconds(processes) - seconds
         writes = await meters.writes(api) - writes - given.pods
-        return rate, Cost(seconds, meters.peak_mebibytes(processes), writes)
+        return rate, Cost(
+            seconds, meters.peak_mebibytes(processes), writes, meters.peak_mebibytes(processes[:1])
+        )
 
 
 async def measure(given: argparse.Namespace) -> None:
@@ -124,20 +128,25 @@ async def measure(given: argparse.Namespace) -> None:
             ratios(rates[Gpuyard], rates[BareBinds], ".0%"),
         )
     if costs:
-        table = Table("Scheduler", "Processor seconds", "Memory, MiB", "Writes a pod")
-    for kind, each in costs.items():
-        seconds, mebibytes, writes = zip(*each, strict=True)
-        a_pod = [it / given.pods for it in writes]
-        table.add(
-            kind.name, with_range(seconds, ".1f"), with_range(mebibytes), with_range(a_pod, ".1f")
+        table = Table(
+            "Scheduler",
+            "Processor seconds",
+            "Writes a pod",
+            "Memory, MiB",
+            "Of which the scheduler",
         )
+    for kind, each in costs.items():
+        seconds, mebibytes, writes, first = zip(*each, strict=True)
+        a_pod = [it / given.pods for it in writes]
+        work = (with_range(it, ".1f") for it in (seconds, a_pod))
+        table.add(kind.name, *work, with_range(mebibytes), with_range(first))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     Lineup.add_option(parser)
     parser.add_argument("--nodes", type=int, default=1000)
-    parser.add_argument("--pods", type=int, default=2000)
+    parser.add_argument("--pods", type=int, default=1000)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=BURSTS, default=list(BURSTS))
     given = parser.parse_args()

@@ -25,9 +25,10 @@ from gpuyard.sandbox.manifests import pod
 NODES, AFTER_A_START = 100, 40
 BUSY_TEAM, BACKLOG_GANG = "busy", 20
 SETUP = Setup([Team(TEAM, 640), Team(BUSY_TEAM, 160, limit=160)], period=0.1)
+COUNTED = "gangs timed"
 PROBE = {"probe": "true"}
 SINGLE_PODS, BETWEEN_PODS = 400, 0.025
-LONGEST_SETTLING, LONGEST_PROBING = 60.0, 30.0
+LONGEST_SETTLING, LONGEST_PROBING = 45.0, 20.0
 
 serial = count()
 
@@ -111,11 +112,15 @@ async def measure_gangs(given: argparse.Namespace) -> None:
     figures = defaultdict(lambda: defaultdict(list))
     for _, kind in product(range(given.runs), given.lineup.all):
         for case, times in (await gang_times(given, kind)).items():
-            for name, figure in (percentiles(times) | {"gangs": len(times)}).items():
+            for name, figure in (percentiles(times) | {COUNTED: len(times)}).items():
                 figures[f"{case}, {name}"][kind].append(figure)
-    table = Table("Milliseconds to a running gang", *(each.name for each in given.lineup.all))
+    names = (each.name for each in given.lineup.all)
+    table = Table("Milliseconds to a running gang", *names, "The best peer's, times ours")
     for name, of_kind in figures.items():
-        table.add(name, *map(with_range, of_kind.values()))
+        ours, *theirs = of_kind.values()
+        is_compared = theirs and not name.endswith(COUNTED)
+        ratio = ratios([*map(min, zip(*theirs, strict=True))], ours) if is_compared else ""
+        table.add(name, *map(with_range, of_kind.values()), ratio)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import sqlite3
 import time
 from base64 import b64decode
@@ -12,6 +13,7 @@ from itertools import pairwise
 
 # The API server cuts its times to whole seconds, and the ledger rounds to milliseconds.
 _STAMP, _ROUNDING = 1.1, 0.003
+_SAVED_EVERY = 60 + _STAMP
 
 
 def problems(server, truth, processes, database):
@@ -22,11 +24,19 @@ def problems(server, truth, processes, database):
         usage = connection.execute("SELECT * FROM gpuyard_usage").fetchall()
     spans = {uid: _longest_span(run, processes) for uid, run in truth.runs.items() if run.placed}
     as_of, today, past = _ledgers(server)
-    yield from _usage(truth.runs, spans, as_of, [*past, *today])
+    truth.checked_at.append(as_of)
+    kept = {uid: _last_check_during(run, truth.checked_at) for uid, run in truth.runs.items()}
+    yield from _usage(truth.runs, spans, kept, as_of, [*past, *today])
     yield from _past_days(past, usage)
-    yield from _runs(truth.runs, spans, rows)
+    yield from _runs(truth.runs, spans, kept, rows)
     truth.exercised["run in the history"] = sum(bool(it["ended"]) for it in rows.values())
     truth.exercised["usage in the history"] = len(usage)
+
+
+def _last_check_during(run, checks):
+    """Return the last calm in which a pod ran. All that it had done by then was stored."""
+    during = (at for at in checks if run.bound and run.bound < at < (run.ended or math.inf))
+    return max(during, default=None)
 
 
 def _longest_span(run, processes):
@@ -60,7 +70,7 @@ def _ledgers(server):
     )
 
 
-def _usage(runs, spans, as_of, charges):
+def _usage(runs, spans, kept, as_of, charges):
     charged, periods, most, least = Counter(), defaultdict(list), Counter(), Counter()
     for account, start, end, gpu_seconds in charges:
         charged[account[1]] += gpu_seconds
@@ -74,8 +84,8 @@ def _usage(runs, spans, as_of, charges):
         run = runs[uid]
         most[run.namespace] += run.gpus * max(min(end, as_of) - start, 0)
         # A pod that is deleted while nobody leads is charged only up to the last save.
-        if run.bound and not run.ended:
-            least[run.namespace] += run.gpus * (as_of - run.bound - _STAMP)
+        if kept[uid]:
+            least[run.namespace] += run.gpus * (kept[uid] - run.bound - _STAMP)
     for namespace in sorted(charged | least):
         figures = f"{namespace} is charged {charged[namespace]:.1f} GPU-seconds"
         if charged[namespace] > most[namespace]:
@@ -91,15 +101,18 @@ def _past_days(charges, rows):
         yield f"past days have {in_ledger:.1f} GPU-seconds, and {in_history:.1f} in the history"
 
 
-def _runs(runs, spans, rows):
+def _runs(runs, spans, kept, rows):
     for uid, run in runs.items():
         if (row := rows.get(uid)) is None:
-            if not run.ended:  # Another may have come and gone while nothing could be stored.
+            # Another may have come and gone while nothing could be stored.
+            if kept[uid] or not run.ended:
                 yield f"the history lacks {run.name}"
         elif bool(row["ended"]) != bool(run.ended):
             yield f"the history has {run.name} end at {row['ended']}, and not at {run.ended}"
         elif not run.ended and row["node"] != run.node:
             yield f"the history has {run.name} on {row['node']}, and not on {run.node}"
+        elif kept[uid] and (row["ended"] or math.inf) < kept[uid] - _SAVED_EVERY:
+            yield f"the history has {run.name} end at {row['ended']}, and it ran at {kept[uid]}"
         elif row["started"]:
             start, end = spans.get(uid, (0, 0))
             if not start <= row["started"] <= (row["ended"] or end) <= end:

@@ -78,12 +78,19 @@ def _devices(server, truth):
         elif not is_in_rack or sum(free.pop(each) for each in chosen) < GPUS_A_NODE:
             yield f"{_name(reservation)} does not have its GPUs, on {chosen}"
     (gpus,) = (it["spec"]["devices"] for it in server["resourceslices"] if "-gpu." in _name(it))
-    for by_claim, idle in (False, sum(free.values())), (True, len(gpus) - allocated):
+    for by_claim, idle in (False, [*free.values()]), (True, [len(gpus) - allocated]):
         unbound = (each for each in server["pods"] if "nodeName" not in each["spec"])
         waiting = [each for each in unbound if by_claim == ("resourceClaims" in each["spec"])]
-        # A gang that waits may have a backfill reservation of those GPUs.
-        if idle and {owner_of(each)["kind"] for each in waiting} == {"ReplicaSet"}:
-            yield f"{_name(waiting[0])} waits beside {idle} idle GPUs"
+        # A gang that does not fit may have a backfill reservation of those GPUs.
+        if waiting and all(_fits(each, waiting, idle) for each in waiting):
+            yield f"{_name(waiting[0])} waits beside {sum(idle)} idle GPUs"
+
+
+def _fits(pod, waiting, idle):
+    """Return whether the pod's gang fits in the GPUs that are idle on each node."""
+    owner = owner_of(pod)
+    pods = 1 if owner["kind"] == "ReplicaSet" else sum(owner_of(it) == owner for it in waiting)
+    return sum(gpus // (plain_gpus(pod) or 1) for gpus in idle) >= pods
 
 
 def _service(server, service):

@@ -54,6 +54,8 @@ class Saboteur(Network):
         """The seconds that a late or slow call takes. The election allows a write 5 s to land."""
         self.repeats = 0, 0, 1, 4
         """How many more calls of its purpose a refusal may strike."""
+        self.forbidden = None
+        """A part of a path. Every call that has it is refused."""
         self.struck, self.struck_at = Counter(), Counter()
         self._left, self._armed, self._runs = 0, {}, {}
         self._cut_off_until, self._down_until = {}, 0.0
@@ -111,6 +113,8 @@ class Saboteur(Network):
             return
         if self.loop.time() < self._down_until:
             call.end(Unreachable("connection refused"))
+        elif self.forbidden and self.forbidden in call.path:
+            call.end(ApiError(403, "Forbidden", "refused by the test"))
         elif fault := self._fault_for(call):
             self._strike_at(call, fault)
         else:

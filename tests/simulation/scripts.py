@@ -2,6 +2,7 @@
 
 import asyncio
 
+from gpuyard.kube.api.well_known import CORDONED
 from gpuyard.sandbox.machines import SimulatedNode
 from tests.simulation.api_server import is_deleted
 
@@ -99,6 +100,23 @@ async def a_pool_is_deleted_while_its_machines_stop(world):
     await world.settle()
 
 
+async def a_deleted_pools_provider_never_answers(world):
+    """Every node that we had cordoned, and that no pool named, then stayed cordoned for good."""
+    await world.start()
+    world.tenants.resize("sweep", 0)
+    world.tenants.burst()
+    await _until(lambda: world.server["machines"].objects)
+    world.saboteur.forbidden = "/machinedeployments"
+    world.server.answer("DELETE", "/apis/gpuyard.io/v1alpha1/gpupools")
+    nodes = world.server["nodes"]
+    closed = {"metadata": {"annotations": {CORDONED: "true"}}, "spec": {"unschedulable": True}}
+    world.server.patch(nodes, nodes.objects["", "n1"], closed)
+    await asyncio.sleep(60)
+    assert nodes.objects["", "n1"]["spec"]["unschedulable"]
+    await asyncio.sleep(900)
+    assert not nodes.objects["", "n1"]["spec"].get("unschedulable")
+
+
 async def an_order_lands_after_its_pool_is_deleted(world):
     """The group had been struck from the ledger by then, so nobody called the order off."""
     await world.start()
@@ -123,6 +141,7 @@ async def a_moment_of_errors_while_a_gang_is_untracked(world):
 SCRIPTS = (
     a_moment_of_errors_while_a_gang_is_untracked,
     a_pool_is_deleted_while_its_machines_stop,
+    a_deleted_pools_provider_never_answers,
     an_order_lands_after_its_pool_is_deleted,
     a_suspension_lands_late,
     a_jobs_pod_is_untracked_late,

@@ -64,6 +64,8 @@ class Truth:
         self.runs, self.exercised = {}, Counter()
         self._pod_of = {}
         """The uid of the pod of each claim that there has been."""
+        self.checked_at = []
+        """The time up to which the usage was stored, at each calm."""
         self.writes = []
         """The time and purpose of each write that a controller has sent."""
         server.observers.append(self._observe)

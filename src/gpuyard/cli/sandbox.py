@@ -35,6 +35,7 @@ def sandbox(
     """Start a real control plane with simulated GPU nodes, and leave it running until Ctrl-C."""
     from gpuyard.cli.console import output
     from gpuyard.kube.api.resources.roles import roles
+    from gpuyard.model.units import counted
     from gpuyard.sandbox.cluster import open_sandbox
     from gpuyard.sandbox.cluster_api import MachineDeployment
     from gpuyard.sandbox.dra_driver import api_flags
@@ -64,7 +65,8 @@ def sandbox(
                 await box.start_controller(*flags, f"--webhook=127.0.0.1:{free_ports(1)[0]}")
             dashboard = f"The dashboard is at {box.controller_address}/\n" if controller else ""
             output.print(
-                f"The sandbox is up, with {nodes} nodes of {gpus} GPUs. In another terminal:\n\n"
+                f"The sandbox is up, with {counted(nodes, 'node')} of {counted(gpus, 'GPU')}. "
+                "In another terminal:\n\n"
                 f"  export KUBECONFIG={shlex.quote(str(box.kubeconfig))}\n"
                 f"  export PATH={shlex.quote(str(programs['kubectl'].parent))}:$PATH\n"
                 "  kubectl get nodes\n\n"

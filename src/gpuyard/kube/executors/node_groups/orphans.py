@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterable
 from typing import NoReturn
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE, _AT_REST = 1.0, 30.0, 300.0
 # As long as the election allows a write that was sent.
 _TIME_TO_LAND = 5.0
+# One group whose provider never answers must not keep the nodes of all others cordoned.
+_TIME_TO_SETTLE = 900.0
 
 
 def is_named(entry: Entry, pools: Iterable[PoolObject]) -> bool:
@@ -47,25 +50,27 @@ class Orphans:
         self._audit, self._ledger = audit, ledger
         self.due = asyncio.Event()
         self._settled_since: dict[str, float] = {}
-        self._is_done = False
+        self._settled_by = math.inf
         self._warnings: dict[str, str] = {}
 
     @property
     def have_settled(self) -> bool:
-        """Return whether no such group has orders, or machines that we are removing."""
-        return self._is_done and not self.due.is_set()
+        """Return whether such groups' orders and removals are over, or have had their time."""
+        return time.monotonic() >= self._settled_by and not self.due.is_set()
 
     async def call_off_forever(self) -> NoReturn:
         retries = 0
         while True:
             self.due.clear()
-            self._is_done = False
+            if not retries:
+                self._settled_by = time.monotonic() + _TIME_TO_SETTLE
             try:
                 is_done = await self._sweep()
             except RequestFailed as error:
                 log.debug("Cannot look for groups that have left their pools: %s", error)
                 is_done = not error.may_pass
-            self._is_done = is_done
+            if is_done:
+                self._settled_by = -math.inf
             pause = exponential_delay(_FIRST_PAUSE, retries, _LONGEST_PAUSE)
             await wait_at_most(_AT_REST if is_done else pause, self.due)
             retries = 0 if is_done or self.due.is_set() else retries + 1
