@@ -117,6 +117,40 @@ async def a_deleted_pools_provider_never_answers(world):
     assert not nodes.objects["", "n1"]["spec"].get("unschedulable")
 
 
+async def a_machine_joins_just_after_its_order_is_called_off(world):
+    """Its pool was gone, so its node looked like any other, and got work."""
+    await world.start()
+    world.tenants.burst()
+    await _until(lambda: world.server["machines"].objects)
+    world.server.answer("DELETE", "/apis/gpuyard.io/v1alpha1/gpupools")
+    await _until(lambda: any(map(is_deleted, world.server["machines"])))
+    await asyncio.sleep(2)
+    for name in [each["metadata"]["name"] for each in world.server["machines"]]:
+        await world.sandbox.add_nodes(SimulatedNode(name))
+        joined = {"status": {"nodeRef": {"name": name}}}
+        machines = world.server["machines"]
+        world.server.patch(machines, machines.objects["burst", name], joined)
+    await asyncio.sleep(60)
+    assert not any(it.bound for it in world.truth.runs.values() if it.namespace == "burst")
+
+
+async def a_removal_lands_late(world):
+    """Its node had been uncordoned by then, and had work."""
+    await world.start()
+    world.saboteur.lands_within = 4, 4
+    world.tenants.burst()
+    await _until(lambda: world.server["machines"].objects)
+    world.saboteur.arm("resize group", "late write")
+    await _until(lambda: world.saboteur.struck)
+    pools = world.server["gpupools"]
+    (pool,) = pools
+    needed = [pool["spec"]["groups"][0] | {"minNodes": 2}]
+    world.server.patch(pools, pool, {"spec": {"groups": needed}})
+    world.tenants.submit("burst", 2, 8, tolerations=[{"operator": "Exists"}])
+    await asyncio.sleep(60)
+    assert sum(it.namespace == "burst" and bool(it.bound) for it in world.truth.runs.values()) == 4
+
+
 async def an_order_lands_after_its_pool_is_deleted(world):
     """The group had been struck from the ledger by then, so nobody called the order off."""
     await world.start()
@@ -142,6 +176,8 @@ SCRIPTS = (
     a_moment_of_errors_while_a_gang_is_untracked,
     a_pool_is_deleted_while_its_machines_stop,
     a_deleted_pools_provider_never_answers,
+    a_machine_joins_just_after_its_order_is_called_off,
+    a_removal_lands_late,
     an_order_lands_after_its_pool_is_deleted,
     a_suspension_lands_late,
     a_jobs_pod_is_untracked_late,

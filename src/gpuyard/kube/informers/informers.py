@@ -89,6 +89,8 @@ class Informers:
         self.scalers = ScalerStore()
         self.gate: Callable[[Pod, PodObject], Reason | None] = lambda *_: None
         """A hook that may put an obstacle on a pod of ours that is no service's replica."""
+        self.counts_as_cordoned: Callable[[str], bool] = lambda _: False
+        """A hook that may keep new work off the node of this name."""
         self._targets: dict[str, dict[str, TargetObject]] = defaultdict(dict)
         """The scalers' targets, by namespace and then by their scaler's key."""
         self.pools = Store[PoolObject]()
@@ -265,8 +267,7 @@ class Informers:
         for update in devices.changes():
             self._send(update)
         while catalog.stale_nodes:
-            if node := self.nodes.get(catalog.stale_nodes.pop()):
-                self._node_changed(node)
+            self.read_node_again(catalog.stale_nodes.pop())
         if catalog.stale_askers:
             # An assumed pod keeps the devices that it was given, and is read again if that ends.
             stale = (it for it in catalog.stale_askers if it not in self.assumed.binds)
@@ -360,6 +361,7 @@ class Informers:
         limits = self._csi_nodes[name].limits if name in self._csi_nodes else {}
         faults: list[str] = []
         found = to_node(node, self.scope.nodes, limits, faults, self.devices.catalog.pools_on(name))
+        found = replace(found, cordoned=True) if self.counts_as_cordoned(name) else found
         self._send(updates.PutNode(found))
         complaints = self._node_faults[name] = []
         if faults:
@@ -457,6 +459,11 @@ class Informers:
         self._tasks.create_task(
             list_and_watch(self._api, path, kind, on_change, on_synced, None, optional, if_allowed)
         )
+
+    def read_node_again(self, name: str) -> None:
+        """Pass a node to the engine anew, if it exists."""
+        if node := self.nodes.get(name):
+            self._node_changed(node)
 
     def mark_namespace_stale(self, name: str) -> None:
         """Have every pod of a namespace translated again at the next `catch_up`."""

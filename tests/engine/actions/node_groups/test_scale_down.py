@@ -306,6 +306,16 @@ def test_node_or_machine_that_is_deleted_as_it_joins_is_replaced_with_no_backoff
     assert yard.groups["a"].failure is None
 
 
+def test_brief_errors_do_not_lengthen_the_backoff_of_a_lasting_failure():
+    group = PoolYard().settle().cache.node_groups.by_key["burst/a"]
+    for now in 0, 100, 200:
+        group.back_off(Problem("Throttled", "Too many calls."), now)
+        group.end_backoffs(now + 100)
+    assert group.retry_at == 200 + 40
+    group.back_off(Problem("OutOfStock", "There is none."), 300)
+    assert group.retry_at == 300 + 180
+
+
 def test_order_that_its_provider_deletes_as_unhealthy_is_lost_with_that_cause():
     yard = PoolYard()
     yard.submit(pod())

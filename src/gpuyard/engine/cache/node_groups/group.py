@@ -307,9 +307,12 @@ class NodeGroupState:
 
     def back_off(self, failure: Problem, now: float) -> None:
         """Order nothing for a while. Failures that come together count as one."""
+        is_transient = failure.reason in _TRANSIENT
+        if not is_transient and self.failure and self.failure.reason in _TRANSIENT:
+            self.failures = 0  # Or a few seconds of errors would make its pause half an hour.
         self.failure, self.failed_at = failure, now
         if not self.is_backing_off:
-            first = _FIRST_BRIEF_BACKOFF if failure.reason in _TRANSIENT else _FIRST_BACKOFF
+            first = _FIRST_BRIEF_BACKOFF if is_transient else _FIRST_BACKOFF
             self.retry_at = now + exponential_delay(first, self.failures, _LONGEST_BACKOFF)
             self.failures = min(self.failures + 1, _MOST_FAILURES_COUNTED)
             self.is_backing_off = True

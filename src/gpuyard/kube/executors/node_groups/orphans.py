@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import NoReturn
 
 from gpuyard.backoff import exponential_delay
@@ -15,8 +16,9 @@ from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.client.rest import Api, RequestFailed
 from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
+from gpuyard.kube.executors.node_groups.leaving_nodes import LeavingNodes
 from gpuyard.kube.executors.node_groups.ledger import Entry, PoolLedger
-from gpuyard.kube.executors.node_groups.reconciler import NodeGroupReconciler
+from gpuyard.kube.executors.node_groups.reconciler import TIME_TO_LAND, NodeGroupReconciler
 from gpuyard.kube.executors.providers.provider import GroupNotFound, ManagedElsewhere, ProviderError
 from gpuyard.kube.executors.providers.sources import provider_of, source_of
 from gpuyard.kube.informers.informers import Informers
@@ -25,8 +27,6 @@ from gpuyard.model.pools import Pool
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _AT_REST = 1.0, 30.0, 300.0
-# As long as the election allows a write that was sent.
-_TIME_TO_LAND = 5.0
 # One group whose provider never answers must not keep the nodes of all others cordoned.
 _TIME_TO_SETTLE = 900.0
 
@@ -48,7 +48,8 @@ class Orphans:
     ) -> None:
         self._api, self._informers, self._events = api, informers, events
         self._audit, self._ledger = audit, ledger
-        self.due = asyncio.Event()
+        self.due, self.first_sweep = asyncio.Event(), asyncio.Event()
+        self._leaving = LeavingNodes(informers)
         self._settled_since: dict[str, float] = {}
         self._settled_by = math.inf
         self._warnings: dict[str, str] = {}
@@ -69,6 +70,7 @@ class Orphans:
             except RequestFailed as error:
                 log.debug("Cannot look for groups that have left their pools: %s", error)
                 is_done = not error.may_pass
+            self.first_sweep.set()
             if is_done:
                 self._settled_by = -math.inf
             pause = exponential_delay(_FIRST_PAUSE, retries, _LONGEST_PAUSE)
@@ -104,7 +106,8 @@ class Orphans:
         """Return the group's nodes once it has no orders, and None until then."""
         settled_since = self._settled_since.pop(entry.id, now := time.monotonic())
         try:
-            nodes = await self._reconciler_of(entry).call_off_orders(entry.since)
+            on_leaving = partial(self._leaving.note, entry.id)
+            nodes = await self._reconciler_of(entry).call_off_orders(entry.since, on_leaving)
         except GroupNotFound:
             return []
         except ManagedElsewhere as error:
@@ -114,7 +117,7 @@ class Orphans:
             self._warn(entry, "OrdersLeft", f"its orders have yet to be called off. {error}")
             return None
         # An order that was on its way when the group left may show only at a later look.
-        if nodes is not None and now < settled_since + _TIME_TO_LAND:
+        if nodes is not None and now < settled_since + TIME_TO_LAND:
             self._settled_since[entry.id] = settled_since
             return None
         return nodes

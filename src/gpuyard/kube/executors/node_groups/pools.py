@@ -14,6 +14,7 @@ from gpuyard.kube.api.resources.statuses import Failure, new_failures, write_sta
 from gpuyard.kube.api.specs import Fault, in_words
 from gpuyard.kube.api.well_known import CORDONED
 from gpuyard.kube.client.rest import Api, RequestFailed
+from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.node_groups.ledger import Entry, PoolLedger, RecordedProvider
 from gpuyard.kube.executors.node_groups.orphans import Orphans
@@ -25,6 +26,8 @@ from gpuyard.model.actions import Cordon, DeleteNode, NodeAction, Resize
 from gpuyard.model.nodes import Node
 from gpuyard.model.pools import NodeGroup, Pool, group_key
 from gpuyard.model.reports import NodeGroupReport
+
+_TIME_TO_SWEEP = 3.0
 
 
 class _Wanted(NamedTuple):
@@ -86,6 +89,7 @@ class Pools:
         )
         for _, reconciler, _ in list(self._running.values()):
             await reconciler.first_read.wait()
+        await wait_at_most(_TIME_TO_SWEEP, self._orphans.first_sweep)
 
     def execute(self, action: NodeAction) -> Coroutine[object, object, None] | None:
         """Queue an action for its group, or return the work to run for a cordon or an uncordon."""

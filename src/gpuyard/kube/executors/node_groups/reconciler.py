@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -36,6 +37,11 @@ log = logging.getLogger(__name__)
 
 _WHILE_CHANGING, _AT_REST, _AT_LEAST = 2.0, 30.0, 0.2
 _BUSY_TRIES = 8
+TIME_TO_LAND = 5.0
+"""How long a write that got no answer may still take effect, as the election allows."""
+
+OnLeaving = Callable[[set[str], set[str] | None], object]
+"""It gets the nodes of leaving machines and, if one has yet to join, all nodes that are known."""
 
 
 class NodeGroupReconciler:
@@ -93,15 +99,18 @@ class NodeGroupReconciler:
             await self._back_off()
             await wait_at_most(pause, self.due)
 
-    async def call_off_orders(self, since: float) -> list[str] | None:
+    async def call_off_orders(
+        self, since: float, on_leaving: OnLeaving = lambda *_: None
+    ) -> list[str] | None:
         """Call off the orders of a group that no pool names, and leave its nodes running.
 
-        Return those nodes if it had no order and no node that we are removing, and otherwise None.
+        Return those nodes if it had no order and no machine that is leaving, and otherwise None.
         A machine from before `since`, when a pool first named the group, is not our order.
         """
         if not self._may_act():
             return None
-        status = self._with_node_names(await self._provider.get_status())
+        known = set(self._informers.nodes)
+        status = self._with_node_names(stated := await self._provider.get_status())
         why = "no pool names it any more"
         unlaunched = max(0, status.wanted - len(status.staying))
         unjoined = [
@@ -109,13 +118,16 @@ class NodeGroupReconciler:
             for it in status.staying
             if not it.node and (it.created is None or it.created >= since)
         ]
+        leaving = [each for each in status.machines if each.is_leaving]
+        may_join = unlaunched or unjoined or any(not (it.node or it.deleted_node) for it in leaving)
+        going = {each.name for each in (*leaving, *unjoined)}
+        nodes = {each.node for each in stated.machines if each.node and each.name in going}
+        on_leaving(nodes, known if may_join else None)
         if unlaunched:
             await self._execute(Resize(self.key, len(status.staying), -unlaunched, why), None)
         for machine in unjoined:
             await self._execute(DeleteNode(self.key, machine.name, None, why), None)
-        nodes = self._engine.status.nodes
-        leaving = (nodes.get(each.node or "") for each in status.machines if each.is_leaving)
-        if unlaunched or unjoined or any(node and node.is_closed for node in leaving):
+        if may_join or any(each.node for each in leaving):
             return None
         return sorted(each.node for each in status.staying if each.node)
 
@@ -148,6 +160,7 @@ class NodeGroupReconciler:
 
         Each rests on those before it, so a failure voids the rest.
         """
+        may_land = False
         try:
             while self._backlog and await self._execute(self._backlog[0], self.group()):
                 self._backlog.popleft()
@@ -155,11 +168,13 @@ class NodeGroupReconciler:
             self._engine.apply(updates.FailNodeGroup(self.key, error.problem), time.time())
             self._failures += 3
             log.warning("%s: %s", self.key, error)
+            may_land = isinstance(error, Unreachable) and isinstance(self._backlog[0], DeleteNode)
         except RequestFailed as error:
             log.debug("%s: %s", self.key, error)
         if self._backlog:
             self._backlog.clear()
-            await self._back_off()
+            # A status from before a removal lands would have its node uncordoned, and given work.
+            await asyncio.gather(self._back_off(), asyncio.sleep(TIME_TO_LAND if may_land else 0))
 
     async def _execute(self, action: Resize | DeleteNode, group: NodeGroupReport | None) -> bool:
         for tries_left in reversed(range(_BUSY_TRIES)):
