@@ -28,7 +28,7 @@ BURSTS: dict[str, Burst] = {
     "Plain": bursts.plain,
     "Gangs": bursts.in_gangs,
     "Affinity and spread": bursts.with_constraints,
-    "Claims": bursts.with_claims,
+    "DRA claims": bursts.with_claims,
 }
 COSTED = "Plain"
 LONGEST_SETTLING = 60.0

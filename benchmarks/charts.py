@@ -11,7 +11,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 _STYLE = Style(
     background="white",
     plot_background="white",
-    colors=("#0072b2", "#e69f00", "#999999"),
+    colors=("#0072b2", "#e69f00", "#999999", "#009e73", "#cc79a7", "#dddddd"),
     font_family="sans-serif",
     opacity="1",
 )
@@ -31,7 +31,11 @@ class Chart(NamedTuple):
 
 
 CHARTS = [
-    Chart("Binding", "Pods bound a second", ("gpuyard", "kube-scheduler", "Bare binds")),
+    Chart(
+        "Binding",
+        "Pods bound a second",
+        ("gpuyard", "KAI", "Volcano", "Kueue", "kube-scheduler", "Bare binds"),
+    ),
     Chart("Packing", "GPUs left unallocated, %", ("gpuyard", "FGD", "Best-fit"), rest_of=100),
     Chart("Sharing", "Mean delay in seconds with checkpoints, by GPUs a job", ()),
     Chart("Serving", "GPU-hours, where the best keda has 1", ("Of `keda`'s",), labels=2),
