@@ -19,6 +19,7 @@ NOT_RUN = {
     r"^make |pytest ": "It makes the environment in which the tests run, or runs them.",
     r"-m venv |pip install ": "It makes an environment, from the network.",
     r"-m benchmarks": "It needs traces that are not part of the project, or runs for minutes.",
+    r"-m tests\.simulation": "It runs for minutes. tests/simulation runs it with a few seeds.",
     r"^gpuyard sandbox": "The tests' own sandbox takes its place.",
     r"^gpuyard run$": "That sandbox has a controller already.",
     r"kubectl .*port-forward ": "A simulated kubelet forwards no ports.",
