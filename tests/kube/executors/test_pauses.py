@@ -23,7 +23,7 @@ from tests.support.pools import PoolYard
 
 
 def reconciler_and_provider(yard):
-    informers = Mock(engine=yard.engine, node_name_of=lambda it: it, deleted_nodes=DeletedNodes())
+    informers = Mock(engine=yard.engine, nodes=Mock(name_of=lambda it: it, deleted=DeletedNodes()))
     provider = AsyncMock()
     provider.get_status.return_value = NodeGroupStatus(
         wanted=1, machines=(Machine(name="late", created=1.0),)

@@ -23,8 +23,8 @@ from gpuyard.kube.api.well_known import PLACEHOLDER
 from gpuyard.kube.client.rest import Api
 from gpuyard.kube.client.watch import list_and_watch
 from gpuyard.kube.informers.assume_cache import AssumeCache
-from gpuyard.kube.informers.deleted_nodes import DeletedNodes
 from gpuyard.kube.informers.devices import DeviceInformer
+from gpuyard.kube.informers.nodes import NodeStore
 from gpuyard.kube.informers.pod_reader import PodReader
 from gpuyard.kube.informers.scaler_store import ScalerStore, target_set_by
 from gpuyard.kube.informers.shared_cards import ReservationPodStore, as_kai_shares
@@ -37,14 +37,11 @@ from gpuyard.kube.translate.cards import (
     place_of,
 )
 from gpuyard.kube.translate.daemon_sets import DAEMON_SETS, DaemonSetObject
-from gpuyard.kube.translate.node_faults import oddity_of
-from gpuyard.kube.translate.nodes import to_node
 from gpuyard.kube.translate.pdbs import PdbObject
 from gpuyard.kube.translate.runtime_classes import RUNTIME_CLASSES, runtime_fault
 from gpuyard.kube.translate.targets import TargetObject
 from gpuyard.kube.translate.volumes import Volumes
 from gpuyard.model import updates
-from gpuyard.model.nodes import PRICE
 from gpuyard.model.pods import Phase, Pod, PodRequirements
 from gpuyard.model.reasons import ClaimsReleasing, Reason
 from gpuyard.model.resources import Request
@@ -89,8 +86,6 @@ class Informers:
         self.scalers = ScalerStore()
         self.gate: Callable[[Pod, PodObject], Reason | None] = lambda *_: None
         """A hook that may put an obstacle on a pod of ours that is no service's replica."""
-        self.counts_as_cordoned: Callable[[str], bool] = lambda _: False
-        """A hook that may keep new work off the node of this name."""
         self._targets: dict[str, dict[str, TargetObject]] = defaultdict(dict)
         """The scalers' targets, by namespace and then by their scaler's key."""
         self.pools = Store[PoolObject]()
@@ -98,12 +93,8 @@ class Informers:
         self._daemon_sets = Store[DaemonSetObject]()
         self._watches_daemon_sets = False
         self.placeholders = Store[PodObject]()
-        self._by_provider_id: dict[str, str] = {}
-        self.nodes = Store[NodeObject]()
-        self.deleted_nodes = DeletedNodes()
-        self._csi_nodes = Store[volumes.CsiNodeObject]()
-        self._node_faults: dict[str, list[tuple[str, str]]] = {}
         self.devices = DeviceInformer(self._watch, engine.status)
+        self.nodes = NodeStore(events, scope, engine, self.devices.catalog)
         self.releasing: set[str] = set()
         """The uids of the waiting pods whose claims are still reserved for a bind that failed."""
         self.has_releasing = asyncio.Event()
@@ -126,9 +117,9 @@ class Informers:
         """Start the watches, in the task group that was given."""
         self._watch("/api/v1/pods", PodObject, self._pod_changed)
         self._watch("/api/v1/namespaces", Object, self._namespace_changed)
-        self._watch_into("/api/v1/nodes", NodeObject, self.nodes, self._node_changed)
+        self._watch_into("/api/v1/nodes", NodeObject, self.nodes, self.nodes.note)
         self._watch_into(
-            f"{_STORAGE}/csinodes", volumes.CsiNodeObject, self._csi_nodes, self._node_changed
+            f"{_STORAGE}/csinodes", volumes.CsiNodeObject, self.nodes.csi_nodes, self.nodes.note
         )
         self._watch("/apis/policy/v1/poddisruptionbudgets", PdbObject, self._pdb_changed)
         self._watch(QUEUES, QueueObject, self._queue_changed, True, self.scope.is_read_only)
@@ -226,11 +217,6 @@ class Informers:
         have, self._pools_changed = self._pools_changed, False
         return have
 
-    def node_name_of(self, name_or_provider_id: str | None) -> str | None:
-        """Return the name of the node with this name or provider id, or None if there is none."""
-        given = name_or_provider_id or ""
-        return given if given in self.nodes else self._by_provider_id.get(given)
-
     def target_of(self, scaler: str) -> TargetObject | None:
         """Return the target of the scaler with this key, as it was last read."""
         return self._targets[scaler.partition("/")[0]].get(scaler)
@@ -267,7 +253,7 @@ class Informers:
         for update in devices.changes():
             self._send(update)
         while catalog.stale_nodes:
-            self.read_node_again(catalog.stale_nodes.pop())
+            self.nodes.read_again(catalog.stale_nodes.pop())
         if catalog.stale_askers:
             # An assumed pod keeps the devices that it was given, and is read again if that ends.
             stale = (it for it in catalog.stale_askers if it not in self.assumed.binds)
@@ -346,33 +332,6 @@ class Informers:
         else:
             self.pods[uid] = as_bound(self.pods[uid], new) if uid in self.pods else new
         self.mark_stale(uid)
-
-    def _node_changed(self, changed: Object) -> None:
-        name = changed.metadata.name
-        known_faults = self._node_faults.pop(name, [])
-        if (node := self.nodes.get(name)) is None:
-            self._by_provider_id = {k: it for k, it in self._by_provider_id.items() if it != name}
-            if isinstance(changed, NodeObject):
-                self.deleted_nodes.add(name, changed.spec.provider_id)
-            self._send(updates.RemoveNode(name))
-            return
-        if node.spec.provider_id:
-            self._by_provider_id[node.spec.provider_id] = name
-        limits = self._csi_nodes[name].limits if name in self._csi_nodes else {}
-        faults: list[str] = []
-        found = to_node(node, self.scope.nodes, limits, faults, self.devices.catalog.pools_on(name))
-        found = replace(found, cordoned=True) if self.counts_as_cordoned(name) else found
-        self._send(updates.PutNode(found))
-        complaints = self._node_faults[name] = []
-        if faults:
-            complaints.append(("InvalidNode", f"{'; '.join(faults)}. It is taken as unlimited."))
-        if found.labels.get(PRICE) and found.stated_price is None:
-            said = f"{PRICE}: {found.labels[PRICE]!r} is not a price such as 55.04. It is ignored."
-            complaints.append(("InvalidNode", said))
-        if found.managed and (odd := oddity_of(found)):
-            complaints.append(("UnknownHardware", odd))
-        for reason, message in (each for each in complaints if each not in known_faults):
-            self._events.warn("Node", node.metadata, reason, message)
 
     def _queue_changed(self, old: QueueObject | None, new: QueueObject | None) -> None:
         if _is_overridden(old, new, self._overrides.queues):
@@ -459,11 +418,6 @@ class Informers:
         self._tasks.create_task(
             list_and_watch(self._api, path, kind, on_change, on_synced, None, optional, if_allowed)
         )
-
-    def read_node_again(self, name: str) -> None:
-        """Pass a node to the engine anew, if it exists."""
-        if node := self.nodes.get(name):
-            self._node_changed(node)
 
     def mark_namespace_stale(self, name: str) -> None:
         """Have every pod of a namespace translated again at the next `catch_up`."""

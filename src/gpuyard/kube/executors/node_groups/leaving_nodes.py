@@ -27,7 +27,7 @@ class LeavingNodes:
         self._known = TTLCache[str, Collection[str]](_MOST, _REMEMBERED_FOR, time.monotonic)
         """All nodes that there were, for each group with a leaving machine that may yet join."""
         self._cordoned: set[str] = set()
-        informers.counts_as_cordoned = self._counts_as_cordoned
+        informers.nodes.counts_as_cordoned = self._counts_as_cordoned
 
     def note(self, group: str, leaving: Collection[str], known: Collection[str] | None) -> None:
         """Take in a look at a group. `leaving` has the names or provider ids of nodes."""
@@ -36,14 +36,14 @@ class LeavingNodes:
             self._known.pop(group, None)
         else:
             self._known[group] = known
-        self._cordoned.update(filter(None, map(self._informers.node_name_of, leaving)))
+        self._cordoned.update(filter(None, map(self._informers.nodes.name_of, leaving)))
         self._review()
         asyncio.get_running_loop().call_later(_REMEMBERED_FOR + 1, self._review)
 
     def _counts_as_cordoned(self, node: str) -> bool:
         if not (self._leaving or self._known):
             return False
-        is_leaving = node in map(self._informers.node_name_of, self._leaving)
+        is_leaving = node in map(self._informers.nodes.name_of, self._leaving)
         if is_leaving or any(node not in known for known in self._known.values()):
             self._cordoned.add(node)
         return node in self._cordoned
@@ -51,5 +51,5 @@ class LeavingNodes:
     def _review(self) -> None:
         nodes, self._cordoned = self._cordoned, set()
         for name in sorted(nodes):
-            self._informers.read_node_again(name)
+            self._informers.nodes.read_again(name)
             self._informers.notify_listeners()

@@ -129,7 +129,7 @@ class Pools:
         checkpoint = pool_status.checkpoint_in(wanted.given, wanted.group.name)
         self._engine.apply(updates.RestoreNodeGroup(key, checkpoint), time.time())
         for name in checkpoint.empty_since.keys() - self._informers.nodes.keys():
-            self._informers.deleted_nodes.add(name)  # It went while no process was watching.
+            self._informers.nodes.deleted.add(name)  # It went while no process was watching.
         about, pool = wanted.given.metadata, wanted.pool
         spec = wanted.spec.without_node()
         entry = Entry(pool=pool.name, pool_uid=about.uid, group=spec, since=pool.created)

@@ -150,9 +150,9 @@ class NodeGroupReconciler:
         return replace(status, machines=tuple(map(self._with_node_name, status.machines)))
 
     def _with_node_name(self, machine: Machine) -> Machine:
-        if name := self._informers.node_name_of(machine.node):
+        if name := self._informers.nodes.name_of(machine.node):
             return replace(machine, node=name)
-        deleted = self._informers.deleted_nodes.name_for(machine)
+        deleted = self._informers.nodes.deleted.name_for(machine)
         return replace(machine, node=None, deleted_node=deleted)
 
     async def _execute_backlog(self) -> None:
