@@ -1,8 +1,6 @@
 """Volcano in the situations: with preemption, and with the plugin or controller that each needs."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 
 from benchmarks.schedulers.scheduler import Work
 from benchmarks.schedulers.volcano import Volcano
@@ -29,9 +27,29 @@ class FeaturedVolcano(Featured, Volcano):
     queues = f"/apis/{_API}/queues"
 
     async def start(self) -> None:
+        self.setup = self.setup._replace(uses_option=self.feature is Feature.VOLCANO_GANG_ACTIONS)
         await super().start()
         if self.feature is Feature.VOLCANO_WEBHOOK:
             await self._start_webhook()
+
+    def configuration(self) -> Manifest:
+        """Only the first tier that finds victims chooses them, so `pdb` is beside `capacity`."""
+        found = super().configuration()
+        found["actions"] += ", gangpreempt" if self.setup.uses_option else ", preempt"
+        second = found["tiers"][1]["plugins"]
+        match self.feature:
+            case Feature.VOLCANO_PDB:
+                second.append({"name": "pdb"})
+            case Feature.VOLCANO_SLA:
+                found["tiers"].insert(0, {"plugins": [{"name": "sla"}]})
+            case Feature.VOLCANO_SRA:
+                (fit,) = (it["arguments"] for it in second if it["name"] == "resource-strategy-fit")
+                fit["sra"] = {"enable": True, "resources": GPU, "weight": 10}
+                fit["sra"]["resourceWeight"] = {GPU: 1}
+            case Feature.VOLCANO_VGPU:
+                enabled = {"deviceshare.VGPUEnable": True}
+                second.append({"name": "deviceshare", "arguments": enabled})
+        return found
 
     def adopt(self, work: Work, pod: Manifest) -> Manifest:
         if self.feature is Feature.VOLCANO_TASK_PRIORITY:
@@ -92,42 +110,9 @@ class FeaturedVolcano(Featured, Volcano):
         return f"{self.queues}/{name}"
 
     def _run(self, program: str, flags: Mapping[str, object]) -> None:
-        if program == "scheduler":
-            Path(str(flags["scheduler-conf"])).write_text(json.dumps(self._configuration()))
-        elif program == "controller-manager" and self.feature is Feature.VOLCANO_JOB:
+        if program == "controller-manager" and self.feature is Feature.VOLCANO_JOB:
             flags = {**flags, "controllers": "*"}
         super()._run(program, flags)
-
-    def _configuration(self) -> Manifest:
-        """Only the first tier that finds victims chooses them, so `pdb` is beside `capacity`."""
-        fit: Manifest = {"resources": {GPU: {"type": "MostAllocated", "weight": 2}}}
-        first: list[Manifest] = [
-            {"name": "priority"},
-            {"name": "gang", "enablePreemptable": False},
-            {"name": "conformance"},
-        ]
-        second: list[Manifest] = [
-            {"name": "drf", "enablePreemptable": False},
-            {"name": "predicates"},
-            {"name": "resource-strategy-fit", "arguments": fit},
-            {"name": "capacity"},
-        ]
-        actions, tiers = "enqueue, allocate, backfill, reclaim, preempt", [first, second]
-        match self.feature:
-            case Feature.VOLCANO_GANG_ACTIONS:  # As in its own tests of them.
-                actions = "allocate, backfill, gangreclaim, gangpreempt"
-                first.append(second.pop())
-            case Feature.VOLCANO_PDB:
-                second.append({"name": "pdb"})
-            case Feature.VOLCANO_SLA:
-                tiers.insert(0, [{"name": "sla"}])
-            case Feature.VOLCANO_SRA:
-                fit["sra"] = {"enable": True, "resources": GPU, "weight": 10}
-                fit["sra"]["resourceWeight"] = {GPU: 1}
-            case Feature.VOLCANO_VGPU:
-                enabled = {"deviceshare.VGPUEnable": True}
-                second.append({"name": "deviceshare", "arguments": enabled})
-        return {"actions": actions, "tiers": [{"plugins": each} for each in tiers]}
 
     async def _start_webhook(self) -> None:
         sandbox, (port,), kinds = self.sandbox, free_ports(1), ["podgroups", "queues"]
