@@ -1,7 +1,6 @@
 """KEDA and prometheus-adapter on loopback beside the sandbox, and the objects that they act on."""
 
 import json
-import shutil
 from pathlib import Path
 
 import yaml
@@ -50,11 +49,7 @@ class RealAutoscalers:
 
     async def start(self, gateways: str) -> None:
         """Start them all. Prometheus scrapes the ready pods, and the address `gateways`."""
-        authority = self._sandbox.control_plane.authority
-        self._certificates.mkdir()
-        files = *authority.issue("metrics"), authority.certificate
-        for file, name in zip(files, ["tls.crt", "tls.key", "ca.crt"], strict=True):
-            shutil.copy(file, self._certificates / name)
+        self._sandbox.control_plane.authority.issue_into(self._certificates, "metrics")
         await self._start_prometheus(gateways)
         await self._start_keda()
         rules = self._written("rules.yaml", {"rules": [_IN_FLIGHT_RULE]})

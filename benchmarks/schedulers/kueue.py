@@ -1,6 +1,5 @@
 """Kueue, with its webhooks and with kube-scheduler, which binds what it admits."""
 
-import shutil
 from functools import partial
 
 from benchmarks.plane import PODS
@@ -82,10 +81,8 @@ class Kueue(Scheduler):
 
 
 async def _flags(sandbox: Sandbox, port: int, more: Manifest) -> list[str]:
-    (certificates := sandbox.directory / "kueue-certificates").mkdir()
-    issued = sandbox.control_plane.authority.issue("kueue")
-    for file, name in zip(issued, ["tls.crt", "tls.key"], strict=True):
-        shutil.copy(file, certificates / name)
+    certificates = sandbox.directory / "kueue-certificates"
+    sandbox.control_plane.authority.issue_into(certificates, "kueue")
     settings = {
         "webhook": {"host": "127.0.0.1", "port": port, "certDir": str(certificates)},
         "internalCertManagement": {"enable": False},

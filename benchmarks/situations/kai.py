@@ -1,6 +1,5 @@
 """KAI in the situations: with consolidation, and with its webhooks where they matter."""
 
-import shutil
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
@@ -92,10 +91,8 @@ class FeaturedKai(Featured, Kai):
         binary, folder = self._peers / "kai" / program, self.sandbox.directory / "kai"
         if not (binary.is_file() and _ADDRESS.encode() in binary.read_bytes()):
             raise NotRun(f"there is no `{program}` that listens on `${_ADDRESS}`")
-        (certificates := folder / "k8s-webhook-server/serving-certs").mkdir(parents=True)
-        issued = self.sandbox.control_plane.authority.issue("kai")
-        for file, name in zip(issued, ["tls.crt", "tls.key"], strict=True):
-            shutil.copy(file, certificates / name)
+        certificates = folder / "k8s-webhook-server/serving-certs"
+        self.sandbox.control_plane.authority.issue_into(certificates, "kai")
         env = "env", f"TMPDIR={folder}", f"{_ADDRESS}=127.0.0.1"
         given = (f"--{flag}={value}" for flag, value in flags.items())
         self.processes.append(self.sandbox._processes.start(program, *env, binary, *given))

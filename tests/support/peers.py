@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
@@ -65,19 +64,13 @@ class Peers:
     async def _start(self, program, flags, environment):
         sandbox, (port,) = self._sandbox, free_ports(1)
         await sandbox.define(*self._definitions(program))
-        self._issue_certificate()
+        self._sandbox.control_plane.authority.issue_into(CERTIFICATES, "webhooks")
         given = await (flags or _FLAGS[program])(sandbox, port)
         env = "env", "TMPDIR=/tmp", f"KUBECONFIG={sandbox.kubeconfig}", *environment
         process = sandbox._processes.start(program, *env, self.binary(program), *given)
         for each in self.documents(program, "WebhookConfiguration"):
             await sandbox.create(self._on_loopback(each, program, port))
         return process
-
-    def _issue_certificate(self):
-        CERTIFICATES.mkdir(parents=True, exist_ok=True)
-        issued = self._sandbox.control_plane.authority.issue("webhooks")
-        for file, name in zip(issued, ["tls.crt", "tls.key"], strict=True):
-            shutil.copy(file, CERTIFICATES / name)
 
     def _definitions(self, program):
         """Two projects define MPIJob, and mpi-operator's is the one that is maintained."""

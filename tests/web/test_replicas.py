@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 import ssl
 import time
 
@@ -34,8 +33,7 @@ async def editors_token(live):
 async def test_a_standby_gives_the_leaders_answer_and_a_tenant_only_its_own_names(live, tmp_path):
     other, token = await live.other_namespace("secret"), await editors_token(live)
     authority, (port,) = live.sandbox.control_plane.authority, free_ports(1)
-    for file, name in zip(authority.issue("dashboard"), ("tls.crt", "tls.key"), strict=True):
-        shutil.copy(file, tmp_path / name)
+    authority.issue_into(tmp_path, "dashboard")
     await live.start(SimulatedNode("n0"))
     leader = live.sandbox.controller_address
     await live.start(flags=[f"--tls-listen=127.0.0.1:{port}", f"--tls-dir={tmp_path}"])

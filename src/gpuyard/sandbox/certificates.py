@@ -1,5 +1,6 @@
 """Throwaway keys, so that other users of the machine cannot enter the sandbox."""
 
+import shutil
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +35,13 @@ class Authority:
         return self._write(
             name, _identity(name, group), alternative_names("127.0.0.1", "localhost")
         )
+
+    def issue_into(self, folder: Path, name: str) -> None:
+        """Issue a server's pair, and fill a folder with it as a mounted TLS Secret would."""
+        folder.mkdir(parents=True, exist_ok=True)
+        files = *self.issue(name), self.certificate
+        for file, copy in zip(files, ["tls.crt", "tls.key", "ca.crt"], strict=True):
+            shutil.copy(file, folder / copy)
 
     def _write(self, file: str, subject: Identity, extension: x509.ExtensionType) -> KeyPair:
         pair = KeyPair(self._directory / f"{file}.crt", self._directory / f"{file}.key")
