@@ -70,10 +70,7 @@ async def start_once(sandbox: Sandbox, number: int) -> Startup:
         process, address = sandbox.launch_controller("--no-leader-election")
 
         async def ready() -> float:
-            while not await answers(f"{address}/readyz"):
-                if process.handle.poll() is not None:
-                    raise process.failure("did not start")
-                await asyncio.sleep(0.05)
+            await process.until(lambda: answers(f"{address}/readyz"), LONGEST_START)
             return time.perf_counter() - began
 
         async def bound() -> tuple[float, float]:

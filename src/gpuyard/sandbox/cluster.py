@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from ipaddress import IPv4Address
@@ -165,16 +165,23 @@ class Sandbox:
         items = json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
         await self.kubectl("create", "-n", namespace, "-f", "-", given=items)
 
-    def launch_controller(self, *flags: str, kubeconfig: Path | None = None) -> tuple[Process, str]:
-        """Start `gpuyard run` without waiting. Return it, and the URL that it will serve."""
+    def launch_controller(
+        self, *flags: str, kubeconfig: Path | None = None, module: Sequence[str] = ("gpuyard",)
+    ) -> tuple[Process, str]:
+        """Start `gpuyard run` without waiting. Return it, and the URL that it will serve.
+
+        `module` is what follows `python -m`, up to `run`.
+        """
         listen = f"127.0.0.1:{free_ports(1)[0]}"
         kubeconfig = kubeconfig or self.controller_kubeconfig
         given = f"--listen={listen}", f"--kubeconfig={kubeconfig}", *flags
-        process = self._processes.start("gpuyard", sys.executable, "-m", "gpuyard", "run", *given)
+        process = self._processes.start("gpuyard", sys.executable, "-m", *module, "run", *given)
         return process, f"http://{listen}"
 
-    async def start_controller(self, *flags: str, kubeconfig: Path | None = None) -> Process:
-        process, address = self.launch_controller(*flags, kubeconfig=kubeconfig)
+    async def start_controller(
+        self, *flags: str, kubeconfig: Path | None = None, module: Sequence[str] = ("gpuyard",)
+    ) -> Process:
+        process, address = self.launch_controller(*flags, kubeconfig=kubeconfig, module=module)
         await process.until(lambda: answers(f"{address}/readyz"))
         self.controller_address = address
         return process

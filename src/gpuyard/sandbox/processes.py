@@ -40,8 +40,10 @@ class Process:
             await asyncio.sleep(0.05)
         return code
 
-    async def until(self, is_ready: Callable[[], Awaitable[bool]]) -> None:
-        deadline = asyncio.get_running_loop().time() + _TIME_TO_START
+    async def until(
+        self, is_ready: Callable[[], Awaitable[bool]], seconds: float = _TIME_TO_START
+    ) -> None:
+        deadline = asyncio.get_running_loop().time() + seconds
         while not await is_ready():
             if self.handle.poll() is not None or asyncio.get_running_loop().time() > deadline:
                 raise self.failure("did not start")
