@@ -13,9 +13,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from benchmarks import team_traces
+from benchmarks.schedulers.bursts import warm_up
 from benchmarks.schedulers.lineup import Lineup
 from benchmarks.schedulers.owner import Owner
-from benchmarks.schedulers.progress import tracking, warm_up
+from benchmarks.schedulers.progress import tracking
 from benchmarks.schedulers.scheduler import Scheduler, Setup, Team
 from benchmarks.sharing import KINDS_OF_JOB
 from benchmarks.tables import Table
@@ -93,7 +94,7 @@ async def play(
         tracking(scheduler.sandbox.api) as tracker,
         in_background(tasks := asyncio.TaskGroup()),
     ):
-        await warm_up(scheduler, tracker)
+        await scheduler.remove(await warm_up(scheduler))
         began = time.perf_counter()
         owners = [Owner(job, scenario, scheduler, tracker, began) for job in scenario.jobs]
         for each in owners:

@@ -8,8 +8,9 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from benchmarks.schedulers.bursts import warm_up
 from benchmarks.schedulers.lineup import Lineup
-from benchmarks.schedulers.progress import Progress, Tracker, tracking, warm_up
+from benchmarks.schedulers.progress import Progress, Tracker, tracking
 from benchmarks.schedulers.scheduler import Scheduler, Setup, Team, Work
 from benchmarks.tables import Table, ratios, with_range
 from gpuyard.model.resources import GPU
@@ -89,7 +90,7 @@ async def returns(given: argparse.Namespace, kind: type[Scheduler], setup: Setup
         given.lineup.running(kind, gpu_nodes(NODES), setup) as scheduler,
         tracking(scheduler.sandbox.api) as tracker,
     ):
-        await warm_up(scheduler, tracker)
+        await scheduler.remove(await warm_up(scheduler))
         return [await one_return(scheduler, tracker, run) for run in range(given.runs)]
 
 

@@ -94,8 +94,10 @@ async def seconds_to_bind(scheduler: Scheduler, works: list[Work]) -> float:
         return time.perf_counter() - began
 
 
-async def warm_up(scheduler: Scheduler, burst: Burst = plain) -> None:
-    """Wait until a scheduler has read the cluster, which shows in its binding one pod."""
+async def warm_up(scheduler: Scheduler, burst: Burst = plain) -> Work:
+    """Wait until a scheduler has read the cluster, which shows in its binding the work returned."""
+    first = burst(1)[0]._replace(team=scheduler.setup.teams[0].name)
     async with watching(scheduler.sandbox) as binds:
-        await create(scheduler, burst(1))
+        await create(scheduler, [first])
         await binds.until(1)
+    return first

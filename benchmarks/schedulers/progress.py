@@ -6,12 +6,11 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 from benchmarks.plane import PODS
-from benchmarks.schedulers.scheduler import Scheduler, Work
+from benchmarks.schedulers.scheduler import Work
 from gpuyard.kube.api.objects import PodObject
 from gpuyard.kube.client.rest import Api
 from gpuyard.kube.client.tasks import in_background
 from gpuyard.kube.client.watch import list_and_watch
-from gpuyard.sandbox.manifests import pod
 
 
 class Moment(asyncio.Event):
@@ -78,13 +77,3 @@ async def tracking(api: Api, params: Mapping[str, str] | None = None) -> AsyncIt
         tasks.create_task(watch)
         await synced.wait()
         yield tracker
-
-
-async def warm_up(scheduler: Scheduler, tracker: Tracker) -> None:
-    """Wait until a scheduler has read the cluster, which shows in its starting one pod."""
-    first = Work("first", scheduler.setup.teams[0].name, [pod("first")], 1)
-    progress = tracker.follow(first)
-    await scheduler.submit(first)
-    await progress.running.wait()
-    await scheduler.remove(first)
-    await progress.stopped.wait()
