@@ -28,6 +28,8 @@ CONCURRENT_CALLS = 32
 # Watches take the idle connections in turn, and so use each within this time. It is below the
 # minute after which some load balancers drop one.
 _KEPT_OPEN_FOR = 45.0
+TIME_TO_LAND = 5.0
+"""How long a write that got no answer may still take effect. The leader election allows that."""
 
 _JSON = "application/json"
 _PATCH_TYPES: dict[PatchKind, str] = {

@@ -14,9 +14,8 @@ from gpuyard.history.settings import HistorySettings
 from gpuyard.kube.api.events import Events, PriorityGate
 from gpuyard.kube.api.foreign_keys import VOLCANO_SCHEDULER
 from gpuyard.kube.api.scope import Scope
-from gpuyard.kube.client.rest import Api
+from gpuyard.kube.client.rest import TIME_TO_LAND, Api
 from gpuyard.kube.client.tasks import in_background
-from gpuyard.kube.controller.leader_election.election import TIME_TO_LAND
 from gpuyard.kube.controller.leader_election.failover import Failover
 from gpuyard.kube.executors.accounting.bookkeeper import Bookkeeper
 from gpuyard.kube.executors.accounting.history_writer import HistoryWriter

@@ -19,7 +19,7 @@ import msgspec
 
 from gpuyard.errors import GpuyardError
 from gpuyard.kube.api.objects import Fields, Object
-from gpuyard.kube.client.rest import Api, ApiError, RequestFailed
+from gpuyard.kube.client.rest import TIME_TO_LAND, Api, ApiError, RequestFailed
 from gpuyard.kube.controller.leader_election import liveness_lock
 
 log = logging.getLogger(__name__)
@@ -27,9 +27,8 @@ log = logging.getLogger(__name__)
 USUAL_LEASE = "kube-system/gpuyard"
 LASTS = 15
 CALL_TIMEOUT = 3.0
-_WRITES_FOR, _RENEW_EVERY, _LOOK_EVERY = 10.0, 2.0, 0.5
-TIME_TO_LAND = LASTS - _WRITES_FOR
-"""How long a write that was sent may still take effect."""
+_WRITES_FOR = LASTS - TIME_TO_LAND
+_RENEW_EVERY, _LOOK_EVERY = 2.0, 0.5
 
 
 class LeaseLost(GpuyardError):

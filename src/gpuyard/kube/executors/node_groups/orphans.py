@@ -13,12 +13,12 @@ from gpuyard.kube.api.events import Events
 from gpuyard.kube.api.objects import Metadata
 from gpuyard.kube.api.resources.gpu_pool import POOLS, PoolObject
 from gpuyard.kube.client.listing import list_objects
-from gpuyard.kube.client.rest import Api, RequestFailed
+from gpuyard.kube.client.rest import TIME_TO_LAND, Api, RequestFailed
 from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.node_groups.leaving_nodes import LeavingNodes
 from gpuyard.kube.executors.node_groups.ledger import Entry, PoolLedger
-from gpuyard.kube.executors.node_groups.reconciler import TIME_TO_LAND, NodeGroupReconciler
+from gpuyard.kube.executors.node_groups.reconciler import NodeGroupReconciler
 from gpuyard.kube.executors.providers.provider import GroupNotFound, ManagedElsewhere, ProviderError
 from gpuyard.kube.executors.providers.sources import provider_of, source_of
 from gpuyard.kube.informers.informers import Informers

@@ -14,7 +14,7 @@ from gpuyard.kube.api.events import Events
 from gpuyard.kube.api.objects import Metadata, PodObject
 from gpuyard.kube.api.scope import is_daemon
 from gpuyard.kube.client.listing import list_objects
-from gpuyard.kube.client.rest import Api, RequestFailed
+from gpuyard.kube.client.rest import TIME_TO_LAND, Api, RequestFailed
 from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.providers.provider import (
@@ -37,8 +37,6 @@ log = logging.getLogger(__name__)
 
 _WHILE_CHANGING, _AT_REST, _AT_LEAST = 2.0, 30.0, 0.2
 _BUSY_TRIES = 8
-TIME_TO_LAND = 5.0
-"""How long a write that got no answer may still take effect, as the election allows."""
 
 OnLeaving = Callable[[set[str], set[str] | None], object]
 """It gets the nodes of leaving machines and, if one has yet to join, all nodes that are known."""
