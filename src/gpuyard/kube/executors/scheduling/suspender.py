@@ -26,6 +26,7 @@ class Suspender:
     def __init__(self, api: Api, informers: Informers, tasks: asyncio.TaskGroup) -> None:
         self._api, self._informers, self._tasks = api, informers, tasks
         self._resuming: dict[str, asyncio.Task[None]] = {}
+        self._not_installed: set[SuspendableKind] = set()
 
     async def suspend(self, kind: SuspendableKind, owner: Metadata) -> bool:
         """Return whether it will now delete its pods. Raise RequestFailed if that is refused.
@@ -33,6 +34,7 @@ class Suspender:
         An owner that is suspended already is left as it is.
         """
         path = kind.path(owner.namespace, owner.name)
+        self._not_installed.discard(kind)
         try:
             for tries_left in reversed(range(_TRIES)):
                 found = await self._api.get(path, Manifest)
@@ -52,12 +54,15 @@ class Suspender:
 
     async def resume_all(self) -> None:
         """Take up the owners that have our label, and that nothing is about to resume."""
-        await asyncio.gather(*map(self._find_suspended, SUSPENDABLE.values()))
+        kinds = (each for each in SUSPENDABLE.values() if each not in self._not_installed)
+        await asyncio.gather(*map(self._find_suspended, kinds))
 
     async def _find_suspended(self, kind: SuspendableKind) -> None:
         try:
             left = await list_objects(self._api, kind.path(), Object, {"labelSelector": SUSPENDED})
-        except RequestFailed:
+        except RequestFailed as error:
+            if error.is_missing:
+                self._not_installed.add(kind)
             return  # One broken kind must not stop scheduling, and the next look is soon.
         for each in left:
             if each.metadata.uid not in self._resuming:
