@@ -51,7 +51,7 @@ def wired_container(pod: PodObject) -> Container | None:
 
     An init container counts only if KAI's keys name it, since otherwise that is a mistake.
     """
-    said = pod.metadata.annotations
+    said = pod.metadata.annotations if pod.spec.init_containers else {}
     named = {match[1] for key in said if (match := KAI_CONTAINER_MEMORY.fullmatch(key))}
     named.add(said.get(KAI_SHARING_CONTAINER, ""))
     early = (each for each in pod.spec.init_containers if each.name in named)
