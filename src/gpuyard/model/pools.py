@@ -40,6 +40,10 @@ class Pool(Struct, frozen=True, kw_only=True):
     groups: tuple[NodeGroup, ...] = ()
 
 
+ORPHANS = "orphans"
+"""It stands for the keys of all groups that no pool names any more."""
+
+
 def group_key(pool: str, group: str) -> str:
     return f"{pool}/{group}"
 
@@ -63,6 +67,11 @@ class Machine(Struct, frozen=True, kw_only=True):
     """What it shares with the machines that were ordered with it, where the provider knows."""
     blocked_by: str | None = None
     """A machine that the provider might delete in its place, so that it cannot be scaled down."""
+
+    @property
+    def may_join(self) -> bool:
+        """Return whether it has had no node yet. One that is leaving can still get one."""
+        return not (self.node or self.deleted_node)
 
 
 class NodeGroupStatus(Struct, frozen=True, kw_only=True):

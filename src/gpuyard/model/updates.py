@@ -190,6 +190,14 @@ class ObserveNodeGroup(Update, frozen=True):
     """The new nodes that had joined when the provider was asked. None stands for all."""
 
 
+class ObserveOrphans(Update, frozen=True):
+    """These are the groups that no pool names any more, and that may yet gain or lose a node."""
+
+    statuses: Collection[NodeGroupStatus]
+    joined_before: Collection[str] = ()
+    """The new nodes that had joined when their providers were asked."""
+
+
 class FailNodeGroup(Update, frozen=True):
     """A node group's provider refused a change."""
 

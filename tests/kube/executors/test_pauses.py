@@ -48,7 +48,7 @@ async def test_a_pause_voids_the_orders_and_releases_that_wait_their_turn():
 async def test_a_pool_that_is_deleted_during_a_pause_keeps_its_orders():
     reconciler, provider = reconciler_and_provider(yard := PoolYard())
     yard.apply(updates.SetPaused([Pause.NODES]))
-    await reconciler.call_off_orders(since=0.0)
+    await reconciler.call_off_orders(await reconciler.fetch_status(), since=0.0)
     assert not (provider.remove.called or provider.resize.called)
 
 

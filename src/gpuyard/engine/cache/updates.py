@@ -50,6 +50,8 @@ def apply_update(cache: Cache, update: updates.Update, now: float) -> None:
             node_group_updates.remove_group(cache, key)
         case updates.ObserveNodeGroup(key, status, joined_before):
             node_group_updates.set_status(cache, key, status, joined_before)
+        case updates.ObserveOrphans(statuses, joined_before):
+            cache.nodes.refresh(*sorted(cache.node_groups.set_orphans(statuses, joined_before)))
         case updates.FailNodeGroup(key, problem):
             cache.node_groups.by_key[key].back_off(problem, now)
         case updates.BackdateNodeGroup(key, since):

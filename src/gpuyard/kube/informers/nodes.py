@@ -1,9 +1,7 @@
 """The Nodes, which reach the engine at once with their volume limits and their devices."""
 
 import time
-from collections.abc import Callable, Iterator
-
-from msgspec.structs import replace
+from collections.abc import Iterator
 
 from gpuyard.engine import Engine
 from gpuyard.kube.api.events import Events
@@ -29,8 +27,6 @@ class NodeStore(Store[NodeObject]):
         self._events, self._scope, self._engine, self._catalog = events, scope, engine, catalog
         self.csi_nodes = Store[CsiNodeObject]()
         self.deleted = DeletedNodes()
-        self.counts_as_cordoned: Callable[[str], bool] = lambda _: False
-        """A hook that may keep new work off the node of this name."""
         self._by_provider_id: dict[str, str] = {}
         self._warnings: dict[str, list[tuple[str, str]]] = {}
 
@@ -59,7 +55,6 @@ class NodeStore(Store[NodeObject]):
         limits = self.csi_nodes[name].limits if name in self.csi_nodes else {}
         faults: list[str] = []
         found = to_node(node, self._scope.nodes, limits, faults, self._catalog.pools_on(name))
-        found = replace(found, cordoned=True) if self.counts_as_cordoned(name) else found
         self._engine.apply(updates.PutNode(found), time.time())
         self._warnings[name] = list(_warnings_about(found, faults))
         for reason, message in (each for each in self._warnings[name] if each not in warned):

@@ -15,6 +15,7 @@ from gpuyard.model.reports import AutoscalerHints
 from gpuyard.model.selectors import HOSTNAME, AnyOf, Selector
 from gpuyard.model.updates import (
     ObserveNodeGroup,
+    ObserveOrphans,
     RemoveNode,
     RemoveNodeGroup,
     RestoreNodeGroup,
@@ -340,3 +341,22 @@ def test_empty_node_that_stays_down_is_replaced_though_the_group_is_at_its_least
     yard.add(node(name, is_ready=False))
     assert yard.wait(901).launched == 2 and name not in yard.clouds["a"].machines
     assert yard.groups["a"].failure.problem.reason == "NodeDown"
+
+
+@pytest.mark.parametrize("has_pool", [True, False])
+def test_machine_that_joins_after_its_order_was_called_off_gets_no_work(has_pool):
+    yard = PoolYard(groups=[group(max_nodes=0)])
+    yard.clouds.clear()
+
+    def observe(name, joined_before):
+        machine = Machine(name="late", node=name, is_leaving=True)
+        status = NodeGroupStatus(wanted=0, machines=(machine,))
+        of_pool = ObserveNodeGroup("burst/a", status, joined_before)
+        yard.apply(of_pool if has_pool else ObserveOrphans([status], joined_before))
+
+    observe(None, [])
+    yard.add([node("late"), node("other")])
+    jobs = yard.submit(pods(2, gpus=8))
+    assert yard.settle().bound(jobs) == 0
+    observe("late", ["late", "other"])
+    assert yard.settle().bound(jobs) == 1 and yard.status.is_empty("late")

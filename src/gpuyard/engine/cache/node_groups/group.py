@@ -174,6 +174,12 @@ class NodeGroupState:
         return max(0, self.max_size - self.size)
 
     @property
+    def may_grow(self) -> bool:
+        """Return whether a node may join it, if only one whose order has been called off."""
+        machines = self.status.machines if self.status else ()
+        return bool(self.claims) or any(each.is_leaving and each.may_join for each in machines)
+
+    @property
     def latest_failure(self) -> NodeGroupFailure | None:
         if self.failure is None:
             return None

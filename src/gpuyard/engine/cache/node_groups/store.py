@@ -1,7 +1,7 @@
 """All the node groups, and what being in one means for a node."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import count
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from gpuyard.engine.cache.rate_limits import RateLimiter
 from gpuyard.engine.cache.snapshot.node_index import NodeIndex
 from gpuyard.model.nodes import Node
 from gpuyard.model.pods import PodRequirements
-from gpuyard.model.pools import NodeGroup, NodeGroupStatus, Pool, group_key
+from gpuyard.model.pools import ORPHANS, NodeGroup, NodeGroupStatus, Pool, group_key
 from gpuyard.model.selectors import HOSTNAME
 
 
@@ -35,6 +35,9 @@ class NodeGroupStore:
         """When the groups must next be reconciled."""
         self.scale_down_checked_at: int | None = None
         """The number of the latest event when scale-down last found nothing more to do."""
+        self._orphans_may_grow = False
+        self._leaving_orphans: frozenset[str] = frozenset()
+        """The nodes of the machines that are leaving groups which no pool names any more."""
         self._daemons: tuple[PodRequirements, ...] = ()
         self._serials = count(1)
         self._offers: dict[str, tuple[object, Node]] = {}
@@ -84,7 +87,8 @@ class NodeGroupStore:
     def overlay(self, node: Node) -> Node:
         """Return a node with its group, and barred unless it is known to be in service."""
         if not (group := self.group_of(node.name)):
-            return replace(node, is_barred=True) if node.name in self.unidentified else node
+            is_barred = node.name in self.unidentified or node.name in self._leaving_orphans
+            return replace(node, is_barred=True) if is_barred else node
         member = group.members.get(node.name)
         is_open = member is not None and member.cordoned_at is None
         # The cordon is ours to lift, and the watch may not show yet that we have.
@@ -114,22 +118,40 @@ class NodeGroupStore:
         if is_first or self.headroom(group) > old_headroom or group.size < old_size:
             self._events.emit(Event.NODE_GROUP_CHANGED)
         asked_about = self.unidentified if joined_before is None else joined_before
-        answered = [name for name in asked_about if name in self.unidentified]
-        for name in answered:
-            self.unidentified[name].discard(key)
-            if name in group.nodes or not self.unidentified[name]:
-                del self.unidentified[name]
+        answered = self._identify(asked_about, key, group.nodes)
         if status != old_status or answered:
             self.wake()
         return [*old_nodes ^ group.nodes, *answered]
+
+    def set_orphans(
+        self, statuses: Collection[NodeGroupStatus], joined_before: Iterable[str]
+    ) -> list[str]:
+        """Take in the groups that no pool names, and return the nodes whose overlay may differ."""
+        machines, old = [it for each in statuses for it in each.machines], self._leaving_orphans
+        self._leaving_orphans = frozenset(it.node for it in machines if it.is_leaving and it.node)
+        has_orders = any(each.wanted > len(each.staying) for each in statuses)
+        self._orphans_may_grow = has_orders or any(each.may_join for each in machines)
+        return [*old ^ self._leaving_orphans, *self._identify(joined_before, ORPHANS, ())]
+
+    def _identify(self, asked_about: Iterable[str], key: str, its: Collection[str]) -> list[str]:
+        """Note which of the new nodes a group has, and return those that awaited an answer."""
+        answered = [name for name in asked_about if name in self.unidentified]
+        for name in answered:
+            self.unidentified[name].discard(key)
+            if name in its or not self.unidentified[name]:
+                del self.unidentified[name]
+        return answered
 
     def set_daemons(self, daemons: Iterable[PodRequirements]) -> None:
         self._daemons = tuple(daemons)
         self._events.emit(Event.NODE_GROUP_CHANGED)
 
     def note_joined(self, node: str) -> None:
-        if ordering := {key for key, group in self.by_key.items() if group.claims}:
-            self.unidentified[node] = ordering
+        growing = {key for key, group in self.by_key.items() if group.may_grow}
+        if self._orphans_may_grow:
+            growing.add(ORPHANS)
+        if growing:
+            self.unidentified[node] = growing
 
     def note_changed(self, node: str, is_going: bool) -> None:
         if group := self.group_of(node):

@@ -4,8 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Collection, Iterable
 from typing import NoReturn
 
 from gpuyard.backoff import exponential_delay
@@ -16,13 +15,13 @@ from gpuyard.kube.client.listing import list_objects
 from gpuyard.kube.client.rest import TIME_TO_LAND, Api, RequestFailed
 from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
-from gpuyard.kube.executors.node_groups.leaving_nodes import LeavingNodes
 from gpuyard.kube.executors.node_groups.ledger import Entry, PoolLedger
 from gpuyard.kube.executors.node_groups.reconciler import NodeGroupReconciler
 from gpuyard.kube.executors.providers.provider import GroupNotFound, ManagedElsewhere, ProviderError
 from gpuyard.kube.executors.providers.sources import provider_of, source_of
 from gpuyard.kube.informers.informers import Informers
-from gpuyard.model.pools import Pool
+from gpuyard.model import updates
+from gpuyard.model.pools import NodeGroupStatus, Pool
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,8 @@ class Orphans:
         self._api, self._informers, self._events = api, informers, events
         self._audit, self._ledger = audit, ledger
         self.due, self.first_sweep = asyncio.Event(), asyncio.Event()
-        self._leaving = LeavingNodes(informers)
+        self._statuses: dict[str, NodeGroupStatus] = {}
+        """The latest of each group that has yet to settle. The engine has them too."""
         self._settled_since: dict[str, float] = {}
         self._settled_by = math.inf
         self._warnings: dict[str, str] = {}
@@ -57,31 +57,47 @@ class Orphans:
     @property
     def have_settled(self) -> bool:
         """Return whether such groups' orders and removals are over, or have had their time."""
-        return time.monotonic() >= self._settled_by and not self.due.is_set()
+        return time.monotonic() >= self._settled_by
+
+    def add(self, entry: Entry, status: NodeGroupStatus) -> None:
+        """Keep a group in the engine, so that its leaving machines get no work until they go."""
+        self._statuses[entry.id] = status
+        self._tell_engine()
+
+    def note_pools_changed(self) -> None:
+        self._settled_by = time.monotonic() + _TIME_TO_SETTLE
+        self.due.set()
 
     async def call_off_forever(self) -> NoReturn:
         retries = 0
+        self.note_pools_changed()
         while True:
             self.due.clear()
-            if not retries:
-                self._settled_by = time.monotonic() + _TIME_TO_SETTLE
+            seen = list(self._informers.engine.status.unidentified_nodes)
             try:
                 is_done = await self._sweep()
             except RequestFailed as error:
                 log.debug("Cannot look for groups that have left their pools: %s", error)
                 is_done = not error.may_pass
+            self._tell_engine(seen)
             self.first_sweep.set()
-            if is_done:
+            if is_done and not self.due.is_set():
                 self._settled_by = -math.inf
             pause = exponential_delay(_FIRST_PAUSE, retries, _LONGEST_PAUSE)
             await wait_at_most(_AT_REST if is_done else pause, self.due)
             retries = 0 if is_done or self.due.is_set() else retries + 1
 
+    def _tell_engine(self, joined_before: Collection[str] = ()) -> None:
+        update = updates.ObserveOrphans(list(self._statuses.values()), joined_before)
+        self._informers.engine.apply(update, time.time())
+        self._informers.notify_listeners()
+
     async def _sweep(self) -> bool:
         """Return whether no group has orders left to call off."""
         entries = list(filter(self._is_orphan, (await self._ledger.entries()).values()))
-        for named_again in self._settled_since.keys() - {each.id for each in entries}:
-            del self._settled_since[named_again]
+        for named_again in self._statuses.keys() - {each.id for each in entries}:
+            del self._statuses[named_again]
+            self._settled_since.pop(named_again, None)
         if not entries:
             return True
         # The informers have no pools if those may not be read, which must not call off any order.
@@ -96,6 +112,7 @@ class Orphans:
         nodes = entry.nodes_left or await self._call_off(entry)
         if nodes is None:
             return False
+        self._statuses.pop(entry.id, None)
         if nodes := [name for name in nodes if name in self._informers.nodes]:
             self._warn(entry, "NodesLeft", f"its nodes are left running: {', '.join(nodes)}")
         if not nodes or nodes != entry.nodes_left:
@@ -106,8 +123,9 @@ class Orphans:
         """Return the group's nodes once it has no orders, and None until then."""
         settled_since = self._settled_since.pop(entry.id, now := time.monotonic())
         try:
-            on_leaving = partial(self._leaving.note, entry.id)
-            nodes = await self._reconciler_of(entry).call_off_orders(entry.since, on_leaving)
+            reconciler = self._reconciler_of(entry)
+            self.add(entry, status := await reconciler.fetch_status())
+            nodes = await reconciler.call_off_orders(status, entry.since)
         except GroupNotFound:
             return []
         except ManagedElsewhere as error:

@@ -24,7 +24,7 @@ from gpuyard.kube.informers.informers import Informers
 from gpuyard.model import updates
 from gpuyard.model.actions import Cordon, DeleteNode, NodeAction, Resize
 from gpuyard.model.nodes import Node
-from gpuyard.model.pools import NodeGroup, Pool, group_key
+from gpuyard.model.pools import ORPHANS, NodeGroup, Pool, group_key
 from gpuyard.model.reports import NodeGroupReport
 
 _TIME_TO_SWEEP = 3.0
@@ -45,6 +45,13 @@ class _Wanted(NamedTuple):
             source_of(self.pool.name, spec),
             spec.karpenter and (spec.karpenter, spec.node, spec.spot),
             spec.provisioning_request and (spec.provisioning_request, spec.node),
+        )
+
+    @property
+    def entry(self) -> Entry:
+        pool, uid = self.pool, self.given.metadata.uid
+        return Entry(
+            pool=pool.name, pool_uid=uid, group=self.spec.without_node(), since=pool.created
         )
 
 
@@ -77,7 +84,7 @@ class Pools:
             self._apply_specs()
         unidentified = self._engine.status.unidentified_nodes
         for key in {key for groups in unidentified.values() for key in groups}:
-            self._running[key].reconciler.due.set()
+            (self._orphans if key == ORPHANS else self._running[key].reconciler).due.set()
         for each in self._running.values():
             each.reconciler.wake_if_a_node_is_gone()
 
@@ -111,16 +118,18 @@ class Pools:
 
     def _apply_specs(self) -> None:
         wanted, now = dict(self._wanted()), time.time()
-        for key, (before, _, task) in list(self._running.items()):
+        for key, (before, reconciler, task) in list(self._running.items()):
             if key not in wanted or wanted[key].identity != before.identity:
                 task.cancel()
                 del self._running[key]
+                if status := reconciler.group().status:
+                    self._orphans.add(before.entry, status)
                 self._engine.apply(updates.RemoveNodeGroup(key), now)
         for key, each in wanted.items():
             self._engine.apply(updates.SetNodeGroup(each.pool, each.group), now)
             if key not in self._running:
                 self._running[key] = self._start(key, each)
-        self._orphans.due.set()
+        self._orphans.note_pools_changed()
 
     def _start(self, key: str, wanted: _Wanted) -> _Running:
         def on_recorded(since: float) -> None:
@@ -130,11 +139,9 @@ class Pools:
         self._engine.apply(updates.RestoreNodeGroup(key, checkpoint), time.time())
         for name in checkpoint.empty_since.keys() - self._informers.nodes.keys():
             self._informers.nodes.deleted.add(name)  # It went while no process was watching.
-        about, pool = wanted.given.metadata, wanted.pool
-        spec = wanted.spec.without_node()
-        entry = Entry(pool=pool.name, pool_uid=about.uid, group=spec, since=pool.created)
+        about, spec = wanted.given.metadata, wanted.spec
         provider = RecordedProvider(
-            provider_of(self._api, pool, wanted.spec), self._ledger, entry, on_recorded
+            provider_of(self._api, wanted.pool, spec), self._ledger, wanted.entry, on_recorded
         )
         reconciler = NodeGroupReconciler(
             self._api, self._informers, self._events, self._audit, about, spec.name, provider

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -37,9 +36,6 @@ log = logging.getLogger(__name__)
 
 _WHILE_CHANGING, _AT_REST, _AT_LEAST = 2.0, 30.0, 0.2
 _BUSY_TRIES = 8
-
-OnLeaving = Callable[[set[str], set[str] | None], object]
-"""It gets the nodes of leaving machines and, if one has yet to join, all nodes that are known."""
 
 
 class NodeGroupReconciler:
@@ -97,18 +93,17 @@ class NodeGroupReconciler:
             await self._back_off()
             await wait_at_most(pause, self.due)
 
-    async def call_off_orders(
-        self, since: float, on_leaving: OnLeaving = lambda *_: None
-    ) -> list[str] | None:
+    async def fetch_status(self) -> NodeGroupStatus:
+        """Return the provider's status, in which each machine has its node's name."""
+        status = await self._provider.get_status()
+        return replace(status, machines=tuple(map(self._with_node_name, status.machines)))
+
+    async def call_off_orders(self, status: NodeGroupStatus, since: float) -> list[str] | None:
         """Call off the orders of a group that no pool names, and leave its nodes running.
 
         Return those nodes if it had no order and no machine that is leaving, and otherwise None.
         A machine from before `since`, when a pool first named the group, is not our order.
         """
-        if not self._may_act():
-            return None
-        known = set(self._informers.nodes)
-        status = self._with_node_names(stated := await self._provider.get_status())
         why = "no pool names it any more"
         unlaunched = max(0, status.wanted - len(status.staying))
         unjoined = [
@@ -116,23 +111,19 @@ class NodeGroupReconciler:
             for it in status.staying
             if not it.node and (it.created is None or it.created >= since)
         ]
-        leaving = [each for each in status.machines if each.is_leaving]
-        may_join = unlaunched or unjoined or any(not (it.node or it.deleted_node) for it in leaving)
-        going = {each.name for each in (*leaving, *unjoined)}
-        nodes = {each.node for each in stated.machines if each.node and each.name in going}
-        on_leaving(nodes, known if may_join else None)
         if unlaunched:
             await self._execute(Resize(self.key, len(status.staying), -unlaunched, why), None)
         for machine in unjoined:
             await self._execute(DeleteNode(self.key, machine.name, None, why), None)
-        if may_join or any(each.node for each in leaving):
+        has_leaving = any(it.is_leaving and not it.deleted_node for it in status.machines)
+        if unlaunched or unjoined or has_leaving:
             return None
         return sorted(each.node for each in status.staying if each.node)
 
     async def _read_status(self) -> None:
         seen, status = list(self._engine.status.unidentified_nodes), None
         try:
-            status, self.fault = self._with_node_names(await self._provider.get_status()), None
+            status, self.fault = await self.fetch_status(), None
             self._failures, self._nodes = 0, {it.node for it in status.machines if it.node}
         except ProviderError as error:
             self.fault, self._failures = error.problem, self._failures + 1
@@ -143,9 +134,6 @@ class NodeGroupReconciler:
 
     async def _back_off(self) -> None:
         await asyncio.sleep(exponential_delay(_AT_LEAST, self._failures, _AT_REST))
-
-    def _with_node_names(self, status: NodeGroupStatus) -> NodeGroupStatus:
-        return replace(status, machines=tuple(map(self._with_node_name, status.machines)))
 
     def _with_node_name(self, machine: Machine) -> Machine:
         if name := self._informers.nodes.name_of(machine.node):
@@ -229,7 +217,7 @@ class NodeGroupReconciler:
         """Return whether the node runs pods, by asking the API server, since a watch can lag."""
         node = action.node
         if node is None:  # It may have joined, and been given work, since this was decided.
-            machines = self._with_node_names(await self._provider.get_status()).machines
+            machines = (await self.fetch_status()).machines
             node = next((each.node for each in machines if each.name == action.machine), None)
         if node is None:
             return False
