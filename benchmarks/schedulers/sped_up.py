@@ -17,7 +17,7 @@ _PATIENCES = {
 }
 # These are the policy for batch work, with all other times in `tuning`.
 _POLICIES = {
-    "cache.running_pods": ["_RETRY_SECONDS", "_GATHER_SECONDS"],
+    "cache.eviction_loss": ["_RETRY_SECONDS", "_GATHER_SECONDS"],
     "cache.workloads.history": ["_LONGEST_PREEMPTION_BACKOFF"],
     "cache.workloads.store": ["REMEMBERED_FOR"],
 }

@@ -45,6 +45,33 @@ class DisruptionPolicy(Struct, frozen=True, cache_hash=True, kw_only=True):
         return self.opts_in and self.grace <= self.SHORT_GRACE
 
 
+def most_cautious(stated: set[DisruptionPolicy]) -> DisruptionPolicy:
+    """Merge a gang's policies. It is evicted as one, so it may be only if all of its pods may."""
+    if len(stated) == 1:
+        return next(iter(stated))
+
+    def longest(times: list[float | None]) -> float | None:
+        return None if None in times else max(filter(None, times), default=None)
+
+    preemptible = None
+    if any(each.protected for each in stated):
+        preemptible = False
+    elif all(each.opts_in for each in stated):
+        preemptible = True
+    retries = [each.retries for each in stated if each.retries is not None]
+    return DisruptionPolicy(
+        preemptible=preemptible,
+        serving=any(each.serving for each in stated),
+        expected_runtime=longest([each.expected_runtime for each in stated]),
+        checkpoint_interval=longest([each.checkpoint_interval for each in stated]),
+        may_evict=all(each.may_evict for each in stated),
+        endless=any(each.endless for each in stated),
+        retries=min(retries, default=None),
+        goes_whole=any(each.goes_whole for each in stated),
+        grace=max(each.grace for each in stated),
+    )
+
+
 class Pdb(Struct, frozen=True, kw_only=True):
     """A PodDisruptionBudget."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from gpuyard.engine.cache.nominations import Nomination, as_nominated
-from gpuyard.engine.cache.running_pods import awaited_until
+from gpuyard.engine.cache.running_columns import awaited_until
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.preemption import (

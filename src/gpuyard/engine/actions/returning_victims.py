@@ -5,8 +5,8 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from gpuyard.engine.actions import commit
-from gpuyard.engine.cache.pending import SchedulingUnit
-from gpuyard.engine.cache.running_pods import awaited_until
+from gpuyard.engine.cache.running_columns import awaited_until
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.preemption import Policies, Victim, applicable

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from gpuyard.engine.cache.advance_reservations import AdvanceReservationStore
 from gpuyard.engine.cache.claims import ClaimStore
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.events import Event, Events
 from gpuyard.engine.cache.hardware.health import HealthStore
 from gpuyard.engine.cache.hardware.idle_gpus import IdleGpuStore
@@ -14,7 +15,7 @@ from gpuyard.engine.cache.node_groups.store import NodeGroupStore
 from gpuyard.engine.cache.nodes import NodeStore
 from gpuyard.engine.cache.nominations import NominationStore
 from gpuyard.engine.cache.pdbs import PdbStore
-from gpuyard.engine.cache.pending import EquivalenceClass, PendingStore, Signature
+from gpuyard.engine.cache.pending import PendingStore, Signature
 from gpuyard.engine.cache.pods import PodStore
 from gpuyard.engine.cache.rate_limits import RateLimiter
 from gpuyard.engine.cache.running_pods import RunningPodTable

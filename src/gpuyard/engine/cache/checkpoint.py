@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.nominations import Nomination, as_nominated
-from gpuyard.engine.cache.running_pods import awaited_until
+from gpuyard.engine.cache.running_columns import awaited_until
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.model.checkpoints import Checkpoint, WorkloadCheckpoint
 from gpuyard.model.pods import Assignment, Phase
@@ -21,7 +21,7 @@ def save(cache: Cache, now: float) -> Checkpoint:
     workloads = [
         (_stored_key(each), saved)
         for each in cache.workloads.by_key.values()
-        if each.may_have_checkpoint and (saved := each.checkpoint(now))
+        if _may_have_checkpoint(each) and (saved := _checkpoint_of(each, now))
     ]
     if len(workloads) > _WORKLOADS_KEPT:
         workloads.sort(key=lambda each: _importance(each[1]))
@@ -64,6 +64,50 @@ def restore(cache: Cache, checkpoint: Checkpoint, now: float) -> None:
             workload.restore(saved)
     for workload in list(cache.workloads.waiting.values()):
         _restore_nomination(cache, workload)
+
+
+def _may_have_checkpoint(workload: Workload) -> bool:
+    """Return False, quickly, for most work, which has simply run since it came."""
+    history = workload.history
+    return bool(
+        workload.ran_before
+        or history.was_evicted
+        or history.shielded_until
+        or history.backfills
+        or workload.is_protected
+        or history.was_denied_protection
+        or history.blocked_since is not None
+        or history.may_preempt_from > 0
+        or (workload.whole_with and workload.missing)
+        or workload.allowance.saved() is not None
+        or workload.held_for
+        or workload.is_held
+    )
+
+
+def _checkpoint_of(workload: Workload, now: float) -> WorkloadCheckpoint | None:
+    """Return what a new process could not tell from its pods, if there is anything."""
+    history = workload.history
+    saved = WorkloadCheckpoint(
+        submitted=workload.submitted,
+        ran_before=round(workload.ran_before),
+        was_evicted=history.was_evicted,
+        shielded_until=history.shielded_until,
+        backfills=tuple(sorted(history.backfills)),
+        protected_gpu=None if workload.disruption.protected else history.protected_gpu,
+        was_denied_protection=history.was_denied_protection,
+        blocked_since=history.blocked_since,
+        may_claim_from=history.may_preempt_from if history.may_preempt_from > now else None,
+        whole_with=workload.whole_with if workload.missing else None,
+        time_limit=workload.allowance.saved(),
+        held_for=round(workload.held_for),
+        held_since=workload.held_since,
+    )
+    return (
+        saved
+        if workload.has_work_left and saved != WorkloadCheckpoint(workload.submitted)
+        else None
+    )
 
 
 def _time_limit_of(

@@ -1,129 +1,27 @@
-"""What waits, in classes of units so alike that if the first cannot be scheduled, none can."""
+"""The equivalence classes that wait, by queue and as a table."""
 
 import math
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from gpuyard.engine.cache.events import ANY_CHANGE, Events, Topics
-from gpuyard.engine.cache.nominations import spare_key
-from gpuyard.engine.cache.snapshot.queue_usage import total_request
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass, class_of, rights_of
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.workloads.runtimes import RuntimeStore
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.util import tuning
 from gpuyard.engine.util.arrays import add_count
 from gpuyard.engine.util.records import Columns, Records
 from gpuyard.model.arrays import Floats, Mask
-from gpuyard.model.constraints import Constraints
 from gpuyard.model.pods import Pod
-from gpuyard.model.queues import GPUS, Quota
 
 Signature = Callable[[Pod], Hashable]
 """It is equal for pods that fit on just the same nodes, and rule out the same for others."""
-
-
-@dataclass(slots=True, eq=False)
-class SchedulingUnit:
-    """Waiting pods of one workload, `count` of which must start together."""
-
-    workload: Workload
-    pods: list[Pod]
-    count: int
-    is_elastic: bool
-    """Its pods are above a gang's minimum, and start one by one."""
-    minimum: list[Pod]
-    """The first `count` of its pods."""
-    request: Quota
-    """What those request together."""
-    milli_gpu: int
-    runtime_tier: int
-    """How many of `RUNTIME_TIERS` its workload has run for."""
-    arrival: tuple[float, int, str]
-    """Its place in the order of submission."""
-    kinds: tuple[str, ...] = ()
-    """What its runtime is predicted by."""
-
-    @classmethod
-    def of(
-        cls, workload: Workload, pods: list[Pod], count: int, is_elastic: bool = False
-    ) -> "SchedulingUnit":
-        minimum = pods[:count]
-        request, tier = (
-            total_request(minimum),
-            bisect_right(tuning.RUNTIME_TIERS, workload.ran_before),
-        )
-        arrival = workload.submitted + workload.held_for, workload.serial, pods[0].uid
-        return cls(
-            workload, pods, count, is_elastic, minimum, request, request[GPUS], tier, arrival
-        )
-
-    @property
-    def completes_gang(self) -> bool:
-        """Return whether its gang runs with pods missing, and so wastes all that it has."""
-        return bool(self.workload.running) and not self.is_elastic
-
-    @property
-    def is_spare(self) -> bool:
-        """Return whether it is for a service's spare capacity, so that no pod will start for it."""
-        return self.workload.key == spare_key(self.pods[0].service)
-
-    @property
-    def largest_pod(self) -> Pod:
-        return max(self.minimum, key=attrgetter("size"))
-
-
-@dataclass(slots=True, eq=False)
-class EquivalenceClass:
-    """One user's units in one queue, with like pods and rights. Only the oldest is tried."""
-
-    queue: str
-    user: str
-    least_gpu: int
-    """The milli-GPU without which none of its units can start."""
-    least_cards: int
-    """The whole cards that must be free on one node."""
-    least_cpu: int
-    least_memory: int
-    """What that node must have free as well."""
-    constraints: Constraints | None
-    """Those of all its pods, if they have the same."""
-    is_uniform: bool
-    """All the pods of a unit have one signature."""
-    needs_peers: bool
-    has_reservation: bool
-    review_at: float
-    """When it is tried again even if no event says that it could be helped."""
-    units: list[SchedulingUnit] = field(default_factory=list)
-    retry_on: Topics = ANY_CHANGE
-    failed_at: int | None = None
-    """The latest event under `retry_on` when its first unit last could not be scheduled."""
-    rate_limited_as: str | None = None
-    """The account that then had no evictions left for it, if one did or they were paused."""
-
-    @property
-    def head(self) -> SchedulingUnit:
-        return self.units[0]
-
-    def is_unchanged(self, events: Events) -> bool:
-        """Return whether nothing that could help it has happened since it last failed."""
-        return self.failed_at == events.latest[self.retry_on]
-
-    def note_failure(self, events: Events, retry_on: Topics, rate_limited_as: str | None) -> None:
-        self.retry_on = _shared(retry_on)
-        self.failed_at = events.latest[self.retry_on]
-        self.rate_limited_as = rate_limited_as
-
-
-@lru_cache(1024)
-def _shared(topics: Topics) -> Topics:
-    """Return one object for equal sets, which a dictionary then finds without comparing them."""
-    return topics
 
 
 _arrival = attrgetter("arrival")
@@ -247,9 +145,9 @@ class PendingStore:
         # A gang's running pods bear on where its others may go.
         is_unique = has_reservation or bool(workload.gang and workload.running)
         unit.kinds = self._runtimes.kinds_of(workload, pods[0], unit.milli_gpu)
-        key = _rights(unit), unit.count, signatures, workload.key if is_unique else None
+        key = rights_of(unit), unit.count, signatures, workload.key if is_unique else None
         if (found := self._classes.get(key)) is None:
-            found = self._classes[key] = _class_of(unit, pods, len(signatures), has_reservation)
+            found = self._classes[key] = class_of(unit, pods, len(signatures), has_reservation)
             self._list(found)
         insort(found.units, unit, key=_arrival)
         self._records.touch(found)
@@ -310,56 +208,3 @@ class PendingStore:
             alike.setdefault(self._signature(pod), []).append(pod)
         for pods in alike.values():
             yield SchedulingUnit.of(workload, pods, 1, is_elastic=True)
-
-
-def _class_of(
-    unit: SchedulingUnit, pods: list[Pod], signatures: int, has_reservation: bool
-) -> EquivalenceClass:
-    """Return an empty class for units like this one, whose pods have so many signatures."""
-    kinds = list({pod.requirements for pod in pods})
-    return EquivalenceClass(
-        queue=unit.workload.queue,
-        user=unit.workload.user,
-        least_gpu=sum(sorted([pod.milli_gpu for pod in pods])[: unit.count]),
-        least_cards=sorted([pod.requirements.request.whole_cards for pod in pods])[unit.count - 1],
-        least_cpu=min([each.request.cpu for each in kinds]),
-        least_memory=min([each.request.memory for each in kinds]),
-        constraints=kinds[0].constraints if len(kinds) == 1 else None,
-        is_uniform=signatures == 1,
-        needs_peers=any(each.constraints.needs_peers for each in kinds),
-        has_reservation=has_reservation,
-        review_at=unit.workload.history.review_at,
-    )
-
-
-def _rights(unit: SchedulingUnit) -> Hashable:
-    """Return all that bears on its order, on whom it may preempt, and on where it may backfill."""
-    workload, disruption = unit.workload, unit.workload.disruption
-    runtime = None if disruption.opts_in else disruption.expected_runtime
-    return (
-        workload.queue,
-        workload.user,
-        workload.topped_at,
-        workload.priority,
-        unit.is_elastic,
-        unit.runtime_tier,
-        unit.kinds,
-        workload.history.was_evicted,
-        bool(workload.running),
-        disruption.serving,
-        unit.pods[0].service,
-        disruption.protected,
-        disruption.opts_in,
-        disruption.leaves_at_once,
-        disruption.takes_spot,
-        disruption.may_evict,
-        workload.history.may_preempt_from,
-        disruption.retries == 0,
-        disruption.retries is None,
-        _roughly(runtime),
-        _roughly(workload.allowance.seconds - workload.ran_before),
-    )
-
-
-def _roughly(seconds: float | None) -> int | None:
-    return round(math.log2(seconds) * 2) if seconds and seconds < math.inf else None

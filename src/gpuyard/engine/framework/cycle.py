@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.events import Event
-from gpuyard.engine.cache.pending import EquivalenceClass
 from gpuyard.engine.framework.framework import Framework
 from gpuyard.engine.framework.hooks import EvictionRequest
 from gpuyard.model.actions import Action

@@ -5,8 +5,9 @@ from functools import cache
 from typing import Any, TypeVar
 
 from gpuyard.engine.cache.cache import Cache
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.events import FREES_CAPACITY, Event, Topic
-from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.hooks import (
     Filter,

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.events import ANY_CHANGE, Event, Topic
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.node_index import Check, NodeIndex
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.model.arrays import Floats, Ints, Mask, Rows

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
 from gpuyard.engine.cache.rate_limits import reclaim_account
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.hooks import EvictionRequest
 from gpuyard.engine.util.table import Table

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from gpuyard.engine.cache.pending import EquivalenceClass
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.gang_index import role_of
 from gpuyard.engine.cache.snapshot.node_index import Check, passing_all
 from gpuyard.engine.framework.cycle import Cycle

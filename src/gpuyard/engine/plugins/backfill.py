@@ -3,8 +3,9 @@
 import math
 
 from gpuyard.engine.cache.cache import Cache
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.nominations import BackfillReservation, Purpose, spare_key
-from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import total_request
 from gpuyard.engine.cache.snapshot.user_usage import UserUsage
 from gpuyard.engine.framework.cycle import Cycle

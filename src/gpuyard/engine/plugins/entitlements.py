@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.cache.snapshot.stranding import cross_namespace_terms
 from gpuyard.engine.framework.cycle import Cycle

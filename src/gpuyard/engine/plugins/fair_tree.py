@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gpuyard.engine.cache.pending import EquivalenceClass
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.scheduling_queue import Key, QueueOrder

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.events import ANY_CHANGE, Topic
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage, total_request
 from gpuyard.engine.cache.snapshot.stranding import blocked_gpus, topologies_closed_by
 from gpuyard.engine.cache.workloads.workload import Workload

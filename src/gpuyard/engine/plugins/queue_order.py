@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from enum import IntEnum
 
-from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.scheduling_queue import Key, QueueOrder

@@ -10,8 +10,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from gpuyard.engine.cache.pending import SchedulingUnit
-from gpuyard.engine.cache.running_pods import have_run_for
+from gpuyard.engine.cache.running_columns import have_run_for
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins.advance_reservations import closed_to

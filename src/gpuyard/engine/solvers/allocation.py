@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.statement import Statement

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuyard.engine.cache.nominations import BackfillReservation, as_reserved
-from gpuyard.engine.cache.pending import SchedulingUnit
-from gpuyard.engine.cache.running_pods import known_ends
+from gpuyard.engine.cache.running_columns import known_ends
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.preemption import Policies, PreemptionPolicy, Victim
 from gpuyard.engine.framework.statement import Statement

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.running_pods import known_ends
+from gpuyard.engine.cache.running_columns import known_ends
 from gpuyard.engine.util import tuning
 from gpuyard.model.actions import Evict, Plan, Start
 from gpuyard.model.pods import Phase, Pod

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
-from gpuyard.engine.cache.running_pods import LAST_CHOICE_COST
+from gpuyard.engine.cache.eviction_loss import LAST_CHOICE_COST
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import total_request
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle

@@ -10,7 +10,7 @@ import numpy as np
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.node_groups.group import NodeGroupState
 from gpuyard.engine.cache.node_groups.templates import copies_on
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.gang_index import GPU_MODEL_LEVEL, Topology
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.statement import Statement

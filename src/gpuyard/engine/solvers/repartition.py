@@ -6,7 +6,7 @@ from itertools import chain, islice
 import numpy as np
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.hooks import Reads
 from gpuyard.engine.framework.preemption import PreemptionPolicy

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpuyard.engine.cache.advance_reservations import Booking
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.hooks import EvictionRequest

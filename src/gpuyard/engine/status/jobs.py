@@ -7,7 +7,8 @@ from itertools import chain, islice
 from operator import itemgetter
 from typing import TypeVar
 
-from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.scheduling_queue import Key, QueueOrder

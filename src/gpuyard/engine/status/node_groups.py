@@ -5,7 +5,7 @@ import math
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.node_groups.group import NodeGroupState
 from gpuyard.engine.cache.node_groups.templates import differences
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.solvers.provisioning import free_copies, groups_open_to, pods_per_node
 from gpuyard.engine.status.idle_nodes import member_reports

@@ -7,8 +7,9 @@ from difflib import get_close_matches
 from msgspec.structs import replace
 
 from gpuyard.engine.cache.cache import Cache
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.nominations import Nomination
-from gpuyard.engine.cache.pending import EquivalenceClass, SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.limits import Limited
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle

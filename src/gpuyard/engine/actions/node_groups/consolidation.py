@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuyard.engine.actions import commit
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.running_pods import awaited_until, known_ends
+from gpuyard.engine.cache.running_columns import awaited_until, known_ends
 from gpuyard.engine.cache.snapshot.queue_usage import total_request
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.cycle import Cycle

@@ -2,7 +2,7 @@
 
 from gpuyard.engine.actions import commit
 from gpuyard.engine.actions.pending.attempt import Attempt, Outcome, QueueingHint, Step
-from gpuyard.engine.cache.pending import EquivalenceClass
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins import backfill
 from gpuyard.engine.solvers.allocation import find_placement

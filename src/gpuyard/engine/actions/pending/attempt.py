@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cached_property
 
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.events import Topic
-from gpuyard.engine.cache.pending import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins import backfill
 from gpuyard.engine.solvers.provisioning import ScaleUpOption

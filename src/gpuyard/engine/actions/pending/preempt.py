@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from gpuyard.engine.actions import commit
 from gpuyard.engine.actions.pending import pdb_override
 from gpuyard.engine.actions.pending.attempt import Attempt, Outcome, QueueingHint, Step
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.events import Event, Topic
-from gpuyard.engine.cache.pending import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.preemption import Policies, PreemptionPolicy, applicable
 from gpuyard.engine.plugins import backfill

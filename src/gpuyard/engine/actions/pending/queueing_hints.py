@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpuyard.engine.actions.pending.attempt import QueueingHint, Step
-from gpuyard.engine.cache.pending import EquivalenceClass
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.model.resources import GPU
 

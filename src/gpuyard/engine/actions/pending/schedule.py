@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from gpuyard.engine.actions.pending.attempt import Attempt, Outcome, Step
 from gpuyard.engine.actions.pending.queueing_hints import QueueingHints
+from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.events import Event
-from gpuyard.engine.cache.pending import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.profile import Action
 from gpuyard.engine.framework.scheduling_queue import QueueOrder, SchedulingQueue

@@ -10,7 +10,7 @@ from gpuyard.engine.actions.node_groups import node_claims
 from gpuyard.engine.autoscaling.activity import Activity
 from gpuyard.engine.autoscaling.replica import ReplicaState
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.services.gpu_mix import Move, Ranking
 from gpuyard.engine.cache.services.service import ScaledService
 from gpuyard.engine.cache.workloads.workload import Workload

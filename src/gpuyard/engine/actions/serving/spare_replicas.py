@@ -6,7 +6,7 @@ from gpuyard.engine.actions import commit
 from gpuyard.engine.actions.node_groups import node_claims
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.nominations import BackfillReservation, Purpose, as_reserved, spare_key
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.services.service import ScaledService
 from gpuyard.engine.cache.snapshot.stranding import stranded_gpu
 from gpuyard.engine.cache.workloads.workload import Workload

@@ -107,7 +107,7 @@ class WorkloadStore:
             return workload
         key = key or f"pod/{pod.uid}"
         if key not in self.by_key:
-            self.by_key[key] = Workload(key, self.seen, pod)
+            self.by_key[key] = Workload.new(key, self.seen, pod)
             self.seen += 1
         return self.by_key[key]
 

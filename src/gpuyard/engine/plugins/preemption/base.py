@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage, total_request
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.preemption import PreemptionPolicy

@@ -2,7 +2,7 @@
 
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.nominations import spare_key
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins.preemption.base import QuotaAwarePolicy
 from gpuyard.engine.util.table import Table

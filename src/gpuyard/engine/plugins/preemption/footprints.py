@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.cache.snapshot.stranding import blocked_gpus, cross_namespace_terms
 from gpuyard.engine.cache.workloads.workload import Workload

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins.preemption.base import QuotaAwarePolicy
 from gpuyard.engine.util.table import Table

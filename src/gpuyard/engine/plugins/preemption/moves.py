@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuyard.engine.cache.pending import SchedulingUnit
-from gpuyard.engine.cache.running_pods import unsaved_seconds
+from gpuyard.engine.cache.eviction_loss import unsaved_seconds
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.plugins.preemption.base import QuotaAwarePolicy

@@ -1,7 +1,7 @@
 """The last resorts of a guarantee and of a fair share, against work that blocks idle GPUs."""
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins import entitlements

@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins import entitlements

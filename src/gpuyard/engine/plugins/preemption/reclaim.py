@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from gpuyard.engine.cache.pending import SchedulingUnit
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.snapshot.queue_usage import QueueUsage
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins.preemption.base import QuotaAwarePolicy

@@ -6,8 +6,9 @@ from bisect import bisect_right
 import numpy as np
 
 from gpuyard.engine.cache.cache import Cache
-from gpuyard.engine.cache.pending import SchedulingUnit
-from gpuyard.engine.cache.running_pods import have_run_for, unsaved_seconds
+from gpuyard.engine.cache.eviction_loss import unsaved_seconds
+from gpuyard.engine.cache.running_columns import have_run_for
+from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.engine.plugins import backfill, entitlements, runtimes
 from gpuyard.engine.plugins.fair_share import shares
