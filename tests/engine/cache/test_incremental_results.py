@@ -75,7 +75,7 @@ def check_running_table(yard):
     for name, row in rows.items():
         assert by_row[row] == sum(it.milli_gpu for it in leaving if it.node == name)
     assert running.terminating_gpu == by_row.sum()
-    everywhere = yard.cache.node_index.present
+    everywhere = rows.values()
     assert list(running.awaitable(yard.now, "a", everywhere)) == list(
         running.awaitable(yard.now, "a")
     )

@@ -23,18 +23,17 @@ class AllocateNominated(Action):
 
     def run(self, cycle: Cycle) -> bool:
         nominations, has_ended_any = cycle.cache.nominations, False
-        for nomination in list(nominations.nominated.values()):
+        for nomination in nominations.worth_trying(cycle.now):
             pods = nomination.matching_pods
-            may_start = bool(pods) and not _waits_for_its_node(cycle.cache, nomination.pods[0])
-            is_worth_trying = may_start and nominations.is_worth_trying(nomination)
-            if pods and is_worth_trying and (placed := place_nominated(cycle, nomination, pods)):
+            must_wait = bool(pods) and _waits_for_its_node(cycle.cache, nomination.pods[0])
+            if pods and not must_wait and (placed := place_nominated(cycle, nomination, pods)):
                 commit.start(cycle, nomination.workload, placed)
                 has_ended_any = True
             elif _is_void(cycle, nomination, has_pods=bool(pods)):
                 nominations.release(nomination.workload)
                 has_ended_any = True
-            else:
-                nominations.note_tried(nomination, had_pods=may_start)
+            elif not must_wait:  # No event tells when that wait is over.
+                nominations.note_tried(nomination)
         return has_ended_any
 
     def wake_times(self, cycle: Cycle) -> Iterable[float]:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from gpuyard.engine.cache.events import ANY_CHANGE, Events, Topics
 from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.model.constraints import Constraints
+from gpuyard.model.disruption import DisruptionPolicy
 from gpuyard.model.pods import Pod
 
 
@@ -15,6 +16,8 @@ from gpuyard.model.pods import Pod
 class EquivalenceClass:
     """One user's units in one queue, with like pods and rights. Only the oldest is tried."""
 
+    key: Hashable
+    """What its units have in common."""
     queue: str
     user: str
     least_gpu: int
@@ -54,29 +57,39 @@ class EquivalenceClass:
 
 
 def class_of(
-    unit: SchedulingUnit, pods: list[Pod], signatures: int, has_reservation: bool
+    key: Hashable, unit: SchedulingUnit, pods: list[Pod], signatures: int, has_reservation: bool
 ) -> EquivalenceClass:
     """Return an empty class for units like this one, whose pods have so many signatures."""
-    kinds = list({pod.requirements for pod in pods})
-    return EquivalenceClass(
-        queue=unit.workload.queue,
-        user=unit.workload.user,
-        least_gpu=sum(sorted([pod.milli_gpu for pod in pods])[: unit.count]),
-        least_cards=sorted([pod.requirements.request.whole_cards for pod in pods])[unit.count - 1],
-        least_cpu=min([each.request.cpu for each in kinds]),
-        least_memory=min([each.request.memory for each in kinds]),
-        constraints=kinds[0].constraints if len(kinds) == 1 else None,
-        is_uniform=signatures == 1,
-        needs_peers=any(each.constraints.needs_peers for each in kinds),
+    kind, workload, is_uniform = pods[0].requirements, unit.workload, signatures == 1
+    least_gpu = unit.milli_gpu
+    if len(pods) > unit.count:
+        least_gpu = sum(sorted([pod.milli_gpu for pod in pods])[: unit.count])
+    found = EquivalenceClass(
+        key=key,
+        queue=workload.queue,
+        user=workload.user,
+        least_gpu=least_gpu,
+        least_cards=kind.request.whole_cards,
+        least_cpu=kind.request.cpu,
+        least_memory=kind.request.memory,
+        constraints=kind.constraints,
+        is_uniform=is_uniform,
+        needs_peers=kind.constraints.needs_peers,
         has_reservation=has_reservation,
-        review_at=unit.workload.history.review_at,
+        review_at=workload.history.review_at,
     )
+    if not is_uniform and len(kinds := {pod.requirements for pod in pods}) > 1:
+        cards = sorted(pod.requirements.request.whole_cards for pod in pods)
+        found.least_cards, found.constraints = cards[unit.count - 1], None
+        found.least_cpu = min(each.request.cpu for each in kinds)
+        found.least_memory = min(each.request.memory for each in kinds)
+        found.needs_peers = any(each.constraints.needs_peers for each in kinds)
+    return found
 
 
 def rights_of(unit: SchedulingUnit) -> Hashable:
     """Return all that bears on its order, on whom it may preempt, and on where it may backfill."""
-    workload, disruption = unit.workload, unit.workload.disruption
-    runtime = None if disruption.opts_in else disruption.expected_runtime
+    workload = unit.workload
     return (
         workload.queue,
         workload.user,
@@ -85,20 +98,27 @@ def rights_of(unit: SchedulingUnit) -> Hashable:
         unit.is_elastic,
         unit.runtime_tier,
         unit.kinds,
-        workload.history.was_evicted,
-        bool(workload.running),
-        disruption.serving,
         unit.pods[0].service,
+        bool(workload.running),
+        workload.history.was_evicted,
+        workload.history.may_preempt_from,
+        _roughly(workload.allowance.seconds - workload.ran_before),
+        _stated_rights(workload.disruption),
+    )
+
+
+@lru_cache(1024)
+def _stated_rights(disruption: DisruptionPolicy) -> Hashable:
+    return (
+        disruption.serving,
         disruption.protected,
         disruption.opts_in,
         disruption.leaves_at_once,
         disruption.takes_spot,
         disruption.may_evict,
-        workload.history.may_preempt_from,
         disruption.retries == 0,
         disruption.retries is None,
-        _roughly(runtime),
-        _roughly(workload.allowance.seconds - workload.ran_before),
+        None if disruption.opts_in else _roughly(disruption.expected_runtime),
     )
 
 

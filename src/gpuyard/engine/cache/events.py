@@ -9,10 +9,14 @@ class Event(IntEnum):
 
     ANY = auto()
     """It is emitted along with every event but the last two, which only take capacity."""
+    ANY_BUT_STOPPING = auto()
+    """It is emitted along with the same events, but for `POD_STOPPING`."""
     NODE_CHANGED = auto()
     """A node came or went, or changed in more than its labels."""
     POD_RELEASED = auto()
-    """A pod left its node, or changed in its size, labels, phase, queue or disruption policy."""
+    """A pod left its node, or changed in any other way than the next that bears on other pods."""
+    POD_STOPPING = auto()
+    """A pod began to terminate. Its capacity can be waited for, and is not free yet."""
     NOMINATION_RELEASED = auto()
     """A nomination or a backfill reservation ended or moved."""
     QUEUES_CHANGED = auto()
@@ -42,7 +46,9 @@ Topic = Event | NodeLabelChanged
 Topics = frozenset[Topic]
 
 ANY_CHANGE: Topics = frozenset([Event.ANY])
-FREES_CAPACITY: Topics = frozenset([Event.POD_RELEASED, Event.NOMINATION_RELEASED])
+FREES_CAPACITY: Topics = frozenset(
+    [Event.POD_RELEASED, Event.POD_STOPPING, Event.NOMINATION_RELEASED]
+)
 _ONLY_TAKING = frozenset([Event.POD_ASSIGNED, Event.GPUS_BORROWED])
 
 
@@ -75,4 +81,6 @@ class Events:
         self._by_topic[topic] = self.count
         if topic not in _ONLY_TAKING:
             self._by_topic[Event.ANY] = self.count
+            if topic is not Event.POD_STOPPING:
+                self._by_topic[Event.ANY_BUT_STOPPING] = self.count
         self.latest.clear()

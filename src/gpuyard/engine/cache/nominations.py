@@ -4,7 +4,7 @@ Copies of its pods occupy that capacity in the snapshot, so every filter and quo
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -19,6 +19,8 @@ from gpuyard.model.pods import Phase, Pod
 from gpuyard.model.statuses import StartEstimate
 
 _COPY_PREFIX = "copy/"
+_WHEN_FREED: Topics = frozenset([Event.ANY_BUT_STOPPING])
+_WHEN_PEERS_CHANGE = ANY_CHANGE | {Event.POD_ASSIGNED}
 
 
 @dataclass(eq=False)
@@ -38,12 +40,12 @@ class Nomination:
     is_partial: bool = False
     """It is too little to start in, and ends when its workload can preempt for the rest."""
     tried_at: int | None = None
-    """The latest event under `retry_on` when its workload last could not start."""
+    """The latest event under `retry_on` when its workload last could not start, as it is now."""
 
     @cached_property
     def retry_on(self) -> Topics:
-        needs_peers = any(pod.constraints.needs_peers for pod in self.pods)
-        return ANY_CHANGE | {Event.POD_ASSIGNED} if needs_peers else ANY_CHANGE
+        has_peers = any(pod.constraints.needs_peers or pod.has_claims for pod in self.pods)
+        return _WHEN_PEERS_CHANGE if has_peers else _WHEN_FREED
 
     @cached_property
     def matching_pods(self) -> list[Pod] | None:
@@ -152,16 +154,21 @@ class NominationStore:
     def set_estimate(self, reservation: BackfillReservation, new: StartEstimate | None) -> None:
         reservation.estimate = new
 
-    def is_worth_trying(self, nomination: Nomination) -> bool:
-        return nomination.tried_at != self._events.latest[nomination.retry_on]
+    def worth_trying(self, now: float) -> Iterator[Nomination]:
+        """Yield those that may have become able to start, or void, since they were last tried."""
+        latest = self._events.latest
+        for each in list(self.nominated.values()):
+            if each.tried_at != latest[each.retry_on] or each.deadline <= now:
+                yield each
 
-    def note_tried(self, nomination: Nomination, had_pods: bool) -> None:
-        nomination.tried_at = self._events.latest[nomination.retry_on] if had_pods else None
+    def note_tried(self, nomination: Nomination) -> None:
+        nomination.tried_at = self._events.latest[nomination.retry_on]
 
     def review(self, workload: Workload) -> None:
         """Call it when a workload has changed."""
         if nomination := self.nominated.get(workload.key):
             vars(nomination).pop("matching_pods", None)
+            nomination.tried_at = None
         elif reservation := self.reservations.get(workload.key):
             self._lowest_priority = None
             if not reservation.is_wanted:

@@ -58,7 +58,9 @@ class PendingStore:
     def __init__(self, signature: Signature, runtimes: RuntimeStore) -> None:
         self._signature, self._runtimes = signature, runtimes
         self._classes: dict[Hashable, EquivalenceClass] = {}
-        self._of_workload: dict[str, list[tuple[Hashable, SchedulingUnit]]] = {}
+        self._of_workload: dict[str, list[tuple[EquivalenceClass, SchedulingUnit]]] = {}
+        self.additions = 0
+        """How many units have been added so far."""
         self._of_queue: dict[str, _OfQueue] = {}
         self._vacant_numbers: list[int] = []
         self._records = Records(_COLUMNS, self._record_of)
@@ -105,13 +107,12 @@ class PendingStore:
         return [self._add(unit, has_reservation) for unit in self._units_of(workload)]
 
     def remove(self, workload: Workload) -> None:
-        for key, unit in self._of_workload.pop(workload.key, ()):
-            eq_class = self._classes[key]
+        for eq_class, unit in self._of_workload.pop(workload.key, ()):
             del eq_class.units[bisect_left(eq_class.units, unit.arrival, key=_arrival)]
             if eq_class.units:
                 self._records.touch(eq_class)
             else:
-                self._drop(self._classes.pop(key))
+                self._drop(self._classes.pop(eq_class.key))
 
     def take_review_time(self, now: float) -> float:
         """Return when to review one more class.
@@ -147,11 +148,12 @@ class PendingStore:
         unit.kinds = self._runtimes.kinds_of(workload, pods[0], unit.milli_gpu)
         key = rights_of(unit), unit.count, signatures, workload.key if is_unique else None
         if (found := self._classes.get(key)) is None:
-            found = self._classes[key] = class_of(unit, pods, len(signatures), has_reservation)
+            found = self._classes[key] = class_of(key, unit, pods, len(signatures), has_reservation)
             self._list(found)
         insort(found.units, unit, key=_arrival)
         self._records.touch(found)
-        self._of_workload.setdefault(workload.key, []).append((key, unit))
+        self._of_workload.setdefault(workload.key, []).append((found, unit))
+        self.additions += 1
         return found
 
     def _list(self, new: EquivalenceClass) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import compress
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -25,6 +26,14 @@ from gpuyard.model.resources import CARD, Request
 
 PodSubscriber = Callable[[Pod | None, Pod | None, float], None]
 """It is given a pod before and after a change, with None where it does not exist, and the time."""
+
+# These two are all of a placed pod that bears on other pods. Its readiness, for one, does not.
+_holding = attrgetter(
+    "assignment", "requirements", "resolved", "labels", "volume_claims", "queue", "stamped_user"
+)
+_standing = attrgetter(
+    "phase", "is_overdue", "disruption", "obstacle", "is_safe_to_evict", "is_pinned"
+)
 
 
 class PodStore:
@@ -64,12 +73,13 @@ class PodStore:
         self.changes += 1
         if pod.resolved and pod.is_waiting:
             self._hardware_dependent[pod.uid] = None
-        is_in_place = False
-        if old and old.occupies_node:
-            is_in_place = _footprint(old) == _footprint(pod)
-            self._release(old, is_in_place)
-        if pod.occupies_node:
-            self._assign(pod, is_in_place)
+        if old and old.occupies_node and pod.occupies_node and _holding(old) == _holding(pod):
+            self._update_in_place(old, pod)
+        else:
+            if old and old.occupies_node:
+                self._release(old)
+            if pod.occupies_node:
+                self._assign(pod)
         for subscriber in self.subscribers:
             subscriber(old, pod, now)
 
@@ -78,7 +88,7 @@ class PodStore:
             return
         self._hardware_dependent.pop(uid, None)
         if old.occupies_node:
-            self._release(old, is_in_place=False)
+            self._release(old)
         for subscriber in self.subscribers:
             subscriber(old, None, now)
 
@@ -104,7 +114,7 @@ class PodStore:
         return terminating.leaves_by + (OVERDUE_AFTER if node and node.is_ready else 0.0)
 
     def mark_overdue(self, now: float) -> None:
-        for pod in self._running.terminating_pods():
+        for pod in self._running.terminating_pods(awaited_by=now + OVERDUE_AFTER):
             if not pod.is_overdue and self.overdue_at(pod) <= now:
                 self.put(pod, now)
 
@@ -153,20 +163,33 @@ class PodStore:
                 least = max(least, int(sizes.min()) - request.gpus * CARD)
         return replace(request, partition_gpu=least, claims=())
 
-    def _assign(self, pod: Pod, is_in_place: bool) -> None:
+    def _assign(self, pod: Pod) -> None:
         self._snapshot.add_pod(pod)
-        if pod.phase is Phase.TERMINATING:
-            self._running.set_terminating(pod, self._table.rows[pod.node])
-        if not is_in_place:
-            self._events.emit(Event.POD_ASSIGNED)
-            if self._snapshot.quota.leaf(pod.leaf_queue).may_be_borrowing():
-                self._events.emit(Event.GPUS_BORROWED)
+        self._list_if_terminating(pod)
+        self._emit_assigned(pod)
 
-    def _release(self, pod: Pod, is_in_place: bool) -> None:
+    def _release(self, pod: Pod) -> None:
         self._snapshot.remove_pod(pod)
         self._running.remove(pod.uid)
-        if not is_in_place:
-            self._events.emit(Event.POD_RELEASED)
+        self._events.emit(Event.POD_RELEASED)
+
+    def _update_in_place(self, old: Pod, pod: Pod) -> None:
+        self._snapshot.replace_pod(old, pod)
+        self._running.remove(pod.uid)
+        self._list_if_terminating(pod)
+        if _standing(old) != _standing(pod):
+            is_stopping = old.is_running and not (pod.is_running or pod.is_overdue)
+            self._events.emit(Event.POD_STOPPING if is_stopping else Event.POD_RELEASED)
+            self._emit_assigned(pod)
+
+    def _list_if_terminating(self, pod: Pod) -> None:
+        if pod.phase is Phase.TERMINATING:
+            self._running.set_terminating(pod, self._table.rows[pod.node])
+
+    def _emit_assigned(self, pod: Pod) -> None:
+        self._events.emit(Event.POD_ASSIGNED)
+        if self._snapshot.quota.leaf(pod.leaf_queue).may_be_borrowing():
+            self._events.emit(Event.GPUS_BORROWED)
 
 
 def _with_devices_kept(old: Pod, pod: Pod) -> Pod:
@@ -187,10 +210,3 @@ def _with_devices_kept(old: Pod, pod: Pod) -> Pod:
 def _device_names(pod: Pod) -> set[tuple[str, str]]:
     uses = (use for hold in holds_of(pod) for use in hold.allocation.uses)
     return {(each.device.driver, each.device.name) for each in uses}
-
-
-def _footprint(pod: Pod) -> object:
-    """Return all of a placed pod that bears on other pods. Its readiness, for one, does not."""
-    taken = pod.assignment, pod.requirements, pod.resolved, pod.labels, pod.volume_claims
-    evictable = pod.disruption, pod.obstacle, pod.is_safe_to_evict, pod.is_pinned
-    return taken, pod.phase, pod.is_overdue, pod.queue, pod.stamped_user, evictable

@@ -19,7 +19,7 @@ from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.util import tuning
 from gpuyard.engine.util.arrays import add_count
 from gpuyard.engine.util.table import Table
-from gpuyard.model.arrays import Floats, Ints, Mask, Rows
+from gpuyard.model.arrays import Floats, Ints, Rows
 from gpuyard.model.pods import Pod
 
 
@@ -124,21 +124,22 @@ class RunningPodTable:
             self._terminating_gpu_by_row = np.pad(self._terminating_gpu_by_row, (0, missing))
         return self._terminating_gpu_by_row
 
-    def terminating_pods(self) -> list[Pod]:
-        """Return those that have been given a time by which to go."""
+    def terminating_pods(self, awaited_by: float = math.inf) -> list[Pod]:
+        """Return those that have a time by which to go, and are awaited no later than this."""
         if not self._terminating_on:
             return []
-        slots = (self.table["awaited_until"] > -math.inf).nonzero()[0]
+        until = self.table["awaited_until"]
+        slots = ((until > -math.inf) & (until <= awaited_by)).nonzero()[0]
         return [self.pods[slot] for slot in slots.tolist()]
 
-    def awaitable(self, now: float, queue: str | None, nodes: Mask | None = None) -> Rows:
+    def awaitable(self, now: float, queue: str | None, rows: Iterable[int] | None = None) -> Rows:
         """Return the terminating pods, on these nodes or all, that work of a queue can wait for."""
-        if not self._terminating_on:
+        if rows is None and self._terminating_on:
+            pods = self.table
+        elif slots := [slot for row in rows or () for slot in self._terminating_on.get(row, ())]:
+            pods = self._at(slots)
+        else:
             return np.arange(0)
-        pods = self.table
-        if nodes is not None:
-            on, rows = self._terminating_on, nodes.nonzero()[0].tolist()
-            pods = self._at([slot for row in rows if row in on for slot in on[row]])
         is_awaitable = pods["awaited_until"] > now
         # However long a grace period is, it is cut short when another queue takes the capacity.
         for entry in pods["is_slow_to_stop"].nonzero()[0].tolist() if queue else ():

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gpuyard.engine.cache.cache import Cache
 from gpuyard.engine.cache.equivalence_class import EquivalenceClass
@@ -53,6 +53,12 @@ class Framework:
     def signature(self, pod: Pod) -> Hashable:
         """Return a value that is equal for pods of one workload that no filter tells apart."""
         return pod.requirements, pod.volume_claims, *[read(pod) for read in self._signatures]
+
+    def instance(self, kind: type[Kind]) -> Kind:
+        """Return this engine's one instance of a plugin."""
+        if kind not in self._instances:
+            self._instances[kind] = kind(self.cache)
+        return cast(Kind, self._instances[kind])
 
     def best_row(self, pod: Pod, feasible: Mask) -> int | None:
         """Return the node that the tiers of scores choose. The first by name breaks a tie."""
@@ -117,9 +123,4 @@ class Framework:
         return [each for each in self._filters if each.reads in reads]
 
     def _make(self, kinds: Iterable[type[Kind]]) -> list[Kind]:
-        made = []
-        for kind in kinds:
-            if kind not in self._instances:
-                self._instances[kind] = kind(self.cache)
-            made.append(self._instances[kind])
-        return made
+        return list(map(self.instance, kinds))

@@ -61,7 +61,9 @@ class PreemptionPolicy(ABC):
     def slots(self) -> Rows:
         """Return its candidates in the table of running pods, as they were when first asked."""
         running = self.scope()
-        return running.slots[self.candidates(running)] if len(running.slots) else running.slots
+        return (
+            running.slots_where(self.candidates(running)) if len(running.slots) else running.slots
+        )
 
     def scope(self) -> Table:
         """Return the running pods among which to look, for a policy that concerns few of them."""

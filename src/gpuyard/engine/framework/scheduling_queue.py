@@ -90,7 +90,7 @@ class SchedulingQueue:
         self._children: dict[QueueUsage | None, list[_Position]] = defaultdict(list)
         """For each parent, a heap of its children's positions. Outdated ones are left in it."""
         self._positions: dict[QueueUsage, _Position] = {}
-        self._built_at = cycle.cache.revision
+        self.began, self._built_at = cycle.now, cycle.cache.revision
         for queue, own in self._file(classes).items():
             line = self._lines[queue]
             if (least := order.least_among_queues(cycle, own)) is None:
@@ -101,6 +101,12 @@ class SchedulingQueue:
     def add(self, classes: Iterable[EquivalenceClass]) -> None:
         for queue in self._file(it for it in classes if it.units and self._is_worth_trying(it)):
             self._reposition(self._lines[queue])
+
+    def resume(self, cycle: Cycle, is_worth_trying: Callable[[EquivalenceClass], bool]) -> bool:
+        """Go on in a later cycle. Return False if one of its queues has been closed meanwhile."""
+        self._cycle, self._is_worth_trying = cycle, is_worth_trying
+        leaves = self._cache.quota.leaves
+        return all(line.path[0] is leaves.get(queue) for queue, line in self._lines.items())
 
     def __iter__(self) -> Iterator[EquivalenceClass]:
         top = self._children[None]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from gpuyard.engine.cache.events import Event, Topic
+from gpuyard.engine.cache.events import FREES_CAPACITY, Event, Topic
 from gpuyard.engine.cache.snapshot.claim_routes import Claims, claims_on, routes
 from gpuyard.engine.cache.snapshot.device_fits import DeviceFit, Specs
 from gpuyard.engine.cache.snapshot.device_index import Hold
@@ -65,7 +65,7 @@ class DeviceOffers(Filter, _ClaimsPlugin):
         clauses = {it for pool in pools for device in pool.devices for it in device.nodes or ()}
         shared = [each.shared_as for each in claims if each.shared_as]
         clauses.update(it for key in shared for it in devices.reach.get(key, ()))
-        of_sharers = [Event.POD_ASSIGNED, Event.POD_RELEASED, Event.NOMINATION_RELEASED]
+        of_sharers = [Event.POD_ASSIGNED, *FREES_CAPACITY]
         return [*label_topics(clauses), *(of_sharers if shared else ())]
 
     def _checks(self, request: Request) -> Iterator[Check]:

@@ -142,7 +142,7 @@ def _cap(cache: Cache, queue: QueueUsage) -> int:
     """Return a queue's guarantee plus its weighted part of what is guaranteed to nobody."""
     quota, parent = cache.quota, queue.parent
     pool = _cap(cache, parent) if parent else quota.usable.get(GPUS, 0)
-    waiting = {each.queue for each in cache.pending if each.head.milli_gpu}
+    waiting = cache.pending.by_queue(cache.pending.table["milli_gpu"])
     siblings = [
         each
         for each in (parent.children if parent else quota.top)

@@ -37,6 +37,8 @@ class UserLimit(Admit):
     def refusal(
         self, workload: Workload, pods: Sequence[Pod], placed: Sequence[Pod]
     ) -> OverLimit | None:
+        if not self.cache.quota.limits_users:
+            return None
         # Each pod is charged to its own user, and a gang's need not be the same.
         for user in dict.fromkeys(pod.user for pod in pods):
             if (limits := self.cache.quota.user(workload.queue, user)).limited:

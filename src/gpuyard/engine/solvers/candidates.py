@@ -1,7 +1,7 @@
 """The pods that a preemptor could evict, and what each node would then offer and cost."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -41,26 +41,33 @@ class Candidates:
         self._table, self._running = statement.cache.node_table, statement.cache.running
         self._policies, self._costs = policies, costs
         self._queue = policies[0].queue.name if policies and self._cache.quota.has_queues else None
-        self.allowed_by = [np.zeros(len(costs), np.bool_) for _ in policies]
-        """For each policy, its candidates by slot, as of when each was last looked at."""
-        for policy, allowed in zip(policies, self.allowed_by, strict=True):
-            allowed[policy.slots] = True
-        self._evictable = self._unless_exempt(_union([each.slots for each in policies]))
-        self._fresh_at = self._table.changes.clock
+        self._allowed = [each.slots for each in policies]
+        """Each policy's candidates among the pods that were last looked at."""
+        self._evictable = self._running.table.at(_union(self._allowed))
+        self._gpu_users = self._unless_exempt(
+            self._evictable.slots_where(self._evictable["gpu"] > 0)
+        )
+        """Most searches need look at no other candidates, but on a few nodes."""
+        self._begun_at = statement.savepoint()
+        self._first_totals: _Totals | None = None
         self._known_prices: dict[str, _Prices] = {}
 
     def __bool__(self) -> bool:
-        return bool(len(self._evictable.slots) or len(self._pool.slots))
+        return bool(len(self._gpu_users.slots) or len(self._pool.slots))
+
+    def policies_for(self, slot: int) -> Iterator[PreemptionPolicy]:
+        """Yield those of which a pod was a candidate when `remaining` or an offer last had it."""
+        for policy, slots in zip(self._policies, self._allowed, strict=True):
+            if (entry := slots.searchsorted(slot)) < len(slots) and slots.item(entry) == slot:
+                yield policy
 
     def remaining(self, nodes: Mask | None = None) -> Table:
         """Return those still left. A queue stops borrowing as the statement evicts its pods."""
         left = self._pool if nodes is None else self._pool_on(nodes)
-        if self._table.changes.clock != self._fresh_at:
-            is_left = ~left["is_running"]
-            for policy, allowed in zip(self._policies, self.allowed_by, strict=True):
-                allowed[left.slots] = mask = policy.candidates(left)
-                is_left |= mask
-            left = left.where(is_left)
+        if not self._rewind():
+            masks = [each.candidates(left) for each in self._policies]
+            self._allowed = list(map(left.slots_where, masks))
+            left = left.where(reduce(np.logical_or, masks, ~left["is_running"]))
         if evicted := self._statement.evicted:
             slots, is_evicted = self._running.slots, np.zeros(len(self._costs), np.bool_)
             is_evicted[[slots[uid] for uid in evicted if uid in slots]] = True
@@ -70,17 +77,15 @@ class Candidates:
     def costs_to_empty(self) -> Floats:
         """Return the loss in clearing each node of GPU work, or infinity where some must stay."""
         left = self.remaining()
-        costs = self._costs_by_node(left.where(left["gpu"] > 0))
-        freed = self._by_node(left, left["gpu"])
-        return np.where(freed >= self._table.allocated_gpu, costs, np.inf)
+        totals = _Totals(left.where(left["gpu"] > 0), self._costs, len(self._table))
+        return np.where(totals["gpu"] >= self._table.allocated_gpu, totals["cost"], np.inf)
 
-    def copies(self, pod: Pod, most: int, gone: Table) -> Ints:
-        """Return a bound on how many such pods fit on each node, with all of these pods gone."""
-        copies = np.full(len(self._table), float(most))
+    def copies(self, pod: Pod, most: int) -> Ints:
+        """Return a bound on how many such pods fit on each node, with all that remain gone."""
+        copies, freed = np.full(len(self._table), float(most)), self._totals()
         for resource, need, free in self._needs(pod):
-            freed = self._by_node(gone, gone[resource])
-            np.minimum(copies, np.maximum(free + freed, 0) // need, out=copies)
-        return copies.astype(np.int64) * self._open_to(pod)
+            np.minimum(copies, (free + freed[resource]) / need, out=copies)
+        return np.where(self._open_to(pod), np.maximum(copies, 0).astype(np.int64), 0)
 
     def cheapest_nodes(self, pod: Pod, pods_left: int) -> Iterator[Offer]:
         """Yield nodes by an estimate of what they cost to clear for one of so many pods."""
@@ -101,10 +106,10 @@ class Candidates:
 
     def cheapest_domains(self, pod: Pod, needed: int, topology: Topology) -> Iterator[Mask]:
         """Return the domains that could take so many such pods, by an estimate of the cost."""
-        index, left = self._cache.node_index, self.remaining()
-        domains, possible = index.domains(topology), self.copies(pod, needed, left)
+        index = self._cache.node_index
+        domains, possible = index.domains(topology), self.copies(pod, needed)
         free = np.minimum(self._table.copies(pod.requirements.request), possible)
-        cost_of_one = self._costs_by_node(left) / np.maximum(possible - free, 1)
+        cost_of_one = self._totals()["cost"] / np.maximum(possible - free, 1)
         rows = np.flatnonzero(fitting_domains(self._cache, pod, topology, possible, needed))
         rows = rows[np.lexsort((index.name_order[rows], cost_of_one[rows]))]
         found, first_at = np.unique(domains.codes[rows], return_index=True)
@@ -117,36 +122,48 @@ class Candidates:
         estimates = np.bincount(codes, np.clip(lacking, 0, more) * cost_of_one[rows])
         return (domains.codes == it for it in found[np.lexsort((first_at, estimates[found]))])
 
+    def _rewind(self) -> bool:
+        """Return whether the statement is back where the search began, and if so, go back too."""
+        if is_back := self._statement.savepoint() == self._begun_at:
+            self._allowed = [each.slots for each in self._policies]
+        return is_back
+
     @cached_property
     def _pool(self) -> Table:
         """The policies' candidates, and the terminating pods that can be waited for."""
-        return self._with_awaitable(self._evictable, None)
+        return self._unless_exempt(_union([self._evictable.slots, self._awaitable()]))
 
     def _pool_on(self, nodes: Mask) -> Table:
-        return self._with_awaitable(
-            self._evictable.where(nodes.take(self._evictable["row"])), nodes
-        )
+        evictable = self._evictable.slots_where(nodes.take(self._evictable["row"]))
+        awaitable = self._awaitable(nodes.nonzero()[0].tolist())
+        return self._unless_exempt(_union([evictable, awaitable]))
 
-    def _with_awaitable(self, evictable: Table, nodes: Mask | None) -> Table:
-        awaitable = self._running.awaitable(self._statement.cycle.now, self._queue, nodes)
-        if not len(awaitable):
-            return evictable
-        slots = np.concatenate([evictable.slots, self._unless_exempt(awaitable).slots])
-        slots.sort(kind="stable")
-        return self._running.table.at(slots)
+    def _awaitable(self, rows: list[int] | None = None) -> Rows:
+        return self._running.awaitable(self._statement.cycle.now, self._queue, rows)
 
     def _unless_exempt(self, slots: Rows) -> Table:
         is_exempt = np.isinf(self._costs.take(slots))
-        return self._running.table.at(slots[~is_exempt] if is_exempt.any() else slots)
+        return self._running.table.at(slots[~is_exempt] if np.count_nonzero(is_exempt) else slots)
 
     @cached_property
-    def _most_gpu_freed(self) -> Floats:
-        terminating = self._running.terminating_gpu_by_row(len(self._table))
-        return self._by_node(self._evictable, self._evictable["gpu"]) + terminating
+    def _gpu_of_users(self) -> Floats:
+        return _Totals(self._gpu_users, self._costs, len(self._table))["gpu"]
+
+    def _totals(self) -> "_Totals":
+        """Return the sums over the pods that remain. A gang asks anew for each domain."""
+        if not self._rewind():
+            return _Totals(self.remaining(), self._costs, len(self._table))
+        if self._first_totals is None:
+            self._first_totals = _Totals(self.remaining(), self._costs, len(self._table))
+        return self._first_totals
 
     def _cheapest_of(self, nodes: Mask, pod: Pod, pods_left: int) -> Iterator[Offer]:
         if pod.milli_gpu:
-            nodes = nodes & (self._most_gpu_freed >= pod.milli_gpu - self._table.free_milli_gpu())
+            terminating = self._running.terminating_gpu_by_row(len(self._table))
+            lack = pod.milli_gpu - terminating - self._table.free_milli_gpu()
+            nodes = nodes & (self._gpu_of_users >= lack)
+            if pods_left == 1 and (offer := self._cheapest_alone(nodes, pod, lack)):
+                yield offer
         if np.count_nonzero(nodes) > SHORTLIST:
             guesses = self._guesses(nodes, pod, pods_left)
             nodes = nodes & (guesses != np.inf)
@@ -156,6 +173,23 @@ class Candidates:
                 nodes = rest
         if nodes.any():
             yield from self._priced(pod, pods_left, self.remaining(nodes))
+
+    def _cheapest_alone(self, nodes: Mask, pod: Pod, lack: Ints) -> Offer | None:
+        """Return the node of the one cheapest GPU user, if that pod's GPUs are all that it lacks.
+
+        Where every node lacks GPUs, none can cost less, so the others need not be priced.
+        """
+        if _minds_spread(pod) or not self._rewind() or np.count_nonzero(nodes & (lack <= 0)):
+            return None
+        if not len((users := self._gpu_users).slots):
+            return None
+        costs = np.where(nodes.take(users["row"]), self._costs.take(users.slots), np.inf)
+        row, least = users["row"].item(best := costs.argmin()), costs.item(best)
+        is_alone = least < np.inf and np.count_nonzero(costs == least) == 1
+        if not is_alone or users["gpu"].item(best) < lack.item(row):
+            return None
+        awaited = [it for it in self._awaitable([row]).tolist() if self._costs.item(it) < np.inf]
+        return row, [*awaited, users.slots.item(best)]
 
     def _guesses(self, nodes: Mask, pod: Pod, pods_left: int) -> Floats:
         """Return each node's cost by the scarcest main resource that it lacks, or NaN if none."""
@@ -213,7 +247,7 @@ class Candidates:
             yield row, slots[rows == row].tolist()
 
     def _with_spread(self, pod: Pod, rows: Rows, costs: Floats) -> Floats:
-        if not (pod.service and pod.constraints.preferred_spread):
+        if not _minds_spread(pod):
             return costs
         scores = evenness(self._cache.node_index, self._cache.pod_index, pod.constraints, rows)
         return np.where(scores < 1, costs * _PRICE_OF_SPREAD, costs)
@@ -230,10 +264,17 @@ class Candidates:
     def _prices(self, resource: str, pods_left: int) -> "_Prices":
         """Return what it costs to free a resource on each node. It is computed once a search."""
         if resource not in self._known_prices:
-            users = self._pool.where(self._pool[resource] > 0)
+            users = self._users_of(resource)
             costs, size = self._costs_for_a_pod(users, pods_left), len(self._table)
             self._known_prices[resource] = _Prices(users["row"], users[resource], costs, size)
         return self._known_prices[resource]
+
+    def _users_of(self, resource: str) -> Table:
+        if resource != "gpu":
+            return self._pool.where(self._pool[resource] > 0)
+        leaving = self._unless_exempt(self._awaitable())
+        slots = np.append(self._gpu_users.slots, leaving.slots_where(leaving["gpu"] > 0))
+        return self._running.table.at(slots)
 
     def _needs(self, pod: Pod) -> Iterator[tuple[str, int, Ints]]:
         """Yield the column of each main resource that a pod needs, how much, and what is free."""
@@ -247,12 +288,6 @@ class Candidates:
     def _open_to(self, pod: Pod) -> Mask:
         return self._statement.passing(self._statement.eligible(pod), pod, Reads.GANG)
 
-    def _costs_by_node(self, pods: Table) -> Floats:
-        return self._by_node(pods, self._costs[pods.slots])
-
-    def _by_node(self, pods: Table, amounts: Floats) -> Floats:
-        return np.asarray(np.bincount(pods["row"], amounts, len(self._table)), np.float64)
-
 
 def _union(slots: Sequence[Rows]) -> Rows:
     """Return the slots that are in any of these sorted arrays, sorted too."""
@@ -260,6 +295,22 @@ def _union(slots: Sequence[Rows]) -> Rows:
         return filled[0] if filled else np.arange(0)
     merged = np.sort(np.concatenate(filled), kind="stable")
     return merged.compress(np.append(True, merged[1:] != merged[:-1]))
+
+
+def _minds_spread(pod: Pod) -> bool:
+    return bool(pod.service and pod.constraints.preferred_spread)
+
+
+class _Totals(dict[str, Floats]):
+    """The sum on each node of a column of some pods, or of their "cost", once it is read."""
+
+    def __init__(self, pods: Table, costs: Floats, nodes: int) -> None:
+        self._pods, self._costs, self._nodes = pods, costs, nodes
+
+    def __missing__(self, name: str) -> Floats:
+        amounts = self._costs.take(self._pods.slots) if name == "cost" else self._pods[name]
+        sums = np.bincount(self._pods["row"], amounts, self._nodes)
+        return self.setdefault(name, np.asarray(sums, np.float64))
 
 
 class _Prices:

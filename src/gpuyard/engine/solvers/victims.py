@@ -50,7 +50,7 @@ class VictimSearch:
         """`blocked_for` is how long budgets have kept the preemptor from its guarantee."""
         self._statement, self._cache = statement, statement.cache
         self._table, self._running = statement.cache.node_table, statement.cache.running
-        self._policies, self._costs, self._blocked_for = policies, costs, blocked_for
+        self._costs, self._blocked_for = costs, blocked_for
         self._evicts = all(each.evicts for each in policies)
         guards = statement.framework.eviction_guards
         self._is_guarded = self._evicts and any(each.is_active for each in guards)
@@ -142,7 +142,7 @@ class VictimSearch:
         """Apply a quick bound, and restrict pods that must be together to where they may fit."""
         pod = pods[0]
         alike = sum(each.requirements == pod.requirements for each in pods)
-        copies = self.candidates.copies(pod, alike, self.candidates.remaining())
+        copies = self.candidates.copies(pod, alike)
         of_gang = self._cache.gang_index.required_topology(pod)
         for topology in shared_topologies(self._cache, pod):
             if topology != of_gang:  # That binds only the pods of one role.
@@ -171,7 +171,7 @@ class VictimSearch:
         if gangs.near_pod_set(pod, topology := ((together.required,),)) is not None:
             return None
         alike = sum(each.requirements == pod.requirements for each in pods)
-        copies = self.candidates.copies(pod, alike, self.candidates.remaining())
+        copies = self.candidates.copies(pod, alike)
         return self._cache.node_index.domains(topology).totals(copies) >= alike
 
     def _place(self, pod: Pod, pods_left: int) -> bool:
@@ -269,8 +269,8 @@ class VictimSearch:
         others = [p for p in workload.running if p is not pod and p.uid not in evicted]
         is_surplus = len(workload.running) - len(others) <= workload.surplus
         pods = [pod] if is_surplus and pod.uid not in workload.required else [pod, *others]
-        for policy, mask in zip(self._policies, self.candidates.allowed_by, strict=True):
-            if mask[slot] and policy.allows(pods):
+        for policy in self.candidates.policies_for(slot):
+            if policy.allows(pods):
                 victim = Victim(pods, policy, float(self._costs[slot]))
                 if not self._is_guarded or may_evict_all(
                     policy.cycle, policy.unit, [*self.victims, victim], self._blocked_for
@@ -312,11 +312,10 @@ class VictimSearch:
         """Return whether one of its pods alone would take what a placed pod needs of its node."""
         table = self._table
         for pod in victim.pods if not table.device_nodes else ():
+            lacking = table.lacking_on(pod.request, table.rows[pod.node])
             for other in (each for each in placed if each.node == pod.node and not each.resolved):
-                row, needed = table.rows[pod.node], dict(other.request.amounts)
-                for resource, amount in pod.request.amounts:
-                    if resource in needed and table.free[resource].item(row) < amount:
-                        return True
+                if not dict(other.request.amounts).keys().isdisjoint(lacking):
+                    return True
         return False
 
     def _still_fit(self, placed: list[Pod], victim: Victim) -> bool:

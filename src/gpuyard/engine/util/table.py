@@ -28,10 +28,16 @@ class Table(dict[str, NDArray[Any]]):
 
     def without(self, slot: int) -> "Table":
         """Return a selection less one entry. The columns that it has copied are not copied anew."""
-        stays = self.slots != slot
+        stays = (self.slots != slot).nonzero()[0]
         rest = Table(self.slots[stays], self._whole)
-        rest.update({name: column[stays] for name, column in self.items()})
+        for name, column in self.items():
+            rest[name] = column[stays]
         return rest
 
     def where(self, mask: Mask) -> "Table":
-        return self.at(mask.nonzero()[0])
+        return Table(self.slots_where(mask), self if self._whole is None else self._whole)
+
+    def slots_where(self, mask: Mask) -> Rows:
+        """Return where the entries that a mask selects stand in the whole table."""
+        entries = mask.nonzero()[0]
+        return entries if self._whole is None else self.slots[entries]

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from gpuyard.engine.actions.pending.allocate import Allocate
 from gpuyard.engine.actions.pending.queueing_hints import QueueingHints
+from gpuyard.engine.cache import checkpoint
 from gpuyard.engine.cache.snapshot.pod_index import PodIndex
 from gpuyard.engine.cache.snapshot.snapshot import Snapshot
-from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.plugins import backfill
 from gpuyard.engine.solvers import preemption
 from gpuyard.engine.util.tuning import STARVATION_WAIT
@@ -98,7 +98,7 @@ def without_quick_tests():
         (backfill, "_may_outrank", lambda *_: True),
         (preemption, "_may_come_free", lambda *_: True),
         (PodIndex, "hosts_of_peers", lambda index, _: index._table.index.present),
-        (Workload, "may_have_checkpoint", True),
+        (checkpoint, "_may_have_checkpoint", lambda _: True),
     ]
     with ExitStack() as patches:
         for answer in answers:

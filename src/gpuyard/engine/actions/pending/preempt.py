@@ -88,21 +88,7 @@ class Preempt(Step):
         return scenario is not None
 
     def queueing_hint(self, cycle: Cycle) -> QueueingHint:
-        quota, most_covered = cycle.cache.quota, dict[str, int]()
-        outranks_none = Priority.highest_powerless(cycle)
-
-        def may_preempt(eq_class: EquivalenceClass) -> object:
-            if (covered := most_covered.get(eq_class.queue)) is None:
-                covered = most_covered[eq_class.queue] = quota.leaf(eq_class.queue).most_covered()
-            unit = eq_class.units[0]
-            is_possible = (
-                eq_class.least_gpu <= covered
-                or unit.workload.disruption.serving
-                or unit.workload.priority > outranks_none
-            )
-            return is_possible and applicable(self._policies, cycle, unit)
-
-        return may_preempt
+        return lambda eq_class: applicable(self._policies, cycle, eq_class.head)
 
     def could_help(self, cycle: Cycle, pending: Columns) -> Mask:
         could: Mask = pending["priority"] > Priority.highest_powerless(cycle)

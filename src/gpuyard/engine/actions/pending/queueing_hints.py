@@ -1,11 +1,20 @@
 """Which equivalence classes are worth a try. In most cycles most are not, so it must be quick."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 
 from gpuyard.engine.actions.pending.attempt import QueueingHint, Step
 from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.framework.cycle import Cycle
 from gpuyard.model.resources import GPU
+
+
+class Capacity(Enum):
+    """A change in the free GPUs that bears on the rest of a pass."""
+
+    GROWN = auto()
+    """More are free, in all or on one node, so that work which was passed over may now fit."""
+    RUN_OUT = auto()
 
 
 class QueueingHints:
@@ -17,18 +26,14 @@ class QueueingHints:
         self._hints: list[QueueingHint] | None = None
         self._free_gpu, self._most_cards = self._table.free_gpu, self._most_cards_now()
 
-    def renew(self) -> None:
-        """Call it whenever the cache has changed."""
+    def renew(self) -> Capacity | None:
+        """Call it whenever the cache has changed. Return how the free GPUs have changed."""
+        gpu_before, cards_before = self._free_gpu, self._most_cards
         self._free_gpu, self._most_cards = self._table.free_gpu, self._most_cards_now()
         self._hints = None
-
-    def has_capacity_grown(self) -> bool:
-        """Return whether more is free than at the last renewal, so that others may now fit."""
-        return self._table.free_gpu > self._free_gpu or self._most_cards_now() > self._most_cards
-
-    def has_capacity_run_out(self) -> bool:
-        """Return whether the last free GPU has been taken since the last renewal."""
-        return self._free_gpu > 0 and not self._table.free_gpu
+        if self._free_gpu > gpu_before or self._most_cards > cards_before:
+            return Capacity.GROWN
+        return Capacity.RUN_OUT if gpu_before > 0 and not self._free_gpu else None
 
     def worth_trying(self) -> list[EquivalenceClass]:
         """Return all such classes. The steps first rule most out together, in their table."""

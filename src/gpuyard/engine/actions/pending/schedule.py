@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 
 from gpuyard.engine.actions.pending.attempt import Attempt, Outcome, Step
-from gpuyard.engine.actions.pending.queueing_hints import QueueingHints
+from gpuyard.engine.actions.pending.bookmark import Bookmark
+from gpuyard.engine.actions.pending.queueing_hints import Capacity, QueueingHints
 from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.events import Event
 from gpuyard.engine.framework.cycle import Cycle
@@ -24,30 +25,32 @@ class SchedulePending(Action):
         self._order, self._steps = order, steps
 
     def run(self, cycle: Cycle) -> bool:
-        if not cycle.cache.pending:
+        cache, bookmark = cycle.cache, cycle.framework.instance(Bookmark)
+        if not cache.pending:
             return False
-        hints, changed = QueueingHints(cycle, self._steps), False
-        queue = SchedulingQueue(cycle, self._order, hints.worth_trying(), hints.is_worth_trying)
+        hints = QueueingHints(cycle, self._steps)
+        queue = bookmark.take(cycle, hints.is_worth_trying)
+        changed = queue is not None  # A new pass follows, for the reviews that have come due.
+        if queue is None:
+            queue = SchedulingQueue(cycle, self._order, hints.worth_trying(), hints.is_worth_trying)
         for eq_class in queue:
-            service, revision = eq_class.head.pods[0].service, cycle.cache.revision
+            service, revision = eq_class.units[0].pods[0].service, cache.revision
             is_scheduled = self._schedule_one(Attempt(cycle, eq_class))
-            cycle.cache.attempts += 1
-            if not is_scheduled and cycle.cache.revision == revision:
+            cache.attempts += 1
+            if not is_scheduled and cache.revision == revision:
                 continue
             joined = cycle.sync()
             changed = changed or is_scheduled or bool(joined)
-            if (
-                cycle.pods_left <= 0
-                or hints.has_capacity_grown()
-                or _has_more(cycle, eq_class, service)
-            ):
+            capacity = hints.renew()
+            if capacity is Capacity.GROWN or (service and _has_more(cycle, eq_class, service)):
                 return True
-            has_run_out = hints.has_capacity_run_out()
-            hints.renew()
-            if has_run_out and not hints.worth_trying():
+            if capacity is Capacity.RUN_OUT and not hints.worth_trying():
                 break  # It is quicker than to find that out for each class in the queue.
             if is_scheduled:
                 queue.add(dict.fromkeys([eq_class, *joined]))
+            if cycle.pods_left <= 0:
+                bookmark.keep(queue)
+                return True
         return changed
 
     def wake_times(self, cycle: Cycle) -> Iterable[float]:
@@ -95,7 +98,7 @@ class SchedulePending(Action):
         attempt.eq_class.note_failure(cycle.cache.events, frozenset(topics), account)
 
 
-def _has_more(cycle: Cycle, eq_class: EquivalenceClass, service: str | None) -> bool:
+def _has_more(cycle: Cycle, eq_class: EquivalenceClass, service: str) -> bool:
     """Return whether a service has more replicas to make pending, before others take their turn."""
     services = cycle.cache.services.by_key
     return not eq_class.units and service in services and services[service].backlog > 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuyard.model.arrays import Ints, Mask
 from gpuyard.model.pods import Phase, Pod
-from gpuyard.model.selectors import Operator, Requirement
+from gpuyard.model.selectors import Operator, Requirement, Selector
 
 Label = tuple[str, str | None]
 """A key with its value, or with None for any value."""
@@ -23,6 +23,7 @@ class LabelIndex:
 
     def __init__(self) -> None:
         self._slots: dict[str, int] = {}
+        self._pods: dict[int, Pod] = {}
         self._vacant: list[int] = []
         self._rows: Ints = np.zeros(0, np.int64)
         self._members: dict[Label, set[int]] = {}
@@ -32,7 +33,7 @@ class LabelIndex:
         if not self._vacant:
             self._grow()
         slot = self._slots[pod.uid] = self._vacant.pop()
-        self._rows[slot] = row
+        self._pods[slot], self._rows[slot] = pod, row
         for label in _labels_of(pod):
             if (members := self._members.get(label)) is None:
                 members = self._members[label] = set()
@@ -40,9 +41,9 @@ class LabelIndex:
             if label in self._masks:
                 self._masks[label][slot] = True
 
-    def remove(self, pod: Pod) -> None:
-        self._vacant.append(slot := self._slots.pop(pod.uid))
-        for label in _labels_of(pod):
+    def remove(self, uid: str) -> None:
+        self._vacant.append(slot := self._slots.pop(uid))
+        for label in _labels_of(self._pods.pop(slot)):
             members = self._members[label]
             members.remove(slot)
             if not members:
@@ -57,7 +58,7 @@ class LabelIndex:
     def having(self, key: str, values: Iterable[str | None]) -> Mask:
         """Return a new mask of the pods whose label `key` has one of these values."""
         mask, rare = np.zeros(len(self._rows), np.bool_), list[int]()
-        for value in values if (key, None) in self._members else ():
+        for value in values:
             members = self._members.get(label := (key, value), ())
             if len(members) <= _COMMON:
                 rare += members
@@ -74,8 +75,19 @@ class LabelIndex:
         """Return a mask that means nothing at vacant slots. No pod selector compares numbers."""
         operator = requirement.operator
         is_about_key = operator in (Operator.EXISTS, Operator.DOES_NOT_EXIST)
-        mask = self.having(requirement.key, [None] if is_about_key else requirement.value_set)
+        is_unused = (requirement.key, None) not in self._members
+        values = [None] if is_about_key or is_unused else requirement.value_set
+        mask = self.having(requirement.key, values)
         return ~mask if operator in (Operator.NOT_IN, Operator.DOES_NOT_EXIST) else mask
+
+    def few_listed_by(self, selector: Selector) -> list[tuple[Pod, int]] | None:
+        """Return the pods, with their rows, that a selector may match, or None unless few do."""
+        if (listed := selector.first_listing) is None or len(listed.values) > _COMMON:
+            return None
+        found = [self._members.get((listed.key, value), ()) for value in listed.value_set]
+        if sum(map(len, found)) > _COMMON:
+            return None
+        return [(self._pods[slot], self._rows.item(slot)) for slots in found for slot in slots]
 
     def by_node(self, pods: Mask, nodes: int) -> Ints:
         """Return how many of these pods each node has."""
@@ -89,5 +101,7 @@ class LabelIndex:
 
 
 def _labels_of(pod: Pod) -> list[Label]:
-    pairs = *pod.labels.items(), (NAMESPACE, pod.namespace), (_PHASE, pod.phase.name)
-    return [*pairs, *((key, None) for key, _ in pairs)]
+    labels: list[Label] = [(NAMESPACE, pod.namespace), (_PHASE, pod.phase._name_)]
+    for key, value in pod.labels.items():
+        labels += (key, value), (key, None)
+    return labels

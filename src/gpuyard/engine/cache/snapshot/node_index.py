@@ -32,7 +32,7 @@ Lookup = TypeVar("Lookup", bound=Callable[..., Any])
 def passing_all(nodes: Mask, checks: Iterable[Check]) -> Mask:
     for _, passing in checks:
         nodes = nodes & passing
-        if not nodes.any():
+        if not np.count_nonzero(nodes):
             break
     return nodes
 

@@ -146,6 +146,15 @@ class NodeTable:
         self._release_if_unused(pod.assignment.node)
         return row
 
+    def replace(self, old: Pod, new: Pod) -> int:
+        """Swap a pod for a version that takes the same of the same node, and return that row."""
+        if old.has_claims:  # The devices are held under the names of its claims.
+            self.remove(old)
+            return self.add(new)
+        self.pods[row := self.rows[new.node]][new.uid] = new
+        self.changes.note(row)
+        return row
+
     def record_hold(self, hold: Hold, sign: int) -> None:
         self.devices.record(hold, True, sign)
         if (row := self.rows.get(hold.node)) is not None:
@@ -160,9 +169,13 @@ class NodeTable:
 
     def fits_on(self, request: Request, row: int) -> bool:
         """Return the same for one node."""
-        if request.varies:
+        if request.varies or request.fraction:
             return bool(self.fits(request)[row])
-        return all(free.item(row) >= amount for _, amount, free in self.needs(request))
+        return not self.lacking_on(request, row)
+
+    def lacking_on(self, request: Request, row: int) -> list[str]:
+        """Return those of a request's `amounts` of which a node has too little free."""
+        return [name for name, amount in request.amounts if self.free[name].item(row) < amount]
 
     def needs(self, request: Request) -> list[tuple[str, int, Ints]]:
         """Return each resource of a resolved request, its amount, and what each node has free.

@@ -36,7 +36,6 @@ class PodIndex:
     def __init__(self, table: NodeTable) -> None:
         self._table = table
         self.namespaces: dict[str, Labels] = {}
-        self._pods: dict[str, tuple[Pod, int]] = {}
         self._labels: LabelIndex | None = None
         """It is built when a term first needs pods counted."""
         self._inhabited: set[str] = set()
@@ -71,21 +70,18 @@ class PodIndex:
         """Return a value that is equal for pods which no required term tells apart."""
         if (keys := self._selected_keys) is None:
             return None
-        return pod.namespace, frozenset([label for label in pod.labels.items() if label[0] in keys])
+        return pod.namespace, *sorted([label for label in pod.labels.items() if label[0] in keys])
 
     def record(self, pod: Pod, row: int, sign: int) -> None:
         """Count a pod in (1) or out (-1)."""
         if sign > 0:
-            self._pods[pod.uid] = pod, row
             if self._labels:
                 self._labels.add(pod, row)
             if pod.namespace not in self._inhabited:
                 self._inhabited.add(pod.namespace)
                 self._selected.cache_clear()
-        else:
-            indexed, _ = self._pods.pop(pod.uid)
-            if self._labels:
-                self._labels.remove(indexed)
+        elif self._labels:
+            self._labels.remove(pod.uid)
         constraints, author = pod.requirements.constraints, pod.namespace
         for term in constraints.anti_affinity:
             self._anti_affinities.add(term, term.peers, author, row, sign)
@@ -114,6 +110,13 @@ class PodIndex:
     def count(self, *groups: Peers, phases: Phases = PRESENT) -> Ints:
         """Return how many pods on each node belong to all of these groups."""
         index = self._label_index()
+        if (few := index.few_listed_by(groups[0].selector)) is not None:
+            counts = self._blank()
+            for peers in groups:
+                few = [each for each in few if self.includes(peers, each[0])]
+            for pod, row in few:
+                counts[row] += pod.phase in phases
+            return counts
         pods = index.in_phases(phases)
         for peers in groups:
             if (namespaces := self._in_namespaces_of(peers)) is not None:
@@ -206,8 +209,9 @@ class PodIndex:
     def _label_index(self) -> LabelIndex:
         if self._labels is None:
             self._labels = LabelIndex()
-            for pod, row in self._pods.values():
-                self._labels.add(pod, row)
+            for row, pods in enumerate(self._table.pods):
+                for pod in pods.values():
+                    self._labels.add(pod, row)
         return self._labels
 
     def _in_namespaces_of(self, peers: Peers) -> Mask | None:

@@ -16,14 +16,15 @@ _LEAST_WEIGHT = 1e-6
 def total_request(pods: Iterable[Pod]) -> Quota:
     """Return what the pods request together, by quota key. GPUs, CPU and memory are always in."""
     gpus = cpu = memory = 0
-    other: dict[str, int] = {}
+    total: dict[str, int] = {}
     for pod in pods:
         request = pod.request
         gpus, cpu, memory = gpus + request.milli_gpu, cpu + request.cpu, memory + request.memory
         for resource, amount in request.other:
-            other[resource] = other.get(resource, 0) + amount
+            total[resource] = total.get(resource, 0) + amount
     # A pod may name a resource "gpu", which must not take the place of its real GPUs.
-    return other | {GPUS: gpus, CPU: cpu, MEMORY: memory}
+    total[GPUS], total[CPU], total[MEMORY] = gpus, cpu, memory
+    return total
 
 
 class NodeSizes(NamedTuple):
@@ -100,6 +101,8 @@ class QueueUsage(Limited):
         self.recent = 0.0
         """The GPUs that it has borrowed, as a decaying mean."""
         self.last_borrowed = 0
+        self.most_unused: int | None = None
+        """The largest `unused_guarantee` of any model, or None from a change until it is read."""
 
     @property
     def charged(self) -> int:
@@ -142,7 +145,7 @@ class QueueUsage(Limited):
         return (self._above_guarantee() + tuning.RECENT_USE_WEIGHT * self.recent) / self.weight
 
     def set_guarantee(self, guarantee: Quota, nodes: NodeSizes) -> None:
-        self.guarantee, self._node_size = guarantee, nodes.most_gpu
+        self.guarantee, self._node_size, self.most_unused = guarantee, nodes.most_gpu, None
         self._per_gpu = {key: n for key, n in nodes.per_gpu.items() if n and key not in guarantee}
         self.models = [model for key in guarantee if (model := model_of(key))]
         self.guaranteed_models = [None, *self.models] if guarantee else []
@@ -170,6 +173,8 @@ class QueueUsage(Limited):
 
     def is_guaranteed(self, request: Quota) -> bool:
         """Return whether its guarantee or an ancestor's covers a request, on some GPU model."""
+        if request[GPUS] > self.most_covered():
+            return False
         for each in self.path:
             for model in each.guaranteed_models:
                 if each.covers(request, model):
@@ -185,9 +190,10 @@ class QueueUsage(Limited):
         """Return a bound on the milli-GPU that `is_guaranteed` could be true of."""
         most = 0
         for each in self.path:
-            for model in each.guaranteed_models:
-                if (unused := each.unused_guarantee(model)) > most:
-                    most = unused
+            if each.most_unused is None:
+                each.most_unused = max([0, *map(each.unused_guarantee, each.guaranteed_models)])
+            if each.most_unused > most:
+                most = each.most_unused
         return most
 
     def borrows(self, running: Quota, model: str | None) -> bool:

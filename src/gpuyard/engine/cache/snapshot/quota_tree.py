@@ -41,6 +41,7 @@ class QuotaTree:
         """As much of the capacity as is on nodes in service."""
         limited = {key for each in tree.queues.values() for key in {*each.limit, *each.user_limit}}
         self._limited_resources = {key for key in limited if not is_gpu_key(key)}
+        self.limits_users = any(each.user_limit for each in tree.queues.values())
         self.limits_models = any(map(model_of, limited))
         self.users = Users()
         self._all: list[QueueUsage] = []
@@ -48,6 +49,8 @@ class QuotaTree:
         self._charges: dict[str, tuple[Pod, str, int, QueueUsage]] = {}
         self._borrowers: Mask = np.zeros(1, np.bool_)
         self._changed: set[QueueUsage] = set()
+        """The leaves whose use or guarantee `_borrowers` has yet to follow."""
+        self._changed_since_decay: set[QueueUsage] = set()
         for lineage in sorted(map(tree.lineage, tree.queues), key=len):
             parent = self.declared[lineage[1].name] if len(lineage) > 1 else None
             self.declared[lineage[0].name] = self._open(lineage[0], parent)
@@ -71,6 +74,7 @@ class QuotaTree:
         for old in users:
             new = self.user(old.name, old.user or "")
             new.recent, new.last_used = old.recent, old.last_used
+        self._changed.update(self.leaves.values())
 
     def leaf(self, name: str) -> QueueUsage:
         """Return the usage to which the pods of a queue are charged."""
@@ -114,11 +118,12 @@ class QuotaTree:
         self._changed.add(leaf)
         for queue in leaf.path:
             queue.unshared += change
+            queue.most_unused = None
 
     def borrowers(self) -> Mask:
         """Return whether each leaf `may_be_borrowing`, by its number."""
         while self._changed:
-            leaf = self._changed.pop()
+            self._changed_since_decay.add(leaf := self._changed.pop())
             if leaf.number >= len(self._borrowers):
                 self._borrowers = np.pad(self._borrowers, (0, leaf.number + 1))
             self._borrowers[leaf.number] = leaf.may_be_borrowing()
@@ -161,10 +166,15 @@ class QuotaTree:
         """Bring recent use up to now. Use is taken to have been constant since the last call."""
         elapsed = 0.0 if self.usage_as_of is None else max(0.0, now - self.usage_as_of)
         kept, self.usage_as_of = 0.5 ** (elapsed / half_life), now
-        for queue in self._all:
-            queue.recent = kept * queue.recent + (1 - kept) * queue.last_borrowed
-            queue.last_borrowed = queue.borrowed_or_blocked
-        self.users.decay(kept)
+        if elapsed:
+            for queue in self._all:
+                queue.recent = kept * queue.recent + (1 - kept) * queue.last_borrowed
+            self.users.decay(kept)
+        self.borrowers()
+        while self._changed_since_decay:
+            self.users.note_use(leaf := self._changed_since_decay.pop())
+            for queue in leaf.path:
+                queue.last_borrowed = queue.borrowed_or_blocked
         if elapsed and len(self.leaves) > len(self.declared):
             self._close_idle()
 
@@ -177,6 +187,7 @@ class QuotaTree:
         for name in dict.fromkeys([*recent, *borrowing]):
             queue = self.declared.get(name) or self.leaf(name)
             queue.recent, queue.last_borrowed = recent.get(name, 0.0), borrowing.get(name, 0)
+        self._changed.update(self.leaves.values())
 
     def restore_users(self, recent: Mapping[str, Mapping[str, float]]) -> None:
         """Set the users' recent use. Each is taken to have used what it does now ever since."""
@@ -192,7 +203,6 @@ class QuotaTree:
             if not (queue.is_declared or queue.recent >= 1 or self.users.in_queue(queue)):
                 self.top.remove(self.leaves.pop(queue.name))
                 self._all.remove(queue)
-                self._changed.discard(queue)
                 self._vacant_numbers.append(queue.number)
 
     def _open(self, spec: Queue, parent: QueueUsage | None) -> QueueUsage:
@@ -211,6 +221,7 @@ class QuotaTree:
         for queue in leaf.path:
             queue.pods += sign
             queue.stranded += sign * stranded
+            queue.most_unused = None
         for user in self.users.of(leaf, pod.user).path:
             user.pods += sign
             if user.limit and not pod.is_overdue:

@@ -53,21 +53,30 @@ class Snapshot:
         self._reserved_in_use_at = 0
 
     def add_pod(self, pod: Pod) -> None:
-        self._record(pod, self.node_table.add(pod), 1)
-        self._charge(pod)
+        self._record(pod, row := self.node_table.add(pod), 1)
+        self._charge(pod, row)
 
     def remove_pod(self, pod: Pod) -> None:
         self._record(pod, self.node_table.remove(pod), -1)
         self.quota.refund(pod)
+
+    def replace_pod(self, old: Pod, new: Pod) -> None:
+        """Put in a pod's place a version that takes the same of the same node, for one user."""
+        row = self.node_table.replace(old, new)
+        self._record(old, row, -1)
+        self._record(new, row, 1)
+        if old.phase is not new.phase or old.is_overdue != new.is_overdue:
+            self.quota.refund(old)
+            self._charge(new, row)
 
     def set_node(self, name: str, node: Node | None) -> None:
         self.node_table.set_node(name, node)
         # What a pod strands, its GPU model and the kind of its partitions depend on its node.
         for pod in self.node_table.pods_on(name) if node else ():
             self.quota.refund(pod)
-            self._charge(pod)
+            self._charge(pod, row := self.node_table.rows[name])
             for sign in -1, 1:
-                self._record_on_shared_card(pod, self.node_table.rows[name], sign)
+                self._record_on_shared_card(pod, row, sign)
 
     def set_namespace(self, name: str, labels: Labels | None) -> None:
         self.pod_index.set_namespace(name, labels)
@@ -89,9 +98,9 @@ class Snapshot:
     def set_queues(self, tree: QueueTree) -> None:
         self.quota.set_queues(tree)
         self._backed_at_version = self._backing = None
-        for pods in self.node_table.pods:
+        for row, pods in enumerate(self.node_table.pods):
             for pod in pods.values():
-                self._charge(pod)
+                self._charge(pod, row)
         for queue in self.shared_cards.queues if tree else ():
             self.quota.charge_unshared(queue, *self.shared_cards.idle_gpu_of(queue))
 
@@ -194,8 +203,8 @@ class Snapshot:
             quota[model_key(model)] = CARD * sum(cards.tolist())
         return quota
 
-    def _charge(self, pod: Pod) -> None:
-        node, stranded = self.node_table.node(pod.node), 0
+    def _charge(self, pod: Pod, row: int) -> None:
+        node, stranded = self.node_table.nodes[row], 0
         if node and self.quota.has_queues and (pod.is_virtual or pod.phase is not Phase.RESERVED):
             stranded = stranded_gpu(pod, node)
         self.quota.charge(pod, node.gpu_model if node else None, stranded)

@@ -54,13 +54,17 @@ class Users:
     def in_queue(self, leaf: QueueUsage) -> Mapping[str, UserUsage]:
         return self._of_leaf.get(leaf, {})
 
+    def note_use(self, leaf: QueueUsage) -> None:
+        """Take what a queue's users use now to be their use until the next call."""
+        for each in self.in_queue(leaf).values():
+            each.last_used = each.used[GPUS]
+
     def decay(self, kept: float) -> None:
         """Keep this part of the recent use, and forget the users who have gone."""
         gone = []
         for leaf, users in self._of_leaf.items():
             for name, each in users.items():
                 each.recent = kept * each.recent + (1 - kept) * each.last_used
-                each.last_used = each.used[GPUS]
                 if not each.pods and each.recent < 1:
                     gone.append((leaf, name))
         for leaf, name in gone:

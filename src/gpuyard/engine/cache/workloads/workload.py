@@ -17,7 +17,8 @@ from gpuyard.model.reasons import NotPrepared, OwnerUnknown
 _STOPPED_FOR = 60.0
 _OWNERS_KEPT = 64
 _NO_PODS = frozenset[str]()
-_milli_gpu = attrgetter("milli_gpu")
+_milli_gpu, _priority, _size = attrgetter("milli_gpu"), attrgetter("priority"), attrgetter("size")
+_gang, _disruption = attrgetter("gang"), attrgetter("disruption")
 
 
 class EndedRun(NamedTuple):
@@ -240,10 +241,9 @@ class Workload(Timeline):
         self.queue, self.user, self.topped_at = first.leaf_queue, first.user, first.topped_at
         self.gang, self.priority, self.disruption = first.gang, first.priority, first.disruption
         if len(active) > 1:
-            gangs = (pod.gang for pod in active if pod.gang)
-            self.gang = max(gangs, key=lambda gang: gang.size, default=None)
-            self.priority = max(pod.priority for pod in active)
-            self.disruption = most_cautious({pod.disruption for pod in active})
+            self.gang = max(filter(None, map(_gang, active)), key=_size, default=None)
+            self.priority = max(map(_priority, active))
+            self.disruption = most_cautious(set(map(_disruption, active)))
         self.name = self.gang.name if self.gang else active[0].name
 
     def _count_pods(self, active: list[Pod]) -> None:
@@ -278,7 +278,7 @@ class Workload(Timeline):
         size, left = gang.size, gang.left
         if left is not None and not self.running:
             return max(min(size, left), min(size, len(active)))
-        owners = {pod.owner for pod in active} - {None}
+        owners = {pod.owner for pod in active} - {None} if self._succeeded else ()
         # A rank that finished is not lost. One from an earlier gang of the same name is no rank.
         finished = sum(
             gang.is_unique or pod.owner in owners or (pod.ended or 0) > active[0].created

@@ -98,7 +98,9 @@ class LeastAttainedService(VoluntaryPolicy):
         return cache.running.has_opted_in and cache.quota.leaf(unit.workload.queue).borrowed > 0
 
     def scope(self) -> Table:
-        return self.cache.running.of_queue(self.queue)
+        running = self.cache.running
+        is_any_old = running.longest_run(self.now) >= self._least_run
+        return running.of_queue(self.queue) if is_any_old else running.nothing()
 
     def candidates(self, running: Table) -> Mask:
         has_run_longer = have_run_for(running, self._least_run, self.now)
