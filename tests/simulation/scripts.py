@@ -2,8 +2,10 @@
 
 import asyncio
 
+from gpuyard.kube.api.resources.gpu_pool import POOLS
 from gpuyard.kube.api.well_known import CORDONED
 from gpuyard.sandbox.machines import SimulatedNode
+from gpuyard.sandbox.manifests import pod
 from tests.simulation.api_server import is_deleted
 
 
@@ -93,7 +95,7 @@ async def a_pool_is_deleted_while_its_machines_stop(world):
     await world.start()
     world.tenants.burst()
     await _until(lambda: any(map(is_deleted, world.server["machines"])))
-    world.server.answer("DELETE", "/apis/gpuyard.io/v1alpha1/gpupools")
+    world.server.answer("DELETE", POOLS)
     world.tenants.burst()
     await asyncio.sleep(10)
     world.tenants.add_pool()
@@ -107,7 +109,7 @@ async def a_deleted_pools_provider_never_answers(world):
     world.tenants.burst()
     await _until(lambda: world.server["machines"].objects)
     world.saboteur.forbidden = "/machinedeployments"
-    world.server.answer("DELETE", "/apis/gpuyard.io/v1alpha1/gpupools")
+    world.server.answer("DELETE", POOLS)
     nodes = world.server["nodes"]
     closed = {"metadata": {"annotations": {CORDONED: "true"}}, "spec": {"unschedulable": True}}
     world.server.patch(nodes, nodes.objects["", "n1"], closed)
@@ -122,7 +124,7 @@ async def a_machine_joins_just_after_its_order_is_called_off(world):
     await world.start()
     world.tenants.burst()
     await _until(lambda: world.server["machines"].objects)
-    world.server.answer("DELETE", "/apis/gpuyard.io/v1alpha1/gpupools")
+    world.server.answer("DELETE", POOLS)
     await _until(lambda: any(map(is_deleted, world.server["machines"])))
     await asyncio.sleep(2)
     for name in [each["metadata"]["name"] for each in world.server["machines"]]:
@@ -132,6 +134,48 @@ async def a_machine_joins_just_after_its_order_is_called_off(world):
         world.server.patch(machines, machines.objects["burst", name], joined)
     await asyncio.sleep(60)
     assert not any(it.bound for it in world.truth.runs.values() if it.namespace == "burst")
+
+
+async def _join_unseen(world):
+    """Return once the pool's machines have nodes, which the leader sees only a second later."""
+    await world.start()
+    world.tenants.burst()
+    await _until(lambda: world.server["machines"].objects)
+    world.replicas.leader.lag(["nodes"], 9.5)
+    await _until(lambda: all("nodeRef" in each["status"] for each in world.server["machines"]))
+
+
+async def a_pool_is_stated_again_while_its_machines_stop(world):
+    """Their nodes got work before its provider had first been asked."""
+    await _join_unseen(world)
+    world.server.answer("DELETE", POOLS)
+    await asyncio.sleep(2)
+    world.tenants.add_pool()
+    await asyncio.sleep(30)
+    assert world.truth.exercised["Event GaveBack"] >= 2
+
+
+async def a_deleted_pools_removal_lands_late(world):
+    """The next look showed the machine as staying, so its node got work."""
+    await _join_unseen(world)
+    world.saboteur.lands_within = 4, 4
+    world.saboteur.arm("resize group", "late write")
+    world.server.answer("DELETE", POOLS)
+    await asyncio.sleep(2)
+    world.tenants.add_pool()
+    world.tenants.submit("burst", 1, 8, tolerations=[{"operator": "Exists"}])
+    await asyncio.sleep(30)
+    assert world.saboteur.struck and world.truth.exercised["resize group"] > 1
+
+
+async def another_scheduler_uses_a_node_that_the_watch_has_not_shown(world):
+    """Its machine was taken for an order, and was deleted with the pool."""
+    await _join_unseen(world)
+    for _, name in world.server["machines"].objects:
+        world.server.create(world.server["pods"], "burst", pod(name, 8, nodeName=name))
+    world.server.answer("DELETE", POOLS)
+    await asyncio.sleep(30)
+    assert world.truth.exercised["Event NodesLeft"] and len(world.server["machines"].objects) == 2
 
 
 async def a_removal_lands_late(world):
@@ -158,7 +202,7 @@ async def an_order_lands_after_its_pool_is_deleted(world):
     world.saboteur.arm("resize group", "late write")
     world.tenants.burst()
     await _until(lambda: world.saboteur.struck)
-    world.server.answer("DELETE", "/apis/gpuyard.io/v1alpha1/gpupools")
+    world.server.answer("DELETE", POOLS)
     await asyncio.sleep(60)
     assert world.truth.exercised["resize group"] > 1 and not world.server["machines"].objects
 
@@ -177,6 +221,9 @@ SCRIPTS = (
     a_pool_is_deleted_while_its_machines_stop,
     a_deleted_pools_provider_never_answers,
     a_machine_joins_just_after_its_order_is_called_off,
+    a_pool_is_stated_again_while_its_machines_stop,
+    a_deleted_pools_removal_lands_late,
+    another_scheduler_uses_a_node_that_the_watch_has_not_shown,
     a_removal_lands_late,
     an_order_lands_after_its_pool_is_deleted,
     a_suspension_lands_late,

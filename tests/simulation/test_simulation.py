@@ -12,7 +12,7 @@ import pytest
 
 from tests.simulation.truth import FEATURES
 
-TOO_RARE_FOR_A_FEW_SEEDS = {"release", "Event NodesLeft"}
+TOO_RARE_FOR_A_FEW_SEEDS = {"release"}
 
 
 def simulate(*flags):

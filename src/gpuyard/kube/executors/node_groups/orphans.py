@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.node_groups.ledger import Entry, PoolLedger
 from gpuyard.kube.executors.node_groups.reconciler import NodeGroupReconciler
+from gpuyard.kube.executors.node_groups.removals import OrderedProvider
 from gpuyard.kube.executors.providers.provider import GroupNotFound, ManagedElsewhere, ProviderError
 from gpuyard.kube.executors.providers.sources import provider_of, source_of
 from gpuyard.kube.informers.informers import Informers
@@ -43,10 +45,16 @@ class Orphans:
     """
 
     def __init__(
-        self, api: Api, informers: Informers, events: Events, audit: Audit, ledger: PoolLedger
+        self,
+        api: Api,
+        informers: Informers,
+        events: Events,
+        audit: Audit,
+        ledger: PoolLedger,
+        removing: defaultdict[str, asyncio.Lock],
     ) -> None:
         self._api, self._informers, self._events = api, informers, events
-        self._audit, self._ledger = audit, ledger
+        self._audit, self._ledger, self._removing = audit, ledger, removing
         self.due, self.first_sweep = asyncio.Event(), asyncio.Event()
         self._statuses: dict[str, NodeGroupStatus] = {}
         """The latest of each group that has yet to settle. The engine has them too."""
@@ -93,16 +101,30 @@ class Orphans:
         self._informers.notify_listeners()
 
     async def _sweep(self) -> bool:
-        """Return whether no group has orders left to call off."""
-        entries = list(filter(self._is_orphan, (await self._ledger.entries()).values()))
-        for named_again in self._statuses.keys() - {each.id for each in entries}:
-            del self._statuses[named_again]
-            self._settled_since.pop(named_again, None)
-        if not entries:
-            return True
-        # The informers have no pools if those may not be read, which must not call off any order.
-        pools = await list_objects(self._api, POOLS, PoolObject)
-        return all([await self._settle(each) for each in entries if not is_named(each, pools)])
+        """Return whether no group has orders left to call off, or machines that are leaving."""
+        entries = await self._ledger.entries()
+        self._statuses = {key: it for key, it in self._statuses.items() if key in entries}
+        named = (entries[key] for key in list(self._statuses) if not self._is_orphan(entries[key]))
+        are_done = [await self._hand_back(each) for each in named]
+        if orphans := list(filter(self._is_orphan, entries.values())):
+            # The informers have no pools if those may not be read, which must call off no order.
+            pools = await list_objects(self._api, POOLS, PoolObject)
+            are_done += [await self._settle(each) for each in orphans if not is_named(each, pools)]
+        return all(are_done)
+
+    async def _hand_back(self, entry: Entry) -> bool:
+        """Drop a group that a pool names again, and return whether that was done.
+
+        It is kept while a machine is leaving, since that pool may have yet to read its provider.
+        """
+        self._settled_since.pop(entry.id, None)
+        try:
+            self.add(entry, status := await self._reconciler_of(entry).fetch_status())
+        except ProviderError:
+            return False
+        if is_done := not any(each.is_leaving for each in status.machines):
+            del self._statuses[entry.id]
+        return is_done
 
     def _is_orphan(self, entry: Entry) -> bool:
         return not is_named(entry, self._informers.pools.values())
@@ -142,7 +164,9 @@ class Orphans:
 
     def _reconciler_of(self, entry: Entry) -> NodeGroupReconciler:
         pool = Pool(name=entry.pool, created=entry.since)
-        provider = provider_of(self._api, pool, entry.group)
+        provider = OrderedProvider(
+            provider_of(self._api, pool, entry.group), self._removing[entry.id]
+        )
         return NodeGroupReconciler(
             self._api,
             self._informers,
@@ -151,6 +175,7 @@ class Orphans:
             _about(entry),
             entry.group.name,
             provider,
+            is_in_charge=lambda: self._is_orphan(entry),
         )
 
     def _warn(self, entry: Entry, reason: str, what: str) -> None:

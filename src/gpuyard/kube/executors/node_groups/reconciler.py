@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from gpuyard.kube.api.events import Events
 from gpuyard.kube.api.objects import Metadata, PodObject
 from gpuyard.kube.api.scope import is_daemon
 from gpuyard.kube.client.listing import list_objects
-from gpuyard.kube.client.rest import TIME_TO_LAND, Api, RequestFailed
+from gpuyard.kube.client.rest import Api, RequestFailed
 from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.providers.provider import (
@@ -42,7 +43,7 @@ class NodeGroupReconciler:
     """Sends one group's actions to its provider in order, and polls its status.
 
     `reconcile_forever` needs the group to be in the engine, and must be cancelled before the group
-    is removed. `call_off_orders` is for a group that the engine does not have.
+    is removed. `call_off_orders` is for a group that no pool names.
     """
 
     def __init__(
@@ -54,10 +55,12 @@ class NodeGroupReconciler:
         pool: Metadata,
         name: str,
         provider: Provider,
+        is_in_charge: Callable[[], bool] = lambda: True,
     ) -> None:
         self._api, self._informers, self._events, self._pool = api, informers, events, pool
         self._engine, self._provider, self._audit = informers.engine, provider, audit
         self._name, self.key = name, group_key(pool.name, name)
+        self._is_in_charge = is_in_charge
         self.fault: Problem | None = None
         """Why the provider's status cannot be read, if it cannot."""
         self.first_read, self.due = asyncio.Event(), asyncio.Event()
@@ -146,7 +149,6 @@ class NodeGroupReconciler:
 
         Each rests on those before it, so a failure voids the rest.
         """
-        may_land = False
         try:
             while self._backlog and await self._execute(self._backlog[0], self.group()):
                 self._backlog.popleft()
@@ -154,13 +156,11 @@ class NodeGroupReconciler:
             self._engine.apply(updates.FailNodeGroup(self.key, error.problem), time.time())
             self._failures += 3
             log.warning("%s: %s", self.key, error)
-            may_land = isinstance(error, Unreachable) and isinstance(self._backlog[0], DeleteNode)
         except RequestFailed as error:
             log.debug("%s: %s", self.key, error)
         if self._backlog:
             self._backlog.clear()
-            # A status from before a removal lands would have its node uncordoned, and given work.
-            await asyncio.gather(self._back_off(), asyncio.sleep(TIME_TO_LAND if may_land else 0))
+            await self._back_off()
 
     async def _execute(self, action: Resize | DeleteNode, group: NodeGroupReport | None) -> bool:
         for tries_left in reversed(range(_BUSY_TRIES)):
@@ -211,15 +211,16 @@ class NodeGroupReconciler:
     def _may_act(self) -> bool:
         """Return whether nodes may be changed. A pause can come while an action is queued."""
         self._api.check_may_write()  # Not every provider is reached through it.
-        return Pause.NODES not in self._engine.status.paused
+        return self._is_in_charge() and Pause.NODES not in self._engine.status.paused
 
     async def _has_work(self, action: DeleteNode) -> bool:
         """Return whether the node runs pods, by asking the API server, since a watch can lag."""
         node = action.node
         if node is None:  # It may have joined, and been given work, since this was decided.
-            machines = (await self.fetch_status()).machines
-            node = next((each.node for each in machines if each.name == action.machine), None)
-        if node is None:
+            machines = (await self._provider.get_status()).machines
+            stated = next((each.node for each in machines if each.name == action.machine), None)
+            node = self._informers.nodes.name_of(stated) or stated
+        if node is None or "/" in node:  # That is a provider id.
             return False
         there = {"fieldSelector": f"spec.nodeName={node}"}
         pods = await list_objects(self._api, "/api/v1/pods", PodObject, there)
