@@ -32,6 +32,7 @@ class RunningPodTable:
         self.pods: dict[int, Pod] = {}
         self.slots: dict[str, int] = {}
         self._of_workload: dict[str, list[str]] = {}
+        self._workload_of: dict[str, str] = {}
         self._priorities: dict[int, int] = {}
         self._capped_priorities: dict[int, int] = {}
         self._earliest: float | None = math.inf
@@ -75,7 +76,7 @@ class RunningPodTable:
         self, workload: Workload, quota: QuotaTree, rows: dict[str, int], is_nominated: bool
     ) -> None:
         for uid in self._of_workload.pop(workload.key, ()):
-            if uid in self.slots and self.pods[self.slots[uid]].is_running:
+            if self._workload_of.get(uid) == workload.key:  # It may be another's by now.
                 self.remove(uid)
         if not workload.running:
             return
@@ -83,6 +84,7 @@ class RunningPodTable:
         of_required = workload_columns(workload, quota, 0) if workload.required else usual
         for position, pod in enumerate(workload.running):
             self.remove(pod.uid)  # It may have been another workload's.
+            self._workload_of[pod.uid] = workload.key
             shared = of_required if pod.uid in workload.required else usual
             own = pod_columns(pod, rows[pod.node])
             self._put(pod, own, shared, {"position": position, "is_nominated": is_nominated})
@@ -96,6 +98,7 @@ class RunningPodTable:
 
     def remove(self, uid: str) -> None:
         if (slot := self.slots.pop(uid, None)) is not None:
+            self._workload_of.pop(uid, None)
             self._index(slot, -1)
             self._write(slot, VACANT)
             del self.pods[slot]

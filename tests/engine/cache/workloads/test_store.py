@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from gpuyard.engine.cache.workloads.store import REMEMBERED_FOR
 from gpuyard.model.checkpoints import WorkloadCheckpoint
 from gpuyard.model.pods import Gang
-from tests.support.yard import Yard, gang, nodes, pod, pods
+from tests.support.yard import Yard, gang, nodes, pod, pods, queue
 
 RECREATED = {
     "by its index": lambda: [pod(owner="job", index="3")],
@@ -68,3 +68,12 @@ def test_gang_whose_owner_cannot_lose_a_pod_goes_whole_though_it_is_above_its_mi
     yard.started(gang(3, size=2, goes_whole=True))
     yard.submit(pod(priority=1))
     assert len(yard.settle().evicted()) == 3
+
+
+def test_running_pods_that_are_found_to_be_a_gang_can_all_be_reclaimed():
+    """A pod can be seen before its owner, which alone says that it is in a gang."""
+    yard = Yard(nodes(1, gpus=3), queues=[queue("owner", gpus=3), queue("borrower")])
+    borrowed = yard.started(pods(3, queue="borrower"))
+    yard.change(borrowed, gang=gang(3)[0].gang)
+    claim = yard.submit(pod(gpus=3, queue="owner"))
+    assert yard.run(3600).bound(claim) == 1
