@@ -113,8 +113,12 @@ async def a_deleted_pools_provider_never_answers(world):
     nodes = world.server["nodes"]
     closed = {"metadata": {"annotations": {CORDONED: "true"}}, "spec": {"unschedulable": True}}
     world.server.patch(nodes, nodes.objects["", "n1"], closed)
-    await asyncio.sleep(60)
+    await asyncio.sleep(65)
     assert nodes.objects["", "n1"]["spec"]["unschedulable"]
+    await world.sandbox.add_nodes(SimulatedNode("new"))
+    world.tenants.submit("vision", 1, 8)
+    await asyncio.sleep(15)
+    assert world.truth.pods_on("new")
     await asyncio.sleep(900)
     assert not nodes.objects["", "n1"]["spec"].get("unschedulable")
 
@@ -153,6 +157,25 @@ async def a_pool_is_stated_again_while_its_machines_stop(world):
     world.tenants.add_pool()
     await asyncio.sleep(30)
     assert world.truth.exercised["Event GaveBack"] >= 2
+
+
+async def a_lagging_watch_hides_that_a_pool_is_back(world):
+    """Nobody then asked its provider, so the nodes of its leaving machines got work."""
+    await _join_unseen(world)
+    world.server.answer("DELETE", POOLS)
+    await _until(lambda: world.truth.exercised["Event GaveBack"] == 2)
+    world.replicas.leader.lag(["gpupools"], 10)
+    world.tenants.add_pool()
+    await asyncio.sleep(30)
+
+
+async def a_deleted_pools_provider_fails_for_a_moment(world):
+    """A failed look passed for an answer, so the nodes of its leaving machines got work."""
+    await _join_unseen(world)
+    world.server.answer("DELETE", POOLS)
+    await _until(lambda: world.truth.exercised["Event GaveBack"] == 2)
+    world.saboteur.forbidden = "/machinedeployments"
+    await asyncio.sleep(30)
 
 
 async def a_deleted_pools_removal_lands_late(world):
@@ -222,6 +245,8 @@ SCRIPTS = (
     a_deleted_pools_provider_never_answers,
     a_machine_joins_just_after_its_order_is_called_off,
     a_pool_is_stated_again_while_its_machines_stop,
+    a_lagging_watch_hides_that_a_pool_is_back,
+    a_deleted_pools_provider_fails_for_a_moment,
     a_deleted_pools_removal_lands_late,
     another_scheduler_uses_a_node_that_the_watch_has_not_shown,
     a_removal_lands_late,

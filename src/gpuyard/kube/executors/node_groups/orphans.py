@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE, _AT_REST = 1.0, 30.0, 300.0
 # One group whose provider never answers must not keep the nodes of all others cordoned.
 _TIME_TO_SETTLE = 900.0
+# Nor may it keep work off every new node for longer than this.
+_TIME_TO_ANSWER = 60.0
 
 
 def is_named(entry: Entry, pools: Iterable[PoolObject]) -> bool:
@@ -77,21 +79,26 @@ class Orphans:
         self.due.set()
 
     async def call_off_forever(self) -> NoReturn:
-        retries = 0
+        retries, failing_since = 0, math.inf
         self.note_pools_changed()
         while True:
             self.due.clear()
             seen = list(self._informers.engine.status.unidentified_nodes)
+            old = self._statuses.copy()  # A look that succeeds replaces its group's status.
             try:
                 is_done = await self._sweep()
             except RequestFailed as error:
                 log.debug("Cannot look for groups that have left their pools: %s", error)
                 is_done = not error.may_pass
-            self._tell_engine(seen)
+            has_failed = any(self._statuses.get(key) is status for key, status in old.items())
+            failing_since = min(failing_since, time.monotonic()) if has_failed else math.inf
+            is_awaited = has_failed and time.monotonic() < failing_since + _TIME_TO_ANSWER
+            self._tell_engine(() if is_awaited else seen)
             self.first_sweep.set()
             if is_done and not self.due.is_set():
                 self._settled_by = -math.inf
             pause = exponential_delay(_FIRST_PAUSE, retries, _LONGEST_PAUSE)
+            await asyncio.sleep(_FIRST_PAUSE if is_awaited else 0)  # A new node keeps it due.
             await wait_at_most(_AT_REST if is_done else pause, self.due)
             retries = 0 if is_done or self.due.is_set() else retries + 1
 
@@ -104,13 +111,13 @@ class Orphans:
         """Return whether no group has orders left to call off, or machines that are leaving."""
         entries = await self._ledger.entries()
         self._statuses = {key: it for key, it in self._statuses.items() if key in entries}
-        named = (entries[key] for key in list(self._statuses) if not self._is_orphan(entries[key]))
-        are_done = [await self._hand_back(each) for each in named]
         if orphans := list(filter(self._is_orphan, entries.values())):
             # The informers have no pools if those may not be read, which must call off no order.
             pools = await list_objects(self._api, POOLS, PoolObject)
-            are_done += [await self._settle(each) for each in orphans if not is_named(each, pools)]
-        return all(are_done)
+            orphans = [each for each in orphans if not is_named(each, pools)]
+        named = [it for key, it in entries.items() if key in self._statuses and it not in orphans]
+        are_done = [await self._hand_back(each) for each in named]
+        return all([*are_done, *[await self._settle(each) for each in orphans]])
 
     async def _hand_back(self, entry: Entry) -> bool:
         """Drop a group that a pool names again, and return whether that was done.
