@@ -97,7 +97,10 @@ class Selector(Struct, frozen=True, cache_hash=True, dict=True):
     def matches(self, labels: Labels) -> bool:
         """Return whether labels meet it. A long selector costs no more than the labels do."""
         if len(self.requirements) <= _FEW:
-            return all(each.accepts(labels.get(each.key)) for each in self.requirements)
+            for each in self.requirements:  # noqa: SIM110 - A generator would double the cost.
+                if not each.accepts(labels.get(each.key)):
+                    return False
+            return True
         by_key = self._by_key
         return self._needed_keys <= labels.keys() and all(
             each.accepts(labels[key]) for key in labels if key in by_key for each in by_key[key]

@@ -1,7 +1,12 @@
 """Plans that may find capacity for only so many pods."""
 
 import random
+from unittest.mock import patch
 
+from gpuyard.engine.actions import allocate_nominated
+from gpuyard.engine.actions.allocate_nominated import place_nominated
+from gpuyard.engine.actions.pending import schedule
+from gpuyard.engine.framework.scheduling_queue import SchedulingQueue
 from gpuyard.model.actions import Evict, Scale, Start
 from tests.support import invariants
 from tests.support.seeds import for_seeds
@@ -48,6 +53,53 @@ def test_nominated_capacity_counts_as_found():
     yard.started(pods(8))
     yard.submit(pods(5, priority=1))
     assert [len(pods_of(Evict, each)) for each in plan_to_the_end(yard, 2)] == [2, 2, 1]
+
+
+def test_backlog_is_ordered_once_for_all_of_its_plans():
+    yard = Yard(nodes(1))
+    yard.submit([pod(cpu=cpu) for cpu in range(1, 9)])
+    with patch.object(schedule, "SchedulingQueue", wraps=SchedulingQueue) as ordering:
+        assert len(pods_of(Start, *plan_to_the_end(yard, 2))) == 8
+    assert ordering.call_count == 1
+
+
+def test_urgent_pod_that_comes_between_two_plans_goes_first():
+    yard = Yard(nodes(1))
+    yard.submit(pods(4))
+    plan_once(yard, 1)
+    urgent = yard.submit(pod(priority=1))
+    assert [each.uid for each in pods_of(Start, plan_once(yard, 1))] == [urgent.uid]
+
+
+def test_capacity_freed_between_two_plans_goes_to_the_pod_that_was_passed_over():
+    yard = Yard(nodes(1))
+    ending = yard.started(pod(4))
+    large = yard.submit(pod(6))
+    yard.wait(1).submit(pods(4))
+    plan_once(yard, 1)
+    yard.delete(ending)
+    assert [each.uid for each in pods_of(Start, plan_once(yard, 1))] == [large.uid]
+
+
+def test_namespaces_take_turns_over_plans_that_are_a_second_apart():
+    yard = Yard(nodes(1))
+    for namespace in "abc":
+        yard.submit(pods(4, namespace=namespace))
+    started = []
+    for _ in range(6):
+        started += pods_of(Start, plan_once(yard, 1))
+        yard.now += 1
+    turns = [each.namespace for each in started]
+    assert sorted(turns[:3]) == sorted(turns[3:]) == ["a", "b", "c"]
+
+
+def test_eviction_has_no_other_nomination_tried_again():
+    yard = Yard(nodes(1))
+    yard.started(pods(8))
+    yard.submit(pods(6, priority=1))
+    with patch.object(allocate_nominated, "place_nominated", wraps=place_nominated) as placing:
+        assert len(pods_of(Evict, *plan_to_the_end(yard, 1))) == 6
+    assert placing.call_count == 6
 
 
 def test_service_is_scaled_once_though_its_replicas_find_capacity_in_several_plans():

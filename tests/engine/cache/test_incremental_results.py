@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import islice
 from unittest.mock import patch
 
 import numpy as np
@@ -19,6 +20,7 @@ from gpuyard.engine.plugins.packing.bin_packing import BinPacking
 from gpuyard.engine.plugins.queue_order import ShortWorkFirst
 from gpuyard.engine.plugins.scoring import FullestDomain
 from gpuyard.engine.util.tuning import HOUR
+from gpuyard.model.queues import GPUS
 from gpuyard.model.resources import CARD, GPU
 from tests.support.seeds import for_seeds
 from tests.support.teams import random_queues, random_work
@@ -85,6 +87,13 @@ def check_running_table(yard):
     assert running.highest_priority == max((it.priority for it in workloads), default=-math.inf)
 
 
+def check_queue_usage(yard):
+    for each in yard.cache.quota:
+        assert each.charged == each.used[GPUS] + each.terminating[GPUS] + each.spare[GPUS]
+        unused = [it.unused_guarantee(model) for it in each.path for model in it.guaranteed_models]
+        assert each.most_covered() == max([0, *unused])
+
+
 def check_promised_capacity(yard):
     cache, free = yard.cache, yard.cache.node_table.free[GPU]
     for each in cache.nominations.nominated.values():
@@ -129,9 +138,18 @@ def test_nothing_that_is_kept_goes_stale(seed):
         for yard in random_history(seed):
             check_pending_table(yard)
             check_running_table(yard)
+            check_queue_usage(yard)
             check_promised_capacity(yard)
             check_scores(yard)
             check_order_and_hints(yard)
+
+
+@for_seeds(6)
+def test_recent_use_goes_on_from_what_each_plan_leaves(seed):
+    for yard in islice(random_history(seed), 1, None, 2):
+        quota = yard.cache.quota
+        assert all(each.last_borrowed == each.borrowed_or_blocked for each in quota)
+        assert all(each.last_used == each.used[GPUS] for each in quota.users)
 
 
 def test_holder_of_a_reservation_is_tried_again_only_once_it_could_fit():

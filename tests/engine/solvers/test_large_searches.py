@@ -12,7 +12,7 @@ from gpuyard.model.selectors import HOSTNAME, Selector
 from gpuyard.model.updates import (
     SetPdb,
 )
-from tests.support.yard import Yard, as_gang, gang, near, node, nodes, pod, queue, spread
+from tests.support.yard import Yard, as_gang, gang, near, node, nodes, pod, pods, queue, spread
 
 HOUR = 3600
 MANY = SHORTLIST + 10
@@ -42,6 +42,14 @@ def test_cheapest_victim_is_found_among_its_like():
     yard.submit([aged(2, name) for name in names])
     cheapest = yard.submit(aged(1, "odd"))
     assert victims_of(yard) == [cheapest.name]
+
+
+def test_cheapest_victim_goes_though_a_terminating_pod_makes_its_node_seem_to_lack_more():
+    yard, _ = crowded(how_many=0, gpus=4)
+    first, second = yard.submit([aged(1, "odd"), aged(3, "odd")])
+    yard.submit(aged(2, "odd", gpus=2))
+    yard.submit(pods(2, priority=1))
+    assert yard.settle().evicted() == [first.name, second.name]
 
 
 def test_a_gang_under_a_limit_checks_few_of_its_pods_for_each_victim(monkeypatch):

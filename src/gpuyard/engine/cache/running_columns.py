@@ -34,7 +34,6 @@ VACANT: Record = {
     "is_serving": False,
     "is_endless": False,
     "is_backfill": False,
-    "is_nominated": False,  # Other pods of its workload have a nomination.
     "opts_in": False,
     "goes_alone": False,  # It is in no gang, or its gang can do without it.
     "is_last_choice": False,  # To evict it would fail its Job.

@@ -47,6 +47,8 @@ class RunningPodTable:
         self._terminating_gpu_by_row: Ints = np.zeros(0, np.int64)
         self._terminating_on: dict[int, set[int]] = {}
         self._opted_in = 0
+        self.with_nominations: set[int] = set()
+        """The slots of the running pods whose workloads have other pods nominated."""
 
     def __contains__(self, workload_key: str) -> bool:
         return workload_key in self._of_workload
@@ -87,7 +89,9 @@ class RunningPodTable:
             self._workload_of[pod.uid] = workload.key
             shared = of_required if pod.uid in workload.required else usual
             own = pod_columns(pod, rows[pod.node])
-            self._put(pod, own, shared, {"position": position, "is_nominated": is_nominated})
+            self._put(pod, own, shared, {"position": position})
+            if is_nominated:
+                self.with_nominations.add(self.slots[pod.uid])
         self._of_workload[workload.key] = [pod.uid for pod in workload.running]
 
     def set_terminating(self, pod: Pod, row: int) -> None:
@@ -102,6 +106,7 @@ class RunningPodTable:
             self._index(slot, -1)
             self._write(slot, VACANT)
             del self.pods[slot]
+            self.with_nominations.discard(slot)
             self._vacant.append(slot)
 
     def slots_of(self, pods: list[Pod]) -> list[int]:

@@ -1,6 +1,6 @@
 """One engine's cache and plugins, and the running of each hook over them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -10,14 +10,16 @@ from gpuyard.engine.cache.events import FREES_CAPACITY, Event, Topic
 from gpuyard.engine.cache.scheduling_unit import SchedulingUnit
 from gpuyard.engine.cache.workloads.workload import Workload
 from gpuyard.engine.framework.hooks import (
+    Costs,
     Filter,
     NodeFilter,
     Plugin,
     Plugins,
     Reads,
+    Score,
     no_other_events,
 )
-from gpuyard.model.arrays import Mask
+from gpuyard.model.arrays import Mask, Rows
 from gpuyard.model.pods import Assignment, Pod
 from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import Request
@@ -37,7 +39,7 @@ class Framework:
         self.cache = Cache(settings, [each.checks for each in self._node_filters], self.signature)
         self._instances: dict[type[Plugin], Any] = {}
         self._filters = self._make(plugins.filters)
-        self._scores = [self._make(tier) for tier in plugins.scores]
+        self._scores = [_summed(self._make(tier)) for tier in plugins.scores]
         self._reserves = self._make(plugins.reserves)
         self.admits = self._make(plugins.admits)
         self.eviction_guards = self._make(plugins.eviction_guards)
@@ -62,18 +64,13 @@ class Framework:
 
     def best_row(self, pod: Pod, feasible: Mask) -> int | None:
         """Return the node that the tiers of scores choose. The first by name breaks a tie."""
-        rows = feasible.nonzero()[0]
-        for tier in self._scores:
-            if len(rows) < 2:
-                break
-            total = None
-            for plugin in tier:
-                if (costs := plugin.costs(pod, rows)) is not None:
-                    total = costs if total is None else total + costs
-            if total is not None:
-                rows = rows.compress(total <= total.item(total.argmin()) + _TIE)
-        if not len(rows):
-            return None
+        if len(rows := feasible.nonzero()[0]) < 2:
+            return rows.item() if len(rows) else None
+        for costs_of in self._scores:
+            if (costs := costs_of(pod, rows)) is not None:
+                rows = rows[(costs <= costs.item(costs.argmin()) + _TIE).nonzero()]
+                if len(rows) == 1:
+                    return rows.item()
         return rows.item(self.cache.node_index.name_order.take(rows).argmin())
 
     def reserve(self, pod: Pod, resolved: Request, row: int) -> Assignment:
@@ -124,3 +121,16 @@ class Framework:
 
     def _make(self, kinds: Iterable[type[Kind]]) -> list[Kind]:
         return list(map(self.instance, kinds))
+
+
+def _summed(tier: Sequence[Score]) -> Callable[[Pod, Rows], Costs | None]:
+    """Return a function that adds up the costs of one tier's plugins."""
+
+    def costs(pod: Pod, rows: Rows) -> Costs | None:
+        total = None
+        for plugin in tier:
+            if (own := plugin.costs(pod, rows)) is not None:
+                total = own if total is None else total + own
+        return total
+
+    return tier[0].costs if len(tier) == 1 else costs

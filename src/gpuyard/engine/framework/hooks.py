@@ -16,6 +16,8 @@ from gpuyard.model.pods import Assignment, Pod
 from gpuyard.model.reasons import Reason
 from gpuyard.model.resources import Request
 
+Costs = Floats | Ints | Mask
+
 
 def no_other_events(plugin: object, pod: Pod) -> Iterable[Topic]:
     """Serve as the `retry_on` of a filter that needs only the events that every filter gets."""
@@ -95,7 +97,7 @@ class Score(Plugin, ABC):
     """Ranks the nodes on which a pod is feasible."""
 
     @abstractmethod
-    def costs(self, pod: Pod, rows: Rows) -> Floats | Ints | Mask | None:
+    def costs(self, pod: Pod, rows: Rows) -> Costs | None:
         """Return a cost for each row, of which the lowest is best, or None to have no say."""
 
 

@@ -50,7 +50,6 @@ class _Backlog:
     """One user's classes in one queue."""
 
     oldest: Key
-    unordered: list[EquivalenceClass] = field(default_factory=list)
     heap: list[tuple[Key, int, EquivalenceClass]] = field(default_factory=list)
 
 
@@ -59,6 +58,8 @@ class _Line:
     """One queue's classes."""
 
     path: list[QueueUsage]
+    unfiled: list[EquivalenceClass] = field(default_factory=list)
+    """They join their users' backlogs when its exact position is next needed."""
     users: dict[str, _Backlog] = field(default_factory=dict)
     exact_at: int | None = None
     """The cache's revision at which its position was last exact."""
@@ -91,16 +92,16 @@ class SchedulingQueue:
         """For each parent, a heap of its children's positions. Outdated ones are left in it."""
         self._positions: dict[QueueUsage, _Position] = {}
         self.began, self._built_at = cycle.now, cycle.cache.revision
-        for queue, own in self._file(classes).items():
-            line = self._lines[queue]
-            if (least := order.least_among_queues(cycle, own)) is None:
+        for queue, line in self._enter(classes).items():
+            if (least := order.least_among_queues(cycle, line.unfiled)) is None:
                 self._reposition(line)
             else:
                 self._move(line, (least, (), (), "", queue, line.path[0]))
 
     def add(self, classes: Iterable[EquivalenceClass]) -> None:
-        for queue in self._file(it for it in classes if it.units and self._is_worth_trying(it)):
-            self._reposition(self._lines[queue])
+        worth_trying = [each for each in classes if each.units and self._is_worth_trying(each)]
+        for line in self._enter(worth_trying).values():
+            self._reposition(line)
 
     def resume(self, cycle: Cycle, is_worth_trying: Callable[[EquivalenceClass], bool]) -> bool:
         """Go on in a later cycle. Return False if one of its queues has been closed meanwhile."""
@@ -119,24 +120,34 @@ class SchedulingQueue:
             if line.exact_at != self._cache.revision:
                 self._reposition(line)
 
-    def _file(self, classes: Iterable[EquivalenceClass]) -> dict[str, list[EquivalenceClass]]:
-        """Put classes in their users' backlogs, and return them by queue."""
-        by_queue = defaultdict(list)
+    def _enter(self, classes: Iterable[EquivalenceClass]) -> dict[str, _Line]:
+        """Put classes in their queues' lines, and return those."""
+        lines, entered = self._lines, {}
         for each in classes:
-            if (line := self._lines.get(each.queue)) is None:
-                line = self._lines[each.queue] = _Line(self._cache.quota.leaf(each.queue).path)
+            if (line := lines.get(each.queue)) is None:
+                line = lines[each.queue] = _Line(self._cache.quota.leaf(each.queue).path)
+            line.unfiled.append(each)
+            entered[each.queue] = line
+        return entered
+
+    def _file(self, line: _Line) -> None:
+        for each in line.unfiled:
+            if not each.units:
+                continue
             arrival = each.units[0].arrival
             if (backlog := line.users.get(each.user)) is None:
                 backlog = line.users[each.user] = _Backlog(arrival)
             elif arrival < backlog.oldest:
                 backlog.oldest = arrival
-            backlog.unordered.append(each)
-            by_queue[each.queue].append(each)
-        return by_queue
+            key = self._order.within_user(self._cycle, each)
+            heapq.heappush(backlog.heap, (key, next(self._serial), each))
+        line.unfiled.clear()
 
     def _reposition(self, line: _Line) -> None:
         line.exact_at = self._cache.revision
-        if not (backlogs := list(filter(self._has_first, line.users.values()))):
+        fresh_from = next(self._serial)
+        self._file(line)
+        if not (backlogs := [it for it in line.users.values() if self._has_first(it, fresh_from)]):
             self._move(line, None)
             return
         key, _, first = (min(backlogs, key=self._turn) if backlogs[1:] else backlogs[0]).heap[0]
@@ -167,20 +178,20 @@ class SchedulingQueue:
         load = self._cache.quota.user(first.queue, first.user).load
         return self._order.among_users(key, load, backlog.oldest)
 
-    def _has_first(self, backlog: _Backlog) -> bool:
-        """Bring the right class to the top of a heap, if it has any left."""
-        cycle, key_of, heap = self._cycle, self._order.within_user, backlog.heap
-        may_be_stale, fresh_from = self._cache.revision != self._built_at, next(self._serial)
-        for each in backlog.unordered:
-            if each.units:
-                heapq.heappush(heap, (key_of(cycle, each), next(self._serial), each))
-        backlog.unordered.clear()
+    def _has_first(self, backlog: _Backlog, fresh_from: int) -> bool:
+        """Bring the right class to the top of a heap, if it has any left.
+
+        The keys from the serial `fresh_from` on are known to be current.
+        """
+        heap, may_be_stale = backlog.heap, self._cache.revision != self._built_at
         while heap and may_be_stale:
             key, serial, first = heap[0]
             if not (first.units and self._is_worth_trying(first)):
                 heapq.heappop(heap)
-            elif serial < fresh_from and key != (current := key_of(cycle, first)):
-                heapq.heapreplace(heap, (current, next(self._serial), first))
+            elif serial < fresh_from and key != (
+                now := self._order.within_user(self._cycle, first)
+            ):
+                heapq.heapreplace(heap, (now, next(self._serial), first))
             else:
                 break
         return bool(heap)

@@ -54,9 +54,9 @@ class ReservedGpus(Filter):
     retry_on = no_other_events
 
     def checks(self, pod: Pod) -> Iterable[Check]:
+        if not (self.cache.advance_reservations.bookings and pod.milli_gpu):
+            return ()
         cache, checks = self.cache, list[Check]()
-        if not (cache.advance_reservations.bookings and pod.milli_gpu):
-            return checks
         is_any_shared = any(
             map(cache.advance_reservations.shared_nodes, cache.advance_reservations)
         )

@@ -93,7 +93,7 @@ class PodAffinity(Filter):
         peers = pods.count(*(term.peers for term in terms))
         nearby = [pods.by_domain(term.topology, peers) > 0 for term in terms]
         # Pods that want to be near each other could never start if the first one needed a peer.
-        goes_first = not np.any(nearby) and pods.is_own_peer(pod)
+        goes_first = not any(map(np.count_nonzero, nearby)) and pods.is_own_peer(pod)
         for term, passing in zip(terms, nearby, strict=True):
             if goes_first:
                 labelled = self.cache.node_index.label(term.topology).present

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from gpuyard.engine.cache.events import Event, Topic
 from gpuyard.engine.cache.snapshot.node_index import Check
 from gpuyard.engine.cache.snapshot.spread import counted_nodes, peers_by_domain
@@ -28,7 +30,9 @@ class TopologySpread(Filter):
             domains = nodes.label(spread.topology)
             yield f"without the label {spread.topology}", domains.present
             peers = peers_by_domain(pods, spread, counted)
-            fewest = peers[counted].min() if domains.distinct(counted) >= spread.min_domains else 0
+            fewest = 0
+            if spread.min_domains < 2 or domains.distinct(counted) >= spread.min_domains:
+                fewest = peers[counted].min() if np.count_nonzero(counted) else 0
             with_pod = peers + 1 if pods.includes(spread.peers, pod) else peers
             cause = f"where its spread over {spread.topology} would be too uneven"
             yield cause, with_pod - fewest <= spread.max_skew

@@ -1,7 +1,6 @@
-"""The pods that a preemptor could evict, and what each node would then offer and cost."""
+"""What each node would offer a preemptor, and at what cost, if pods there were evicted."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,9 +8,9 @@ from gpuyard.engine.cache.snapshot.gang_index import Topology
 from gpuyard.engine.cache.snapshot.node_index import passing_all
 from gpuyard.engine.cache.snapshot.spread import evenness
 from gpuyard.engine.framework.hooks import Reads
-from gpuyard.engine.framework.preemption import PreemptionPolicy
 from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.solvers.topology import fitting_domains
+from gpuyard.engine.solvers.victim_pool import VictimPool
 from gpuyard.engine.util.table import Table
 from gpuyard.model.arrays import Floats, Ints, Mask, Rows
 from gpuyard.model.pods import Pod
@@ -29,60 +28,22 @@ Offer = tuple[int, list[int]]
 
 
 class Candidates:
-    """Ranks nodes by an estimate of what it costs to make a pod fit there. It proves nothing.
+    """Ranks nodes by an estimate of what it costs to make a pod fit there. It proves nothing."""
 
-    `costs` has an entry for each slot of the running pods' table, and infinity exempts a pod.
-    """
-
-    def __init__(
-        self, statement: Statement, policies: Sequence[PreemptionPolicy], costs: Floats
-    ) -> None:
-        self._statement, self._cache = statement, statement.cache
+    def __init__(self, statement: Statement, pool: VictimPool) -> None:
+        self._statement, self._pool, self._cache = statement, pool, statement.cache
         self._table, self._running = statement.cache.node_table, statement.cache.running
-        self._policies, self._costs = policies, costs
-        self._queue = policies[0].queue.name if policies and self._cache.quota.has_queues else None
-        self._allowed = [each.slots for each in policies]
-        """Each policy's candidates among the pods that were last looked at."""
-        self._evictable = self._running.table.at(_union(self._allowed))
-        self._gpu_users = self._unless_exempt(
-            self._evictable.slots_where(self._evictable["gpu"] > 0)
-        )
-        """Most searches need look at no other candidates, but on a few nodes."""
-        self._begun_at = statement.savepoint()
-        self._first_totals: _Totals | None = None
         self._known_prices: dict[str, _Prices] = {}
-
-    def __bool__(self) -> bool:
-        return bool(len(self._gpu_users.slots) or len(self._pool.slots))
-
-    def policies_for(self, slot: int) -> Iterator[PreemptionPolicy]:
-        """Yield those of which a pod was a candidate when `remaining` or an offer last had it."""
-        for policy, slots in zip(self._policies, self._allowed, strict=True):
-            if (entry := slots.searchsorted(slot)) < len(slots) and slots.item(entry) == slot:
-                yield policy
-
-    def remaining(self, nodes: Mask | None = None) -> Table:
-        """Return those still left. A queue stops borrowing as the statement evicts its pods."""
-        left = self._pool if nodes is None else self._pool_on(nodes)
-        if not self._rewind():
-            masks = [each.candidates(left) for each in self._policies]
-            self._allowed = list(map(left.slots_where, masks))
-            left = left.where(reduce(np.logical_or, masks, ~left["is_running"]))
-        if evicted := self._statement.evicted:
-            slots, is_evicted = self._running.slots, np.zeros(len(self._costs), np.bool_)
-            is_evicted[[slots[uid] for uid in evicted if uid in slots]] = True
-            left = left.where(~is_evicted[left.slots])
-        return left
 
     def costs_to_empty(self) -> Floats:
         """Return the loss in clearing each node of GPU work, or infinity where some must stay."""
-        left = self.remaining()
-        totals = _Totals(left.where(left["gpu"] > 0), self._costs, len(self._table))
+        left = self._pool.remaining()
+        totals = self._pool.totals_of(left.where(left["gpu"] > 0))
         return np.where(totals["gpu"] >= self._table.allocated_gpu, totals["cost"], np.inf)
 
     def copies(self, pod: Pod, most: int) -> Ints:
         """Return a bound on how many such pods fit on each node, with all that remain gone."""
-        copies, freed = np.full(len(self._table), float(most)), self._totals()
+        copies, freed = np.full(len(self._table), float(most)), self._pool.totals()
         for resource, need, free in self._needs(pod):
             np.minimum(copies, (free + freed[resource]) / need, out=copies)
         return np.where(self._open_to(pod), np.maximum(copies, 0).astype(np.int64), 0)
@@ -109,7 +70,7 @@ class Candidates:
         index = self._cache.node_index
         domains, possible = index.domains(topology), self.copies(pod, needed)
         free = np.minimum(self._table.copies(pod.requirements.request), possible)
-        cost_of_one = self._totals()["cost"] / np.maximum(possible - free, 1)
+        cost_of_one = self._pool.totals()["cost"] / np.maximum(possible - free, 1)
         rows = np.flatnonzero(fitting_domains(self._cache, pod, topology, possible, needed))
         rows = rows[np.lexsort((index.name_order[rows], cost_of_one[rows]))]
         found, first_at = np.unique(domains.codes[rows], return_index=True)
@@ -122,46 +83,11 @@ class Candidates:
         estimates = np.bincount(codes, np.clip(lacking, 0, more) * cost_of_one[rows])
         return (domains.codes == it for it in found[np.lexsort((first_at, estimates[found]))])
 
-    def _rewind(self) -> bool:
-        """Return whether the statement is back where the search began, and if so, go back too."""
-        if is_back := self._statement.savepoint() == self._begun_at:
-            self._allowed = [each.slots for each in self._policies]
-        return is_back
-
-    @cached_property
-    def _pool(self) -> Table:
-        """The policies' candidates, and the terminating pods that can be waited for."""
-        return self._unless_exempt(_union([self._evictable.slots, self._awaitable()]))
-
-    def _pool_on(self, nodes: Mask) -> Table:
-        evictable = self._evictable.slots_where(nodes.take(self._evictable["row"]))
-        awaitable = self._awaitable(nodes.nonzero()[0].tolist())
-        return self._unless_exempt(_union([evictable, awaitable]))
-
-    def _awaitable(self, rows: list[int] | None = None) -> Rows:
-        return self._running.awaitable(self._statement.cycle.now, self._queue, rows)
-
-    def _unless_exempt(self, slots: Rows) -> Table:
-        is_exempt = np.isinf(self._costs.take(slots))
-        return self._running.table.at(slots[~is_exempt] if np.count_nonzero(is_exempt) else slots)
-
-    @cached_property
-    def _gpu_of_users(self) -> Floats:
-        return _Totals(self._gpu_users, self._costs, len(self._table))["gpu"]
-
-    def _totals(self) -> "_Totals":
-        """Return the sums over the pods that remain. A gang asks anew for each domain."""
-        if not self._rewind():
-            return _Totals(self.remaining(), self._costs, len(self._table))
-        if self._first_totals is None:
-            self._first_totals = _Totals(self.remaining(), self._costs, len(self._table))
-        return self._first_totals
-
     def _cheapest_of(self, nodes: Mask, pod: Pod, pods_left: int) -> Iterator[Offer]:
         if pod.milli_gpu:
             terminating = self._running.terminating_gpu_by_row(len(self._table))
             lack = pod.milli_gpu - terminating - self._table.free_milli_gpu()
-            nodes = nodes & (self._gpu_of_users >= lack)
+            nodes = nodes & (self._pool.of_gpu_users["gpu"] >= lack)
             if pods_left == 1 and (offer := self._cheapest_alone(nodes, pod, lack)):
                 yield offer
         if np.count_nonzero(nodes) > SHORTLIST:
@@ -169,27 +95,27 @@ class Candidates:
             nodes = nodes & (guesses != np.inf)
             if len(rows := (nodes & ~np.isnan(guesses)).nonzero()[0]) > SHORTLIST:
                 rest = self._beyond_the_shortlist(pod, rows, guesses[rows])
-                yield from self._priced(pod, pods_left, self.remaining(nodes & ~rest))
+                yield from self._priced(pod, pods_left, self._pool.remaining(nodes & ~rest))
                 nodes = rest
         if nodes.any():
-            yield from self._priced(pod, pods_left, self.remaining(nodes))
+            yield from self._priced(pod, pods_left, self._pool.remaining(nodes))
 
     def _cheapest_alone(self, nodes: Mask, pod: Pod, lack: Ints) -> Offer | None:
         """Return the node of the one cheapest GPU user, if that pod's GPUs are all that it lacks.
 
         Where every node lacks GPUs, none can cost less, so the others need not be priced.
         """
-        if _minds_spread(pod) or not self._rewind() or np.count_nonzero(nodes & (lack <= 0)):
+        users = self._pool.gpu_users
+        if _minds_spread(pod) or not (len(users.slots) and self._pool.is_untouched):
             return None
-        if not len((users := self._gpu_users).slots):
+        if np.count_nonzero(nodes & (lack <= 0)):
             return None
-        costs = np.where(nodes.take(users["row"]), self._costs.take(users.slots), np.inf)
+        costs = np.where(nodes.take(users["row"]), self._pool.costs.take(users.slots), np.inf)
         row, least = users["row"].item(best := costs.argmin()), costs.item(best)
         is_alone = least < np.inf and np.count_nonzero(costs == least) == 1
         if not is_alone or users["gpu"].item(best) < lack.item(row):
             return None
-        awaited = [it for it in self._awaitable([row]).tolist() if self._costs.item(it) < np.inf]
-        return row, [*awaited, users.slots.item(best)]
+        return row, self._pool.with_awaitable(users.slots.item(best), row)
 
     def _guesses(self, nodes: Mask, pod: Pod, pods_left: int) -> Floats:
         """Return each node's cost by the scarcest main resource that it lacks, or NaN if none."""
@@ -209,7 +135,7 @@ class Candidates:
         return rest
 
     def _sharing_gangs_with(self, hosts: Mask) -> Mask:
-        left, nodes = self.remaining(hosts), np.zeros_like(hosts)
+        left, nodes = self._pool.remaining(hosts), np.zeros_like(hosts)
         slots = left.slots[left["is_running"] & ~left["goes_alone"]].tolist()
         gangs = {self._cache.workloads.of_pod[self._running.pods[slot].uid] for slot in slots}
         nodes[[self._table.rows[pod.node] for gang in gangs for pod in gang.running]] = True
@@ -227,8 +153,16 @@ class Candidates:
         costs = self._costs_for_a_pod(left, pods_left)
 
         # On each node, victims are taken by their cost for what they free until nothing lacks.
-        order = np.lexsort((-left["since"], left["priority"], costs / (use + 1e-9), rows))
-        slots, rows, costs = left.slots[order], rows[order], costs[order]
+        keys = np.array([-left["since"], left["priority"], costs / (use + 1e-9), rows])
+
+        def in_order(which: Mask) -> Rows:
+            entries = which.nonzero()[0]
+            return entries.take(np.lexsort(keys.take(entries, axis=1)))
+
+        # Most pods free nothing that their node lacks, and so have no part in its estimate.
+        if not len(order := in_order((use > 0) | (costs == 0) | (lack <= 0).all(axis=0))):
+            return
+        rows, costs = rows[order], costs[order]
         has, lack = has.take(order, axis=1), lack.take(order, axis=1)
         is_first = np.empty(len(rows), np.bool_)
         is_first[0], is_first[1:] = True, rows[1:] != rows[:-1]
@@ -244,7 +178,7 @@ class Candidates:
         lowest, by_name = left["priority"][order[firsts]], self._cache.node_index.name_order[nodes]
         ranking = np.lexsort((by_name, lowest, self._with_spread(pod, nodes, estimates)))
         for row in nodes[ranking[:_NODES_TRIED]].tolist():
-            yield row, slots[rows == row].tolist()
+            yield row, left.slots[in_order(left["row"] == row)].tolist()
 
     def _with_spread(self, pod: Pod, rows: Rows, costs: Floats) -> Floats:
         if not _minds_spread(pod):
@@ -254,7 +188,7 @@ class Candidates:
 
     def _costs_for_a_pod(self, left: Table, pods_left: int) -> Floats:
         """Return each victim's cost, with a gang's divided among the nodes that it frees."""
-        costs = self._costs.take(left.slots)
+        costs = self._pool.costs.take(left.slots)
         if pods_left == 1:
             return costs
         nodes = np.where(left["goes_alone"], 1, left["workload_gpu"] / np.maximum(left["gpu"], 1))
@@ -264,17 +198,10 @@ class Candidates:
     def _prices(self, resource: str, pods_left: int) -> "_Prices":
         """Return what it costs to free a resource on each node. It is computed once a search."""
         if resource not in self._known_prices:
-            users = self._users_of(resource)
+            users = self._pool.users_of(resource)
             costs, size = self._costs_for_a_pod(users, pods_left), len(self._table)
             self._known_prices[resource] = _Prices(users["row"], users[resource], costs, size)
         return self._known_prices[resource]
-
-    def _users_of(self, resource: str) -> Table:
-        if resource != "gpu":
-            return self._pool.where(self._pool[resource] > 0)
-        leaving = self._unless_exempt(self._awaitable())
-        slots = np.append(self._gpu_users.slots, leaving.slots_where(leaving["gpu"] > 0))
-        return self._running.table.at(slots)
 
     def _needs(self, pod: Pod) -> Iterator[tuple[str, int, Ints]]:
         """Yield the column of each main resource that a pod needs, how much, and what is free."""
@@ -289,28 +216,8 @@ class Candidates:
         return self._statement.passing(self._statement.eligible(pod), pod, Reads.GANG)
 
 
-def _union(slots: Sequence[Rows]) -> Rows:
-    """Return the slots that are in any of these sorted arrays, sorted too."""
-    if len(filled := [each for each in slots if len(each)]) < 2:
-        return filled[0] if filled else np.arange(0)
-    merged = np.sort(np.concatenate(filled), kind="stable")
-    return merged.compress(np.append(True, merged[1:] != merged[:-1]))
-
-
 def _minds_spread(pod: Pod) -> bool:
     return bool(pod.service and pod.constraints.preferred_spread)
-
-
-class _Totals(dict[str, Floats]):
-    """The sum on each node of a column of some pods, or of their "cost", once it is read."""
-
-    def __init__(self, pods: Table, costs: Floats, nodes: int) -> None:
-        self._pods, self._costs, self._nodes = pods, costs, nodes
-
-    def __missing__(self, name: str) -> Floats:
-        amounts = self._costs.take(self._pods.slots) if name == "cost" else self._pods[name]
-        sums = np.bincount(self._pods["row"], amounts, self._nodes)
-        return self.setdefault(name, np.asarray(sums, np.float64))
 
 
 class _Prices:
@@ -323,8 +230,8 @@ class _Prices:
         np.minimum.at(self._least_for_a_unit, rows, costs / amounts)
         self._cheapest, self._freed_by_cheapest = np.full(nodes, np.inf), np.zeros(nodes)
         np.minimum.at(self._cheapest, rows, costs)
-        is_cheapest = costs == self._cheapest[rows]
-        np.maximum.at(self._freed_by_cheapest, rows[is_cheapest], amounts[is_cheapest])
+        cheapest = (costs == self._cheapest.take(rows)).nonzero()
+        np.maximum.at(self._freed_by_cheapest, rows[cheapest], amounts[cheapest])
 
     def guess(self, rows: Rows, lack: Ints) -> Floats:
         """Return costs that are exact if the cheapest pod frees enough, and inf if all do not."""

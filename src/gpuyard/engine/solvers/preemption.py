@@ -124,7 +124,7 @@ def eviction_costs(cycle: Cycle, preemptor: Workload, reclaims: bool) -> Floats:
         costs = _exempting(costs, running.slots_of(preemptor.running))
     # To evict a gang for which others have just been evicted would make that vain. A guarantee
     # does it as a last choice, or a borrower could keep its GPUs by always having a nomination.
-    if len(nominated := running.table["is_nominated"].nonzero()[0]):
+    if nominated := list(running.with_nominations):
         costs = costs.copy()
         costs[nominated] += LAST_CHOICE_COST if reclaims else np.inf
     return costs

@@ -15,6 +15,7 @@ from gpuyard.engine.framework.statement import Statement
 from gpuyard.engine.solvers.candidates import Candidates
 from gpuyard.engine.solvers.placement import hardest_first, place, shared_topologies
 from gpuyard.engine.solvers.topology import topologies_of
+from gpuyard.engine.solvers.victim_pool import VictimPool
 from gpuyard.model.arrays import Floats, Mask
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS
@@ -54,14 +55,15 @@ class VictimSearch:
         self._evicts = all(each.evicts for each in policies)
         guards = statement.framework.eviction_guards
         self._is_guarded = self._evicts and any(each.is_active for each in guards)
-        self.candidates = Candidates(statement, policies, costs)
+        self._pool = VictimPool(statement, policies, costs)
+        self.candidates = Candidates(statement, self._pool)
         self.victims: list[Victim] = []
         self._goes_with: dict[str, str] = {}
         """For each sharer of a claim that is taken for a limit, the uid of the pod that pays."""
 
     def fit(self, pods: Sequence[Pod]) -> bool:
         """Evict what is needed and allocate the pods. On failure the statement is as it was."""
-        if not self.candidates:
+        if not self._pool:
             return False
         pods = hardest_first(self._statement, pods)
         lead = max(pods, key=lambda pod: pod.size)
@@ -83,7 +85,7 @@ class VictimSearch:
     def empty(self, row: int) -> bool:
         """Evict all of a node's GPU work or none of it, and return which."""
         start, victims = self._statement.savepoint(), len(self.victims)
-        left = self.candidates.remaining()
+        left = self._pool.remaining()
         for slot in left.slots[(left["row"] == row) & (left["gpu"] > 0)].tolist():
             if victim := self._victim(slot):
                 self._take(victim)
@@ -190,7 +192,7 @@ class VictimSearch:
             if topology_key != HOSTNAME:
                 nodes |= hosts > 0
         before = len(self.victims)
-        for slot in self.candidates.remaining(nodes).slots.tolist() if nodes.any() else ():
+        for slot in self._pool.remaining(nodes).slots.tolist() if nodes.any() else ():
             if pod_index.repels(self._running.pods[slot], pod) and (victim := self._victim(slot)):
                 self._take(victim)
         return len(self.victims) > before
@@ -213,7 +215,7 @@ class VictimSearch:
         queue = quota.leaf(pods[0].leaf_queue)
         if not (queue.limited and (over := queue.over_limit(request := total_request(pods)))):
             return True
-        slots = self.candidates.remaining().slots
+        slots = self._pool.remaining().slots
         for slot in slots[self._costs[slots].argsort(kind="stable")].tolist():
             pod = self._running.pods[slot]
             counts = any(over.queue == each.name for each in quota.leaf(pod.leaf_queue).limited)
@@ -269,7 +271,7 @@ class VictimSearch:
         others = [p for p in workload.running if p is not pod and p.uid not in evicted]
         is_surplus = len(workload.running) - len(others) <= workload.surplus
         pods = [pod] if is_surplus and pod.uid not in workload.required else [pod, *others]
-        for policy in self.candidates.policies_for(slot):
+        for policy in self._pool.policies_for(slot):
             if policy.allows(pods):
                 victim = Victim(pods, policy, float(self._costs[slot]))
                 if not self._is_guarded or may_evict_all(

@@ -49,4 +49,4 @@ class Column(Generic[Value]):
         rows = (amounts != 0).nonzero()[0]
         sums = np.bincount(self.codes[rows], amounts[rows], len(self)).astype(np.int64)
         sums[0] = 0
-        return sums[self.codes]
+        return sums.take(self.codes)

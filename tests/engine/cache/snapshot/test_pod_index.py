@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpuyard.engine.cache.snapshot.node_index import passing_all
-from gpuyard.engine.cache.snapshot.pod_index import PRESENT
+from gpuyard.engine.cache.snapshot.pod_index import PRESENT, STAYING
 from gpuyard.engine.plugins.volume_binding import VolumeBinding
 from gpuyard.limits import MOST_TERMS_AGAINST_A_POD
 from gpuyard.model.constraints import Constraints, Peers, PodTerm
@@ -86,7 +86,7 @@ def test_pods_are_counted_as_their_labels_say_while_they_come_and_go(seed):
             Selector(tuple(some_requirement(rng) for _ in range(rng.randrange(3)))) for _ in "12"
         )
         peers = Peers(selector, frozenset(rng.choice("pqr")), rng.choice([None, of_namespaces]))
-        for phases in PRESENT, frozenset([Phase.ACTIVE]):
+        for phases in PRESENT, STAYING:
             expected = np.zeros(len(table), int)
             for each in placed:
                 expected[table.rows[each.node]] += each.phase in phases and index.includes(

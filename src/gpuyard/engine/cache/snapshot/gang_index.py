@@ -33,8 +33,8 @@ class GangIndex:
         self._of_channel: dict[Hashable, ByRow] = {}
 
     def record(self, pod: Pod, row: int, sign: int) -> None:
-        """Count a pod in (1) or out (-1)."""
-        if pod.gang and pod.phase in (Phase.ACTIVE, Phase.NOMINATED):
+        """Count a gang's pod in (1) or out (-1)."""
+        if pod.phase in (Phase.ACTIVE, Phase.NOMINATED):
             add_row_count(self._of_gang, gang := _gang_of(pod), row, sign)
             add_row_count(self._of_role, (gang, role_of(pod)), row, sign)
             if pod.constraints.together.in_one_clique:

@@ -21,13 +21,13 @@ _TERMS_NAMED = 8
 # kube-scheduler's `hardPodAffinityWeight`.
 _REQUIRED_AFFINITY_WEIGHT = 1
 
-Phases = frozenset[Phase]
+Phases = tuple[Phase, ...]
 
-STAYING = frozenset([Phase.ACTIVE])
-STAYING_OR_COMING = frozenset([Phase.ACTIVE, Phase.NOMINATED, Phase.RESERVED])
-PRESENT = frozenset([Phase.ACTIVE, Phase.TERMINATING])
+STAYING = (Phase.ACTIVE,)
+STAYING_OR_COMING = (Phase.ACTIVE, Phase.NOMINATED, Phase.RESERVED)
+PRESENT = (Phase.ACTIVE, Phase.TERMINATING)
 # A nominated pod keeps others away by anti-affinity, but does not satisfy their affinity.
-PRESENT_OR_COMING = frozenset(Phase)
+PRESENT_OR_COMING = tuple(Phase)
 
 
 class PodIndex:
@@ -111,12 +111,10 @@ class PodIndex:
         """Return how many pods on each node belong to all of these groups."""
         index = self._label_index()
         if (few := index.few_listed_by(groups[0].selector)) is not None:
-            counts = self._blank()
             for peers in groups:
                 few = [each for each in few if self.includes(peers, each[0])]
-            for pod, row in few:
-                counts[row] += pod.phase in phases
-            return counts
+            rows = np.array([row for pod, row in few if pod.phase in phases], np.intp)
+            return np.bincount(rows, minlength=len(self._table))
         pods = index.in_phases(phases)
         for peers in groups:
             if (namespaces := self._in_namespaces_of(peers)) is not None:

@@ -1,10 +1,11 @@
 """What one queue uses, beside what it is guaranteed and allowed."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuyard.engine.cache.snapshot.limits import Limited
+from gpuyard.engine.cache.snapshot.limits import Limited, Totals, no_totals
 from gpuyard.engine.util import tuning
 from gpuyard.model.pods import Pod
 from gpuyard.model.queues import GPUS, Queue, Quota, model_key, model_of
@@ -36,78 +37,102 @@ class NodeSizes(NamedTuple):
     """The most CPU and memory that any node has for each of its GPUs."""
 
 
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
 class QueueUsage(Limited):
     """One queue's usage by quota key, its children's included. GPUs are in milli-GPU.
 
     Pods are charged to leaves. A queue with children has one more leaf, for its own pods.
     """
 
-    def __init__(self, number: int, spec: Queue, parent: "QueueUsage | None") -> None:
-        super().__init__(spec.name, spec.limit)
-        self.number, self.spec, self.parent = number, spec, parent
-        self.path: list[QueueUsage] = [self, *parent.path] if parent else [self]
-        """The queue and its ancestors, from the nearest up."""
-        self.children: list[QueueUsage] = []
-        self.is_declared = False
-        """A GpuQueue stands for it."""
-        self.weight = max(spec.weight, _LEAST_WEIGHT)
-        specs = [each.spec for each in self.path]
-        self.min_runtime = _nearest((it.min_runtime for it in specs), tuning.MIN_RUNTIME)
-        self.stated_min_runtime = _nearest((it.min_runtime for it in specs), 0.0)
-        self.max_grace = _nearest((it.max_grace_period for it in specs), tuning.MAX_GRACE_PERIOD)
-        self.idle_timeout = next(filter(None, (each.idle_timeout for each in specs)), None)
-        self._max_priorities = [it.max_priority for it in specs if it.max_priority is not None]
-        self.has_max_priority = bool(self._max_priorities)
-        """An administrator has said how far its priorities count against other queues."""
-        self.limited = [each for each in self.path if each.limit]
+    number: int
+    spec: Queue
+    parent: "QueueUsage | None"
+    path: list["QueueUsage"] = field(default_factory=list)
+    """The queue and its ancestors, from the nearest up."""
+    children: list["QueueUsage"] = field(default_factory=list)
+    is_declared: bool = False
+    """A GpuQueue stands for it."""
+    weight: float
+    min_runtime: float
+    stated_min_runtime: float
+    max_grace: float
+    idle_timeout: float | None
+    _max_priority: int | None
 
-        self.guarantee: Quota = {}
-        """What it was promised, less whatever the cluster or its parent cannot back."""
-        self.models: list[str] = []
-        """The GPU models of which it has a guarantee of their own."""
-        self.guaranteed_models: list[str | None] = []
-        """The same after None, which is any other model. It is empty with no guarantee."""
-        self._other_guaranteed: list[str] = []
-        self._per_gpu: Quota = {}
-        self._node_size = 0
+    guarantee: Quota = field(default_factory=dict)
+    """What it was promised, less whatever the cluster or its parent cannot back."""
+    models: Sequence[str] = ()
+    """The GPU models of which it has a guarantee of their own."""
+    guaranteed_models: Sequence[str | None] = ()
+    """The same after None, which is any other model. It is empty with no guarantee."""
+    most_unused: int | None = None
+    """The largest `unused_guarantee` of those, or None from a change until it is next read."""
+    _guaranteed_gpu: int = 0
+    _other_guaranteed: Sequence[str] = ()
+    _per_gpu: Quota = field(default_factory=dict)
+    _node_size: int = 0
 
-        self.pods = 0
-        self.nominated: dict[str, int] = defaultdict(int)
-        """The nominated pods' part of `used`."""
-        self.terminating: dict[str, int] = defaultdict(int)
-        self.spare: dict[str, int] = defaultdict(int)
-        """The part of `occupied` that is its services' spare capacity."""
-        self.overdue: dict[str, int] = defaultdict(int)
-        """Pods that outstay their grace period. They are reported, and count toward nothing."""
+    pods: int = 0
+    charged: int = 0
+    """The milli-GPU that count against its fair share: used, terminating or spare."""
+    nominated: Totals = field(default_factory=no_totals)
+    """The nominated pods' part of `used`."""
+    terminating: Totals = field(default_factory=no_totals)
+    spare: Totals = field(default_factory=no_totals)
+    """Its services' spare capacity."""
+    overdue: Totals = field(default_factory=no_totals)
+    """Pods that outstay their grace period. They are reported, and count toward nothing."""
+    accounts: dict[str, tuple[Totals, ...]] = field(default_factory=dict)
+    """For each kind of use, the totals along its path that a pod is charged to."""
+    stranded: int = 0
+    """The GPUs that its pods keep others from, by taking a node's CPU or memory."""
+    unshared: int = 0
+    """The idle part of the shared cards that only it may use, beyond what is excused."""
+    next_card_cost: int = 0
+    """What one more such card would cost its guarantee. Only a leaf has it."""
+    recent: float = 0.0
+    """The GPUs that it has borrowed, as a decaying mean."""
+    last_borrowed: int = 0
+
+    @classmethod
+    def of(cls, number: int, spec: Queue, parent: "QueueUsage | None") -> "QueueUsage":
+        """Return a queue that uses nothing, and inherits the settings that it does not state."""
+        specs = [spec, *(each.spec for each in (parent.path if parent else ()))]
+        caps = (it.max_priority for it in specs if it.max_priority is not None)
+        return cls(
+            name=spec.name,
+            limit=spec.limit,
+            number=number,
+            spec=spec,
+            parent=parent,
+            weight=max(spec.weight, _LEAST_WEIGHT),
+            min_runtime=_nearest((it.min_runtime for it in specs), tuning.MIN_RUNTIME),
+            stated_min_runtime=_nearest((it.min_runtime for it in specs), 0.0),
+            max_grace=_nearest((it.max_grace_period for it in specs), tuning.MAX_GRACE_PERIOD),
+            idle_timeout=next(filter(None, (each.idle_timeout for each in specs)), None),
+            _max_priority=min(caps, default=None),
+        )
+
+    def __post_init__(self) -> None:
+        parent = self.parent
+        self.path = [self, *parent.path] if parent else [self]
+        self.limited = tuple(each for each in self.path if each.limit)
+        occupied = (self.occupied,) if self.limit else ()
         own = {
             "running": (self.used,),
             "nominated": (self.used, self.nominated),
-            "terminating": (self.occupied, self.terminating),
+            "terminating": (*occupied, self.terminating),
             "overdue": (self.overdue,),
-            "spare": (self.occupied, self.spare),
-            "reserved": (self.occupied,),
+            "spare": (*occupied, self.spare),
+            "reserved": occupied,
         }
-        self.accounts: dict[str, tuple[dict[str, int], ...]] = {
-            kind: (*totals, *(parent.accounts[kind] if parent else ()))
-            for kind, totals in own.items()
-        }
-        """For each kind of use, the totals along its path that a pod is charged to."""
-        self.stranded = 0
-        """The GPUs that its pods keep others from, by taking a node's CPU or memory."""
-        self.unshared = 0
-        """The idle part of the shared cards that only it may use, beyond what is excused."""
-        self.next_card_cost = 0
-        """What one more such card would cost its guarantee. Only a leaf has it."""
-        self.recent = 0.0
-        """The GPUs that it has borrowed, as a decaying mean."""
-        self.last_borrowed = 0
-        self.most_unused: int | None = None
-        """The largest `unused_guarantee` of any model, or None from a change until it is read."""
+        for kind, totals in own.items():
+            self.accounts[kind] = *totals, *(parent.accounts[kind] if parent else ())
 
     @property
-    def charged(self) -> int:
-        """Return the milli-GPU that count against its fair share."""
-        return self.used[GPUS] + self.terminating[GPUS] + self.spare[GPUS]
+    def has_max_priority(self) -> bool:
+        """Return whether an administrator has said how far its priorities count against others."""
+        return self._max_priority is not None
 
     @property
     def nominated_gpu(self) -> int:
@@ -120,7 +145,7 @@ class QueueUsage(Limited):
 
     @property
     def borrowed(self) -> int:
-        return max(0, self.charged - self.guarantee.get(GPUS, 0))
+        return max(0, self.charged - self._guaranteed_gpu)
 
     @property
     def borrowed_or_blocked(self) -> int:
@@ -138,24 +163,25 @@ class QueueUsage(Limited):
 
     def capped_priority(self, priority: int) -> int:
         """Return what a priority counts for against other queues."""
-        return min(priority, *self._max_priorities) if self._max_priorities else priority
+        return priority if self._max_priority is None else min(priority, self._max_priority)
 
     def weighted_load(self) -> float:
         """Return what orders it among its siblings. The lowest goes first."""
         return (self._above_guarantee() + tuning.RECENT_USE_WEIGHT * self.recent) / self.weight
 
     def set_guarantee(self, guarantee: Quota, nodes: NodeSizes) -> None:
-        self.guarantee, self._node_size, self.most_unused = guarantee, nodes.most_gpu, None
+        self.guarantee, self._guaranteed_gpu = guarantee, guarantee.get(GPUS, 0)
+        self._node_size, self.most_unused = nodes.most_gpu, None
         self._per_gpu = {key: n for key, n in nodes.per_gpu.items() if n and key not in guarantee}
-        self.models = [model for key in guarantee if (model := model_of(key))]
-        self.guaranteed_models = [None, *self.models] if guarantee else []
-        self._other_guaranteed = [key for key in (CPU, MEMORY) if key in guarantee]
+        self.models = tuple(filter(None, map(model_of, guarantee)))
+        self.guaranteed_models = (None, *self.models) if guarantee else ()
+        self._other_guaranteed = tuple(key for key in (CPU, MEMORY) if key in guarantee)
 
     def unused_guarantee(self, model: str | None) -> int:
         """Return the milli-GPU left for a model. One with a guarantee of its own is kept apart."""
         if model in self.models:
             return self.guarantee[model_key(model)] - self.used[model_key(model)]
-        unused = self.guarantee.get(GPUS, 0) - self.used[GPUS] - self.unshared
+        unused = self._guaranteed_gpu - self.used[GPUS] - self.unshared
         return unused - sum(map(self.unused_guarantee, self.models)) if self.models else unused
 
     def covers(self, request: Quota, model: str | None) -> bool:
@@ -219,7 +245,7 @@ class QueueUsage(Limited):
         return dict(stated)
 
     def _above_guarantee(self) -> int:
-        return self.charged + self.stranded + self.unshared - self.guarantee.get(GPUS, 0)
+        return self.charged + self.stranded + self.unshared - self._guaranteed_gpu
 
     def _cost_of(self, request: Quota) -> int:
         """Return the milli-GPU of the guarantee that a request needs: more if it strands GPUs."""

@@ -14,8 +14,6 @@ from gpuyard.model.queue_tree import QueueTree
 from gpuyard.model.queues import GPUS, Queue, Quota, is_gpu_key, model_key, model_of, own_queue
 from gpuyard.model.resources import CPU, MEMORY
 
-_IN_USE = Phase.ACTIVE, Phase.NOMINATED
-
 Reserved = tuple[Sequence[str], Quota]
 """The queues of an advance reservation that is on, and what it keeps for them."""
 _Backed = dict[QueueUsage, Counter[str]]
@@ -207,7 +205,7 @@ class QuotaTree:
 
     def _open(self, spec: Queue, parent: QueueUsage | None) -> QueueUsage:
         number = self._vacant_numbers.pop() if self._vacant_numbers else len(self._all)
-        queue = QueueUsage(number, spec, parent)
+        queue = QueueUsage.of(number, spec, parent)
         (parent.children if parent else self.top).append(queue)
         self._all.append(queue)
         return queue
@@ -216,10 +214,12 @@ class QuotaTree:
         request = pod.request
         gpus, cpu, memory = sign * request.milli_gpu, sign * request.cpu, sign * request.memory
         self._changed.add(leaf)
-        is_in_use = pod.phase in _IN_USE
-        accounts = leaf.accounts[_kind_of_use(pod)]
+        accounts = leaf.accounts[kind := _kind_of_use(pod)]
+        is_in_use = kind in ("running", "nominated")
+        charged = 0 if kind in ("overdue", "reserved") else gpus
         for queue in leaf.path:
             queue.pods += sign
+            queue.charged += charged
             queue.stranded += sign * stranded
             queue.most_unused = None
         for user in self.users.of(leaf, pod.user).path:

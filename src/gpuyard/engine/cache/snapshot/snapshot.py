@@ -216,9 +216,12 @@ class Snapshot:
 
     def _record(self, pod: Pod, row: int, sign: int) -> None:
         self.pod_index.record(pod, row, sign)
-        self.gang_index.record(pod, row, sign)
-        self.volume_index.record(pod, row, sign)
-        self._record_on_shared_card(pod, row, sign)
+        if pod.gang:
+            self.gang_index.record(pod, row, sign)
+        if pod.volume_claims:
+            self.volume_index.record(pod, row, sign)
+        if (request := pod.request).fraction or request.partition_gpu:
+            self._record_on_shared_card(pod, row, sign)
         if pod.phase is Phase.RESERVED:
-            self._reserved_gpu += sign * max(pod.milli_gpu, CARD)
-            add_count(self._reserved_cards, row, sign * pod.request.whole_cards)
+            self._reserved_gpu += sign * max(request.milli_gpu, CARD)
+            add_count(self._reserved_cards, row, sign * request.whole_cards)

@@ -16,7 +16,7 @@ class UserUsage(Limited):
     """One user's pods in one queue, its children's included."""
 
     def __init__(self, queue: str, user: str, limit: Quota) -> None:
-        super().__init__(queue, limit, user)
+        super().__init__(name=queue, limit=limit, user=user)
         self.path: list[UserUsage] = [self]
         """Itself, and the same user in each queue above that has a `userLimit`."""
         self.pods = 0
