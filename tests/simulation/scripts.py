@@ -178,6 +178,18 @@ async def a_deleted_pools_provider_fails_for_a_moment(world):
     await asyncio.sleep(30)
 
 
+async def a_lagging_watch_shows_nodes_whose_machines_are_gone(world):
+    """No provider had them any more, so they looked like any others, and a gang was bound there."""
+    await world.start()
+    world.tenants.burst()
+    await _until(lambda: world.server["machines"].objects)
+    world.replicas.leader.lag(["nodes"], 60, delay=10)
+    await _until(lambda: all("nodeRef" in each["status"] for each in world.server["machines"]))
+    world.server.answer("DELETE", POOLS)
+    await asyncio.sleep(30)
+    assert world.truth.exercised["Event GaveBack"] == 2
+
+
 async def a_deleted_pools_removal_lands_late(world):
     """The next look showed the machine as staying, so its node got work."""
     await _join_unseen(world)
@@ -247,6 +259,7 @@ SCRIPTS = (
     a_pool_is_stated_again_while_its_machines_stop,
     a_lagging_watch_hides_that_a_pool_is_back,
     a_deleted_pools_provider_fails_for_a_moment,
+    a_lagging_watch_shows_nodes_whose_machines_are_gone,
     a_deleted_pools_removal_lands_late,
     another_scheduler_uses_a_node_that_the_watch_has_not_shown,
     a_removal_lands_late,

@@ -1,7 +1,11 @@
 """The Nodes, which reach the engine at once with their volume limits and their devices."""
 
+import asyncio
 import time
 from collections.abc import Iterator
+
+from cachetools import TTLCache
+from msgspec.structs import replace
 
 from gpuyard.engine import Engine
 from gpuyard.kube.api.events import Events
@@ -16,6 +20,9 @@ from gpuyard.kube.translate.volumes import CsiNodeObject
 from gpuyard.model import updates
 from gpuyard.model.nodes import PRICE, Node
 
+# It outlasts a watch that lags, and a node that lives on without its provider waits no longer.
+_GONE_FOR, _MOST_GONE = 60.0, 10_000
+
 
 class NodeStore(Store[NodeObject]):
     """Holds the Nodes by name, passes each change to the engine, and warns of a node's faults."""
@@ -28,6 +35,8 @@ class NodeStore(Store[NodeObject]):
         self.csi_nodes = Store[CsiNodeObject]()
         self.deleted = DeletedNodes()
         self._by_provider_id: dict[str, str] = {}
+        self._machines_gone = TTLCache[str, float](_MOST_GONE, _GONE_FOR, time.monotonic)
+        """When each was found gone, by the name or provider id of its node."""
         self._warnings: dict[str, list[tuple[str, str]]] = {}
 
     def name_of(self, name_or_provider_id: str | None) -> str | None:
@@ -39,6 +48,16 @@ class NodeStore(Store[NodeObject]):
         """Pass a node to the engine anew, if it exists."""
         if node := self.get(name):
             self.note(node)
+
+    def note_machine_gone(self, name_or_provider_id: str) -> None:
+        """Have a node count as cordoned, since the watch may have yet to show it come or go."""
+
+        def read_again() -> None:
+            self.read_again(self.name_of(name_or_provider_id) or "")
+
+        self._machines_gone[name_or_provider_id] = time.time()
+        read_again()
+        asyncio.get_running_loop().call_later(_GONE_FOR + 1, read_again)
 
     def note(self, changed: Object) -> None:
         """Pass a node to the engine after a change to it or to its CSINode has been stored."""
@@ -55,6 +74,9 @@ class NodeStore(Store[NodeObject]):
         limits = self.csi_nodes[name].limits if name in self.csi_nodes else {}
         faults: list[str] = []
         found = to_node(node, self._scope.nodes, limits, faults, self._catalog.pools_on(name))
+        gone_at = self._machines_gone.get(name) or self._machines_gone.get(node.spec.provider_id)
+        if gone_at and (node.metadata.created or 0.0) <= gone_at:  # A newer one reuses the name.
+            found = replace(found, cordoned=True)
         self._engine.apply(updates.PutNode(found), time.time())
         self._warnings[name] = list(_warnings_about(found, faults))
         for reason, message in (each for each in self._warnings[name] if each not in warned):

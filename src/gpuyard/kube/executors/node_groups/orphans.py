@@ -18,7 +18,7 @@ from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.node_groups.ledger import Entry, PoolLedger
 from gpuyard.kube.executors.node_groups.reconciler import NodeGroupReconciler
-from gpuyard.kube.executors.node_groups.removals import OrderedProvider
+from gpuyard.kube.executors.node_groups.removals import OrderedProvider, Removals
 from gpuyard.kube.executors.providers.provider import GroupNotFound, ManagedElsewhere, ProviderError
 from gpuyard.kube.executors.providers.sources import provider_of, source_of
 from gpuyard.kube.informers.informers import Informers
@@ -53,10 +53,10 @@ class Orphans:
         events: Events,
         audit: Audit,
         ledger: PoolLedger,
-        removing: defaultdict[str, asyncio.Lock],
+        removals: defaultdict[str, Removals],
     ) -> None:
         self._api, self._informers, self._events = api, informers, events
-        self._audit, self._ledger, self._removing = audit, ledger, removing
+        self._audit, self._ledger, self._removals = audit, ledger, removals
         self.due, self.first_sweep = asyncio.Event(), asyncio.Event()
         self._statuses: dict[str, NodeGroupStatus] = {}
         """The latest of each group that has yet to settle. The engine has them too."""
@@ -171,9 +171,7 @@ class Orphans:
 
     def _reconciler_of(self, entry: Entry) -> NodeGroupReconciler:
         pool = Pool(name=entry.pool, created=entry.since)
-        provider = OrderedProvider(
-            provider_of(self._api, pool, entry.group), self._removing[entry.id]
-        )
+        provider = provider_of(self._api, pool, entry.group)
         return NodeGroupReconciler(
             self._api,
             self._informers,
@@ -181,7 +179,7 @@ class Orphans:
             self._audit,
             _about(entry),
             entry.group.name,
-            provider,
+            OrderedProvider(provider, self._removals[entry.id], self._informers.nodes),
             is_in_charge=lambda: self._is_orphan(entry),
         )
 

@@ -19,7 +19,7 @@ from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.node_groups.ledger import Entry, PoolLedger, RecordedProvider
 from gpuyard.kube.executors.node_groups.orphans import Orphans
 from gpuyard.kube.executors.node_groups.reconciler import NodeGroupReconciler
-from gpuyard.kube.executors.node_groups.removals import OrderedProvider
+from gpuyard.kube.executors.node_groups.removals import OrderedProvider, Removals
 from gpuyard.kube.executors.providers.sources import provider_of, source_of
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.model import updates
@@ -76,8 +76,8 @@ class Pools:
         self._faults: dict[str, list[Failure]] = {}
         self._cordoning = asyncio.Lock()
         self._ledger = PoolLedger(api)
-        self._removing = defaultdict[str, asyncio.Lock](asyncio.Lock)
-        self._orphans = Orphans(api, informers, events, audit, self._ledger, self._removing)
+        self._removals = defaultdict[str, Removals](Removals)
+        self._orphans = Orphans(api, informers, events, audit, self._ledger, self._removals)
         self._calling_off: asyncio.Task[NoReturn] | None = None
 
     def catch_up(self) -> None:
@@ -143,7 +143,7 @@ class Pools:
             self._informers.nodes.deleted.add(name)  # It went while no process was watching.
         about, spec, entry = wanted.given.metadata, wanted.spec, wanted.entry
         provider = provider_of(self._api, wanted.pool, spec)
-        provider = OrderedProvider(provider, self._removing[entry.id])
+        provider = OrderedProvider(provider, self._removals[entry.id], self._informers.nodes)
         provider = RecordedProvider(provider, self._ledger, entry, on_recorded)
         reconciler = NodeGroupReconciler(
             self._api, self._informers, self._events, self._audit, about, spec.name, provider
