@@ -115,7 +115,10 @@ async def check_scaler(cluster):
     assert after["learned"]["headroom"] == pytest.approx(before["learned"]["headroom"], rel=0.1)
     (curve,) = before["learned"]["curves"]
     sustained = CapacityModel([Point(*each) for each in curve["points"]]).capacity.expected
-    assert after["capacity"] == {curve["model"]: round(sustained, 2)}
+    measured = {curve["model"]: round(sustained, 2)}
+    # The stored figure stands until two scrapes have shown the size of a request.
+    assert after["capacity"] in (before["capacity"], measured)
+    await cluster.product.until_scaler("chat", "capacity", measured)
 
 
 async def check_pool(cluster):

@@ -23,6 +23,10 @@ def status_of(
         "TargetReachable": report.unreachable,
     }
     failures = [(kind, it.reason, it.message) for kind, it in problems.items() if it]
+    capacity = {model or "any": _rounded(it) for model, it in report.capacities.items()}
+    if learned.curves and not capacity:
+        # A new leader knows no rates until it has seen how large the requests are.
+        capacity = shown.get("capacity", {})
     status = {
         "currentReplicas": report.current,
         "readyReplicas": report.ready,
@@ -33,7 +37,7 @@ def status_of(
         "requestsPerSecond": _rounded(report.request_rate),
         "waiting": _rounded(report.waiting),
         "latency": {str(measure): format_latency(it) for measure, it in report.latencies.items()},
-        "capacity": {model or "any": _rounded(it) for model, it in report.capacities.items()},
+        "capacity": capacity,
         "startSeconds": _rounded(report.start_time),
         "lastScale": shown.get("lastScale"),
         "learned": _as_stored(learned),
