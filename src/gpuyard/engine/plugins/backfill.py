@@ -96,6 +96,17 @@ def may_reserve(cache: Cache, unit: SchedulingUnit) -> bool:
     return reserved + unit.milli_gpu <= cache.quota.usable.get(GPUS, 0) * tuning.MOST_RESERVED
 
 
+def saved_for_own_queue(cycle: Cycle, unit: SchedulingUnit) -> list[Pod]:
+    """Return the pods that are reserved for its queue's large work, until that has waited long."""
+    return [
+        pod
+        for each in cycle.cache.nominations.reservations.values()
+        if each.workload.queue == unit.workload.queue and each.purpose in _FOR_LARGE_WORK
+        if cycle.now - each.workload.waiting_since < tuning.LONGEST_BACKLOG
+        for pod in each.pods
+    ]
+
+
 def may_use_reserved(cycle: Cycle, unit: SchedulingUnit) -> bool:
     """Return False only if no capacity that is reserved for others is open to a unit."""
     is_replica = unit.pods[0].service is not None

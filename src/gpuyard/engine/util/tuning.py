@@ -35,8 +35,8 @@ CHEAP_FOR_GANG, CHEAP_FOR_POD = 3600.0, 450.0
 """What work that has not opted in may lose for starving work, for each GPU that this needs."""
 LOST_ENOUGH = HOUR
 """Such work is left alone once it has lost this much, and is moved only if it would lose less."""
-WORTH_MOVING = 1000.0
-"""A reclaim that would lose more than this for each GPU looks for cheaper work to move."""
+DEAR_RECLAIM = 1000.0
+"""A reclaim that would lose more than this for each GPU looks for a cheaper way."""
 
 RECENT_USE_WEIGHT = 0.5
 """With it, a queue that had all GPUs to itself gets a quarter of them when an equal comes back."""

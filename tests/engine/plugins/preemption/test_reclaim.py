@@ -3,7 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from gpuyard.engine.util.tuning import MAX_GRACE_PERIOD, OVERDUE_AFTER, STARVATION_WAIT
+from gpuyard.engine.util.tuning import (
+    LONGEST_BACKLOG,
+    MAX_GRACE_PERIOD,
+    OVERDUE_AFTER,
+    STARVATION_WAIT,
+)
 from gpuyard.model.actions import Alert
 from gpuyard.model.constraints import Constraints, Peers, PodTerm
 from gpuyard.model.disruption import Pdb
@@ -363,3 +368,28 @@ def test_a_reclaim_spares_a_gang_that_would_have_to_gather_its_nodes_again():
     yard.wait(1800).started(gang(2, gpus=8, queue="borrower"))
     yard.submit(pod(queue="owner"))
     assert yard.stop_victims().evicted() == [single.name]
+
+
+def saving_for_a_gang(borrowed_for):
+    """Return a cluster where n2 is idle, and saved for the owner's gang."""
+    yard = Yard(nodes(3), queues=[queue("owner", 8), queue("borrower")])
+    yard.submit(pod(gpus=8, queue="borrower", on="n0", expected_runtime=MONTH))
+    yard.submit(pod(gpus=8, queue="borrower", on="n1", expected_runtime=MONTH))
+    large = yard.submit(gang(2, gpus=8, queue="owner"))
+    yard.now = borrowed_for
+    assert "It has a backfill reservation" in yard.settle().told(large)
+    return yard
+
+
+def test_a_queue_uses_the_gpus_that_are_saved_for_it_before_it_costs_others_their_long_runs():
+    yard = saving_for_a_gang(10 * HOUR)
+    owner = yard.submit(pod(gpus=8, queue="owner"))
+    assert yard.stop_victims().bound(owner) == 1
+    assert yard.evicted() == []
+
+
+def test_its_own_small_work_delays_a_queues_large_work_for_a_week_at_most():
+    yard = saving_for_a_gang(LONGEST_BACKLOG)
+    owner = yard.submit(pod(gpus=8, queue="owner"))
+    assert yard.stop_victims().bound(owner) == 1
+    assert [each.code for each in yard.evictions] == ["Reclaimed"]

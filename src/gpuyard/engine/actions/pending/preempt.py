@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from gpuyard.engine.actions import commit
-from gpuyard.engine.actions.pending import pdb_override
+from gpuyard.engine.actions.pending import cheaper_reclaims, pdb_override
 from gpuyard.engine.actions.pending.attempt import Attempt, Outcome, QueueingHint, Step
 from gpuyard.engine.cache.equivalence_class import EquivalenceClass
 from gpuyard.engine.cache.events import Event, Topic
@@ -13,15 +13,12 @@ from gpuyard.engine.plugins import backfill
 from gpuyard.engine.plugins.entitlements import could_be_guaranteed
 from gpuyard.engine.plugins.preemption.end_backfill import EndSpareBackfill
 from gpuyard.engine.plugins.preemption.idle import ReclaimIdle
-from gpuyard.engine.plugins.preemption.moves import MoveCheaperWork, MoveForGuarantee
+from gpuyard.engine.plugins.preemption.moves import MoveForGuarantee
 from gpuyard.engine.plugins.preemption.obstruction import ReclaimObstructed
 from gpuyard.engine.plugins.preemption.priority import Priority
-from gpuyard.engine.solvers.preemption import PreemptionScenario, find_preemption
 from gpuyard.engine.solvers.repartition import find_preemption_or_repartition
-from gpuyard.engine.util import tuning
 from gpuyard.engine.util.records import Columns
 from gpuyard.model.arrays import Mask
-from gpuyard.model.resources import CARD
 
 
 class PreemptIdle(Step):
@@ -67,7 +64,7 @@ class Preempt(Step):
         ignorable, attempt.may_preempt = attempt.ignorable, True
         for stage in _stages(attempt, policies):
             if scenario := find_preemption_or_repartition(cycle, unit, stage, ignorable):
-                scenario = _cheaper_by_moving(attempt, scenario, stage) or scenario
+                scenario = cheaper_reclaims.cheapest(attempt, scenario, stage)
                 # Serving does not wait, unless it would have to in any case.
                 is_urgent = unit.workload.disruption.serving and not scenario.layouts
                 if (
@@ -196,22 +193,6 @@ def _stages(attempt: Attempt, policies: list[PreemptionPolicy]) -> Iterator[list
         yield others
     if len((obstructed := ReclaimObstructed(cycle, unit)).slots):
         yield [*policies, obstructed, move]
-
-
-def _cheaper_by_moving(
-    attempt: Attempt, found: PreemptionScenario, policies: list[PreemptionPolicy]
-) -> PreemptionScenario | None:
-    """Return a reclaim that loses far less than the one found, by moving work out of the way."""
-    cycle, unit = attempt.cycle, attempt.unit
-    is_dear = found.loss > tuning.WORTH_MOVING * unit.milli_gpu / CARD
-    if not (is_dear and unit.milli_gpu > CARD and len(policies) == 1 and policies[0].reclaims):
-        return None
-    move = MoveCheaperWork(cycle, unit, found.longest_grace)
-    if not len(move.slots):
-        return None
-    other = find_preemption(cycle, unit, [*policies, move], attempt.ignorable)
-    is_as_quick = other is not None and other.longest_grace <= found.longest_grace
-    return other if other and is_as_quick and 2 * other.loss < found.loss else None
 
 
 def _instances(attempt: Attempt, kinds: Policies) -> list[PreemptionPolicy]:
