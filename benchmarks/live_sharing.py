@@ -19,12 +19,11 @@ from benchmarks.schedulers.owner import Owner
 from benchmarks.schedulers.progress import tracking
 from benchmarks.schedulers.scheduler import Scheduler, Setup, Team
 from benchmarks.sharing import KINDS_OF_JOB
-from benchmarks.tables import Table
+from benchmarks.tables import Table, ratios
 from gpuyard.kube.client.tasks import in_background
 from gpuyard.model.queues import GPUS
 from gpuyard.model.resources import CARD
 from gpuyard.model.usage import DAY, HOUR
-from gpuyard.replay.model.runs import Outcome
 from gpuyard.replay.model.trace import Job, Scenario
 from gpuyard.replay.simulation.simulator import replay
 from gpuyard.sandbox.machines import gpu_nodes
@@ -40,7 +39,6 @@ class Result(NamedTuple):
 
     delay: float
     lost: float
-    evictions: int
 
 
 def gpu_time_in(day: int, job: Job) -> float:
@@ -75,11 +73,10 @@ def scenario_of(jobs: list[Job], day: int, kind: str) -> Scenario:
 def replayed(scenario: Scenario, policy: str) -> Result:
     records = replay(scenario, policy).records
     lost = sum(each.lost * each.milli_gpu / CARD for each in records) / HOUR
-    evictions = sum(run.outcome is Outcome.EVICTED for each in records for run in each.runs)
-    return Result(fmean(each.delay for each in records), lost, evictions)
+    return Result(fmean(each.delay for each in records), lost)
 
 
-def played(given: argparse.Namespace, scenario: Scenario, name: str) -> Result:
+def played(given: argparse.Namespace, name: str, scenario: Scenario) -> Result:
     return asyncio.run(play(given, scenario, *given.lineup.entries()[name]))
 
 
@@ -101,39 +98,53 @@ async def play(
             tasks.create_task(each.run())
         await asyncio.sleep(END / given.speed)
         lost = sum(each.lost * each.job.milli_gpu / CARD for each in owners) / HOUR
-        evictions = sum(each.evictions for each in owners)
-        return Result(fmean(each.delay(END) for each in owners), lost, evictions)
+        return Result(fmean(each.delay(END) for each in owners), lost)
+
+
+def print_table(kind: str, days: list[int], results: dict[str, list[Result]]) -> None:
+    by_day = (f"Day {each}" for each in days)
+    table = Table(KINDS_OF_JOB[kind][0], *by_day, "Mean", "Times ours", "GPU-hours lost")
+    ours = [each.delay for each in next(iter(results.values()))]
+    for name, of_days in results.items():
+        delays, lost = zip(*of_days, strict=True)
+        seconds = (f"{each:,.0f}" for each in (*delays, fmean(delays)))
+        table.add(name, *seconds, ratios(delays, ours, ".2f"), f"{fmean(lost):,.0f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="philly.csv")
     Lineup.add_option(parser)
-    parser.add_argument("--days", type=int, nargs="+", default=[1, 2, 3], help="1 is the busiest")
-    parser.add_argument("--speed", type=float, default=1200)
+    parser.add_argument("--days", type=int, nargs="+", default=range(1, 7), help="1 is the busiest")
+    parser.add_argument("--speed", type=float, default=600)
     parser.add_argument(
         "--jobs", nargs="+", choices=KINDS_OF_JOB, default=["plain", "checkpointing"]
     )
-    parser.add_argument("--at-once", type=int, default=2, help="Clusters that run side by side")
+    parser.add_argument("--at-once", type=int, default=3, help="Clusters that run side by side")
+    parser.add_argument("--only", nargs="+", help="Names of schedulers, such as gpuyard Volcano")
     given = parser.parse_args()
+    names = given.only or list(given.lineup.entries())
+    if unknown := set(names).difference(given.lineup.entries()):
+        parser.error(f"--only: {unknown.pop()} is none of {', '.join(given.lineup.entries())}")
     given.lineup.print_versions()
 
-    jobs, names = team_traces.jobs_of(given.trace, [9, 10]), list(given.lineup.entries())
-    days = busiest_days(jobs)
+    jobs = team_traces.jobs_of(given.trace, [9, 10])
+    busiest = busiest_days(jobs)
     scenarios = {
-        (rank, kind): scenario_of(jobs, days[rank - 1], kind)
-        for rank, kind in product(given.days, given.jobs)
+        kind: [scenario_of(jobs, busiest[rank - 1], kind) for rank in given.days]
+        for kind in given.jobs
     }
-    columns = "Mean delay, s", "Times ours", "GPU-hours lost", "Evictions"
-    table = Table("Day", "Jobs", "Scheduler", *columns)
     with ProcessPoolExecutor(given.at_once) as pool:
-        live = {case: pool.map(partial(played, given, it), names) for case, it in scenarios.items()}
-        for case, scenario in scenarios.items():
-            results = dict(zip(names, live[case], strict=True))
-            results |= {f"`{it}` in replay": replayed(scenario, it) for it in ("gpuyard", "stack")}
-            for name, (delay, lost, evictions) in results.items():
-                ratio = f"{delay / results[names[0]].delay:.2f}"
-                table.add(*case, name, f"{delay:,.0f}", ratio, f"{lost:,.0f}", evictions)
+        # Clusters that run side by side play different days, so that their bursts do not meet.
+        live = {
+            (kind, name): pool.map(partial(played, given, name), scenarios[kind])
+            for kind, name in product(given.jobs, names)
+        }
+        for kind, days in scenarios.items():
+            results = {name: list(live[kind, name]) for name in names}
+            for policy in "gpuyard", "stack":
+                results[f"`{policy}` in replay"] = [replayed(each, policy) for each in days]
+            print_table(kind, given.days, results)
 
 
 if __name__ == "__main__":

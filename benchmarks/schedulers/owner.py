@@ -25,7 +25,7 @@ class Owner:
         self._began, self._speed = began, scheduler.setup.speed
         self._saved, self._working_since = 0.0, None
         self._finished_at: float | None = None
-        self.lost, self.evictions = 0.0, 0
+        self.lost, self._evictions = 0.0, 0
 
     def delay(self, now: float) -> float:
         """Return the seconds since its arrival in which its work has not advanced."""
@@ -53,7 +53,7 @@ class Owner:
         if progress.disturbed.is_set():
             return False
         started = self._in_trace(progress.running.at)
-        self._working_since = started + (self._scenario.restart_cost if self.evictions else 0)
+        self._working_since = started + (self._scenario.restart_cost if self._evictions else 0)
         end = self._working_since + self.job.duration - self._saved
         await wait_at_most(self._real_seconds_until(end), progress.disturbed)
         if not progress.disturbed.is_set() or self._in_trace(progress.disturbed.at) >= end:
@@ -66,7 +66,7 @@ class Owner:
         kept = self._worked_by(stopped) // interval * interval if interval else 0.0
         self._saved, self._working_since = self._saved + kept, None
         self.lost += stopped - started - kept
-        self.evictions += 1
+        self._evictions += 1
         return False
 
     def _work(self, attempt: int) -> Work:
@@ -74,7 +74,8 @@ class Owner:
         names = (f"{job.name}-{attempt}-{rank}" for rank in range(job.pods))
         gpus = job.milli_gpu // CARD // job.pods
         pods = [pod(name, gpus, terminationGracePeriodSeconds=0) for name in names]
-        return Work(job.name, job.queue, pods, job.pods, interval and interval / self._speed)
+        interval = interval and interval / self._speed
+        return Work(job.name, job.queue, pods, job.pods, interval, is_recreated=True)
 
     def _worked_by(self, now: float) -> float:
         return 0.0 if self._working_since is None else max(0.0, now - self._working_since)

@@ -56,6 +56,8 @@ class Work(NamedTuple):
     pods: Sequence[Manifest]
     minimum: int | None = None
     checkpoint_interval: float | None = None
+    is_recreated: bool = False
+    """Whether an owner makes its pods anew after an eviction."""
 
 
 class Scheduler(ABC):
