@@ -14,7 +14,7 @@ class Event(IntEnum):
     NODE_CHANGED = auto()
     """A node came or went, or changed in more than its labels."""
     POD_RELEASED = auto()
-    """A pod left its node, or changed in any other way than the next that bears on other pods."""
+    """A pod left its node, or changed in its size, labels, queue or policy, or runs again."""
     POD_STOPPING = auto()
     """A pod began to terminate. Its capacity can be waited for, and is not free yet."""
     NOMINATION_RELEASED = auto()

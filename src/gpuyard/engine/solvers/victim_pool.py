@@ -74,10 +74,8 @@ class VictimPool:
     def with_awaitable(self, slot: int, row: int) -> list[int]:
         """Return one of `gpu_users` after the terminating pods of its node, while untouched."""
         self._allowed = self._at_first
-        return [
-            *(it for it in self._awaitable([row]).tolist() if self.costs.item(it) < np.inf),
-            slot,
-        ]
+        leaving = [it for it in self._awaitable([row]).tolist() if self.costs.item(it) < np.inf]
+        return [*leaving, slot]
 
     def users_of(self, resource: str) -> Table:
         """Return those that had some of a resource when the search began."""

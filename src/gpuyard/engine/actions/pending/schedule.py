@@ -34,7 +34,7 @@ class SchedulePending(Action):
         if queue is None:
             queue = SchedulingQueue(cycle, self._order, hints.worth_trying(), hints.is_worth_trying)
         for eq_class in queue:
-            service, revision = eq_class.units[0].pods[0].service, cache.revision
+            service, revision = eq_class.head.pods[0].service, cache.revision
             is_scheduled = self._schedule_one(Attempt(cycle, eq_class))
             cache.attempts += 1
             if not is_scheduled and cache.revision == revision:

@@ -120,11 +120,7 @@ class QuotaTree:
 
     def borrowers(self) -> Mask:
         """Return whether each leaf `may_be_borrowing`, by its number."""
-        while self._changed:
-            self._changed_since_decay.add(leaf := self._changed.pop())
-            if leaf.number >= len(self._borrowers):
-                self._borrowers = np.pad(self._borrowers, (0, leaf.number + 1))
-            self._borrowers[leaf.number] = leaf.may_be_borrowing()
+        self._follow_changes()
         return self._borrowers
 
     def back_guarantees(
@@ -168,7 +164,7 @@ class QuotaTree:
             for queue in self._all:
                 queue.recent = kept * queue.recent + (1 - kept) * queue.last_borrowed
             self.users.decay(kept)
-        self.borrowers()
+        self._follow_changes()
         while self._changed_since_decay:
             self.users.note_use(leaf := self._changed_since_decay.pop())
             for queue in leaf.path:
@@ -194,6 +190,13 @@ class QuotaTree:
                 self.user(queue, name).recent = milli_gpu
         for each in self.users:
             each.last_used = each.used[GPUS]
+
+    def _follow_changes(self) -> None:
+        while self._changed:
+            self._changed_since_decay.add(leaf := self._changed.pop())
+            if leaf.number >= len(self._borrowers):
+                self._borrowers = np.pad(self._borrowers, (0, leaf.number + 1))
+            self._borrowers[leaf.number] = leaf.may_be_borrowing()
 
     def _close_idle(self) -> None:
         # Namespaces come and go, and so must their own queues.
