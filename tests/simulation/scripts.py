@@ -51,6 +51,16 @@ async def a_deposed_leader_wakes_with_unwritten_runs(world):
     await world.settle()
 
 
+async def a_reservation_starts_in_a_full_cluster(world):
+    """No seed has found a fault here, but a few seeds evict for one only by chance."""
+    await world.start()
+    world.tenants.resize("sweep", 20)
+    await asyncio.sleep(5)
+    world.tenants.maintenance()
+    await world.settle()
+    assert world.truth.exercised["Event NodeReserved"]
+
+
 async def _reclaim(world, purpose, fault):
     """Have a gang reclaim GPUs, and return once the fault has struck a write for its victims."""
     await asyncio.sleep(1)
@@ -269,5 +279,6 @@ SCRIPTS = (
     a_deposed_leader_wakes_with_unwritten_runs,
     a_lagging_watch_shows_a_slice_that_is_gone,
     a_service_stays_at_zero,
+    a_reservation_starts_in_a_full_cluster,
     a_database_outage_outlasts_two_leaders,
 )

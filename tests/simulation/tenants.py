@@ -46,7 +46,7 @@ class Tenants:
             self._resize_sweeps: 3,
             self.burst: 2,
             self._callers: 1,
-            self._maintenance: 1,
+            self.maintenance: 1,
             self._replace_pool: 0.5,
         }
 
@@ -163,7 +163,7 @@ class Tenants:
     def _callers(self):
         self._service.has_callers = not self._service.has_callers
 
-    def _maintenance(self):
+    def maintenance(self):
         if not self._delete_one("gpureservations", "", most=1):
             spec = {"start": stamp(self._chance.uniform(10, 50)), "duration": "24h"}
             spec |= {"gpus": GPUS_A_NODE, "nodeSelector": RACK}
