@@ -141,13 +141,36 @@ async def a_machine_joins_just_after_its_order_is_called_off(world):
     world.server.answer("DELETE", POOLS)
     await _until(lambda: any(map(is_deleted, world.server["machines"])))
     await asyncio.sleep(2)
-    for name in [each["metadata"]["name"] for each in world.server["machines"]]:
-        await world.sandbox.add_nodes(SimulatedNode(name))
-        joined = {"status": {"nodeRef": {"name": name}}}
-        machines = world.server["machines"]
-        world.server.patch(machines, machines.objects["burst", name], joined)
+    await _join_all(world)
     await asyncio.sleep(60)
     assert not any(it.bound for it in world.truth.runs.values() if it.namespace == "burst")
+
+
+async def a_machine_joins_while_its_provider_fails(world):
+    """A failed look passed for an answer, so it got work although its order was called off."""
+    await world.start()
+    pools = world.server["gpupools"]
+    (pool,) = pools
+    impatient = [pool["spec"]["groups"][0] | {"joinTimeout": "3s"}]
+    world.server.patch(pools, pool, {"spec": {"groups": impatient}})
+    world.tenants.burst()
+    await _until(lambda: world.truth.exercised["Event GaveBack"] == 2)
+    world.saboteur.forbidden = "/machinedeployments"
+    await asyncio.sleep(3)
+    names = await _join_all(world)
+    world.tenants.submit("burst", 2, 8, tolerations=[{"operator": "Exists"}])
+    await asyncio.sleep(5)
+    assert names and not any(map(world.truth.pods_on, names))
+
+
+async def _join_all(world):
+    machines = world.server["machines"]
+    names = [each["metadata"]["name"] for each in machines]
+    for name in names:
+        await world.sandbox.add_nodes(SimulatedNode(name))
+        joined = {"status": {"nodeRef": {"name": name}}}
+        world.server.patch(machines, machines.objects["burst", name], joined)
+    return names
 
 
 async def _join_unseen(world):
@@ -266,6 +289,7 @@ SCRIPTS = (
     a_pool_is_deleted_while_its_machines_stop,
     a_deleted_pools_provider_never_answers,
     a_machine_joins_just_after_its_order_is_called_off,
+    a_machine_joins_while_its_provider_fails,
     a_pool_is_stated_again_while_its_machines_stop,
     a_lagging_watch_hides_that_a_pool_is_back,
     a_deleted_pools_provider_fails_for_a_moment,

@@ -111,6 +111,7 @@ class NodeGroupState:
         """Since when pools have named its machines, which is earlier if it has been renamed."""
         self.status: NodeGroupStatus | None = None
         """It is None while the group cannot be read, or must not be touched."""
+        self._previous_status: NodeGroupStatus | None = None
         self.has_answered = False
         """Its provider has been asked once, whatever came of that."""
         self.claims: list[NodeClaim] = []
@@ -176,7 +177,8 @@ class NodeGroupState:
     @property
     def may_grow(self) -> bool:
         """Return whether a node may join it, if only one whose order has been called off."""
-        machines = self.status.machines if self.status else ()
+        known = self.status or self._previous_status
+        machines = known.machines if known else ()
         return bool(self.claims) or any(each.is_leaving and each.may_join for each in machines)
 
     @property
@@ -235,6 +237,7 @@ class NodeGroupState:
         self.pool, self.spec = pool, spec
 
     def set_status(self, status: NodeGroupStatus | None) -> None:
+        self._previous_status = self.status or self._previous_status
         self.status, self.has_answered = status, True
         if status:
             self.nodes = {machine.node for machine in status.machines if machine.node}

@@ -17,7 +17,7 @@ from gpuyard.kube.client.rest import TIME_TO_LAND, Api, RequestFailed
 from gpuyard.kube.client.tasks import wait_at_most
 from gpuyard.kube.executors.audit.audit import Audit
 from gpuyard.kube.executors.node_groups.ledger import Entry, PoolLedger
-from gpuyard.kube.executors.node_groups.reconciler import NodeGroupReconciler
+from gpuyard.kube.executors.node_groups.reconciler import TIME_TO_ANSWER, NodeGroupReconciler
 from gpuyard.kube.executors.node_groups.removals import OrderedProvider, Removals
 from gpuyard.kube.executors.providers.provider import GroupNotFound, ManagedElsewhere, ProviderError
 from gpuyard.kube.executors.providers.sources import provider_of, source_of
@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE, _AT_REST = 1.0, 30.0, 300.0
 # One group whose provider never answers must not keep the nodes of all others cordoned.
 _TIME_TO_SETTLE = 900.0
-# Nor may it keep work off every new node for longer than this.
-_TIME_TO_ANSWER = 60.0
 
 
 def is_named(entry: Entry, pools: Iterable[PoolObject]) -> bool:
@@ -92,7 +90,7 @@ class Orphans:
                 is_done = not error.may_pass
             has_failed = any(self._statuses.get(key) is status for key, status in old.items())
             failing_since = min(failing_since, time.monotonic()) if has_failed else math.inf
-            is_awaited = has_failed and time.monotonic() < failing_since + _TIME_TO_ANSWER
+            is_awaited = has_failed and time.monotonic() < failing_since + TIME_TO_ANSWER
             self._tell_engine(() if is_awaited else seen)
             self.first_sweep.set()
             if is_done and not self.due.is_set():

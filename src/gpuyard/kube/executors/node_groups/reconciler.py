@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 
 _WHILE_CHANGING, _AT_REST, _AT_LEAST = 2.0, 30.0, 0.2
 _BUSY_TRIES = 8
+TIME_TO_ANSWER = 60.0
+"""A provider that fails keeps work off new nodes, which could be its own, for no longer."""
 
 
 class NodeGroupReconciler:
@@ -65,7 +68,7 @@ class NodeGroupReconciler:
         """Why the provider's status cannot be read, if it cannot."""
         self.first_read, self.due = asyncio.Event(), asyncio.Event()
         self._backlog: deque[Resize | DeleteNode] = deque()
-        self._failures = 0
+        self._failures, self._failing_since = 0, math.inf
         self._nodes: set[str] = set()
         """The group's nodes, as of the latest status."""
 
@@ -127,9 +130,13 @@ class NodeGroupReconciler:
         seen, status = list(self._engine.status.unidentified_nodes), None
         try:
             status, self.fault = await self.fetch_status(), None
-            self._failures, self._nodes = 0, {it.node for it in status.machines if it.node}
+            self._failures, self._failing_since = 0, math.inf
+            self._nodes = {it.node for it in status.machines if it.node}
         except ProviderError as error:
             self.fault, self._failures = error.problem, self._failures + 1
+            self._failing_since = min(self._failing_since, time.monotonic())
+            if time.monotonic() < self._failing_since + TIME_TO_ANSWER:
+                seen.clear()
             if not isinstance(error, Throttled | Unreachable):
                 self._backlog.clear()
         if not self._backlog:  # Else the status is older than the engine's decisions.
