@@ -64,7 +64,7 @@ class PendingStore:
         self._of_queue: dict[str, _OfQueue] = {}
         self._vacant_numbers: list[int] = []
         self._records = Records(_COLUMNS, self._record_of)
-        """A class is touched when its units, its review or its queue's predictions change."""
+        """A class is touched when its units or its queue's predictions change."""
         self._next_review, self._reviews_then = 0.0, 0
         runtimes.subscribers.append(self._on_new_predictions)
 
@@ -129,8 +129,7 @@ class PendingStore:
 
     def set_review(self, eq_class: EquivalenceClass, time: float) -> None:
         eq_class.review_at = time
-        if eq_class.units:
-            self._records.touch(eq_class)
+        self._records.set(eq_class, "review_at", time)
 
     def review_by(self, eq_class: EquivalenceClass, time: float) -> None:
         self.set_review(eq_class, min(eq_class.review_at, time))

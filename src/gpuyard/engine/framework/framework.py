@@ -54,7 +54,10 @@ class Framework:
 
     def signature(self, pod: Pod) -> Hashable:
         """Return a value that is equal for pods of one workload that no filter tells apart."""
-        return pod.requirements, pod.volume_claims, *[read(pod) for read in self._signatures]
+        signature: tuple[Hashable, ...] = pod.requirements, pod.volume_claims
+        for read in self._signatures:
+            signature += (read(pod),)
+        return signature
 
     def instance(self, kind: type[Kind]) -> Kind:
         """Return this engine's one instance of a plugin."""
@@ -113,7 +116,8 @@ class Framework:
             if self.cache.node_table.fit_if_empty(pod.requirements)[1]:
                 topics |= FREES_CAPACITY
             for retry_on in self._retry_ons:
-                topics.update(retry_on(pod))
+                if more := retry_on(pod):
+                    topics.update(more)
         return topics
 
     def _filters_reading(self, reads: Reads) -> list[Filter]:

@@ -30,6 +30,11 @@ class Records(Generic[Subject]):
         """Add an object, or note that it has changed."""
         self._touched[subject] = None
 
+    def set(self, subject: Subject, column: str, value: float) -> None:
+        """Note a change to one column alone, which spares writing the whole record."""
+        if (row := self._rows.get(subject)) is not None:
+            self._records[column][row] = value
+
     def remove(self, subject: Subject) -> None:
         self._touched.pop(subject, None)
         if (row := self._rows.pop(subject, None)) is None:

@@ -196,9 +196,12 @@ def _stages(attempt: Attempt, policies: list[PreemptionPolicy]) -> Iterator[list
 
 
 def _instances(attempt: Attempt, kinds: Policies) -> list[PreemptionPolicy]:
-    cycle, unit = attempt.cycle, attempt.unit
-    policies = (kind(cycle, unit) for kind in applicable(kinds, cycle, unit))
-    return [each for each in policies if not each.needs_candidates or len(each.slots)]
+    policies = []
+    for kind in applicable(kinds, attempt.cycle, attempt.unit):
+        policy = kind(attempt.cycle, attempt.unit)
+        if not policy.needs_candidates or len(policy.slots):
+            policies.append(policy)
+    return policies
 
 
 def _has_reservation(eq_class: EquivalenceClass) -> bool:

@@ -36,6 +36,8 @@ class Repartition(Step):
 
     def run(self, attempt: Attempt) -> Outcome:
         cycle, unit = attempt.cycle, attempt.unit
+        if not could_repartition_for(attempt.cache, unit):  # It spares finding what it may ignore.
+            return Outcome.NEXT
         if not (scenario := find_repartition(cycle, unit, [], attempt.ignorable)):
             return Outcome.NEXT
         if self._preempt.preempt(attempt, tuning.REPARTITION_TIME * unit.milli_gpu / CARD):

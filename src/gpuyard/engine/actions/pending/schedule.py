@@ -23,6 +23,10 @@ class SchedulePending(Action):
 
     def __init__(self, order: QueueOrder, *steps: Step) -> None:
         self._order, self._steps = order, steps
+        self._retry_ons = [it.retry_on for it in steps if type(it).retry_on is not Step.retry_on]
+        self._on_failures = [
+            it.on_failure for it in steps if type(it).on_failure is not Step.on_failure
+        ]
 
     def run(self, cycle: Cycle) -> bool:
         cache, bookmark = cycle.cache, cycle.framework.instance(Bookmark)
@@ -80,8 +84,8 @@ class SchedulePending(Action):
                 review_at = _next_review(attempt)
                 attempt.cache.pending.set_review(attempt.eq_class, review_at)
                 attempt.workload.history.set_review(review_at)
-            for step in self._steps:
-                step.on_failure(attempt)
+            for on_failure in self._on_failures:
+                on_failure(attempt)
         return False
 
     def _note_failure(self, attempt: Attempt) -> None:
@@ -91,8 +95,8 @@ class SchedulePending(Action):
         topics.update(cycle.refused_evictions)
         if cycle.unmovable:
             topics |= cycle.framework.filter_topics(cycle.unmovable)
-        for step in self._steps:
-            topics.update(step.retry_on(attempt))
+        for retry_on in self._retry_ons:
+            topics.update(retry_on(attempt))
         rate_limited = cycle.refused_evictions.get(Event.LIMITS_CHANGED)
         account = rate_limited.account if rate_limited else None
         attempt.eq_class.note_failure(cycle.cache.events, frozenset(topics), account)

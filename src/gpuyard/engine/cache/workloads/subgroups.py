@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
 from gpuyard.model.pods import Gang, Pod
 
@@ -21,6 +22,6 @@ def required_pods(gang: Gang, pods: Iterable[Pod]) -> tuple[frozenset[str], bool
 def conflicting_sizes(waiting: Iterable[Pod]) -> tuple[int, ...]:
     """Return the gang sizes that waiting pods of one role state, if they are not all the same."""
     stated: dict[str, set[int]] = defaultdict(set)
-    for gang in dict.fromkeys([pod.gang for pod in waiting if pod.gang]):
+    for gang in filter(None, dict.fromkeys(map(attrgetter("gang"), waiting))):
         stated[gang.role].add(gang.size)
     return next((tuple(sorted(sizes)) for sizes in stated.values() if len(sizes) > 1), ())
