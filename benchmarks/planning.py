@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from benchmarks.made_up import HOUR, NOW, Site, Work, gangs, replicas_with_affinity, single_pods
 from benchmarks.options import folder
 from benchmarks.tables import Table, ratios
-from gpuyard.kube.controller.loop import PODS_A_PLAN
+from gpuyard.kube.controller.loop import ENOUGH_BINDS, PODS_A_PLAN
 from gpuyard.model.actions import Evict, Start
 from gpuyard.model.updates import PutPod, RemovePod
 
@@ -66,7 +66,7 @@ def settle(site: Site, now: float = NOW) -> Settling:
     times, pods, wake_at = [], Counter[type](), now
     while wake_at == now:
         began = time.process_time()
-        decided = site.engine.schedule(now, PODS_A_PLAN)
+        decided = site.engine.schedule(now, PODS_A_PLAN, ENOUGH_BINDS)
         times.append(time.process_time() - began)
         for action in decided.actions:
             pods[type(action)] += len(action.pods)

@@ -55,12 +55,15 @@ class Engine:
         """Bring `status` up to date with the changes so far. `schedule` does that too."""
         self._cache.sync(now)
 
-    def schedule(self, now: float, max_pods: float = math.inf) -> Plan:
+    def schedule(
+        self, now: float, max_pods: float = math.inf, enough_binds: float = math.inf
+    ) -> Plan:
         """Return what to do now, and assume from then on that it will be done.
 
         Once it has placed `max_pods`, it leaves the rest to the next plan, and asks for it now.
+        It does so after `enough_binds` already, unless it preempts or many kinds of pod wait.
         """
-        cycle, profile = Cycle(self._framework, now, max_pods), self._profile
+        cycle, profile = Cycle(self._framework, now, max_pods, enough_binds), self._profile
         for hook in profile.on_open:
             hook(cycle)
         cycle.sync()

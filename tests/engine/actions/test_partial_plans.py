@@ -3,15 +3,21 @@
 import random
 from unittest.mock import patch
 
+import pytest
+
 from gpuyard.engine.actions import allocate_nominated
 from gpuyard.engine.actions.allocate_nominated import place_nominated
 from gpuyard.engine.actions.pending import schedule
 from gpuyard.engine.framework.scheduling_queue import SchedulingQueue
 from gpuyard.model.actions import Evict, Scale, Start
+from gpuyard.model.constraints import Constraints
+from gpuyard.model.selectors import HOSTNAME, AnyOf
 from tests.support import invariants
 from tests.support.seeds import for_seeds
 from tests.support.serving import Deployed
 from tests.support.yard import Yard, gang, nodes, pod, pods, queue
+
+ON_N0 = Constraints(nodes=(AnyOf.labelled(HOSTNAME, "n0"),))
 
 
 def plan_once(yard, most_pods):
@@ -40,6 +46,21 @@ def test_plan_stops_at_its_most_and_asks_for_the_next_at_once():
     plans = plan_to_the_end(yard, 3)
     assert [len(pods_of(Start, each)) for each in plans] == [3, 3, 1]
     assert [each.wake_at for each in plans] == [yard.now, yard.now, None]
+
+
+@pytest.mark.parametrize(
+    ("make", "bound"),
+    [
+        (lambda: pods(8), 2),
+        (lambda: [pod(cpu=cpu) for cpu in range(1, 9)], 5),
+        (lambda: [*pods(8), pod(8, priority=1, constraints=ON_N0)], 8),
+    ],
+    ids=["like pods", "many kinds", "it preempts"],
+)
+def test_plan_of_like_binds_ends_early_so_that_they_can_be_sent(make, bound):
+    yard = Yard(nodes(2))
+    yard.submit([pod(8, on="n0"), *make()])
+    assert len(pods_of(Start, yard.engine.schedule(yard.now, enough_binds=2))) == bound
 
 
 def test_gang_is_never_split():

@@ -46,8 +46,7 @@ def start(
 def bind(cycle: Cycle, placed: list[Pod]) -> None:
     for pod in placed:
         cycle.cache.pods.put(pod, cycle.now)
-    cycle.pods_left -= len(placed)
-    cycle.started.update(pod.uid for pod in placed)
+    cycle.note_bound(placed)
     cycle.plan.append(Start(tuple(placed)))
 
 

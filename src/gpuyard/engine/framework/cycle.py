@@ -1,7 +1,7 @@
 """The state of one scheduling cycle, which ends with one plan."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from gpuyard.engine.cache.equivalence_class import EquivalenceClass
@@ -20,10 +20,17 @@ class Cycle:
     Reports use one too, and leave its plan empty.
     """
 
-    def __init__(self, framework: Framework, now: float, max_pods: float = math.inf) -> None:
+    def __init__(
+        self,
+        framework: Framework,
+        now: float,
+        max_pods: float = math.inf,
+        enough_binds: float = math.inf,
+    ) -> None:
         self.framework, self.cache, self.now = framework, framework.cache, now
         self.pods_left = max_pods
         """How many more pods it may start or nominate."""
+        self._enough_binds = enough_binds
         self.plan: list[Action] = []
         self.started: set[str] = set()
         """The uids of the pods that the plan binds."""
@@ -38,6 +45,16 @@ class Cycle:
     def sync(self) -> list[EquivalenceClass]:
         """Bring the workloads up to date with the cycle's changes. Return the classes joined."""
         return self.cache.sync(self.now)
+
+    def note_bound(self, pods: Sequence[Pod]) -> None:
+        self.started.update(pod.uid for pod in pods)
+        self.pods_left -= len(pods)
+        # Each plan first looks at every class, and a victim's return may take binds back.
+        if (
+            len(self.started) >= max(self._enough_binds, len(self.cache.pending))
+            and not self.victims
+        ):
+            self.pods_left = 0
 
     def once(self, compute: Callable[["Cycle"], Value]) -> Value:
         """Return what a function gave when it was first asked in this cycle."""

@@ -10,7 +10,8 @@ from typing import NoReturn, TypeVar
 
 from gpuyard.kube.api.objects import Metadata
 from gpuyard.kube.api.specs import API_VERSION
-from gpuyard.kube.client.rest import Api, RequestFailed
+from gpuyard.kube.client.rest import CONCURRENT_CALLS, Api, RequestFailed
+from gpuyard.kube.client.tasks import wait_at_most
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ _BACKLOG = 20_000
 _LONGEST_MESSAGE = 1024
 # The seconds that a long report runs at a stretch, and the least and the most that it then pauses.
 _TURN, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.005, 0.45
+_TIME_TO_SEND = 0.1
 
 Step = TypeVar("Step")
 
@@ -40,22 +42,19 @@ class PriorityGate:
 
     def __init__(self) -> None:
         self._urgent_calls = 0
-        self._clear = asyncio.Event()
-        self._clear.set()
+        self._clear, self._all_sent = asyncio.Event(), asyncio.Event()
+        self._count(0)
         self.seconds_in_turns = 0.0
         """How long the steps of all long reports have taken, without their pauses."""
 
     @asynccontextmanager
     async def urgent(self) -> AsyncIterator[None]:
         """Make reporting calls wait for as long as the block lasts."""
-        self._urgent_calls += 1
-        self._clear.clear()
+        self._count(1)
         try:
             yield
         finally:
-            self._urgent_calls -= 1
-            if not self._urgent_calls:
-                self._clear.set()
+            self._count(-1)
 
     async def in_turns(self, steps: Iterable[Step]) -> AsyncIterator[Step]:
         """Yield the steps of a long report, and let watches, plans and binds run in between."""
@@ -73,9 +72,20 @@ class PriorityGate:
     async def wait_until_clear(self, at_most: float = 5.0) -> None:
         """Wait until no bind is under way, or for so many seconds."""
         # One bind that hangs must not silence every other pod.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(at_most):
-                await self._clear.wait()
+        await wait_at_most(at_most, self._clear)
+
+    async def wait_until_all_are_sent(self) -> None:
+        """Wait briefly until no bind queues for a connection, since to plan would hold it up."""
+        await asyncio.sleep(0)  # Those of the last plan have yet to begin.
+        await wait_at_most(_TIME_TO_SEND, self._all_sent)
+
+    def _count(self, change: int) -> None:
+        self._urgent_calls += change
+        for event, most in (self._clear, 0), (self._all_sent, CONCURRENT_CALLS):
+            if self._urgent_calls <= most:
+                event.set()
+            else:
+                event.clear()
 
 
 class Events:

@@ -77,6 +77,8 @@ _EXPLAINED_FOR = 2.0
 
 PODS_A_PLAN = 500
 """The most pods in one plan. No bind is sent and no watch is read until a plan ends."""
+ENOUGH_BINDS = 50
+"""A burst is planned in such parts, so that the API server binds one while the next is planned."""
 
 
 class Controller:
@@ -245,6 +247,7 @@ class Controller:
             self._cycle()
             self._pod_conditions.due.set()
             self._status_updater.due.set()
+            await self._priority_gate.wait_until_all_are_sent()
             await self._changed.wait()
 
     async def _answer_forever(self) -> None:
@@ -262,7 +265,7 @@ class Controller:
         informers.catch_up()
         if not (informers.has_synced and self._failover.may_act()):
             return False
-        decided = self.engine.schedule(now := time.time(), PODS_A_PLAN)
+        decided = self.engine.schedule(now := time.time(), PODS_A_PLAN, ENOUGH_BINDS)
         self._execute(decided.actions)
         if self._timer:
             self._timer.cancel()
