@@ -197,7 +197,6 @@ class Controller:
         # This comes first, so that a lone process lists only once.
         has_lease = await failover.try_to_acquire()
         informers.start()
-        self._tasks.create_task(self._api.open_connections())
         if self._sharing_config:
             self._tasks.create_task(self._configurator.watch_sharings(self._sharing_config))
         if self._monitor:  # A standby reads too, or it would take a new XID for an old one.
@@ -234,6 +233,7 @@ class Controller:
             self.scalers.wait_for_first_reads(),
             self._pools.wait_for_first_reads(),
             self._owner_guard.take_over(),
+            self._api.open_connections(),  # No sooner, or the watches would take them.
         )
         self.informers.catch_up()
         self.engine.restore(checkpoint, time.time())
