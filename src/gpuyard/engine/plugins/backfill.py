@@ -97,14 +97,17 @@ def may_reserve(cache: Cache, unit: SchedulingUnit) -> bool:
 
 
 def saved_for_own_queue(cycle: Cycle, unit: SchedulingUnit) -> list[Pod]:
-    """Return the pods that are reserved for its queue's large work, until that has waited long."""
-    return [
-        pod
-        for each in cycle.cache.nominations.reservations.values()
-        if each.workload.queue == unit.workload.queue and each.purpose in _FOR_LARGE_WORK
-        if cycle.now - each.workload.waiting_since < tuning.LONGEST_BACKLOG
-        for pod in each.pods
-    ]
+    """Return the reserved pods of its queue's starving work, if the unit may delay that."""
+    workload, disruption = unit.workload, unit.workload.disruption
+    may_stay = disruption.endless or disruption.serving or disruption.protected
+    if may_stay or runtimes.likely_runtime(cycle, unit) >= tuning.LONG_RUNTIME:
+        return []
+    for each in cycle.cache.nominations.reservations.values():
+        holder = each.workload
+        is_own = holder.queue == workload.queue and holder is not workload
+        if is_own and each.purpose is Purpose.STARVING and holder.priority <= workload.priority:
+            return each.pods if cycle.now - holder.waiting_since < tuning.LONGEST_BACKLOG else []
+    return []
 
 
 def may_use_reserved(cycle: Cycle, unit: SchedulingUnit) -> bool:
@@ -235,7 +238,7 @@ def _outranks(cycle: Cycle, unit: SchedulingUnit, reservation: BackfillReservati
     ours, theirs = quota.leaf(workload.queue), quota.leaf(holder.queue)
     goes_before_batch = workload.disruption.serving and not holder.disruption.serving
     if theirs is ours:
-        # A queue's own small work must not starve its large work in the name of its guarantee.
+        # Its guarantee alone is no reason for a queue's small work to pass its large work.
         is_owed, lead = False, workload.priority - holder.priority
     else:
         is_owed = ours.is_guaranteed(unit.request)

@@ -388,8 +388,16 @@ def test_a_queue_uses_the_gpus_that_are_saved_for_it_before_it_costs_others_thei
     assert yard.evicted() == []
 
 
-def test_its_own_small_work_delays_a_queues_large_work_for_a_week_at_most():
-    yard = saving_for_a_gang(LONGEST_BACKLOG)
-    owner = yard.submit(pod(gpus=8, queue="owner"))
+@pytest.mark.parametrize(
+    ("waited", "policy"),
+    [
+        (LONGEST_BACKLOG, {}),
+        *[(10 * HOUR, it) for it in ({"endless": True}, {"preemptible": False}, {"priority": -1})],
+    ],
+    ids=["after a week", "endless", "protected", "lower priority"],
+)
+def test_small_work_that_could_starve_its_queues_gang_reclaims_instead(waited, policy):
+    yard = saving_for_a_gang(waited)
+    owner = yard.submit(pod(gpus=8, queue="owner", **policy))
     assert yard.stop_victims().bound(owner) == 1
     assert [each.code for each in yard.evictions] == ["Reclaimed"]

@@ -14,17 +14,17 @@ def cheapest(
     attempt: Attempt, found: PreemptionScenario, policies: list[PreemptionPolicy]
 ) -> PreemptionScenario:
     """Return the scenario that was found, or another that is as quick and loses far less."""
-    cycle, unit, without = attempt.cycle, attempt.unit, attempt.ignorable
+    cycle, unit, ignorable = attempt.cycle, attempt.unit, attempt.ignorable
     if not (policies[0].reclaims and _is_dear(found)):
         return found
     # A queue must not keep GPUs idle for its large work, and reclaim others for the rest.
     if saved := backfill.saved_for_own_queue(cycle, unit):
-        without = list({pod.uid: pod for pod in (*without, *saved)}.values())
-        found = _or_cheaper(attempt, found, policies, without)
+        both = {pod.uid: pod for pod in (*ignorable, *saved)}
+        found = _or_cheaper(attempt, found, policies, list(both.values()))
     if _is_dear(found) and unit.milli_gpu > CARD and len(policies) == 1:
         move = MoveCheaperWork(cycle, unit, found.longest_grace)
         if len(move.slots):
-            found = _or_cheaper(attempt, found, [*policies, move], without)
+            found = _or_cheaper(attempt, found, [*policies, move], ignorable)
     return found
 
 
