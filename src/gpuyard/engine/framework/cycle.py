@@ -49,7 +49,8 @@ class Cycle:
     def note_bound(self, pods: Sequence[Pod]) -> None:
         self.started.update(pod.uid for pod in pods)
         self.pods_left -= len(pods)
-        # Each plan first looks at every class, and a victim's return may take binds back.
+        # A plan first looks at every class, so it binds at least that many pods. It goes on after
+        # a preemption, since a victim that returns may take binds back.
         if (
             len(self.started) >= max(self._enough_binds, len(self.cache.pending))
             and not self.victims

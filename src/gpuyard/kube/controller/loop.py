@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -79,6 +80,9 @@ PODS_A_PLAN = 500
 """The most pods in one plan. No bind is sent and no watch is read until a plan ends."""
 ENOUGH_BINDS = 50
 """A burst is planned in such parts, so that the API server binds one while the next is planned."""
+# What follows the binds in a plan, such as scaling, waits for a burst no longer than this.
+_IN_PARTS_FOR = 2.0
+_TIME_TO_CONNECT = 1.0
 
 
 class Controller:
@@ -150,6 +154,7 @@ class Controller:
         self._explaining = asyncio.Lock()
         self._has_restored = asyncio.Event()
         self._under_way: set[asyncio.Task[None]] = set()
+        self._unfinished_since = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._changed = self.informers.listen()
         self.after_cycle: Callable[[float], None] = lambda _seconds: None
@@ -229,11 +234,13 @@ class Controller:
         # An API server that has just started forbids all, and an unread ledger would be lost.
         checkpoint = await self._status_updater.ledger.load(retries_if_forbidden=6)
         await self.informers.until(lambda: self.informers.has_synced)
+        # No sooner, or the watches would take them.
+        connecting = self._tasks.create_task(self._api.open_connections())
         await asyncio.gather(
             self.scalers.wait_for_first_reads(),
             self._pools.wait_for_first_reads(),
             self._owner_guard.take_over(),
-            self._api.open_connections(),  # No sooner, or the watches would take them.
+            asyncio.wait([connecting], timeout=_TIME_TO_CONNECT),
         )
         self.informers.catch_up()
         self.engine.restore(checkpoint, time.time())
@@ -265,7 +272,11 @@ class Controller:
         informers.catch_up()
         if not (informers.has_synced and self._failover.may_act()):
             return False
-        decided = self.engine.schedule(now := time.time(), PODS_A_PLAN, ENOUGH_BINDS)
+        now = time.time()
+        enough_binds = ENOUGH_BINDS if now < self._unfinished_since + _IN_PARTS_FOR else math.inf
+        decided = self.engine.schedule(now, PODS_A_PLAN, enough_binds)
+        is_done = decided.wake_at != now
+        self._unfinished_since = math.inf if is_done else min(self._unfinished_since, now)
         self._execute(decided.actions)
         if self._timer:
             self._timer.cancel()
@@ -273,7 +284,7 @@ class Controller:
             pause = decided.wake_at - time.time()
             self._timer = asyncio.get_running_loop().call_later(pause, self._changed.set)
         self.after_cycle(time.perf_counter() - began)
-        return decided.wake_at != now
+        return is_done
 
     def _execute(self, actions: list[Action]) -> None:
         informers = self.informers
