@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from benchmarks import team_traces
 from benchmarks.schedulers.bursts import warm_up
 from benchmarks.schedulers.lineup import Lineup
+from benchmarks.schedulers.ours import Gpuyard
 from benchmarks.schedulers.owner import Owner
 from benchmarks.schedulers.progress import tracking
 from benchmarks.schedulers.scheduler import Scheduler, Setup, Team
@@ -104,7 +105,7 @@ async def play(
 def print_table(kind: str, days: list[int], results: dict[str, list[Result]]) -> None:
     by_day = (f"Day {each}" for each in days)
     table = Table(KINDS_OF_JOB[kind][0], *by_day, "Mean", "Times ours", "GPU-hours lost")
-    ours = [each.delay for each in next(iter(results.values()))]
+    ours = [each.delay for each in results[Gpuyard.name]]
     for name, of_days in results.items():
         delays, lost = zip(*of_days, strict=True)
         seconds = (f"{each:,.0f}" for each in (*delays, fmean(delays)))
@@ -121,9 +122,9 @@ def main() -> None:
         "--jobs", nargs="+", choices=KINDS_OF_JOB, default=["plain", "checkpointing"]
     )
     parser.add_argument("--at-once", type=int, default=3, help="Clusters that run side by side")
-    parser.add_argument("--only", nargs="+", help="Names of schedulers, such as gpuyard Volcano")
+    parser.add_argument("--only", nargs="+", help="Names of peers, such as Volcano")
     given = parser.parse_args()
-    names = given.only or list(given.lineup.entries())
+    names = list(dict.fromkeys([Gpuyard.name, *(given.only or given.lineup.entries())]))
     if unknown := set(names).difference(given.lineup.entries()):
         parser.error(f"--only: {unknown.pop()} is none of {', '.join(given.lineup.entries())}")
     given.lineup.print_versions()

@@ -82,6 +82,8 @@ class NodeGroupReport(Struct, frozen=True, kw_only=True):
     spec: NodeGroup
     status: NodeGroupStatus | None
     """It is None while the provider cannot be read."""
+    known_status: NodeGroupStatus | None
+    """The last one that could be read."""
     nodes: frozenset[str]
     """Its members, and the nodes of its machines that are not yet or no longer in service."""
     members: Mapping[str, GroupMember]

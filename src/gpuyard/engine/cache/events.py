@@ -10,7 +10,7 @@ class Event(IntEnum):
     ANY = auto()
     """It is emitted along with every event but the last two, which only take capacity."""
     ANY_BUT_STOPPING = auto()
-    """It is emitted along with the same events, but for `POD_STOPPING`."""
+    """It is emitted with every event that `ANY` is, except `POD_STOPPING`."""
     NODE_CHANGED = auto()
     """A node came or went, or changed in more than its labels."""
     POD_RELEASED = auto()

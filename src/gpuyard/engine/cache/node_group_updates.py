@@ -13,6 +13,7 @@ def set_group(cache: Cache, pool: Pool, spec: NodeGroup) -> None:
 
 
 def remove_group(cache: Cache, key: str) -> None:
+    cache.node_groups.await_orphans_instead(key)
     set_status(cache, key, None)
     group = cache.node_groups.remove(key)
     for claim in list(group.claims):

@@ -184,14 +184,13 @@ class SchedulingQueue:
         The keys from the serial `fresh_from` on are known to be current.
         """
         heap, may_be_stale = backlog.heap, self._cache.revision != self._built_at
+        key_of = self._order.within_user
         while heap and may_be_stale:
             key, serial, first = heap[0]
             if not (first.units and self._is_worth_trying(first)):
                 heapq.heappop(heap)
-            elif serial < fresh_from and key != (
-                now := self._order.within_user(self._cycle, first)
-            ):
-                heapq.heapreplace(heap, (now, next(self._serial), first))
+            elif serial < fresh_from and key != (current := key_of(self._cycle, first)):
+                heapq.heapreplace(heap, (current, next(self._serial), first))
             else:
                 break
         return bool(heap)

@@ -72,7 +72,10 @@ class VictimPool:
                 yield policy
 
     def with_awaitable(self, slot: int, row: int) -> list[int]:
-        """Return one of `gpu_users` after the terminating pods of its node, while untouched."""
+        """Return one of `gpu_users` after the terminating pods of its node, while untouched.
+
+        The policies' candidates are then those of the search's start again.
+        """
         self._allowed = self._at_first
         leaving = [it for it in self._awaitable([row]).tolist() if self.costs.item(it) < np.inf]
         return [*leaving, slot]

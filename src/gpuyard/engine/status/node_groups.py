@@ -30,6 +30,7 @@ def group_report(cycle: Cycle, group: NodeGroupState) -> NodeGroupReport:
         pool=group.pool,
         spec=group.spec,
         status=group.status,
+        known_status=group.known_status,
         nodes=frozenset(group.nodes),
         members=member_reports(cycle, group),
         orders=[NodeOrder(it.placed_at, it.why, queues_on(it.node)) for it in group.claims],

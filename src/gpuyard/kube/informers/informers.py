@@ -94,7 +94,7 @@ class Informers:
         self._watches_daemon_sets = False
         self.placeholders = Store[PodObject]()
         self.devices = DeviceInformer(self._watch, engine.status)
-        self.nodes = NodeStore(events, scope, engine, self.devices.catalog)
+        self.nodes = NodeStore(events, scope, engine, self.devices.catalog, self.notify_listeners)
         self.releasing: set[str] = set()
         """The uids of the waiting pods whose claims are still reserved for a bind that failed."""
         self.has_releasing = asyncio.Event()

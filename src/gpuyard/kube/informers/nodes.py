@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cachetools import TTLCache
 from msgspec.structs import replace
@@ -28,9 +28,16 @@ class NodeStore(Store[NodeObject]):
     """Holds the Nodes by name, passes each change to the engine, and warns of a node's faults."""
 
     def __init__(
-        self, events: Events, scope: Scope, engine: Engine, catalog: DeviceCatalog
+        self,
+        events: Events,
+        scope: Scope,
+        engine: Engine,
+        catalog: DeviceCatalog,
+        notify: Callable[[], object],
     ) -> None:
+        """`notify` is called after a change that no watch has reported."""
         super().__init__()
+        self._notify = notify
         self._events, self._scope, self._engine, self._catalog = events, scope, engine, catalog
         self.csi_nodes = Store[CsiNodeObject]()
         self.deleted = DeletedNodes()
@@ -54,6 +61,7 @@ class NodeStore(Store[NodeObject]):
 
         def read_again() -> None:
             self.read_again(self.name_of(name_or_provider_id) or "")
+            self._notify()
 
         self._machines_gone[name_or_provider_id] = time.time()
         read_again()

@@ -360,3 +360,15 @@ def test_machine_that_joins_after_its_order_was_called_off_gets_no_work(has_pool
     assert yard.settle().bound(jobs) == 0
     observe("late", ["late", "other"])
     assert yard.settle().bound(jobs) == 1 and yard.status.is_empty("late")
+
+
+def test_new_node_that_may_be_leaving_gets_no_work_when_its_pool_is_deleted():
+    yard = PoolYard(groups=[group(max_nodes=0)])
+    yard.clouds.clear()
+    status = NodeGroupStatus(wanted=0, machines=(Machine(name="late", is_leaving=True),))
+    yard.apply(ObserveNodeGroup("burst/a", status, [])).add(node("late"))
+    job = yard.submit(pod(gpus=8))
+    yard.apply(ObserveOrphans([status], ())).apply(RemoveNodeGroup("burst/a")).plan()
+    assert not yard.bound(job)
+    yard.apply(ObserveOrphans([status], ["late"])).plan()
+    assert yard.bound(job)

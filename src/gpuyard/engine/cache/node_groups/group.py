@@ -175,10 +175,14 @@ class NodeGroupState:
         return max(0, self.max_size - self.size)
 
     @property
+    def known_status(self) -> NodeGroupStatus | None:
+        """Return its status or, while it cannot be read, the last one."""
+        return self.status or self._previous_status
+
+    @property
     def may_grow(self) -> bool:
         """Return whether a node may join it, if only one whose order has been called off."""
-        known = self.status or self._previous_status
-        machines = known.machines if known else ()
+        machines = self.known_status.machines if self.known_status else ()
         return bool(self.claims) or any(each.is_leaving and each.may_join for each in machines)
 
     @property
@@ -237,7 +241,7 @@ class NodeGroupState:
         self.pool, self.spec = pool, spec
 
     def set_status(self, status: NodeGroupStatus | None) -> None:
-        self._previous_status = self.status or self._previous_status
+        self._previous_status = self.known_status
         self.status, self.has_answered = status, True
         if status:
             self.nodes = {machine.node for machine in status.machines if machine.node}

@@ -133,6 +133,12 @@ class NodeGroupStore:
         self._orphans_may_grow = has_orders or any(each.may_join for each in machines)
         return [*old ^ self._leaving_orphans, *self._identify(joined_before, ORPHANS, ())]
 
+    def await_orphans_instead(self, key: str) -> None:
+        """Have the new nodes that may be in a group wait on, once no pool names it."""
+        for awaited in self.unidentified.values() if self._orphans_may_grow else ():
+            if key in awaited:
+                awaited.add(ORPHANS)
+
     def _identify(self, asked_about: Iterable[str], key: str, its: Collection[str]) -> list[str]:
         """Note which of the new nodes a group has, and return those that awaited an answer."""
         answered = [name for name in asked_about if name in self.unidentified]

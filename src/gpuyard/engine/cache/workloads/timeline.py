@@ -60,7 +60,7 @@ class Timeline:
         if other.allowance.is_fixed and self.allowance.fixed is None:
             self.allowance, self.ran_before = copy(other.allowance), other.ran_before
 
-    def _restore_times(self, saved: WorkloadCheckpoint) -> None:
+    def restore_times(self, saved: WorkloadCheckpoint) -> None:
         self.submitted, self.ran_before = min(self.submitted, saved.submitted), saved.ran_before
         if self.running_since is not None and saved.time_limit:
             # It has the present run too, if it was saved for an eviction that was never made.
@@ -71,12 +71,12 @@ class Timeline:
         if saved.held_since is not None:
             self.held_since = saved.held_since
 
-    def _reset_times(self, submitted: float) -> None:
+    def reset_times(self, submitted: float) -> None:
         self.submitted = self.waiting_since = submitted
         self.ran_before, self.running_since, self._last_run = 0.0, None, None
         self.allowance, self.held_for = Allowance(), 0.0
 
-    def _note_running(self, running: list[Pod], now: float) -> None:
+    def note_running(self, running: list[Pod], now: float) -> None:
         since = min([now if pod.started is None else pod.started for pod in running])
         if self.running_since is not None:
             since = min(since, self.running_since)
@@ -84,14 +84,14 @@ class Timeline:
             self.ran_before -= self._last_run[1]
         self.running_since = since
 
-    def _note_stopped(self, since: float, now: float) -> None:
+    def note_stopped(self, since: float, now: float) -> None:
         """End the run that began at `since`."""
         if now > since:
             self.waiting_since = now
         self._last_run = since, now - since
         self.ran_before, self.running_since = self.ran(now), None
 
-    def _note_obstacles(self, obstacles: Container[type], now: float) -> None:
+    def note_obstacles(self, obstacles: Container[type], now: float) -> None:
         """Begin or end a hold, by the kinds of obstacle that its waiting pods have."""
         is_held = Held in obstacles
         if is_held and self.held_since is None:

@@ -153,7 +153,7 @@ class Workload(Timeline):
         return lost if is_surplus else self.running
 
     def restore(self, saved: WorkloadCheckpoint) -> None:
-        self._restore_times(saved)
+        self.restore_times(saved)
         self.whole_with = self.whole_with or saved.whole_with
         self.history.restore(saved)
 
@@ -226,7 +226,7 @@ class Workload(Timeline):
         ):
             self.history.set_protection(None)
         self._keep_run_times(now)
-        self._note_obstacles(obstacles, now)
+        self.note_obstacles(obstacles, now)
         if obstacles or self.is_unevictable:
             # An owner that is yet to be read may state another limit, or that it serves.
             active = [pod for pod in active if not isinstance(pod.obstacle, OwnerUnknown)]
@@ -297,13 +297,13 @@ class Workload(Timeline):
 
     def _keep_run_times(self, now: float) -> None:
         if self.running:
-            self._note_running(self.running, now)
+            self.note_running(self.running, now)
             needed = sum(map(_milli_gpu, self.running_minimum)) if self.surplus else self.milli_gpu
             self._minimum_gpu = max(self._minimum_gpu, needed)
         elif self.running_since is not None:
             if now > self.running_since:
                 self.history.note_requeued()
-            self._note_stopped(self.running_since, now)
+            self.note_stopped(self.running_since, now)
             self._minimum_gpu = self.failures = 0
 
     def _keep_losses(self, now: float) -> None:
@@ -343,7 +343,7 @@ class Workload(Timeline):
 
     def _begin_again(self, pod: Pod) -> None:
         self.owner, self._owners, self._ended_well = pod.owner, (pod.owner,), False
-        self._reset_times(pod.created)
+        self.reset_times(pod.created)
         self.history.note_new_work()
 
 

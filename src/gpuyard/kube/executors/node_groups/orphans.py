@@ -23,7 +23,7 @@ from gpuyard.kube.executors.providers.provider import GroupNotFound, ManagedElse
 from gpuyard.kube.executors.providers.sources import provider_of, source_of
 from gpuyard.kube.informers.informers import Informers
 from gpuyard.model import updates
-from gpuyard.model.pools import NodeGroupStatus, Pool
+from gpuyard.model.pools import ORPHANS, NodeGroupStatus, Pool
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,8 @@ class Orphans:
         self.note_pools_changed()
         while True:
             self.due.clear()
-            seen = list(self._informers.engine.status.unidentified_nodes)
+            new_nodes = self._informers.engine.status.unidentified_nodes
+            seen = [name for name, awaited in new_nodes.items() if ORPHANS in awaited]
             old = self._statuses.copy()  # A look that succeeds replaces its group's status.
             try:
                 is_done = await self._sweep()

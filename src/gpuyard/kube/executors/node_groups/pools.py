@@ -124,7 +124,7 @@ class Pools:
             if key not in wanted or wanted[key].identity != before.identity:
                 task.cancel()
                 del self._running[key]
-                if status := reconciler.group().status:
+                if status := reconciler.group().known_status:
                     self._orphans.add(before.entry, status)
                 self._engine.apply(updates.RemoveNodeGroup(key), now)
         for key, each in wanted.items():

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 from functools import partial
+
+from cachetools import TTLCache
 
 from gpuyard.documents import Manifest
 from gpuyard.kube.api.objects import Metadata, Object, PodObject
@@ -18,6 +21,8 @@ _TRIES = 4
 _LOOK_AGAIN_AFTER = 30.0
 # The operator's cache may still show a pod that ours does not, and it would count that as failed.
 OPERATOR_LAG = 1.0
+# An API server that has just started may not serve a kind yet.
+_NOT_INSTALLED_FOR = 600.0
 
 
 class Suspender:
@@ -26,7 +31,9 @@ class Suspender:
     def __init__(self, api: Api, informers: Informers, tasks: asyncio.TaskGroup) -> None:
         self._api, self._informers, self._tasks = api, informers, tasks
         self._resuming: dict[str, asyncio.Task[None]] = {}
-        self._not_installed: set[SuspendableKind] = set()
+        self._not_installed = TTLCache[SuspendableKind, None](
+            len(SUSPENDABLE), _NOT_INSTALLED_FOR, time.monotonic
+        )
 
     async def suspend(self, kind: SuspendableKind, owner: Metadata) -> bool:
         """Return whether it will now delete its pods. Raise RequestFailed if that is refused.
@@ -34,7 +41,7 @@ class Suspender:
         An owner that is suspended already is left as it is.
         """
         path = kind.path(owner.namespace, owner.name)
-        self._not_installed.discard(kind)
+        self._not_installed.pop(kind, None)
         try:
             for tries_left in reversed(range(_TRIES)):
                 found = await self._api.get(path, Manifest)
@@ -62,7 +69,7 @@ class Suspender:
             left = await list_objects(self._api, kind.path(), Object, {"labelSelector": SUSPENDED})
         except RequestFailed as error:
             if error.is_missing:
-                self._not_installed.add(kind)
+                self._not_installed[kind] = None
             return  # One broken kind must not stop scheduling, and the next look is soon.
         for each in left:
             if each.metadata.uid not in self._resuming:
