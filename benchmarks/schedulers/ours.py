@@ -16,9 +16,9 @@ class Gpuyard(Scheduler):
     async def start(self) -> None:
         sandbox, speed = self.sandbox, self.setup.speed
         await sandbox.create(*map(_queue, self.setup.teams))
-        stored = await sandbox.api.post(_CONFIG_MAPS, {"metadata": {"name": "owner"}})
-        self._owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "controller": True}
-        self._owner["uid"] = json.loads(stored)["metadata"]["uid"]
+        stored = await sandbox.api.post(_CONFIG_MAPS, {"metadata": {"generateName": "owner-"}})
+        named = {key: json.loads(stored)["metadata"][key] for key in ("name", "uid")}
+        self._owner = {"apiVersion": "v1", "kind": "ConfigMap", "controller": True, **named}
         module = ["gpuyard"] if speed == 1 else ["benchmarks.schedulers.sped_up", str(speed)]
         flags = "--no-leader-election", "--max-evictions-per-hour=unlimited"
         self.processes.append(await sandbox.start_controller(*flags, module=module))

@@ -102,6 +102,7 @@ async def release(live, helm, kube_scheduler):
     live.sandbox.kubelet.images["gpuyard:tested"] = made.run_pod
     yield made
     await made.uninstall()
+    await account.restore_tenant_roles(live.sandbox)
     print(*made.logs)
     assert not any("Traceback" in log for log in made.logs)
 

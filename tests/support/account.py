@@ -2,9 +2,11 @@
 
 import json
 
+from gpuyard.kube.api.resources.roles import roles
 from gpuyard.kube.translate import cards
 from gpuyard.sandbox.gpu_operator import MIG_LAYOUTS, SHARINGS
 from tests.support.chart import of_kind
+from tests.support.live import eventually
 from tests.support.proxy import PROXY_USER
 
 NAMESPACE, NAME = "kube-system", "tested-gpuyard"
@@ -38,6 +40,17 @@ async def create(sandbox, helm):
     await sandbox.kubectl("create", "-f", "-", given="".join(map(json.dumps, items)))
     await sandbox.until_usable(cards.NAMESPACE)
     return await kubeconfig_of(sandbox, NAMESPACE, NAME)
+
+
+async def restore_tenant_roles(sandbox):
+    """A real release takes them over, and so deletes them from under the tests that follow."""
+    await sandbox.kubectl("apply", "-f", "-", given="".join(map(json.dumps, roles())))
+
+    async def is_aggregated():
+        edit = await sandbox.api.read("/apis/rbac.authorization.k8s.io/v1/clusterroles/edit")
+        return b"gpuqueries" in edit
+
+    await eventually(is_aggregated)
 
 
 async def token_of(sandbox, namespace, name):
